@@ -22,6 +22,12 @@ inline constexpr char kPartial[] = "partial";
 inline constexpr char kSkipped[] = "skipped";
 inline constexpr char kFailed[] = "failed";
 
+// What a process is to its job.
+inline constexpr char kRankRole[] = "rank";
+inline constexpr char kWorkerRole[] = "worker";
+inline constexpr char kLauncherRole[] = "launcher";
+inline constexpr char kOtherRole[] = "other";
+
 enum ExitCode { kExitComplete = 0, kExitFailed = 1, kExitUsage = 2, kExitPartial = 3 };
 
 inline constexpr char kRuntimeDirVariable[] = "PLANETRACE_RUNTIME_DIR";

@@ -10,10 +10,16 @@
 
 namespace planetrace {
 
-// Records something missing from a v1::Host or v1::Process. Reasons add up; `failed` stays.
+// A skipped process does not count against a capture, so `skipped` must not hide a loss.
+inline int Severity(absl::string_view status) {
+  return status == kFailed ? 3 : status == kPartial ? 2 : status == kSkipped ? 1 : 0;
+}
+
+// Records something missing from a v1::Host or v1::Process. Reasons add up, and the worst status
+// stays.
 template <typename HostOrProcess>
 void Degrade(HostOrProcess& subject, absl::string_view status, absl::string_view reason) {
-  if (subject.status() != kFailed) subject.set_status(std::string(status));
+  if (Severity(status) > Severity(subject.status())) subject.set_status(std::string(status));
   if (absl::StrContains(subject.reason(), reason)) return;
   subject.set_reason(absl::StrCat(subject.reason(), subject.reason().empty() ? "" : "; ", reason));
 }
