@@ -11,7 +11,7 @@
 namespace planetrace {
 
 // A skipped process does not count against a capture, so `skipped` must not hide a loss.
-inline int Severity(absl::string_view status) {
+inline int StatusSeverity(absl::string_view status) {
   return status == kFailed ? 3 : status == kPartial ? 2 : status == kSkipped ? 1 : 0;
 }
 
@@ -19,7 +19,8 @@ inline int Severity(absl::string_view status) {
 // stays.
 template <typename HostOrProcess>
 void Degrade(HostOrProcess& subject, absl::string_view status, absl::string_view reason) {
-  if (Severity(status) > Severity(subject.status())) subject.set_status(std::string(status));
+  if (StatusSeverity(status) > StatusSeverity(subject.status()))
+    subject.set_status(std::string(status));
   if (absl::StrContains(subject.reason(), reason)) return;
   subject.set_reason(absl::StrCat(subject.reason(), subject.reason().empty() ? "" : "; ", reason));
 }
