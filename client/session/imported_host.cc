@@ -55,8 +55,17 @@ void ImportedHost::Cover(int64_t time_ns) {
   stop_ns_ = std::max(stop_ns_, time_ns);
 }
 
-absl::StatusOr<Session> ImportedHost::Finish(const std::string& name) && {
-  for (auto& [key, plane] : planes_) RETURN_IF_ERROR(AddChunk(plane.Finish(), key.first));
+absl::Status ImportedHost::Flush() {
+  for (auto& [key, plane] : planes_) {
+    if (plane.row_count() == 0 && plane.chunk().plane_stats.empty()) continue;
+    RETURN_IF_ERROR(AddChunk(plane.Finish(), key.first));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ImportedHost::Close(const std::string& name) {
+  RETURN_IF_ERROR(Flush());
+  planes_.clear();
   if (start_ns_ > stop_ns_) Cover(0);
   host_.set_name(ValidUtf8(name));
   host_.mutable_stream()->set_bytes(stream_.size());
@@ -64,6 +73,15 @@ absl::StatusOr<Session> ImportedHost::Finish(const std::string& name) && {
   host_.mutable_stream()->set_capture_id(absl::StrCat("import-", absl::Hex(checksum_), "-",
                                                       stream_.size(), "-", process().rank(), "-",
                                                       host_.name()));
+  stream_ = File();
+  clues_.rank = process().rank();
+  clues_.world_size = process().world_size();
+  clues_.start_ns = start_ns_;
+  clues_.stop_ns = stop_ns_;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Session> ImportedHost::Finish() && {
   v1::Manifest manifest;
   manifest.set_start_ns(start_ns_);
   manifest.set_stop_ns(recorded_stop_ns_.value_or(stop_ns_));

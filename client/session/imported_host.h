@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "client/session/imported_jobs.h"
 #include "client/session/session.h"
 #include "proto/xplane/chunk_builder.h"
 
@@ -34,10 +35,16 @@ class ImportedHost {
   // The end that the profile gives itself, though its last events may end a little later.
   void SetStop(int64_t time_ns) { recorded_stop_ns_ = time_ns; }
 
-  absl::StatusOr<Session> Finish(const std::string& name) &&;
+  // Writes what the planes hold, which frees their memory. References to them stay valid.
+  absl::Status Flush();
+  // Ends the writing of events, and completes the clues with the rank and the window.
+  absl::Status Close(const std::string& name);
+  // Follows Close. Until then, the host and its process can still be changed.
+  absl::StatusOr<Session> Finish() &&;
 
   v1::Host& host() { return host_; }
   v1::Process& process() { return *host_.mutable_processes(0); }
+  JobClues& clues() { return clues_; }
   const std::filesystem::path& folder() const { return folder_.path(); }
 
  private:
@@ -46,6 +53,7 @@ class ImportedHost {
   TemporaryFolder folder_;
   File stream_;
   v1::Host host_;
+  JobClues clues_;
   std::map<std::pair<uint32_t, std::string>, ChunkBuilder> planes_;
   uint32_t checksum_ = 0;
   int64_t start_ns_ = INT64_MAX;

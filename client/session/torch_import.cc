@@ -306,7 +306,7 @@ class TorchStager {
 
 }  // namespace
 
-absl::StatusOr<Session> ImportTorchTrace(InputFile& input) {
+absl::StatusOr<ImportedHost> ImportTorchTrace(InputFile& input) {
   ASSIGN_OR_RETURN(ImportedHost staging, ImportedHost::Create());
   ASSIGN_OR_RETURN(ImportedHost output, ImportedHost::Create());
   TorchStager stager(staging, output);
@@ -314,7 +314,8 @@ absl::StatusOr<Session> ImportTorchTrace(InputFile& input) {
       ReadTraceJson(input, [&](const JsonRecord& record) { return stager.Add(record); }));
   if (!stager.has_events()) return ForeignFileError(input.path(), "JSON with no trace events");
   RETURN_IF_ERROR(stager.Finish());
-  ASSIGN_OR_RETURN(Session staged, std::move(staging).Finish("staged"));
+  RETURN_IF_ERROR(staging.Close("staged"));
+  ASSIGN_OR_RETURN(Session staged, std::move(staging).Finish());
   RETURN_IF_ERROR(JoinTorchEvents(staged, stager.facts(), output));
 
   const std::string stem = ProfileStem(input.path());
@@ -323,9 +324,10 @@ absl::StatusOr<Session> ImportTorchTrace(InputFile& input) {
   if (!stager.host_name().empty() && output.process().rank() != kNoRank) {
     absl::StrAppend(&name, "-rank", output.process().rank());
   }
-  ASSIGN_OR_RETURN(Session session, std::move(output).Finish(name));
-  session.set_name(stem);
-  return session;
+  output.clues().path = input.path();
+  output.clues().machine = stager.host_name();
+  RETURN_IF_ERROR(output.Close(name));
+  return output;
 }
 
 }  // namespace planetrace

@@ -128,7 +128,7 @@ class XSpaceImporter {
 
 }  // namespace
 
-absl::StatusOr<Session> ImportXSpace(std::vector<InputFile>& parts, const std::string& name) {
+absl::StatusOr<ImportedHost> ConvertXSpace(std::vector<InputFile>& parts, const std::string& name) {
   const google::protobuf::LogSilencer errors_are_returned;
   ASSIGN_OR_RETURN(ImportedHost imported, ImportedHost::Create());
   XSpaceImporter importer(imported);
@@ -143,9 +143,15 @@ absl::StatusOr<Session> ImportXSpace(std::vector<InputFile>& parts, const std::s
   }
   const std::string stem = ProfileStem(parts[0].path());
   const std::string recorded = importer.host_name().empty() ? stem : importer.host_name();
-  ASSIGN_OR_RETURN(Session session, std::move(imported).Finish(name.empty() ? recorded : name));
-  session.set_name(stem);
-  return session;
+  imported.clues().job_name = "imported-xla";
+  imported.clues().path = parts[0].path();
+  RETURN_IF_ERROR(imported.Close(name.empty() ? recorded : name));
+  return imported;
+}
+
+absl::StatusOr<Session> ImportXSpace(std::vector<InputFile>& parts, const std::string& name) {
+  ASSIGN_OR_RETURN(ImportedHost imported, ConvertXSpace(parts, name));
+  return std::move(imported).Finish();
 }
 
 }  // namespace planetrace

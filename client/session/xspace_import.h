@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "client/session/imported_host.h"
 #include "client/session/input_file.h"
-#include "client/session/session.h"
 
 namespace planetrace {
 
@@ -14,6 +14,9 @@ inline constexpr char kProfilerWarningNote[] = "its profiler warned: ";
 
 // One host, from an XSpace and any parts that continue it. With no `name`, it is named as the file
 // says.
+absl::StatusOr<ImportedHost> ConvertXSpace(std::vector<InputFile>& parts, const std::string& name);
+
+// The same as a session of its own.
 absl::StatusOr<Session> ImportXSpace(std::vector<InputFile>& parts, const std::string& name);
 
 }  // namespace planetrace
