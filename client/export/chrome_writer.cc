@@ -197,7 +197,8 @@ void ChromeWriter::AddArguments(const Event& event, const EventLinks& links) {
     }
   });
   if (IsDevicePlane(*track.plane)) Put("device", StatValue::Int(track.plane->id));
-  if (is_on_stream) Put("stream", StatValue::Int(track.line.id));
+  // A wait for the whole device has the id that CUPTI gives to no stream. Tools know that as -1.
+  if (is_on_stream) Put("stream", StatValue::Int(track.line.id == UINT32_MAX ? -1 : track.line.id));
   json_.EndObject();
 }
 
