@@ -4,6 +4,7 @@
 
 #include "tracer/agent/events.h"
 #include "tracer/torch/shapes.h"
+#include "tracer/torch/steps.h"
 
 namespace planetrace::agent {
 
@@ -30,8 +31,7 @@ struct OperatorThread {
   int64_t first_unlinked;
   // The outermost one that is open: an optimizer that wraps another is still one step.
   planetrace_handle optimizer_step;
-  uint32_t step_generation;
-  int64_t step_number;
+  OptimizerId optimizer;
   // How many scopes have begun at each depth. A range around an `await` can end out of order.
   uint8_t turns[32];
 };
@@ -75,17 +75,6 @@ uint8_t* TurnOf(planetrace_handle scope) {
   return depth < std::size(operator_thread.turns) ? &operator_thread.turns[depth] : nullptr;
 }
 
-void BeginNextStep() {
-  OperatorThread& thread = operator_thread;
-  if (const uint32_t generation = active.generation; thread.step_generation != generation) {
-    thread.step_generation = generation;
-    thread.step_number = 0;
-  }
-  Pop(Track::kSteps);
-  const planetrace_arg number = {nullptr, PLANETRACE_ARG_STEP, 0, {.as_int = thread.step_number++}};
-  Begin(Track::kSteps, Name::Interned("step"), {&number, 1});
-}
-
 }  // namespace
 
 OwnedObservation OnOperatorStart(const RecordFunction& function) {
@@ -124,6 +113,7 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
       name.starts_with(kOptimizerStepPrefix) && !IsInsideOptimizerStep(observation->handle)) {
     observation->kind = Observation::Kind::kOptimizerStep;
     operator_thread.optimizer_step = observation->handle;
+    operator_thread.optimizer = IdentifyOptimizer(name);
   }
   return {observation};
 }
@@ -144,11 +134,12 @@ void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
   End(Track::kTorch, observation->handle);
   if (observation->kind == Kind::kOptimizerStep) {
     operator_thread.optimizer_step = 0;
-    if (records_operators && Recording()) BeginNextStep();
+    if (records_operators && Recording()) OnOptimizerStepped(operator_thread.optimizer);
   }
 }
 
 void StartRecordingOperators(bool with_shapes) {
+  PrepareToFindSteps();
   records_shapes = with_shapes;
   records_operators = true;
 }
