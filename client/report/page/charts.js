@@ -1,5 +1,7 @@
 
 // The heat map and the time split: both have a strip for each process.
+/* global report, blamed, tableOf, formatTime, formatCell, addTip, addChoices, addHint */
+/* exported drawHeatMap, drawTimeSplit */
 
 const AXIS_HEIGHT = 22;
 const LABEL_HEIGHT = 12;
@@ -44,10 +46,10 @@ function drawHeatCells(plot, legend, field) {
   const canvas = plot.append("canvas").attr({ width: first.length, height: strips.length })
     .style({ left: `${frame.left}px`, width: `${frame.width}px`, height: `${frame.height}px` });
   const context = canvas.node().getContext("2d");
-  strips.forEach((strip, y) => strip[field].forEach((value, x) => {
+  strips.forEach((strip, y) => strip[field].forEach((value, column) => {
     if (value === null) return;
     context.fillStyle = color(value);
-    context.fillRect(x, y, 1, 1);
+    context.fillRect(column, y, 1, 1);
   }));
   const x = d3.scale.linear().domain([-0.5, first.length - 0.5]).range([0, frame.width]);
   const ticks = x.ticks(8).filter((tick) => first[tick] !== undefined);
@@ -82,8 +84,12 @@ function partsOfTime() {
     return {
       records: withGpus,
       hint: "GPU time. Communication and copies count only where compute does not hide them.",
-      parts: [["gpu_compute", "compute", "#3b76c0"], ["gpu_communication", "communication", "#e8a33d"],
-        ["gpu_copy", "copies", "#4aa58a"], ["gpu_idle", "idle", "#d5dae1"]],
+      parts: [
+        ["gpu_compute", "compute", "#3b76c0"],
+        ["gpu_communication", "communication", "#e8a33d"],
+        ["gpu_copy", "copies", "#4aa58a"],
+        ["gpu_idle", "idle", "#d5dae1"],
+      ],
     };
   }
   return {
@@ -103,7 +109,7 @@ function drawTimeSplit(section) {
 
   const frame = addStrips(section.append("div"), records.map((record) => record.process));
   const layers = d3.layout.stack()(
-    parts.map(([field]) => records.map((record, x) => ({ x, y: record[field], record }))));
+    parts.map(([field]) => records.map((record, i) => ({ x: i, y: record[field], record }))));
   const longest = d3.max(layers.at(-1), (bar) => bar.y0 + bar.y);
   const x = d3.scale.linear().domain([0, longest || 1]).range([0, frame.width]);
   const bars = frame.svg.selectAll("g").data(layers).enter().append("g")

@@ -1,5 +1,8 @@
 "use strict";
 // Names come from the job: they reach the page only through text(), never as markup.
+// The scripts are joined into one, so each says what it takes from the others and gives them.
+/* exported report, blamed, tableOf, formatTime, formatCell */
+/* exported addTip, addChoices, addSearch, addHint, addList */
 
 const report = JSON.parse(document.getElementById("data").textContent);
 const blamed = new Set(report.findings.map((finding) => finding.process));
@@ -7,10 +10,11 @@ const blamed = new Set(report.findings.map((finding) => finding.process));
 /** The table of that key, with each row as an object by column name. */
 function tableOf(key) {
   const table = report.tables.find((candidate) => candidate.key === key);
-  table.records ??= table.rows.map((cells, id) => ({
+  if (table.records) return table;
+  table.records = table.rows.map((cells, id) => ({
     ...Object.fromEntries(table.columns.map((column, i) => [column.name, cells[i]])),
     id,
-    parent: table.parents?.[id] ?? -1,
+    parent: table.parents ? table.parents[id] : -1,
   }));
   return table;
 }
@@ -18,7 +22,7 @@ function tableOf(key) {
 function formatTime(ns) {
   if (ns === 0) return "0";
   const units = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]];
-  const [scale, unit] = units.find(([size]) => Math.abs(ns) >= size * 0.9995) ?? [1, "ns"];
+  const [scale, unit] = units.find(([size]) => Math.abs(ns) >= size * 0.9995) || [1, "ns"];
   return `${Number((ns / scale).toPrecision(3))} ${unit}`;
 }
 

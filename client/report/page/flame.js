@@ -1,6 +1,8 @@
 
 // The flame graph, with callers above. D3's partition layout recurses, which a deep tree would not
 // survive; here a row always follows its parent, so one loop places them all.
+/* global tableOf, formatTime, formatCell, addTip, addChoices, addSearch, addHint */
+/* exported drawFlameGraph */
 
 const FRAME_HEIGHT = 18;
 const MIN_FRAME_SHARE = 0.001;
@@ -9,7 +11,7 @@ function placeFrames(records, field) {
   const all = { name: "all", value: 0, x: 0, used: 0, depth: 0, parent: null };
   const frames = [];
   for (const record of records) {
-    const parent = frames[record.parent] ?? all;
+    const parent = frames[record.parent] || all;
     const value = record[field];
     const place = { x: parent.x + parent.used, depth: parent.depth + 1 };
     frames.push({ name: record.name, record, value, used: 0, parent, ...place });

@@ -1,5 +1,7 @@
 
 // Sortable tables. A tree is sorted among siblings, so that it stays a tree.
+/* global tableOf, formatCell, addChoices, addSearch, addHint */
+/* exported drawTables */
 
 const ROWS_AT_FIRST = 100;
 const MAX_INDENT = 30;
@@ -13,16 +15,16 @@ function orderRows(records, { column, descending }) {
   if (column) {
     const compare = isText(column)
       ? (a, b) => a.localeCompare(b, "en", { numeric: true })
-      : (a, b) => d3.ascending(a ?? -Infinity, b ?? -Infinity);
+      : (a, b) => d3.ascending(a === null ? -Infinity : a, b === null ? -Infinity : b);
     sorted.sort((a, b) => compare(a[column.name], b[column.name]) * (descending ? -1 : 1));
   }
   const children = d3.nest().key((record) => record.parent).map(sorted.reverse(), d3.map);
   const rows = [];
-  const pending = (children.get(-1) ?? []).map((record) => ({ record, depth: 0 }));
+  const pending = (children.get(-1) || []).map((record) => ({ record, depth: 0 }));
   while (pending.length > 0) {
     const row = pending.pop();
     rows.push(row);
-    for (const record of children.get(row.record.id) ?? []) {
+    for (const record of children.get(row.record.id) || []) {
       pending.push({ record, depth: row.depth + 1 });
     }
   }
@@ -45,8 +47,10 @@ function drawTable(parent, state, update) {
       column !== state.column ? null : state.descending ? "descending" : "ascending")
     .append("button")
     .text((column) => column.name.replaceAll("_", " "))
-    .on("click", (column) =>
-      update({ column, descending: column === state.column ? !state.descending : !isText(column) }));
+    .on("click", (column) => update({
+      column,
+      descending: column === state.column ? !state.descending : !isText(column),
+    }));
   element.append("tbody").selectAll("tr").data(rows.slice(0, limit)).enter().append("tr")
     .selectAll("td").data((row) => columns.map((column) => ({ ...row, column })))
     .enter().append("td")
