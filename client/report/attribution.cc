@@ -37,11 +37,24 @@ Attribution::Attribution(Profile& profile, SightingReader& reader)
       no_frame_(profile.names.Intern("(no Python frame)")) {}
 
 void Attribution::AddFrame(Thread& thread, const Sighting& frame, NameId label) {
-  const NodeId node = EnterChild(profile_.code, thread.code.ParentOf(frame).node, label, frame);
-  thread.code.Push({{frame.start_ps, frame.end_ps}, node}, frame.selected_ps);
+  const CallStack::Entry& caller = thread.code.CallerOf(frame);
+  Sighting call = frame;
+  // PyTorch's profiler misses the return of some calls, and leaves them open until its trace ends.
+  if (call.end_ps > caller.end_ps) {
+    call.end_ps = caller.end_ps;
+    call.selected_ps = reader_.selected().OverlapPs(call.start_ps, call.end_ps);
+    call.is_selected = call.end_ps > reader_.selected().start_ps;
+  }
+  const NodeId node = EnterChild(profile_.code, caller.node, profile_.names.LabelOf(label), call);
+  thread.code.Push({{call.start_ps, call.end_ps}, node}, call.selected_ps);
+  if (call.selected_ps >= LongCall::kMinPs) {
+    thread.last_long_call = {{std::max(call.start_ps, reader_.selected().start_ps),
+                              std::min(call.end_ps, reader_.selected().end_ps)},
+                             node};
+  }
 }
 
-void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op) {
+void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op, bool is_in_step) {
   const Meaning& meaning = profile_.names.MeaningOf(scope.name);
   const CallStack::Entry parent = thread.scopes.ParentOf(scope);
   NodeId node = parent.node;
@@ -57,17 +70,17 @@ void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op) {
   const NodeId op =
       type == kNoName ? parent.op : EnterChild(profile_.ops, kRoot, type, scope, Kind::kHost);
   const bool is_step = scope.Has(kStepField) && scope.Has(kRootField);
-  const int64_t taken_ps =
-      thread.scopes.Push({{scope.start_ps, scope.end_ps}, node, op, is_step}, scope.selected_ps);
+  thread.scopes.Push({{scope.start_ps, scope.end_ps}, node, op, is_step}, scope.selected_ps);
   if (type != kNoName) {
+    const int64_t taken_ps = thread.scopes.EnterOperator(scope.selected_ps);
     profile_.ops[op].self_ps += scope.selected_ps;
     if (parent.op != kRoot) profile_.ops[parent.op].self_ps -= taken_ps;
   }
 
   if (scope.Has(kSequenceField)) LinkAutograd(thread, scope);
   if (scope.Has(kCorrelationField)) {
-    AddLaunch(scope.Bits(kCorrelationField),
-              {parent.node, thread.code.At(scope.start_ps).node, parent.op});
+    AddLaunch(scope.Bits(kCorrelationField), {parent.node, thread.code.At(scope.start_ps).node,
+                                              parent.op, meaning.launches_graph, is_in_step});
   }
 }
 
@@ -96,7 +109,7 @@ void Attribution::LinkAutograd(Thread& thread, const Sighting& op) {
 
 void Attribution::AddRange(const Sighting& range) {
   if (!range.is_selected) return;
-  AddLeafTime(profile_.scopes, range.name, Kind::kPlain, range.selected_ps);
+  AddLeafTime(profile_.scopes, profile_.names.LabelOf(range.name), Kind::kPlain, range.selected_ps);
   const NameId type = profile_.names.MeaningOf(range.name).op_type;
   if (type != kNoName) AddLeafTime(profile_.ops, type, Kind::kHost, range.selected_ps);
 }

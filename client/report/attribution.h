@@ -16,29 +16,36 @@ struct Thread {
   int64_t step_start_ps = 0;  // Of the last step that began on it.
   int64_t step_end_ps = 0;
   bool is_followed = false;  // Its stacks keep their own times.
-  bool drives_job = false;   // It is the main thread, runs steps, or issues collectives.
+  LongCall last_long_call;
+  bool drives_job = false;  // It is the main thread, runs steps, or issues collectives.
 };
 
 class Attribution {
  public:
-  Attribution(Profile& profile, SightingReader& reader);
-
-  void AddFrame(Thread& thread, const Sighting& frame, NameId label);
-  // With `is_op`, it counts as an operator whatever its name.
-  void AddScope(Thread& thread, const Sighting& scope, bool is_op);
-  void AddRange(const Sighting& range);
-  // Returns its node in Profile::kernels.
-  NodeId AddDeviceEvent(const Sighting& event, Kind kind);
-  void FinishProcess();
-
- private:
   // Where on the host something came from.
   struct Origin {
     NodeId scope = kRoot;
     NodeId code = kRoot;
     NodeId op = kRoot;
+    bool is_graph = false;
+    bool is_in_step = false;
   };
 
+  Attribution(Profile& profile, SightingReader& reader);
+
+  void AddFrame(Thread& thread, const Sighting& frame, NameId label);
+  // With `is_op`, it counts as an operator whatever its name.
+  void AddScope(Thread& thread, const Sighting& scope, bool is_op, bool is_in_step);
+  void AddRange(const Sighting& range);
+  // Null if the launch of this device event has not been seen.
+  const Origin* LaunchOf(const Sighting& event) const {
+    return event.Has(kCorrelationField) ? launches_.Find(event.Bits(kCorrelationField)) : nullptr;
+  }
+  // Returns its node in Profile::kernels.
+  NodeId AddDeviceEvent(const Sighting& event, Kind kind);
+  void FinishProcess();
+
+ private:
   // The latest origins by a number that counts up, in fixed memory.
   class Recent {
    public:

@@ -1,6 +1,7 @@
 #include "client/report/baseline.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/container/flat_hash_map.h"
 
@@ -26,36 +27,81 @@ int AddVanishedRow(const Table& baseline, const TableRow& old, int parent, Table
   return static_cast<int>(table.rows.size() - 1);
 }
 
+// The rows under each row, at its index plus one, so that the roots come first.
+std::vector<std::vector<int>> ChildrenOf(const Table& table) {
+  std::vector<std::vector<int>> children(table.rows.size() + 1);
+  for (int i = 0; i < std::ssize(table.rows); ++i) children[table.rows[i].parent + 1].push_back(i);
+  return children;
+}
+
+// The ways in which two rows can be the same, the surest first.
+enum class Likeness { kIdentity, kAliasAndChildren, kAlias };
+
+// One side of a comparison.
+struct Side {
+  explicit Side(const Table& rows_of)
+      : table(rows_of), children(ChildrenOf(rows_of)), partners(rows_of.rows.size(), -1) {}
+
+  std::pair<absl::string_view, size_t> KeyOf(int row, Likeness likeness) const {
+    if (likeness == Likeness::kIdentity) return {table.rows[row].identity, 0};
+    size_t children_hash = 0;
+    if (likeness == Likeness::kAliasAndChildren) {
+      for (const int child : children[row + 1]) {
+        children_hash += std::hash<std::string>()(table.rows[child].alias);
+      }
+    }
+    return {table.rows[row].alias, children_hash};
+  }
+
+  const Table& table;
+  std::vector<std::vector<int>> children;
+  std::vector<int> partners;  // The other side's row for each, or -1.
+};
+
+// Rows that share an alias, like the cells of a notebook, pair up in the order in which they first
+// ran, provided that both sides have as many.
+void PairChildren(Likeness likeness, int old_parent, Side& old, int parent, Side& now) {
+  absl::flat_hash_map<std::pair<absl::string_view, size_t>, std::array<std::vector<int>, 2>> alike;
+  const auto gather = [&](const Side& side, int of, size_t index) {
+    for (const int row : side.children[of + 1]) {
+      if (side.partners[row] < 0) alike[side.KeyOf(row, likeness)][index].push_back(row);
+    }
+  };
+  gather(old, old_parent, 0);
+  gather(now, parent, 1);
+  for (const auto& [key, rows] : alike) {
+    if (likeness != Likeness::kIdentity &&
+        (key.first.empty() || rows[0].size() != rows[1].size())) {
+      continue;
+    }
+    for (size_t i = 0; i < std::min(rows[0].size(), rows[1].size()); ++i) {
+      old.partners[rows[0][i]] = rows[1][i];
+      now.partners[rows[1][i]] = rows[0][i];
+    }
+  }
+}
+
 // The baseline's row for each of the table's, or -1. Rows that only the baseline has are added.
 std::vector<int> PairRows(const Table& baseline, Table& table) {
-  table.rows.reserve(table.rows.size() + baseline.rows.size());  // The keys below point into it.
-  absl::flat_hash_map<std::pair<int, absl::string_view>, int> by_identity;
-  absl::flat_hash_map<std::pair<int, absl::string_view>, int> by_alias;
-  for (int i = 0; i < std::ssize(table.rows); ++i) {
-    const TableRow& row = table.rows[i];
-    by_identity.try_emplace({row.parent, row.identity}, i);
-    if (row.alias.empty()) continue;
-    const auto [entry, is_new] = by_alias.try_emplace({row.parent, row.alias}, i);
-    if (!is_new) entry->second = -1;  // It could be either.
+  Side old(baseline);
+  Side now(table);
+  for (int row = kNoParent; row < std::ssize(baseline.rows); ++row) {
+    const int partner = row == kNoParent ? kNoParent : old.partners[row];
+    if (row != kNoParent && partner < 0) continue;
+    for (const Likeness likeness :
+         {Likeness::kIdentity, Likeness::kAliasAndChildren, Likeness::kAlias}) {
+      PairChildren(likeness, row, old, partner, now);
+    }
   }
-  std::vector<int> partners(table.rows.size(), -1);
-  std::vector<int> places;
-  for (const TableRow& old : baseline.rows) {
-    const int parent = old.parent == kNoParent ? kNoParent : places[old.parent];
-    const auto find_free = [&](const auto& index, const std::string& key) {
-      const auto found = index.find({parent, key});
-      const bool is_free =
-          found != index.end() && found->second >= 0 && partners[found->second] < 0;
-      return is_free ? found->second : -1;
-    };
-    int place = find_free(by_identity, old.identity);
-    if (place < 0) place = find_free(by_alias, old.alias);
-    if (place < 0) place = AddVanishedRow(baseline, old, parent, table);
-    partners.resize(table.rows.size(), -1);
-    partners[place] = static_cast<int>(places.size());
-    places.push_back(place);
+  for (int row = 0; row < std::ssize(baseline.rows); ++row) {
+    if (old.partners[row] >= 0) continue;
+    const int parent = baseline.rows[row].parent;
+    old.partners[row] =
+        AddVanishedRow(baseline, baseline.rows[row],
+                       parent == kNoParent ? kNoParent : old.partners[parent], table);
+    now.partners.push_back(row);
   }
-  return partners;
+  return std::move(now.partners);
 }
 
 std::vector<Column> ColumnsWithBaseline(const std::vector<Column>& own, bool per_step) {

@@ -2,10 +2,13 @@
 
 #include <optional>
 
+#include "absl/strings/str_join.h"
+
 namespace planetrace::report {
 namespace {
 
 constexpr size_t kMaxPeersCompared = 15;
+constexpr size_t kFramesShown = 3;
 constexpr double kMinExplainedShare = 0.25;
 constexpr double kShareToDescend = 0.6;  // A child that holds this much is the better answer.
 
@@ -72,6 +75,15 @@ std::vector<std::string> StackOf(const Profile& profile, const Tree& tree, NodeI
   for (; node != kRoot; node = tree[node].parent) stack.push_back(profile.LabelOf(tree[node]));
   std::reverse(stack.begin(), stack.end());
   return stack;
+}
+
+std::string DescribeStack(const std::vector<std::string>& stack) {
+  std::vector<std::string> frames;
+  if (stack.size() > kFramesShown) frames.emplace_back("...");
+  for (size_t i = stack.size() - std::min(stack.size(), kFramesShown); i < stack.size(); ++i) {
+    frames.push_back(ShortFrameName(stack[i]));
+  }
+  return absl::StrJoin(frames, " > ");
 }
 
 std::vector<Cause> FindCauses(const Profile& profile, int process, const std::vector<int>& peers,

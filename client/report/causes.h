@@ -26,4 +26,7 @@ std::vector<Cause> FindCauses(const Profile& profile, int process, const std::ve
 // The labels from the root down to `node`.
 std::vector<std::string> StackOf(const Profile& profile, const Tree& tree, NodeId node);
 
+// Its innermost few, as "... > a > b > c".
+std::string DescribeStack(const std::vector<std::string>& stack);
+
 }  // namespace planetrace::report

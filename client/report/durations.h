@@ -85,6 +85,10 @@ class Coverage {
     until_ps_ = end_ps;
   }
   int64_t ps() const { return ps_; }
+  // The part before `time_ps`. No interval that starts later may have been added yet.
+  int64_t PsBefore(int64_t time_ps) const {
+    return until_ps_ > time_ps ? ps_ - (until_ps_ - time_ps) : ps_;
+  }
 
  private:
   int64_t until_ps_ = INT64_MIN;

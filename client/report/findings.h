@@ -14,6 +14,7 @@ struct Finding {
   std::string kind;
   std::string summary;
   std::vector<std::string> evidence;
+  std::string job;  // Empty if it is about no one job.
   // Of a finding about one process.
   std::string process;
   std::string host;
@@ -23,9 +24,10 @@ struct Finding {
 };
 
 // Processes that are late, and processes that never came to a collective that the rest are in.
-std::vector<Finding> FindingsOnRanks(const Profile& profile, const Stragglers& stragglers);
+std::vector<Finding> FindingsOnRanks(const Profile& profile,
+                                     const std::vector<Stragglers>& stragglers);
 
-// Where time is lost in the job as a whole, costliest first.
+// Where time is lost in each job as a whole, costliest first.
 std::vector<Finding> FindingsOnTime(const Profile& profile);
 
 // `changes` are tables that were joined with the baseline's.

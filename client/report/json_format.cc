@@ -33,12 +33,13 @@ class JsonReport {
     writer_.StartObject();
     WriteFacts();
     List("findings", report_.findings, [&](const Finding& finding) { WriteFinding(finding); });
+    WriteVerdict(report_.verdict);
     if (is_page()) {
       Put("headline", report_.Headline());
-      Put("without_findings", report_.without_findings);
       List("tables", report_.tables, [&](const Table& table) { WritePageTable(table); });
       WriteHeatMap(report_.heat_map);
     } else {
+      List("jobs", report_.jobs, [&](const Job& job) { WriteJob(job); });
       for (const Table& table : report_.tables) WriteRowsAsObjects(table);
       writer_.Key("omitted_rows");
       writer_.StartObject();
@@ -95,11 +96,34 @@ class JsonReport {
     List("notes", report_.notes);
   }
 
+  void WriteVerdict(const Verdict& verdict) {
+    if (report_.findings.empty() && !verdict.without_findings.empty()) {
+      Put("verdict", verdict.without_findings);
+    }
+    List("checked", verdict.checked);
+    List("not_checked", verdict.not_checked);
+  }
+
+  void WriteJob(const Job& job) {
+    writer_.StartObject();
+    Put("job", job.name);
+    Put("processes", job.processes.size());
+    Put("world_size", job.world_size > 0 ? static_cast<double>(job.world_size) : kBlank);
+    List("uncaptured_ranks", job.uncaptured_ranks, [&](const RankRange& range) {
+      writer_.StartArray();
+      Put(range.first);
+      Put(range.second);
+      writer_.EndArray();
+    });
+    writer_.EndObject();
+  }
+
   void WriteFinding(const Finding& finding) {
     writer_.StartObject();
     Put("kind", finding.kind);
     Put("summary", finding.summary);
     List("evidence", finding.evidence);
+    if (!finding.job.empty()) Put("job", finding.job);
     if (!finding.process.empty()) {
       Put("process", finding.process);
       Put("host", finding.host);
@@ -205,7 +229,10 @@ void WriteHtml(Report report, OutputFile& output) {
   std::string data = PageData(report);
   while (data.size() > kMaxPageDataBytes && (top /= 2) > 0) {
     for (Table& table : report.tables) {
-      if (table.rows.size() > top) Arrange({.top = top}, table);
+      const size_t rows = table.rows.size() + table.omitted;
+      // A row that is kept brings its ancestors, of which a deep tree has very many.
+      if (table.rows.size() > top) Arrange({.max_depth = static_cast<int>(top), .top = top}, table);
+      table.omitted = rows - table.rows.size();
     }
     data = PageData(report);
   }

@@ -3,6 +3,7 @@
 #include <map>
 #include <tuple>
 
+#include "client/report/pipelines.h"
 #include "re2/re2.h"
 
 namespace planetrace::report {
@@ -25,9 +26,9 @@ struct Queue {
 using GroupKey = std::tuple<uint64_t, NameId, bool, bool>;
 
 std::map<GroupKey, std::vector<Queue>> GroupCollectives(
-    const Profile& profile, std::vector<Collective> ProcessProfile::*list) {
+    const Profile& profile, const Job& job, std::vector<Collective> ProcessProfile::*list) {
   std::map<GroupKey, std::vector<Queue>> groups;
-  for (int i = 0; i < std::ssize(profile.processes); ++i) {
+  for (const int i : job.members) {
     std::map<std::pair<GroupKey, int>, Queue> queues;
     for (const Collective& item : profile.processes[i].*list) {
       const GroupKey key(item.communicator, item.name, item.device >= 0,
@@ -114,9 +115,10 @@ void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Meetings& m
 }
 
 // Found steps are numbered from the start of each process's window, so ranks can differ by one.
-void RenumberFoundSteps(Profile& profile) {
+void RenumberFoundSteps(Profile& profile, const Job& job) {
   const std::vector<Step>* reference = nullptr;
-  for (ProcessProfile& process : profile.processes) {
+  for (const int i : job.members) {
+    ProcessProfile& process = profile.processes[i];
     if (!process.steps_were_found || process.steps.empty()) continue;
     if (reference == nullptr) reference = &process.steps;
     std::map<int64_t, size_t> votes = {{0, 0}};
@@ -155,18 +157,19 @@ double WaitingInPhase(const Profile& profile, std::vector<Queue>& queues) {
   return is_regular && entry_ps > 3 * exit_ps ? entry_ps - exit_ps : 0;
 }
 
-void InferCollectives(Profile& profile) {
+void InferCollectives(Profile& profile, const Job& job) {
   NameId best = kNoName;
   double most_ps = 0;
-  if (std::all_of(profile.processes.begin(), profile.processes.end(),
-                  [](const ProcessProfile& process) { return process.collectives.empty(); })) {
-    for (auto& [key, queues] : GroupCollectives(profile, &ProcessProfile::phases)) {
+  if (std::all_of(job.members.begin(), job.members.end(),
+                  [&](int i) { return profile.processes[i].collectives.empty(); })) {
+    for (auto& [key, queues] : GroupCollectives(profile, job, &ProcessProfile::phases)) {
       const double waiting_ps = WaitingInPhase(profile, queues);
       if (waiting_ps > most_ps) best = std::get<1>(key);
       most_ps = std::max(most_ps, waiting_ps);
     }
   }
-  for (ProcessProfile& process : profile.processes) {
+  for (const int i : job.processes) {
+    ProcessProfile& process = profile.processes[i];
     for (const Collective& phase : std::exchange(process.phases, {})) {
       if (phase.name == best) process.collectives.push_back(phase);
     }
@@ -219,14 +222,9 @@ void Meetings::SortByTime() {
   });
 }
 
-bool IsPointToPoint(const std::string& name) {
-  static const LazyRE2 kPointToPoint = {"(?i)send|recv"};
-  return RE2::PartialMatch(name, *kPointToPoint);
-}
-
-Meetings MatchCollectives(const Profile& profile) {
+Meetings MatchCollectives(const Profile& profile, const Job& job) {
   Meetings meetings;
-  for (auto& [key, queues] : GroupCollectives(profile, &ProcessProfile::collectives)) {
+  for (auto& [key, queues] : GroupCollectives(profile, job, &ProcessProfile::collectives)) {
     if (std::get<3>(key)) {
       MatchByNumber(queues, meetings);
     } else {
@@ -237,10 +235,10 @@ Meetings MatchCollectives(const Profile& profile) {
   return meetings;
 }
 
-Meetings MatchSteps(const Profile& profile) {
+Meetings MatchSteps(const Profile& profile, const Job& job) {
   // A number comes round again when each epoch counts from zero.
   std::vector<std::tuple<int64_t, int, int, const Step*>> steps;
-  for (int i = 0; i < std::ssize(profile.processes); ++i) {
+  for (const int i : job.members) {
     absl::flat_hash_map<int64_t, int> rounds;
     for (const Step& step : profile.processes[i].steps) {
       steps.emplace_back(step.number, rounds[step.number]++, i, &step);
@@ -277,8 +275,11 @@ int64_t ClockBoundPs(const Profile& profile, int process, int other) {
 }
 
 void LineUpProcesses(Profile& profile) {
-  RenumberFoundSteps(profile);
-  InferCollectives(profile);
+  for (Job& job : profile.jobs) {
+    RenumberFoundSteps(profile, job);
+    InferCollectives(profile, job);
+    InterpretTransfers(profile, job);
+  }
   for (ProcessProfile& process : profile.processes) MeasureCollectivesInSteps(process);
 }
 

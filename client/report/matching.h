@@ -1,4 +1,4 @@
-// Finds the same collective, and the same step, in different processes.
+// Finds the same collective, and the same step, in the members of one job.
 #pragma once
 
 #include <span>
@@ -58,21 +58,18 @@ class Meetings {
   std::vector<Arrival> arrivals_;
 };
 
-// Sends and receives, whose two ends need not meet.
-bool IsPointToPoint(const std::string& name);
-
 // By communicator, name and sequence number where there is one, and else by time and order.
-Meetings MatchCollectives(const Profile& profile);
+Meetings MatchCollectives(const Profile& profile, const Job& job);
 
 // By number. A step "arrives" when its work is done, as if it had begun at once everywhere.
-Meetings MatchSteps(const Profile& profile);
+Meetings MatchSteps(const Profile& profile, const Job& job);
 
 // How far apart two processes' clocks may be, or kUnknownBound.
 int64_t ClockBoundPs(const Profile& profile, int process, int other);
 
-// Completes a scan: numbers found steps alike on all ranks, takes a phase of the step that all
-// ranks leave together as the job's collective if it shows no other, and sets
-// Step::collective_ps.
+// Completes a scan. For each job it numbers found steps alike on all ranks, takes a phase of the
+// step that all ranks leave together as the job's collective if it shows no other, and decides
+// whether the job is a pipeline. It also sets Step::collective_ps.
 void LineUpProcesses(Profile& profile);
 
 }  // namespace planetrace::report

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "client/report/stable_names.h"
 #include "proto/xplane/op_name.h"
 #include "re2/re2.h"
 
@@ -15,6 +16,9 @@ namespace {
 const LazyRE2 kCollectiveName = {
     R"((?i)(?:.*[ .])?(?:mpi_|nccl)?)"
     R"((?:all[_-]?(?:reduce|gather|to[_-]?all)|reduce[_-]?scatter|barrier)(?:\.\d+)?)"};
+const LazyRE2 kPointToPoint = {"(?i)send|recv"};
+const LazyRE2 kAllToAllScope = {"(?i)all[_-]?(?:to|2)[_-]?all"};
+const LazyRE2 kGenericKernel = {R"(^(?:void )?[nr]ccl\w*(?:Generic|_main_kernel))"};
 const LazyRE2 kFrame = {R"((?s)(.+?):(\d{1,9}) (.*))"};
 const LazyRE2 kHloNumbers = {R"((\.\d+|\.clone)+$)"};
 
@@ -25,6 +29,7 @@ Names::Names() {
   // An event's own name may be empty, and is not kNoName for that.
   texts_.emplace_back();
   meanings_.push_back({.is_known = true});
+  labels_.push_back(kNoName);
   Intern("(other names)");
 }
 
@@ -36,6 +41,7 @@ NameId Names::Intern(absl::string_view text) {
   }
   bytes_ += text.size();
   meanings_.emplace_back();
+  labels_.push_back(kNoName);
   const auto id = static_cast<NameId>(texts_.size());
   ids_.emplace(texts_.emplace_back(text), id);
   return id;
@@ -49,16 +55,35 @@ std::vector<NameId> Names::Split(absl::string_view path) {
   return parts;
 }
 
+NameId Names::FindLabel(NameId id) {
+  const std::string text = WithoutAddresses(texts_[id]);
+  NameId label = text == texts_[id] ? id : Intern(text);
+  if (std::string stable = WithoutTemporaryNames(text); stable != text) {
+    label = labels_by_stable_name_.try_emplace(std::move(stable), label).first->second;
+  }
+  return labels_[id] = label;
+}
+
 const Meaning& Names::Interpret(NameId id) {
   const std::string& text = texts_[id];
-  Meaning& meaning = meanings_[id] = {.label = id, .is_known = true};
+  Meaning& meaning = meanings_[id] = {.label = LabelOf(id), .is_known = true};
   meaning.is_backend_collective = absl::StartsWith(text, "gloo:") || absl::StartsWith(text, "mpi:");
   meaning.is_named_like_collective = RE2::FullMatch(text, *kCollectiveName);
   meaning.issues_collective = absl::StartsWith(text, "c10d::");
   meaning.is_imported_frame = absl::StartsWith(text, "$");
+  meaning.launches_graph = absl::StrContains(text, "GraphLaunch");
+  meaning.is_point_to_point = IsPointToPoint(text);
+  meaning.is_generic_kernel = RE2::PartialMatch(text, *kGenericKernel);
+  if (RE2::PartialMatch(text, *kAllToAllScope)) {
+    meaning.collective = Intern(kAllToAll);
+  } else if (absl::StartsWith(text, "nccl:") && text != "nccl:coalesced") {
+    meaning.collective = id;
+  }
   if (absl::StartsWith(text, kProfilerStepPrefix)) meaning.label = Intern("ProfilerStep");
 
   const OpName op = ParseOpName(text);
+  meaning.loads_batch = absl::StartsWith(text, "enumerate(DataLoader)") ||
+                        text == "IteratorGetNext" || op.type == "IteratorGetNext";
   if (meaning.is_backend_collective || absl::StartsWith(text, "nccl:")) {
     meaning.op_type = id;
   } else if (op.kind == OpKind::kTensorFlow || op.kind == OpKind::kJax) {
@@ -91,6 +116,8 @@ const std::vector<NameId>& Names::PartsOf(NameId id) {
   if (is_new) entry->second = Split(texts_[id]);
   return entry->second;
 }
+
+bool IsPointToPoint(const std::string& name) { return RE2::PartialMatch(name, *kPointToPoint); }
 
 FrameName ParseFrameName(const std::string& name) {
   FrameName frame;

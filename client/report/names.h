@@ -16,6 +16,7 @@ inline constexpr NameId kNoName = 0;
 inline constexpr NameId kOtherNames = 1;  // Stands for all that came after the table was full.
 
 inline constexpr char kProfilerStepPrefix[] = "ProfilerStep#";
+inline constexpr char kAllToAll[] = "all_to_all";
 
 struct Meaning {
   NameId label = kNoName;    // The name as shown.
@@ -25,7 +26,13 @@ struct Meaning {
   bool is_backend_collective = false;  // "gloo:all_reduce".
   bool is_named_like_collective = false;
   bool issues_collective = false;  // "c10d::allreduce_".
-  std::vector<NameId> path;        // "a/b/c:Type" is a, b, c. Empty for other names.
+  bool loads_batch = false;        // "enumerate(DataLoader)#...", or TensorFlow's IteratorGetNext.
+  bool launches_graph = false;     // "cudaGraphLaunch".
+  bool is_point_to_point = false;  // Sends and receives, whose two ends need not meet.
+  bool is_generic_kernel = false;  // NCCL's or RCCL's one kernel for every kind of collective.
+  NameId collective =
+      kNoName;               // The kind of collective whose kernels a scope of this name launches.
+  std::vector<NameId> path;  // "a/b/c:Type" is a, b, c. Empty for other names.
 };
 
 class Names {
@@ -42,6 +49,8 @@ class Names {
   const Meaning& MeaningOf(NameId id) {
     return meanings_[id].is_known ? meanings_[id] : Interpret(id);
   }
+  // Names that differ only in what differs between ranks, such as an address, share one label.
+  NameId LabelOf(NameId id) { return labels_[id] != kNoName ? labels_[id] : FindLabel(id); }
   // "fusion" for XLA's "fusion.12".
   NameId HloTypeOf(NameId hlo_op);
   // The parts of a name between slashes.
@@ -52,16 +61,22 @@ class Names {
   static constexpr size_t kMaxBytes = 32 << 20;
 
   const Meaning& Interpret(NameId id);
+  NameId FindLabel(NameId id);
   std::vector<NameId> Split(absl::string_view path);
 
   std::deque<std::string> texts_;
   std::vector<Meaning> meanings_;  // Reserved in full, so that it never moves.
+  std::vector<NameId> labels_;
   absl::flat_hash_map<absl::string_view, NameId> ids_;
+  absl::flat_hash_map<std::string, NameId> labels_by_stable_name_;
   absl::flat_hash_map<NameId, NameId> hlo_types_;
   absl::flat_hash_map<NameId, std::vector<NameId>> parts_;
   size_t bytes_ = 0;
   bool overflowed_ = false;
 };
+
+// Whether a collective of this name is a send or a receive.
+bool IsPointToPoint(const std::string& name);
 
 // A Python frame's name, taken apart. A C function has no file.
 struct FrameName {

@@ -1,7 +1,9 @@
 #include "client/report/pprof.h"
 
 #include <cmath>
+#include <map>
 
+#include "absl/strings/str_cat.h"
 #include "client/export/output_file.h"
 #include "client/report/scan.h"
 #include "proto/common/status.h"
@@ -10,6 +12,10 @@
 
 namespace planetrace::report {
 namespace {
+
+// Every sample spells out its whole stack, so a profile grows with the square of its depth. Past
+// this depth, a frame is written as if the deepest frame that is kept had called it.
+constexpr uint32_t kMaxPprofDepth = 512;
 
 // Serialized messages merge when they follow each other, so samples go out one at a time and the
 // tables that they point into come last.
@@ -23,23 +29,57 @@ class PprofWriter {
   void Write(int64_t origin_ns) {
     const Tree& tree = stacks_ == PprofStacks::kPython ? profile_.code : profile_.scopes;
     std::vector<uint32_t> locations(tree.size());
+    std::vector<uint32_t> depths(tree.size());
+    std::vector<NodeId> callers(tree.size());
+    std::map<std::pair<NodeId, uint32_t>, Values> deep;  // By caller and location.
+    const auto write = [&](NodeId caller, uint32_t location, const Values& values) {
+      pprof::Profile piece;
+      pprof::Sample& sample = *piece.add_sample();
+      sample.add_location_id(location);
+      for (NodeId at = caller; at != kRoot; at = tree[at].parent) {
+        sample.add_location_id(locations[at]);
+      }
+      sample.add_value(values.calls);
+      sample.add_value(std::llround(ToNs(values.host_ps)));
+      sample.add_value(std::llround(ToNs(values.device_ps)));
+      output_.Write(piece.SerializeAsString());
+    };
     for (NodeId id = kRoot + 1; id < tree.size(); ++id) {
       const Node& node = tree[id];
       locations[id] = LocationOf(node);
+      depths[id] = depths[node.parent] + 1;
+      const bool is_deep = depths[id] > kMaxPprofDepth;
+      callers[id] = is_deep ? callers[node.parent] : node.parent;
       if (node.calls.count() == 0 && node.self_ps == 0 && node.device_ps == 0) continue;
-      pprof::Profile piece;
-      pprof::Sample& sample = *piece.add_sample();
-      for (NodeId at = id; at != kRoot; at = tree[at].parent) sample.add_location_id(locations[at]);
-      sample.add_value(node.calls.count());
-      sample.add_value(std::llround(ToNs(node.self_ps)));
-      sample.add_value(std::llround(ToNs(node.device_ps)));
-      output_.Write(piece.SerializeAsString());
+      if (is_deep) {
+        deep[{callers[id], locations[id]}].Add(node);
+      } else {
+        write(callers[id], locations[id], Values().Add(node));
+      }
+    }
+    for (const auto& [place, values] : deep) write(place.first, place.second, values);
+    if (!deep.empty()) {
+      tables_.add_comment(StringOf(absl::StrCat("Frames that are deeper than ", kMaxPprofDepth,
+                                                " are all shown at that depth.")));
     }
     Describe(origin_ns);
     output_.Write(tables_.SerializeAsString());
   }
 
  private:
+  struct Values {
+    int64_t calls = 0;
+    SumPs host_ps = 0;
+    SumPs device_ps = 0;
+
+    Values& Add(const Node& node) {
+      calls += node.calls.count();
+      host_ps += node.self_ps;
+      device_ps += node.device_ps;
+      return *this;
+    }
+  };
+
   uint32_t StringOf(absl::string_view text) {
     return strings_.Intern(text, [&] {
       tables_.add_string_table(std::string(text));

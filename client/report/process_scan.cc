@@ -12,10 +12,6 @@ constexpr size_t kMaxFollowedThreads = 16;
 
 bool StartsEarlier(const Interval& a, const Interval& b) { return a.start_ps < b.start_ps; }
 
-int64_t StepNumberOf(const Sighting& event) {
-  return StatValue{event.KindOf(kStepField), event.Bits(kStepField)}.AsInt();
-}
-
 // Whether the event lies directly inside a step.
 bool IsPhase(const Thread& thread, CallStack& stack, const Interval& event) {
   if (event.end_ps > thread.step_end_ps) return false;
@@ -35,6 +31,7 @@ ProcessScan::ProcessScan(Profile& profile, ProcessProfile& process, SightingRead
 
 void ProcessScan::Run(EventStream& stream) {
   uint64_t events = 0;
+  Interval seen = process_.seen;
   while (const Event* event = stream.Next()) {
     if (event->start_ps >= reader_.selected().end_ps) break;
     const auto track = static_cast<size_t>(event->track->index);
@@ -44,7 +41,8 @@ void ProcessScan::Run(EventStream& stream) {
     const Sighting sighting = reader_.Read(*event);
     events += sighting.is_selected ? 1 : 0;
     if (sighting.Has(kAggregateField)) continue;  // It has no place in time.
-    seen_ = {std::min(seen_.start_ps, sighting.start_ps), std::max(seen_.end_ps, sighting.end_ps)};
+    if (lane.role == Role::kOverhead) continue;
+    seen = {std::min(seen.start_ps, sighting.start_ps), std::max(seen.end_ps, sighting.end_ps)};
     switch (lane.role) {
       case Role::kFrames:
         AddFrame(*lane.thread, sighting, sighting.name);
@@ -57,7 +55,7 @@ void ProcessScan::Run(EventStream& stream) {
         if (sighting.is_selected) AddDeviceEvent(lane, sighting);
         break;
       case Role::kSteps:
-        if (sighting.Has(kStepField)) AddStep(lane, sighting);
+        if (sighting.Has(kStepField)) AddStep(*lane.thread, sighting);
         break;
       case Role::kRanges:
         if (profile_.names.MeaningOf(sighting.name).is_backend_collective) {
@@ -73,11 +71,12 @@ void ProcessScan::Run(EventStream& stream) {
     }
   }
   process_.events = events;
+  process_.seen = seen;
   attribution_.FinishProcess();
-  FinishSteps(stream);
+  steps_.Finish();
+  training_.Finish();
   FinishCollectives();
-  process_.code_times = TimesOfDrivers(&Thread::code);
-  process_.scope_times = TimesOfDrivers(&Thread::scopes);
+  FinishThreads();
   process_.kernel_times = Largest(kernel_ps_);
 }
 
@@ -98,6 +97,8 @@ ProcessScan::Lane ProcessScan::Classify(const Track& track, int64_t now_ps) {
       return {is_device ? Role::kIgnored : Role::kRanges};
     case LineKind::kNccl:
       return {Role::kCollectives};
+    case LineKind::kOverhead:
+      return {Role::kOverhead};
     case LineKind::kStream:
       break;
     case LineKind::kImported:
@@ -142,7 +143,7 @@ void ProcessScan::AddFrame(Thread& thread, const Sighting& frame, NameId label) 
   attribution_.AddFrame(thread, frame, label);
 }
 
-void ProcessScan::AddScope(Lane& lane, const Sighting& scope) {
+void ProcessScan::AddScope(const Lane& lane, const Sighting& scope) {
   Thread& thread = *lane.thread;
   const Meaning& meaning = profile_.names.MeaningOf(scope.name);
   const bool is_imported = lane.role == Role::kImportedHost;
@@ -151,14 +152,15 @@ void ProcessScan::AddScope(Lane& lane, const Sighting& scope) {
     return AddFrame(thread, scope, profile_.names.Intern(name.substr(1)));
   }
   // A launch can carry the metadata of the scopes around it, which is not its own.
-  if (!scope.Has(kCorrelationField)) NoteLandmark(lane, scope, meaning);
-  attribution_.AddScope(thread, scope, /*is_op=*/!is_imported);
+  if (!scope.Has(kCorrelationField)) NoteLandmark(thread, scope, meaning);
+  attribution_.AddScope(thread, scope, /*is_op=*/!is_imported, steps_.IsInStep(scope.start_ps));
 }
 
-void ProcessScan::NoteLandmark(Lane& lane, const Sighting& scope, const Meaning& meaning) {
-  Thread& thread = *lane.thread;
+void ProcessScan::NoteLandmark(Thread& thread, const Sighting& scope, const Meaning& meaning) {
+  if (meaning.loads_batch) NoteLoaderCall(thread, scope, meaning);
+  if (scope.Has(kForwardThreadField)) steps_.AddSign(StepScan::kRunsBackward);
   if (scope.Has(kStepField) && scope.Has(kRootField)) {
-    AddStep(lane, scope);
+    AddStep(thread, scope);
   } else if (meaning.is_backend_collective) {
     AddCollective(kInBackend, scope);
   } else if (scope.Has(kCollectiveSequenceField) || meaning.is_named_like_collective) {
@@ -171,81 +173,91 @@ void ProcessScan::NoteLandmark(Lane& lane, const Sighting& scope, const Meaning&
   }
 }
 
+void ProcessScan::NoteLoaderCall(const Thread& thread, const Sighting& call,
+                                 const Meaning& meaning) {
+  // A thread that prefetches keeps nobody waiting. TensorFlow runs its op on a pool, in the step.
+  const bool is_op =
+      meaning.op_type != kNoName && profile_.names[meaning.op_type] == "IteratorGetNext";
+  if (!call.is_selected || !(thread.drives_job || is_op)) return;
+  process_.loader = is_op ? meaning.op_type : meaning.label;
+  training_.AddLoaderCall(SelectedPartOf(call));
+  steps_.AddSign(StepScan::kLoadsBatch);
+}
+
 void ProcessScan::AddDeviceEvent(const Lane& lane, const Sighting& event) {
   const Kind kind = event.Has(kCopyField) ? Kind::kCopy : event.device_kind;
   const NodeId node = attribution_.AddDeviceEvent(event, kind);
-  const int64_t start_ps = std::max(event.start_ps, reader_.selected().start_ps);
-  const int64_t end_ps = start_ps + event.selected_ps;
-  if (event.Has(kStepField)) device_steps_.Add(StepNumberOf(event), {start_ps, end_ps});
+  if (event.ps() == 0) return;  // It could not be timed, so not even its start can be trusted.
+  const Interval work = SelectedPartOf(event);
+  const Attribution::Origin* launch = attribution_.LaunchOf(event);
+  training_.Advance(work.start_ps);
+  if (launch != nullptr ? launch->is_in_step
+                        : event.Has(kStepField) && steps_.IsLatestStep(event.Int(kStepField))) {
+    training_.ExtendTo(work.end_ps);
+  }
+  if (event.Has(kStepField)) steps_.AddDeviceWork(event.Int(kStepField), work);
   GpuUse& gpu = process_.gpus[lane.gpu];
-  gpu.busy.Add(start_ps, end_ps);
-  gpu.active = {std::min(gpu.active.start_ps, start_ps), std::max(gpu.active.end_ps, end_ps)};
-  if (kind != Kind::kCopy) gpu.compute_or_communication.Add(start_ps, end_ps);
-  if (kind == Kind::kCompute) gpu.compute.Add(start_ps, end_ps);
+  gpu.busy.Add(work.start_ps, work.end_ps);
+  gpu.active = {std::min(gpu.active.start_ps, work.start_ps),
+                std::max(gpu.active.end_ps, work.end_ps)};
+  if (kind != Kind::kCopy) gpu.compute_or_communication.Add(work.start_ps, work.end_ps);
   if (kind == Kind::kCommunication) return AddCollective(kOnDevice, event, lane.gpu);
+  if (kind == Kind::kCompute) {
+    gpu.compute.Add(work.start_ps, work.end_ps);
+    CountLaunch(event, launch);
+  }
   if (node >= kernel_ps_.size()) kernel_ps_.resize(profile_.kernels.size());
   kernel_ps_[node] += event.selected_ps;
 }
 
-bool ProcessScan::IsCut(const Sighting& event) const {
-  return event.Has(kCutField) || event.selected_ps < event.ps();
+// Not every trace gives a graph's kernels its id, or holds its launch, but they do share that
+// launch's correlation id.
+void ProcessScan::CountLaunch(const Sighting& kernel, const Attribution::Origin* launch) {
+  const uint64_t correlation = kernel.Has(kCorrelationField) ? kernel.Bits(kCorrelationField) : 0;
+  const bool shares_launch =
+      std::exchange(last_correlation_, correlation) == correlation && correlation != 0;
+  const bool is_of_graph = shares_launch || (launch != nullptr && launch->is_graph) ||
+                           (kernel.Has(kGraphField) && kernel.Bits(kGraphField) != 0);
+  ++process_.kernels;
+  if (!is_of_graph && kernel.ps() < kLaunchCostPs) ++process_.brief_launches;
 }
 
-void ProcessScan::AddStep(Lane& lane, const Sighting& step) {
+Interval ProcessScan::SelectedPartOf(const Sighting& event) const {
+  const int64_t start_ps = std::max(event.start_ps, reader_.selected().start_ps);
+  return {start_ps, start_ps + event.selected_ps};
+}
+
+void ProcessScan::AddStep(Thread& thread, const Sighting& step) {
   if (!step.is_selected) return;
-  MarkDriver(*lane.thread, step.start_ps);
+  MarkDriver(thread, step.start_ps);
   if (!std::exchange(has_seen_step_, true)) {
     // Start-up differs between ranks for reasons that say nothing about their steps.
-    for (Thread* thread : followed_) {
-      thread->scopes.KeepOwnTimes(step.start_ps);
-      thread->code.KeepOwnTimes(step.start_ps);
+    for (Thread* followed : followed_) {
+      followed->scopes.KeepOwnTimes(step.start_ps);
+      followed->code.KeepOwnTimes(step.start_ps);
     }
     kernel_ps_.clear();
   }
-  lane.thread->step_start_ps = step.start_ps;
-  lane.thread->step_end_ps = step.end_ps;
-  const LineKind kind = step.event->track->line.kind;
-  if (step.start_ps >= lane.last_step.end_ps) KeepStep(lane, kind);
-  lane.last_step = {};
-  step_series_[kind].were_found =
-      kind == LineKind::kSteps && !absl::StartsWith(step.event->name(), kProfilerStepPrefix);
-  if (IsCut(step)) {
-    step_series_[kind].cut_ps += step.selected_ps;
-  } else {
-    lane.last_step = {{step.start_ps, step.end_ps}, StepNumberOf(step)};
-  }
+  thread.step_start_ps = step.start_ps;
+  thread.step_end_ps = step.end_ps;
+  steps_.AddStep(step);
 }
 
-void ProcessScan::KeepStep(Lane& lane, LineKind kind) {
-  if (lane.last_step.ps() == 0) return;
-  StepSeries& series = step_series_[kind];
-  series.times.Add(lane.last_step.ps(), profile_.step_allowance);
-  if (series.steps.size() < max_kept_) {
-    series.steps.push_back(lane.last_step);
-  } else {
-    hit_limit_ = true;
-  }
-}
-
-void ProcessScan::FinishSteps(const EventStream& stream) {
-  for (size_t i = 0; i < lanes_.size(); ++i) KeepStep(lanes_[i], stream.tracks()[i].line.kind);
-  // The user's own steps come before those that a tracer found.
-  const auto merit = [](const auto& entry) {
-    const int64_t count = entry.second.times.count();
-    return std::pair(count > 0 && !entry.second.were_found, count);
-  };
-  const auto best = std::max_element(step_series_.begin(), step_series_.end(),
-                                     [&](auto& a, auto& b) { return merit(a) < merit(b); });
-  if (best == step_series_.end()) return;
-  process_.steps_were_found = best->second.were_found;
-  process_.step_times = std::move(best->second.times);
-  process_.cut_step_ps = best->second.cut_ps;
-  process_.steps = std::move(best->second.steps);
-  std::stable_sort(process_.steps.begin(), process_.steps.end(), StartsEarlier);
-  process_.runs_ahead_of_gpu = device_steps_.Retime(process_, profile_.step_allowance);
-  for (const Step& step : process_.steps) {
-    profile_.step_times.Add(step.ps(), profile_.step_allowance);
-  }
+// NCCL runs an all-to-all as sends and receives, and NCCL 2.13 and RCCL run every collective in one
+// kernel. The scopes around the launch then say what it is.
+NameId ProcessScan::NameOfCollective(const Sighting& event, bool is_kernel) {
+  Names& names = profile_.names;
+  NameId name = reader_.TextOf(event, kCollectiveField);
+  if (name == kNoName) name = names.LabelOf(event.name);
+  const Meaning& own = names.MeaningOf(name);
+  if (!is_kernel || !(own.is_point_to_point || own.is_generic_kernel)) return name;
+  event.event->ForEachStat([&](const NamedStat& named) {
+    const bool is_scope = absl::StartsWith(named.key, stat::kLevelPrefix) || named.key == "hlo_op";
+    if (!is_scope || !named.value.is_text()) return;
+    const NameId collective = names.MeaningOf(names.Intern(named.value.text)).collective;
+    if (collective != kNoName) name = collective;
+  });
+  return name;
 }
 
 void ProcessScan::AddCollective(Source source, const Sighting& event, int gpu) {
@@ -257,8 +269,7 @@ void ProcessScan::AddCollective(Source source, const Sighting& event, int gpu) {
   }
   Collective collective{{event.start_ps, event.end_ps}};
   collective.device = gpu;
-  collective.name = reader_.TextOf(event, kCollectiveField);
-  if (collective.name == kNoName) collective.name = event.name;
+  collective.name = NameOfCollective(event, source == kOnDevice);
   if (event.Has(kCommunicatorField)) {
     const NameId text = reader_.TextOf(event, kCommunicatorField);
     collective.communicator = text == kNoName ? event.Bits(kCommunicatorField) : text;
@@ -266,12 +277,14 @@ void ProcessScan::AddCollective(Source source, const Sighting& event, int gpu) {
   if (event.Has(kCollectiveSequenceField)) {
     collective.sequence = static_cast<int64_t>(event.Bits(kCollectiveSequenceField));
   }
-  if (!IsCut(event)) {
+  if (!event.Has(kCutField) && event.selected_ps == event.ps()) {
     list.push_back(collective);
   } else if (source != kPhase && event.Has(kCutField) &&
              std::pair(event.end_ps, event.ps()) >
                  std::pair(process_.unfinished.end_ps, process_.unfinished.ps())) {
     process_.unfinished = collective;
+    process_.unfinished_members =
+        event.Has(kCommunicatorSizeField) ? event.Int(kCommunicatorSizeField) : 0;
   }
 }
 
@@ -285,6 +298,20 @@ void ProcessScan::FinishCollectives() {
   all.shrink_to_fit();
 }
 
+void ProcessScan::FinishThreads() {
+  const bool any_drives = std::any_of(followed_.begin(), followed_.end(),
+                                      [](const Thread* thread) { return thread->drives_job; });
+  if (any_drives)
+    std::erase_if(followed_, [](const Thread* thread) { return !thread->drives_job; });
+  process_.code_times = TimesOfFollowed(&Thread::code);
+  process_.scope_times = TimesOfFollowed(&Thread::scopes);
+  for (const Thread* thread : followed_) {
+    if (thread->last_long_call.end_ps > process_.last_long_call.end_ps) {
+      process_.last_long_call = thread->last_long_call;
+    }
+  }
+}
+
 SelfTimes ProcessScan::Largest(const std::vector<int64_t>& ps_by_node) const {
   SelfTimes times;
   for (NodeId node = kRoot + 1; node < ps_by_node.size(); ++node) {
@@ -296,12 +323,9 @@ SelfTimes ProcessScan::Largest(const std::vector<int64_t>& ps_by_node) const {
   return times;
 }
 
-SelfTimes ProcessScan::TimesOfDrivers(CallStack Thread::*stack) const {
-  const bool any_drives = std::any_of(followed_.begin(), followed_.end(),
-                                      [](const Thread* thread) { return thread->drives_job; });
+SelfTimes ProcessScan::TimesOfFollowed(CallStack Thread::*stack) const {
   std::vector<int64_t> sums;
   for (const Thread* thread : followed_) {
-    if (any_drives && !thread->drives_job) continue;
     const std::vector<int64_t>& own = (thread->*stack).own_ps();
     sums.resize(std::max(sums.size(), own.size()));
     for (size_t node = 0; node < own.size(); ++node) sums[node] += own[node];

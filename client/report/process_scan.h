@@ -5,9 +5,10 @@
 #include <vector>
 
 #include "client/report/attribution.h"
-#include "client/report/device_steps.h"
 #include "client/report/profile.h"
 #include "client/report/sighting.h"
+#include "client/report/step_scan.h"
+#include "client/report/training_time.h"
 
 namespace planetrace::report {
 
@@ -20,14 +21,13 @@ class ProcessScan {
 
   void Run(EventStream& stream);
 
-  // From its first event to the end of its last.
-  const Interval& seen() const { return seen_; }
-  bool hit_limit() const { return hit_limit_; }
+  bool hit_limit() const { return hit_limit_ || steps_.hit_limit(); }
 
  private:
   enum class Role : uint8_t {
     kUnseen,
     kIgnored,
+    kOverhead,  // A profiler's own work, which is not the job's time.
     kFrames,
     kScopes,
     kImportedHost,
@@ -40,14 +40,6 @@ class ProcessScan {
     Role role = Role::kUnseen;
     Thread* thread = nullptr;
     int gpu = 0;
-    Step last_step;  // Held back, in case another begins inside it.
-  };
-  // The steps of one kind of line.
-  struct StepSeries {
-    Durations times;
-    std::vector<Step> steps;
-    int64_t cut_ps = 0;
-    bool were_found = false;
   };
   // Where a collective was seen. A process can show one in several places.
   enum Source : uint8_t { kOnDevice, kInPlugin, kInBackend, kByName, kPhase, kSourceCount };
@@ -57,32 +49,34 @@ class ProcessScan {
   void Follow(Thread& thread, int64_t now_ps);
   void MarkDriver(Thread& thread, int64_t now_ps);
   void AddFrame(Thread& thread, const Sighting& frame, NameId label);
-  void AddScope(Lane& lane, const Sighting& scope);
-  void NoteLandmark(Lane& lane, const Sighting& scope, const Meaning& meaning);
+  void AddScope(const Lane& lane, const Sighting& scope);
+  void NoteLandmark(Thread& thread, const Sighting& scope, const Meaning& meaning);
+  void NoteLoaderCall(const Thread& thread, const Sighting& call, const Meaning& meaning);
   void AddDeviceEvent(const Lane& lane, const Sighting& event);
-  void AddStep(Lane& lane, const Sighting& step);
-  void KeepStep(Lane& lane, LineKind kind);
+  void CountLaunch(const Sighting& kernel, const Attribution::Origin* launch);
+  void AddStep(Thread& thread, const Sighting& step);
   void AddCollective(Source source, const Sighting& event, int gpu = -1);
-  bool IsCut(const Sighting& event) const;
-  void FinishSteps(const EventStream& stream);
+  NameId NameOfCollective(const Sighting& event, bool is_kernel);
+  Interval SelectedPartOf(const Sighting& event) const;
+  void FinishThreads();
   void FinishCollectives();
   SelfTimes Largest(const std::vector<int64_t>& ps_by_node) const;
-  SelfTimes TimesOfDrivers(CallStack Thread::*stack) const;
+  SelfTimes TimesOfFollowed(CallStack Thread::*stack) const;
 
   Profile& profile_;
   ProcessProfile& process_;
   SightingReader& reader_;
   Attribution& attribution_;
   size_t max_kept_;
-  DeviceSteps device_steps_{max_kept_};
+  TrainingTime training_{process_};
+  StepScan steps_{profile_, process_, reader_, training_, max_kept_};
   std::vector<Lane> lanes_;  // By track.
   std::map<std::pair<int, int64_t>, Thread> threads_;
   std::vector<Thread*> followed_;
   std::map<int, int> gpu_of_plane_;
-  std::map<LineKind, StepSeries> step_series_;
   std::array<std::vector<Collective>, kSourceCount> collectives_;
   std::vector<int64_t> kernel_ps_;  // By node.
-  Interval seen_{INT64_MAX, 0};
+  uint64_t last_correlation_ = 0;   // Of a kernel.
   bool has_seen_step_ = false;
   bool hit_limit_ = false;
 };

@@ -43,26 +43,73 @@ double MeanWorkNs(const ProcessProfile& process) {
   return ToNs(sum_ps) / static_cast<double>(process.steps.size());
 }
 
+// A profile from another tool covers only the time of its own events.
+int64_t RecordedPs(const Profile& profile, const ProcessProfile& process) {
+  return process.is_imported ? profile.window.OverlapPs(process.seen.start_ps, process.seen.end_ps)
+                             : profile.window.ps();
+}
+
+// Sums over GPUs.
+struct GpuSums {
+  int gpus = 0;
+  SumPs wall_ps = 0;
+  SumPs compute_ps = 0;
+  SumPs compute_or_communication_ps = 0;
+  SumPs busy_ps = 0;
+
+  void AddTraining(const ProcessProfile& process, int gpu_count) {
+    const TimeUse& use = process.in_training;
+    gpus += gpu_count;
+    wall_ps += SumPs(use.wall_ps) * gpu_count;
+    compute_ps += use.compute_ps;
+    compute_or_communication_ps += use.compute_or_communication_ps;
+    busy_ps += use.busy_ps;
+  }
+  void Add(const GpuUse& gpu, int64_t ps) {
+    ++gpus;
+    wall_ps += ps;
+    compute_ps += gpu.compute.ps();
+    compute_or_communication_ps += gpu.compute_or_communication.ps();
+    busy_ps += gpu.busy.ps();
+  }
+  GpuSplit Mean() const {
+    if (gpus == 0) return {};
+    return {gpus, ToNs(compute_ps) / gpus, ToNs(compute_or_communication_ps - compute_ps) / gpus,
+            ToNs(busy_ps - compute_or_communication_ps) / gpus, ToNs(wall_ps - busy_ps) / gpus};
+  }
+};
+
 }  // namespace
 
 GpuSplit SplitGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
-  int gpus = 0;
-  SumPs compute_ps = 0;
-  SumPs communication_ps = 0;
-  SumPs busy_ps = 0;
-  SumPs recorded_ps = 0;
+  GpuSums sums;
   for (const ProcessProfile& process : processes) {
+    if (process.in_training.wall_ps > 0) {
+      sums.AddTraining(process, static_cast<int>(process.gpus.size()));
+      continue;
+    }
     for (const GpuUse& gpu : process.gpus) {
-      ++gpus;
-      recorded_ps += profile.window.OverlapPs(process.recorded.start_ps, process.recorded.end_ps);
-      compute_ps += gpu.compute.ps();
-      communication_ps += gpu.compute_or_communication.ps() - gpu.compute.ps();
-      busy_ps += gpu.busy.ps();
+      sums.Add(gpu, RecordedPs(profile, process));
     }
   }
-  if (gpus == 0) return {};
-  return {gpus, ToNs(compute_ps) / gpus, ToNs(communication_ps) / gpus,
-          ToNs(busy_ps - compute_ps - communication_ps) / gpus, ToNs(recorded_ps - busy_ps) / gpus};
+  return sums.Mean();
+}
+
+GpuSplit SplitWorkingGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
+  GpuSums sums;
+  for (const ProcessProfile& process : processes) {
+    int working = 0;
+    for (const GpuUse& gpu : process.gpus) {
+      if (gpu.busy.ps() == 0) continue;
+      if (process.in_training.wall_ps == 0) {
+        sums.Add(gpu, process.is_imported ? RecordedPs(profile, process) : gpu.active.ps());
+      } else if (process.training.OverlapPs(gpu.active.start_ps, gpu.active.end_ps) > 0) {
+        ++working;
+      }
+    }
+    if (working > 0) sums.AddTraining(process, working);
+  }
+  return sums.Mean();
 }
 
 double CountSteps(const Profile& profile) {
@@ -118,13 +165,15 @@ Table ProcessesTable(const Profile& profile) {
                                   {"gpu_compute", Unit::kTime, Column::kCompared},
                                   {"gpu_communication", Unit::kTime, Column::kCompared},
                                   {"gpu_copy", Unit::kTime, Column::kCompared},
-                                  {"gpu_idle", Unit::kTime, Column::kCompared}});
+                                  {"gpu_idle", Unit::kTime, Column::kCompared},
+                                  {"job"},
+                                  {"role"}});
   for (const ProcessProfile& process : profile.processes) {
     const GpuSplit gpu = SplitGpuTime(profile, {&process, 1});
     AddProcessRow(profile, process, table,
                   {process.status, process.events, process.dropped, process.step_times.count(),
                    process.step_times.mean_ns(), gpu.gpus, gpu.compute_ns, gpu.communication_ns,
-                   gpu.copy_ns, gpu.idle_ns})
+                   gpu.copy_ns, gpu.idle_ns, profile.jobs[process.job].name, process.role})
         .time_ns = process.step_times.total_ns();
   }
   return table;
@@ -209,33 +258,45 @@ Table EachStepTable(const Profile& profile) {
   return table;
 }
 
-Table StragglersTable(const Profile& profile, const Stragglers& stragglers) {
-  const bool by_steps = stragglers.method == Stragglers::Method::kSteps;
-  Table table = TableOfProcesses(
-      "stragglers", by_steps ? "Who works longest within steps" : "Who arrives last at collectives",
-      {{"compared", Unit::kCount},
-       {"last", Unit::kCount, Column::kCompared},
-       {"mean", Unit::kTime},
-       {"p50", Unit::kTime},
-       {"p99", Unit::kTime},
-       {"late", Unit::kTime, Column::kCompared},
-       {"waiting", Unit::kTime, Column::kCompared},
-       {"verdict"}});
+Table StragglersTable(const Profile& profile, const std::vector<Stragglers>& stragglers) {
+  const auto any_uses = [&](Stragglers::Method method) {
+    return std::any_of(stragglers.begin(), stragglers.end(),
+                       [&](const Stragglers& job) { return job.method == method; });
+  };
+  const char* title = !any_uses(Stragglers::Method::kSteps) ? "Who arrives last at collectives"
+                      : any_uses(Stragglers::Method::kCollectives)
+                          ? "Who holds up the others"
+                          : "Who works longest within steps";
+  Table table = TableOfProcesses("stragglers", title,
+                                 {{"compared", Unit::kCount},
+                                  {"last", Unit::kCount, Column::kCompared},
+                                  {"mean", Unit::kTime},
+                                  {"p50", Unit::kTime},
+                                  {"p99", Unit::kTime},
+                                  {"late", Unit::kTime, Column::kCompared},
+                                  {"waiting", Unit::kTime, Column::kCompared},
+                                  {"verdict"},
+                                  {"job", Unit::kText, Column::kDetail}});
   table.why_empty =
-      "Nothing can be compared: that takes two processes with collectives or steps in common.";
-  const bool has_straggler = std::any_of(stragglers.processes.begin(), stragglers.processes.end(),
-                                         [](const Punctuality& p) { return p.is_straggler; });
-  for (const Punctuality& entry : stragglers.processes) {
-    const Durations& gaps = entry.gaps_when_last;
-    const bool is_victim = has_straggler && entry.waiting.ps() > entry.late.ps();
-    TableRow& row =
-        AddProcessRow(profile, profile.processes[entry.process], table,
-                      {entry.compared, gaps.count(), gaps.mean_ns(), gaps.PercentileNs(50),
-                       gaps.PercentileNs(99), ToNs(entry.late.ps()), ToNs(entry.waiting.ps()),
-                       entry.is_straggler ? "straggler"
-                       : is_victim        ? "held up"
-                                          : ""});
-    row.weight = row.time_ns = ToNs(entry.late.ps());
+      "Nothing can be compared: that takes two processes of one job with collectives or steps in "
+      "common.";
+  for (const Stragglers& job : stragglers) {
+    const bool has_straggler = std::any_of(job.processes.begin(), job.processes.end(),
+                                           [](const Punctuality& p) { return p.is_straggler; });
+    for (const Punctuality& entry : job.processes) {
+      const ProcessProfile& process = profile.processes[entry.process];
+      const Durations& gaps = entry.gaps_when_last;
+      const bool is_victim = has_straggler && entry.waiting.ps() > entry.late.ps();
+      TableRow& row =
+          AddProcessRow(profile, process, table,
+                        {entry.compared, gaps.count(), gaps.mean_ns(), gaps.PercentileNs(50),
+                         gaps.PercentileNs(99), ToNs(entry.late.ps()), ToNs(entry.waiting.ps()),
+                         entry.is_straggler ? "straggler"
+                         : is_victim        ? "held up"
+                                            : "",
+                         profile.jobs[process.job].name});
+      row.weight = row.time_ns = ToNs(entry.late.ps());
+    }
   }
   return table;
 }

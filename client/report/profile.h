@@ -49,36 +49,86 @@ struct GpuUse {
   Interval active{INT64_MAX, 0};  // From its first event to the end of its last.
 };
 
+// Where a stretch of one process's time went. The GPU times are sums over its GPUs, and each takes
+// in the one before it.
+struct TimeUse {
+  int64_t wall_ps = 0;
+  int64_t loader_ps = 0;
+  int64_t loader_calls = 0;
+  int64_t compute_ps = 0;
+  int64_t compute_or_communication_ps = 0;
+  int64_t busy_ps = 0;
+};
+
 // How long some threads of one process spent in each node of a tree itself, longest first.
 using SelfTimes = std::vector<std::pair<NodeId, int64_t>>;
+
+// A Python call that is long enough to be a hang.
+struct LongCall : Interval {
+  static constexpr int64_t kMinPs = 500'000'000'000;
+
+  NodeId node = kRoot;
+};
+
+// About what it costs the host to launch a kernel.
+inline constexpr int64_t kLaunchCostPs = 10'000'000;
 
 struct ProcessProfile {
   int host = 0;  // In Profile::hosts.
   int pid = 0;
   int rank = kNoRank;
+  std::string role;   // Empty in a session that does not say, until jobs are assigned.
+  int job = 0;        // In Profile::jobs.
   std::string label;  // "rank 3", or "node-1 pid 41".
   std::string status;
+  bool is_imported = false;  // From the profile of another tool.
   uint64_t events = 0;
   uint64_t dropped = 0;
-  bool leads_rank = false;  // Of the processes that have its rank, it does the rank's work.
+  Interval seen{INT64_MAX, 0};  // From its first event to the end of its last.
 
   Durations step_times;     // Of whole steps.
   std::vector<Step> steps;  // The first of them, by start.
   int64_t cut_step_ps = 0;
   bool steps_were_found = false;   // Then their numbers count from the window's start.
   bool runs_ahead_of_gpu = false;  // Then its steps end when their GPU work does.
+  bool first_step_is_start_up = false;
+  bool exits_after_steps = false;  // The capture holds its shutdown.
+
+  // What shares are shares of: see training_time.h. These are empty without a whole step.
+  Interval training;
+  TimeUse in_training;
+  NameId loader = kNoName;  // The call in which it waits for a batch.
 
   std::vector<Collective> collectives;  // By start.
   std::vector<Collective> phases;       // What steps are made of, kept if there are no collectives.
   Collective unfinished;                // The longest that was still open at the end.
+  int64_t unfinished_members = 0;       // The size of its communicator, or 0 if not known.
+  LongCall last_long_call;
   std::vector<GpuUse> gpus;
-  Interval recorded{0, INT64_MAX};  // Narrower for one of several profiles from another tool.
+  int64_t kernels = 0;
+  int64_t brief_launches =
+      0;  // Kernels that were launched singly, and ran for less than that costs.
 
   // Of the threads that drive the job, and of its GPUs.
   SelfTimes code_times;
   SelfTimes scope_times;
   SelfTimes kernel_times;
   SelfTimes worker_times;  // The code_times of the rank's other processes, one after another.
+};
+
+using RankRange = std::pair<int, int>;  // The first and the last.
+
+// Processes that work together. They are compared with no others.
+struct Job {
+  std::string name;
+  std::string label;  // "job 2". Empty if there is no other job to tell it from.
+  int64_t world_size = 0;
+  std::vector<int> processes;  // All of them, in Profile::processes.
+  std::vector<int> members;    // Those that are compared: its ranks, without their workers.
+  std::vector<RankRange> uncaptured_ranks;
+  bool is_whole = true;       // Every rank of its world is among its members.
+  bool is_ambiguous = false;  // It is several jobs that cannot be told apart, so it has no members.
+  bool is_pipeline = false;
 };
 
 struct HostProfile {
@@ -92,7 +142,8 @@ struct Profile {
   std::string name;
   Interval window;  // From the session's origin.
   std::vector<HostProfile> hosts;
-  std::vector<ProcessProfile> processes;  // By rank.
+  std::vector<ProcessProfile> processes;  // By job, then by rank.
+  std::vector<Job> jobs;
   std::vector<std::string> missing;
   std::vector<std::string> notes;
 

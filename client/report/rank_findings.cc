@@ -1,22 +1,20 @@
-#include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "client/report/findings.h"
+#include "client/report/hangs.h"
+#include "client/report/jobs.h"
 #include "proto/common/units.h"
-#include "re2/re2.h"
 
 namespace planetrace::report {
 namespace {
 
 constexpr size_t kMaxRankFindings = 8;
-constexpr size_t kFramesShown = 3;
-constexpr int64_t kMinStuckPs = 500'000'000'000;
-constexpr double kMinFrozenShare = 0.8;
 
 Finding FindingAbout(const Profile& profile, int index, const char* kind) {
   const ProcessProfile& process = profile.processes[index];
   return {.kind = kind,
+          .job = profile.jobs[process.job].name,
           .process = process.label,
           .host = profile.hosts[process.host].name,
           .rank = process.rank,
@@ -25,16 +23,7 @@ Finding FindingAbout(const Profile& profile, int index, const char* kind) {
 
 std::string SubjectOf(const Finding& finding) {
   if (finding.rank == kNoRank) return finding.process;
-  return absl::StrCat("Rank ", finding.rank, " on ", finding.host);
-}
-
-std::string DescribeStack(const std::vector<std::string>& stack) {
-  std::vector<std::string> frames;
-  if (stack.size() > kFramesShown) frames.emplace_back("...");
-  for (size_t i = stack.size() - std::min(stack.size(), kFramesShown); i < stack.size(); ++i) {
-    frames.push_back(ShortFrameName(stack[i]));
-  }
-  return absl::StrJoin(frames, " > ");
+  return absl::StrCat("R", finding.process.substr(1), " on ", finding.host);  // "rank 3 of job 2".
 }
 
 std::string DescribeCause(const Cause& cause) {
@@ -93,110 +82,45 @@ Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const P
   return finding;
 }
 
-// Ranks that make no progress, all in one place.
-struct Standstill {
-  std::vector<int> stuck;
-  std::vector<int> elsewhere;
-  std::string place;
-  double ns = 0;
-
-  bool holds_most() const { return stuck.size() >= std::max<size_t>(1, elsewhere.size()); }
-};
-
-// In a collective that is still open, and has been for long, when the window closes.
-Standstill FindOpenCollective(const Profile& profile) {
-  const int64_t long_ps = std::max(kMinStuckPs, profile.window.ps() / 4);
-  Standstill found;
-  std::vector<double> stuck_ns;
-  for (int i = 0; i < std::ssize(profile.processes); ++i) {
-    const ProcessProfile& process = profile.processes[i];
-    const Collective& open = process.unfinished;
-    const bool is_open = open.ps() > 0 && (process.collectives.empty() ||
-                                           process.collectives.back().start_ps < open.end_ps);
-    if (is_open && open.ps() >= long_ps) {
-      found.stuck.push_back(i);
-      found.place = profile.names[open.name];
-      stuck_ns.push_back(ToNs(open.ps()));
-    } else if (!is_open && process.leads_rank && process.events > 0) {
-      found.elsewhere.push_back(i);
+void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& findings) {
+  std::set<int> named;
+  for (const Standstill& standstill : FindStandstills(profile, job)) {
+    std::vector<std::string> evidence = {absl::StrCat(
+        "When the capture ends, ", Plural(standstill.stuck.size(), "rank has", "ranks have"),
+        " been for ", TimeText(standstill.ns), " in ", standstill.place)};
+    if (!job.uncaptured_ranks.empty()) {
+      evidence.push_back(absl::StrCat("They may be waiting for ", UncapturedRanksText(job),
+                                      ", which nobody captured."));
+    }
+    if (standstill.absent.empty()) {
+      findings.push_back({"stalled",
+                          absl::StrCat("Every captured rank", job.label.empty() ? "" : " of ",
+                                       job.label, " waits in a collective"),
+                          evidence, job.name});
+    }
+    for (const int i : standstill.absent) {
+      if (named.size() == kMaxRankFindings || !named.insert(i).second) continue;
+      Finding finding = FindingAbout(profile, i, "absent");
+      finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
+      finding.evidence = evidence;
+      AddCauses(FindCauses(profile, i, standstill.stuck, standstill.ns), finding);
+      findings.push_back(std::move(finding));
     }
   }
-  found.ns = Median(stuck_ns);
-  return found;
-}
-
-// The Python call in which the process spends nearly all of the window, or kRoot.
-NodeId FrozenIn(const Profile& profile, const ProcessProfile& process) {
-  const auto [node, ps] = process.code_times[0];
-  const bool is_frozen =
-      ps >= kMinStuckPs && ToNs(ps) >= kMinFrozenShare * ToNs(profile.window.ps());
-  return is_frozen ? node : kRoot;
-}
-
-bool WaitsForPeers(const Profile& profile, NodeId node) {
-  static const LazyRE2 kWaiting = {
-      "(?i)distributed|backward|barrier|broadcast|all_?(reduce|gather|to_?all)|reduce_?scatter|"
-      "synchronize"};
-  const auto matches = [&](NodeId id) {
-    return RE2::PartialMatch(ShortFrameName(profile.names[profile.code[id].name]), *kWaiting);
-  };
-  return matches(node) || matches(profile.code[node].parent);
-}
-
-// A job that hung before the capture began shows nothing but stacks. Those that wait need not all
-// be in one collective; where no name says who waits, it is the majority.
-Standstill FindFrozenStacks(const Profile& profile) {
-  std::map<NodeId, std::vector<int>> places;
-  for (int i = 0; i < std::ssize(profile.processes); ++i) {
-    const ProcessProfile& process = profile.processes[i];
-    if (!process.steps.empty()) return {};
-    if (!process.leads_rank || process.code_times.empty()) continue;
-    places[FrozenIn(profile, process)].push_back(i);
-  }
-  size_t ranks = 0;
-  for (const auto& [node, processes] : places) ranks += processes.size();
-  Standstill found;
-  size_t most = 0;
-  for (const auto& [node, processes] : places) {
-    const bool waits =
-        node != kRoot && (2 * processes.size() > ranks || WaitsForPeers(profile, node));
-    std::vector<int>& side = waits ? found.stuck : found.elsewhere;
-    side.insert(side.end(), processes.begin(), processes.end());
-    if (!waits || processes.size() <= most) continue;
-    most = processes.size();
-    found.place = DescribeStack(StackOf(profile, profile.code, node));
-    found.ns = ToNs(profile.processes[processes[0]].code_times[0].second);
-  }
-  if (most < found.stuck.size()) found.place += " or a call like it";
-  return found;
-}
-
-std::vector<Finding> FindAbsentees(const Profile& profile) {
-  Standstill standstill = FindOpenCollective(profile);
-  if (!standstill.holds_most()) standstill = FindFrozenStacks(profile);
-  if (!standstill.holds_most()) return {};
-  std::vector<Finding> findings;
-  for (const int i : standstill.elsewhere) {
-    if (findings.size() == kMaxRankFindings) break;
-    Finding finding = FindingAbout(profile, i, "absent");
-    finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
-    finding.evidence.push_back(absl::StrCat(
-        "When the capture ends, ", Plural(standstill.stuck.size(), "rank has", "ranks have"),
-        " been for ", TimeText(standstill.ns), " in ", standstill.place));
-    AddCauses(FindCauses(profile, i, standstill.stuck, standstill.ns), finding);
-    findings.push_back(std::move(finding));
-  }
-  return findings;
 }
 
 }  // namespace
 
-std::vector<Finding> FindingsOnRanks(const Profile& profile, const Stragglers& stragglers) {
-  std::vector<Finding> findings = FindAbsentees(profile);
+std::vector<Finding> FindingsOnRanks(const Profile& profile,
+                                     const std::vector<Stragglers>& stragglers) {
+  std::vector<Finding> findings;
+  for (const Job& job : profile.jobs) AddHangs(profile, job, findings);
   size_t count = 0;
-  for (const Punctuality& entry : stragglers.processes) {
-    if (entry.is_straggler && ++count <= kMaxRankFindings) {
-      findings.push_back(DescribeStraggler(profile, stragglers, entry));
+  for (const Stragglers& job : stragglers) {
+    for (const Punctuality& entry : job.processes) {
+      if (entry.is_straggler && ++count <= kMaxRankFindings) {
+        findings.push_back(DescribeStraggler(profile, job, entry));
+      }
     }
   }
   if (count > kMaxRankFindings) {

@@ -18,7 +18,7 @@ bool IsSummary(const Request& request) {
   return request.view == "summary" || request.format == Format::kHtml;
 }
 
-std::vector<Table> TablesOf(const Profile& profile, const Stragglers& stragglers,
+std::vector<Table> TablesOf(const Profile& profile, const std::vector<Stragglers>& stragglers,
                             const Request& request) {
   std::vector<Table> tables;
   const auto wants = [&](absl::string_view view) {
@@ -40,17 +40,6 @@ std::vector<Table> TablesOf(const Profile& profile, const Stragglers& stragglers
   if (wants("scopes")) tables.push_back(ScopesTable(profile));
   if (wants("code")) tables.push_back(CodeTable(profile));
   return tables;
-}
-
-std::string NoStragglerText(const Stragglers& stragglers) {
-  if (stragglers.method == Stragglers::Method::kNone) return "";
-  if (stragglers.method == Stragglers::Method::kSteps) {
-    return absl::StrCat("No process works clearly longer than the others in ",
-                        Plural(stragglers.compared, "step"), ".");
-  }
-  return absl::StrCat("No process holds up the others at ",
-                      Plural(stragglers.compared, "collective"),
-                      stragglers.skips_first_step ? " after the first step." : ".");
 }
 
 bool HasAmounts(const Table& table) { return table.Find("self") >= 0; }
@@ -110,22 +99,23 @@ Report Draft(const Profile& profile, const Request& request) {
                 .processes = profile.processes.size(),
                 .steps = CountSteps(profile),
                 .missing = profile.missing,
-                .notes = profile.notes};
+                .notes = profile.notes,
+                .jobs = profile.jobs};
   for (const ProcessProfile& process : profile.processes) {
     report.events += process.events;
     report.dropped += process.dropped;
   }
   const bool compares_ranks = IsSummary(request) || request.view == "stragglers";
-  const Stragglers stragglers = compares_ranks ? FindStragglers(profile) : Stragglers{};
+  std::vector<Stragglers> stragglers;
+  if (compares_ranks) stragglers = FindStragglers(profile);
   report.tables = TablesOf(profile, stragglers, request);
   if (compares_ranks) {
     report.findings = FindingsOnRanks(profile, stragglers);
-    report.without_findings = NoStragglerText(stragglers);
+    report.verdict = IsSummary(request) ? VerdictOnAll(profile, stragglers)
+                                        : VerdictOnRanks(profile, stragglers);
   }
   if (IsSummary(request)) {
     for (Finding& finding : FindingsOnTime(profile)) report.findings.push_back(std::move(finding));
-    const char* space = report.without_findings.empty() ? "" : " ";
-    report.without_findings = absl::StrCat("Nothing stands out.", space, report.without_findings);
   }
   if (request.format == Format::kHtml) report.heat_map = MakeHeatMap(profile);
   return report;

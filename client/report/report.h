@@ -10,6 +10,7 @@
 #include "client/report/findings.h"
 #include "client/report/heat_map.h"
 #include "client/report/table.h"
+#include "client/report/verdict.h"
 
 namespace planetrace::report {
 
@@ -35,9 +36,10 @@ struct Report {
   double steps = 0;
   std::vector<std::string> missing;
   std::vector<std::string> notes;
+  std::vector<Job> jobs;
   std::vector<Table> tables;  // CSV takes the first.
   std::vector<Finding> findings;
-  std::string without_findings;  // What to say if there are none. Empty if the view has none.
+  Verdict verdict;
   HeatMap heat_map;
 
   // "4 hosts, 32 processes, 1,234 events in 5 s, none dropped".

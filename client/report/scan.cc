@@ -1,8 +1,8 @@
 #include "client/report/scan.h"
 
-#include <map>
-
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "client/report/jobs.h"
 #include "client/report/matching.h"
 #include "client/report/process_scan.h"
 #include "proto/common/status.h"
@@ -19,6 +19,7 @@ constexpr int64_t kNeverPs = INT64_MAX / 2;
 struct Subject {
   int host = 0;
   uint32_t id = 0;  // 0 is the host itself.
+  const v1::Process* record = &v1::Process::default_instance();
   ProcessProfile profile;
 };
 
@@ -76,13 +77,20 @@ std::vector<Subject> ChooseSubjects(const Session& session, const Selection& sel
       const std::string label = process.rank() == kNoRank
                                     ? absl::StrCat(host.name(), " pid ", process.pid())
                                     : absl::StrCat("rank ", process.rank());
-      subjects.push_back(
-          {i,
-           process.id(),
-           {index, process.pid(), process.rank(), label, process.status(), 0, process.dropped()}});
+      subjects.push_back({i,
+                          process.id(),
+                          &process,
+                          {.host = index,
+                           .pid = process.pid(),
+                           .rank = process.rank(),
+                           .role = process.role(),
+                           .label = label,
+                           .status = process.status(),
+                           .dropped = process.dropped()}});
     }
     if (selection.ranks.empty() && HasEventsOfItsOwn(session, i)) {
-      subjects.push_back({i, 0, {index, 0, kNoRank, host.name(), host.status()}});
+      subjects.push_back(
+          {.host = i, .profile = {.host = index, .label = host.name(), .status = host.status()}});
     }
     if (selection.ranks.empty() || subjects.size() > before) {
       profile.hosts.push_back(
@@ -95,26 +103,48 @@ std::vector<Subject> ChooseSubjects(const Session& session, const Selection& sel
   return subjects;
 }
 
-// A rank's loader workers inherit its number.
-void TellApartSharedRanks(Profile& profile) {
-  const auto merit = [](const ProcessProfile& process) {
-    return std::tuple(process.step_times.count(), process.collectives.size(), process.events);
+std::vector<const v1::Process*> UnselectedProcesses(const Session& session,
+                                                    const std::vector<Subject>& subjects) {
+  absl::flat_hash_set<const v1::Process*> selected;
+  for (const Subject& subject : subjects) selected.insert(subject.record);
+  std::vector<const v1::Process*> others;
+  for (const v1::Host& host : session.manifest().hosts()) {
+    for (const v1::Process& process : host.processes()) {
+      if (!selected.contains(&process)) others.push_back(&process);
+    }
+  }
+  return others;
+}
+
+void NoteTrainingTime(Profile& profile) {
+  constexpr int64_t kPartWorthANote = 10;
+  int64_t longest_ps = 0;
+  bool skips_first_step = false;
+  for (const ProcessProfile& process : profile.processes) {
+    longest_ps = std::max(longest_ps, process.in_training.wall_ps);
+    skips_first_step = skips_first_step || process.first_step_is_start_up;
+  }
+  const int64_t window_ps = profile.window.ps();
+  if (longest_ps == 0 || window_ps - longest_ps < window_ps / kPartWorthANote) return;
+  profile.notes.push_back(
+      absl::StrCat("Shares are of training time, which is ", FormatNanoseconds(ToNs(longest_ps)),
+                   " of the ", FormatNanoseconds(ToNs(window_ps)),
+                   ". The rest is before the first step, after the last, or "
+                   "not recorded.",
+                   skips_first_step ? " A slow first step counts as start-up." : ""));
+}
+
+void NoteIdleEnds(Profile& profile) {
+  const auto has_idle_ends = [&](const ProcessProfile& process) {
+    return !process.is_imported && process.in_training.wall_ps == 0 &&
+           std::any_of(process.gpus.begin(), process.gpus.end(), [&](const GpuUse& gpu) {
+             return gpu.busy.ps() > 0 && gpu.active.ps() < profile.window.ps() / 4 * 3;
+           });
   };
-  std::map<int, ProcessProfile*> owners;
-  for (ProcessProfile& process : profile.processes) {
-    ProcessProfile*& owner = owners[process.rank];
-    if (owner == nullptr || merit(process) > merit(*owner)) owner = &process;
-  }
-  for (ProcessProfile& process : profile.processes) {
-    if (process.rank == kNoRank) continue;
-    ProcessProfile& owner = *owners[process.rank];
-    process.leads_rank = &owner == &process;
-    if (process.leads_rank) continue;
-    absl::StrAppend(&process.label, " (pid ", process.pid, ")");
-    if (process.host != owner.host || !process.steps.empty()) continue;
-    owner.worker_times.insert(owner.worker_times.end(), process.code_times.begin(),
-                              process.code_times.end());
-  }
+  if (std::none_of(profile.processes.begin(), profile.processes.end(), has_idle_ends)) return;
+  profile.notes.emplace_back(
+      "Without steps, idle time before a GPU's first work and after its last may be start-up or "
+      "shutdown, so it makes no finding.");
 }
 
 void NoteLimits(Profile& profile) {
@@ -167,16 +197,16 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   int64_t end_ps = ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                         absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
+  std::vector<const v1::Process*> records;
   for (Subject& subject : subjects) {
     ProcessProfile& process = profile->processes.emplace_back(std::move(subject.profile));
     EventStream stream(session, subject.host, subject.id);
     stream.DecodeAhead();
     ProcessScan scan(*profile, process, reader, attribution, max_kept);
     scan.Run(stream);
-    end_ps = std::max(end_ps, scan.seen().end_ps);
-    if (session.host_count() > 1 && session.host(subject.host).clock().method() == kRecordedClock) {
-      process.recorded = scan.seen();
-    }
+    end_ps = std::max(end_ps, process.seen.end_ps);
+    process.is_imported = session.host(subject.host).clock().method() == kRecordedClock;
+    records.push_back(subject.record);
     hit_limit = hit_limit || scan.hit_limit();
   }
   if (selection.from && selected.start_ps >= end_ps) {
@@ -195,7 +225,9 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     if (note != clock_note) profile->notes.push_back(std::move(note));
   }
   NoteLimits(*profile);
-  TellApartSharedRanks(*profile);
+  NoteTrainingTime(*profile);
+  NoteIdleEnds(*profile);
+  AssignJobs(records, UnselectedProcesses(session, subjects), *profile);
   LineUpProcesses(*profile);
   return profile;
 }

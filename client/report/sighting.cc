@@ -1,7 +1,7 @@
 #include "client/report/sighting.h"
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
+#include "client/report/kernel_kinds.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace::report {
@@ -16,6 +16,7 @@ constexpr std::pair<absl::string_view, Field> kFieldKeys[] = {
     {stat::kTorchThread, kTorchThreadField},
     {stat::kForwardThread, kForwardThreadField},
     {stat::kCommunicator, kCommunicatorField},
+    {stat::kCommunicatorSize, kCommunicatorSizeField},
     {stat::kCollective, kCollectiveField},
     {stat::kCollectiveSequence, kCollectiveSequenceField},
     {stat::kTfOp, kTfOpField},
@@ -23,19 +24,17 @@ constexpr std::pair<absl::string_view, Field> kFieldKeys[] = {
     {"name", kXlaNameField},
     {stat::kMemcpyDetails, kCopyField},
     {stat::kMemsetDetails, kCopyField},
+    {stat::kGraphId, kGraphField},
 };
-
-Kind DeviceKindOf(absl::string_view name) {
-  absl::ConsumePrefix(&name, "void ");
-  const auto starts_with = [&](const char* text) { return absl::StartsWithIgnoreCase(name, text); };
-  if (starts_with("nccl") || starts_with("rccl")) return Kind::kCommunication;
-  return starts_with("Memcpy") || starts_with("Memset") ? Kind::kCopy : Kind::kCompute;
-}
 
 }  // namespace
 
-uint64_t SightingReader::NoteType(const std::string& name) {
-  return static_cast<uint64_t>(DeviceKindOf(name)) << 32 | names_.Intern(name);
+uint64_t SightingReader::NoteType(const Event& event) {
+  const NameId name = names_.Intern(event.name());
+  if (!absl::StartsWith(event.track->plane->name, "/device:")) return name;
+  const auto [entry, is_new] = device_kinds_.try_emplace(name);
+  if (is_new || name == kOtherNames) entry->second = KindOfDeviceEvent(event.name());
+  return static_cast<uint64_t>(entry->second) << 32 | name;
 }
 
 uint64_t SightingReader::NoteShape(const Chunk& chunk, uint32_t shape) {
@@ -46,8 +45,10 @@ uint64_t SightingReader::NoteShape(const Chunk& chunk, uint32_t shape) {
     if (slot.kind == StatKind::kOccurrences) fields |= 1U << kAggregateField;
     for (const auto& [key, field] : kFieldKeys) {
       if (key != chunk.strings[slot.key]) continue;
-      // A step's number that is text would be read as an index.
-      if (field == kStepField && IndexesStrings(slot.kind)) continue;
+      // A number that is text would be read as an index.
+      const bool is_number =
+          field == kStepField || field == kCommunicatorSizeField || field == kGraphField;
+      if (is_number && IndexesStrings(slot.kind)) continue;
       slots[field] = i;
       fields |= 1U << field;
     }

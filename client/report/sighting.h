@@ -20,12 +20,14 @@ enum Field : uint8_t {
   kTorchThreadField,
   kForwardThreadField,
   kCommunicatorField,
+  kCommunicatorSizeField,
   kCollectiveField,
   kCollectiveSequenceField,
   kTfOpField,
   kHloOpField,
   kXlaNameField,
   kCopyField,
+  kGraphField,
   kAggregateField,
   kFieldCount,
 };
@@ -50,6 +52,7 @@ struct Sighting : Interval {
   StatKind KindOf(Field field) const {
     return event->source->chunk.shapes[event->row->shape][(*slots)[field]].kind;
   }
+  int64_t Int(Field field) const { return StatValue{KindOf(field), Bits(field)}.AsInt(); }
 };
 
 // It keeps its notes in the stream's memos.
@@ -59,7 +62,7 @@ class SightingReader {
 
   Sighting Read(const Event& event) {
     uint64_t& type = event.source->type_memo[event.row->type];
-    if (type == 0) type = NoteType(event.name());
+    if (type == 0) type = NoteType(event);
     uint64_t& shape = event.source->shape_memo[event.row->shape];
     if (shape == 0) shape = NoteShape(event.source->chunk, event.row->shape);
     const int64_t end_ps = event.end_ps();
@@ -79,11 +82,12 @@ class SightingReader {
   const Interval& selected() const { return selected_; }
 
  private:
-  uint64_t NoteType(const std::string& name);
+  uint64_t NoteType(const Event& event);
   uint64_t NoteShape(const Chunk& chunk, uint32_t shape);
 
   Names& names_;
   Interval selected_;
+  absl::flat_hash_map<NameId, Kind> device_kinds_;
   std::vector<FieldSlots> layouts_;
   std::map<FieldSlots, uint64_t> layout_numbers_;
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "client/report/matching.h"
+#include "client/report/step_scan.h"
 
 namespace planetrace::report {
 namespace {
@@ -19,9 +20,6 @@ constexpr double kMinStandardErrors = 3.5;
 constexpr double kRareMinCostShare = 0.1;
 constexpr double kRareMinTimesNoise = 8;
 constexpr int64_t kMinRepeats = 8;
-
-// With this much of the time in sends and receives, the job is a pipeline.
-constexpr double kMinPipelineShare = 0.05;
 
 struct Tally {
   Punctuality result;
@@ -53,9 +51,21 @@ std::vector<int64_t> WaitsElsewhere(std::span<const Arrival> arrivals, uint64_t 
   return waits_ps;
 }
 
+// How a job's members are compared.
+struct Comparison {
+  bool uses_clocks = false;  // By their arrivals at collectives, not by their work in steps.
+  bool has_unseen_ranks = false;
+  Interval time{INT64_MIN, INT64_MAX};
+
+  bool Counts(std::span<const Arrival> arrivals) const {
+    return time.start_ps <= arrivals[0].start_ps && arrivals[0].start_ps <= time.end_ps;
+  }
+};
+
 void TallyMeeting(const Profile& profile, std::span<const Arrival> arrivals,
-                  std::span<const int64_t> elsewhere_ps, bool is_on_device, bool uses_clocks,
+                  std::span<const int64_t> elsewhere_ps, bool is_on_device, const Comparison& how,
                   std::vector<Tally>& tallies, Allowance& allowance) {
+  const bool uses_clocks = how.uses_clocks;
   const size_t last = arrivals.size() - 1;
   const int64_t noise_ps = arrivals[last / 2].start_ps - arrivals[last / 4].start_ps;
   const int64_t first_exit_ps =
@@ -85,9 +95,9 @@ void TallyMeeting(const Profile& profile, std::span<const Arrival> arrivals,
     if (gap_ps > 0 && tally.kept_back.end_ps <= arrival.start_ps) {
       gap_ps -= std::min(gap_ps, tally.kept_back.ps());
     }
-    tally.kept_back = {
-        some_left_early && bound_ps != kUnknownBound ? first_exit_ps : arrival.end_ps,
-        arrival.end_ps};
+    // A rank that nobody sees does the same to those that share a subgroup with it.
+    const bool may_be_kept = how.has_unseen_ranks || (some_left_early && bound_ps != kUnknownBound);
+    tally.kept_back = {may_be_kept ? first_exit_ps : arrival.end_ps, arrival.end_ps};
     if (std::abs(gap_ps) <= std::max(bound_ps, is_on_device ? 0 : kHostJitterPs)) gap_ps = 0;
 
     ++result.compared;
@@ -118,23 +128,39 @@ bool IsStraggler(const Tally& tally, double peers_ps, double span_ps) {
 }
 
 // Ranks start up at their own pace, so with steps enough, what precedes a job's second is left out.
-int64_t SteadyFromPs(const Profile& profile) {
-  constexpr size_t kEnoughSteps = 5;
-  constexpr int64_t kEarlySteps = 10;
+int64_t SteadyFromPs(const Profile& profile, const Job& job) {
   if (profile.window.start_ps > 0) return INT64_MIN;
   int64_t from_ps = INT64_MAX;
-  for (const ProcessProfile& process : profile.processes) {
-    if (process.steps.size() < kEnoughSteps || process.steps[0].number >= kEarlySteps) continue;
-    from_ps = std::min(from_ps, process.steps[0].end_ps);
+  for (const int i : job.members) {
+    const std::vector<Step>& steps = profile.processes[i].steps;
+    if (std::ssize(steps) < kEnoughSteps || steps[0].number >= kEarlySteps) continue;
+    from_ps = std::min(from_ps, steps[0].end_ps);
   }
   return from_ps == INT64_MAX ? INT64_MIN : from_ps;
 }
 
+// The time in which a collective is part of training. Ranks wait for each other at start-up, and
+// for the one that saves the model at the end, and neither makes a straggler.
+Interval TrainingOf(const Profile& profile, const Job& job) {
+  Interval time{INT64_MAX, INT64_MIN};
+  for (const int i : job.members) {
+    const ProcessProfile& process = profile.processes[i];
+    if (process.steps.empty()) continue;
+    // In mid-run, what comes before the first whole step is the rest of another.
+    const bool holds_start_up = process.steps_were_found ? process.exits_after_steps
+                                                         : process.steps[0].number < kEarlySteps;
+    time = {std::min(time.start_ps, holds_start_up ? process.training.start_ps : INT64_MIN),
+            std::max(time.end_ps, process.training.end_ps)};
+  }
+  return time.start_ps == INT64_MAX ? Interval{INT64_MIN, INT64_MAX} : time;
+}
+
 // Collectives of unnamed subgroups pair up only now and then, and only by accident.
-bool AreMostlyMatched(const Profile& profile, const Meetings& meetings) {
+bool AreMostlyMatched(const Profile& profile, const Job& job, const Meetings& meetings) {
   size_t numbered = 0;
   size_t all = 0;
-  for (const ProcessProfile& process : profile.processes) {
+  for (const int i : job.members) {
+    const ProcessProfile& process = profile.processes[i];
     all += process.collectives.size();
     for (const Collective& item : process.collectives) {
       numbered += item.sequence == Collective::kNoSequence ? 0 : 1;
@@ -143,22 +169,7 @@ bool AreMostlyMatched(const Profile& profile, const Meetings& meetings) {
   return !meetings.all().empty() && (numbered > 0 || meetings.arrival_count() * 5 >= all);
 }
 
-// A pipeline's first stage reaches each collective last, however fast it is.
-bool IsPipeline(const Profile& profile) {
-  absl::flat_hash_map<NameId, SumPs> ps_by_name;
-  SumPs steps_ps = 0;
-  for (const ProcessProfile& process : profile.processes) {
-    for (const Collective& item : process.collectives) ps_by_name[item.name] += item.ps();
-    for (const Step& step : process.steps) steps_ps += step.ps();
-  }
-  SumPs transfers_ps = 0;
-  for (const auto& [name, ps] : ps_by_name) {
-    if (IsPointToPoint(profile.names[name])) transfers_ps += ps;
-  }
-  return steps_ps > 0 && ToNs(transfers_ps) >= kMinPipelineShare * ToNs(steps_ps);
-}
-
-void Judge(std::vector<Tally>& tallies, Stragglers& result) {
+void Judge(std::vector<Tally> tallies, Stragglers& result) {
   std::erase_if(tallies, [](const Tally& tally) { return tally.result.compared == 0; });
   std::stable_sort(tallies.begin(), tallies.end(), [](const Tally& a, const Tally& b) {
     return a.result.late.ps() > b.result.late.ps();
@@ -185,48 +196,77 @@ void Explain(const Profile& profile, Stragglers& result) {
   }
 }
 
-}  // namespace
-
-Stragglers FindStragglers(const Profile& profile) {
-  Meetings meetings = MatchCollectives(profile);
-  const bool uses_clocks = AreMostlyMatched(profile, meetings) && !IsPipeline(profile);
-  if (!uses_clocks) meetings = MatchSteps(profile);
-
-  std::vector<Tally> tallies;
-  tallies.reserve(profile.processes.size());
-  for (const ProcessProfile& process : profile.processes) {
-    tallies.push_back({{static_cast<int>(tallies.size())}, TimeInCollectives(process)});
-  }
-  int64_t from_ps = uses_clocks ? SteadyFromPs(profile) : INT64_MIN;
-  if (uses_clocks && meetings.ArrivalsOf(meetings.all().back())[0].start_ps < from_ps) {
-    from_ps = INT64_MIN;
-  }
+// `tallies` is by process. Those of the job's members are used up.
+Stragglers CompareAt(const Profile& profile, const Job& job, const Meetings& meetings,
+                     const Comparison& how, std::vector<Tally>& tallies) {
   Stragglers result;
   Allowance allowance;
-  Interval span{uses_clocks ? INT64_MAX : 0, 0};
+  Interval span{how.uses_clocks ? INT64_MAX : 0, 0};
   for (const Meetings::Meeting& meeting : meetings.all()) {
     const std::span<const Arrival> arrivals = meetings.ArrivalsOf(meeting);
     const std::vector<int64_t> elsewhere_ps =
         WaitsElsewhere(arrivals, meeting.communicator, tallies);
-    if (arrivals[0].start_ps < from_ps) continue;
-    TallyMeeting(profile, arrivals, elsewhere_ps, meeting.is_on_device, uses_clocks, tallies,
-                 allowance);
+    if (!how.Counts(arrivals)) continue;
+    TallyMeeting(profile, arrivals, elsewhere_ps, meeting.is_on_device, how, tallies, allowance);
     span = {std::min(span.start_ps, arrivals[0].start_ps),
             std::max(span.end_ps, arrivals.back().end_ps)};
     ++result.compared;
   }
   if (result.compared == 0) return result;
-  // A few collectives cover little time, though the job was at work around them.
-  for (const ProcessProfile& process : profile.processes) {
-    if (!uses_clocks || process.steps.empty()) continue;
-    span.start_ps = std::min(span.start_ps, std::max(from_ps, process.steps.front().start_ps));
+  std::vector<Tally> members;
+  int64_t unrecorded_ps = INT64_MAX;
+  for (const int i : job.members) {
+    members.push_back(std::move(tallies[i]));
+    const ProcessProfile& process = profile.processes[i];
+    if (!how.uses_clocks || process.steps.empty()) continue;
+    // A few collectives cover little time, though the job was at work around them.
+    span.start_ps =
+        std::min(span.start_ps, std::max(how.time.start_ps, process.steps.front().start_ps));
+    unrecorded_ps = std::min(unrecorded_ps, process.training.ps() - process.in_training.wall_ps);
   }
-  result.method = uses_clocks ? Stragglers::Method::kCollectives : Stragglers::Method::kSteps;
-  result.span_ps = span.ps();
-  result.skips_first_step = from_ps != INT64_MIN;
-  Judge(tallies, result);
+  result.method = how.uses_clocks ? Stragglers::Method::kCollectives : Stragglers::Method::kSteps;
+  result.span_ps = span.ps() - (unrecorded_ps < span.ps() ? unrecorded_ps : 0);
+  Judge(std::move(members), result);
   Explain(profile, result);
   return result;
+}
+
+Stragglers CompareMembers(const Profile& profile, const Job& job, std::vector<Tally>& tallies) {
+  const Meetings meetings = MatchCollectives(profile, job);
+  const auto shows_none = [&](int i) { return profile.processes[i].collectives.empty(); };
+  Comparison how{.uses_clocks = true, .time = TrainingOf(profile, job)};
+  how.has_unseen_ranks =
+      job.world_size > 0 &&
+      (!job.is_whole || std::any_of(job.members.begin(), job.members.end(), shows_none));
+  const auto counts_any = [&](const Comparison& comparison) {
+    return std::any_of(meetings.all().begin(), meetings.all().end(), [&](const auto& meeting) {
+      return comparison.Counts(meetings.ArrivalsOf(meeting));
+    });
+  };
+  // A pipeline's first stage reaches each collective last, however fast it is.
+  if (job.is_pipeline || !AreMostlyMatched(profile, job, meetings) || !counts_any(how)) {
+    return CompareAt(profile, job, MatchSteps(profile, job), {}, tallies);
+  }
+  Comparison steady = how;
+  steady.time.start_ps = SteadyFromPs(profile, job);
+  const bool skips_first_step = steady.time.start_ps != INT64_MIN && counts_any(steady);
+  Stragglers result = CompareAt(profile, job, meetings, skips_first_step ? steady : how, tallies);
+  result.skips_first_step = skips_first_step;
+  return result;
+}
+
+}  // namespace
+
+std::vector<Stragglers> FindStragglers(const Profile& profile) {
+  std::vector<Tally> tallies;
+  tallies.reserve(profile.processes.size());
+  for (const ProcessProfile& process : profile.processes) {
+    tallies.push_back({{static_cast<int>(tallies.size())}, TimeInCollectives(process)});
+  }
+  std::vector<Stragglers> results;
+  results.reserve(profile.jobs.size());
+  for (const Job& job : profile.jobs) results.push_back(CompareMembers(profile, job, tallies));
+  return results;
 }
 
 }  // namespace planetrace::report

@@ -20,6 +20,7 @@ struct Punctuality {
   std::vector<Cause> causes;
 };
 
+// How the members of one job compare.
 struct Stragglers {
   enum class Method { kNone, kCollectives, kSteps };
 
@@ -30,6 +31,7 @@ struct Stragglers {
   std::vector<Punctuality> processes;  // Those that took part, latest first.
 };
 
-Stragglers FindStragglers(const Profile& profile);
+// An entry for each job.
+std::vector<Stragglers> FindStragglers(const Profile& profile);
 
 }  // namespace planetrace::report

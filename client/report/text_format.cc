@@ -80,7 +80,13 @@ std::vector<std::string> LinesOfFindings(const Report& report) {
       lines.push_back("   " + Abridge(line, kMaxSentenceBytes));
     }
   }
-  if (lines.empty() && !report.without_findings.empty()) lines.push_back(report.without_findings);
+  const Verdict& verdict = report.verdict;
+  if (!lines.empty() || verdict.without_findings.empty()) return lines;
+  lines.push_back(verdict.without_findings);
+  if (!verdict.checked.empty()) lines.emplace_back("Checked:");
+  for (const std::string& line : verdict.checked) lines.push_back("  " + line);
+  if (!verdict.not_checked.empty()) lines.emplace_back("Not checked:");
+  for (const std::string& line : verdict.not_checked) lines.push_back("  " + line);
   return lines;
 }
 

@@ -1,7 +1,9 @@
-#include "absl/strings/match.h"
+#include <map>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/report/findings.h"
+#include "client/report/step_scan.h"
 #include "client/report/views.h"
 #include "proto/common/units.h"
 
@@ -15,8 +17,9 @@ constexpr double kMinCopyShare = 0.1;
 constexpr double kMinLoaderShare = 0.15;
 constexpr double kMinSlowStepShare = 0.1;
 constexpr double kMinChangeShare = 0.05;
-constexpr double kLaunchCostNs = 10'000;
+constexpr int kMaxFindingsOfAKind = 4;  // One input can hold very many jobs.
 
+using Processes = std::span<const ProcessProfile>;
 using CostedFindings = std::vector<std::pair<double, Finding>>;
 
 std::string DescribeLargest(const Profile& profile, Kind kind) {
@@ -30,51 +33,38 @@ std::string DescribeLargest(const Profile& profile, Kind kind) {
                       TimeText(largest->calls.total_ns()), " over all GPUs.");
 }
 
-void AddShortKernels(const Profile& profile, Finding& finding) {
+void AddShortKernels(Processes processes, Finding& finding) {
   int64_t all = 0;
   int64_t brief = 0;
-  for (NodeId id = kRoot + 1; id < profile.kernels.size(); ++id) {
-    const Node& node = profile.kernels[id];
-    if (node.kind != Kind::kCompute) continue;
-    all += node.calls.count();
-    if (node.calls.mean_ns() < kLaunchCostNs) brief += node.calls.count();
+  for (const ProcessProfile& process : processes) {
+    all += process.kernels;
+    brief += process.brief_launches;
   }
   if (brief * 2 <= all) return;
   finding.evidence.push_back(
-      absl::StrCat(FormatCount(brief), " of ", Plural(all, "launch", "launches"),
-                   " are of kernels that average under ", TimeText(kLaunchCostNs),
+      absl::StrCat(FormatCount(brief), " of ", Plural(all, "kernel"),
+                   " are launched one by one and take under ", TimeText(ToNs(kLaunchCostPs)),
                    ", about what a launch costs the host. CUDA graphs or fusion would help."));
 }
 
-// Start-up, or a profiler's own, can be most of the idle time.
-void AddIdleWhileActive(const Profile& profile, Finding& finding) {
-  SumPs active_ps = 0;
-  SumPs busy_ps = 0;
-  for (const ProcessProfile& process : profile.processes) {
-    for (const GpuUse& gpu : process.gpus) {
-      if (gpu.busy.ps() == 0) continue;
-      active_ps += gpu.active.ps();
-      busy_ps += gpu.busy.ps();
-    }
-  }
-  if (active_ps == 0) return;
-  finding.evidence.push_back(absl::StrCat("Between a GPU's first work and its last, it is ",
-                                          PercentText(1 - ToNs(busy_ps) / ToNs(active_ps)), "."));
-}
-
-void FindGpuLosses(const Profile& profile, CostedFindings& findings) {
-  const GpuSplit split = SplitGpuTime(profile, profile.processes);
+void FindGpuLosses(const Profile& profile, Processes processes, CostedFindings& findings) {
+  const GpuSplit split = SplitWorkingGpuTime(profile, processes);
+  const bool has_steps = std::any_of(processes.begin(), processes.end(), [](auto& process) {
+    return !process.gpus.empty() && process.in_training.wall_ps > 0;
+  });
+  const char* period = has_steps                  ? " of training"
+                       : processes[0].is_imported ? ""
+                                                  : " from the first work to the last";
   const double window_ns = split.total_ns();
   const auto add = [&](const char* kind, double ns, const char* what) -> Finding& {
     Finding finding{kind, absl::StrCat(what, PercentText(ns / window_ns), " of the time")};
-    finding.evidence.push_back(absl::StrCat(TimeText(ns), " of ", TimeText(window_ns),
-                                            split.gpus > 1 ? " on the average GPU." : "."));
+    finding.evidence.push_back(absl::StrCat(TimeText(ns), " of ", TimeText(window_ns), period,
+                                            split.gpus > 1 ? ", on the average GPU." : "."));
     return findings.emplace_back(ns / window_ns, std::move(finding)).second;
   };
   if (split.idle_ns > kMinIdleShare * window_ns) {
     Finding& finding = add("gpu_idle", split.idle_ns, "GPUs are idle for ");
-    AddIdleWhileActive(profile, finding);
-    AddShortKernels(profile, finding);
+    AddShortKernels(processes, finding);
   }
   if (split.communication_ns > kMinCommunicationShare * window_ns) {
     add("exposed_communication", split.communication_ns, "GPUs do nothing but communicate for ")
@@ -86,43 +76,42 @@ void FindGpuLosses(const Profile& profile, CostedFindings& findings) {
   }
 }
 
-void FindSlowLoading(const Profile& profile, CostedFindings& findings) {
-  // The loading may happen between the marked steps.
-  double steps_ns = CountSteps(profile) * profile.step_times.mean_ns();
-  for (const ProcessProfile& process : profile.processes) {
-    for (size_t i = 1; i < process.steps.size(); ++i) {
-      steps_ns +=
-          ToNs(std::max<int64_t>(0, process.steps[i].start_ps - process.steps[i - 1].end_ps));
-    }
+void FindSlowLoading(const Profile& profile, Processes processes, CostedFindings& findings) {
+  SumPs training_ps = 0;
+  SumPs loader_ps = 0;
+  int64_t calls = 0;
+  NameId loader = kNoName;
+  for (const ProcessProfile& process : processes) {
+    training_ps += process.in_training.wall_ps;
+    loader_ps += process.in_training.loader_ps;
+    calls += process.in_training.loader_calls;
+    if (process.in_training.loader_calls > 0) loader = process.loader;
   }
-  if (!(steps_ns > 0)) return;
-  for (NodeId id = kRoot + 1; id < profile.ops.size(); ++id) {
-    const Node& node = profile.ops[id];
-    const std::string& name = profile.names[node.name];
-    const bool is_loader =
-        absl::StartsWith(name, "enumerate(DataLoader)") || name == "IteratorGetNext";
-    const double share = std::min(1.0, node.calls.total_ns() / steps_ns);
-    if (node.kind != Kind::kHost || !is_loader || share < kMinLoaderShare) continue;
-    findings.push_back(
-        {share,
-         {"data_loading",
-          absl::StrCat("Getting the next batch takes ", PercentText(share), " of the step time"),
-          {absl::StrCat(name, ": ", Plural(node.calls.count(), "call"), ", ",
-                        TimeText(node.calls.mean_ns()), " on average.")}}});
-  }
+  const double share = ToNs(loader_ps) / ToNs(training_ps);
+  if (calls == 0 || !(share >= kMinLoaderShare)) return;
+  findings.push_back(
+      {share,
+       {"data_loading",
+        absl::StrCat("Getting the next batch takes ", PercentText(share), " of the step time"),
+        {absl::StrCat(profile.names[loader], ": ", Plural(calls, "call"), ", ",
+                      TimeText(ToNs(loader_ps) / static_cast<double>(calls)), " on average.")}}});
 }
 
-void FindSlowSteps(const Profile& profile, CostedFindings& findings) {
-  constexpr int64_t kMinSteps = 5;
+void FindSlowSteps(Processes processes, CostedFindings& findings) {
+  double all_ns = 0;
+  int64_t all_count = 0;
   double lost_ns = 0;
   int64_t count = 0;
   double worst_ns = 0;
   std::string worst;
-  for (const ProcessProfile& process : profile.processes) {
-    if (process.step_times.count() < kMinSteps) continue;
+  for (const ProcessProfile& process : processes) {
+    if (process.step_times.count() < kEnoughSteps) continue;
     const double usual_ns = process.step_times.PercentileNs(50);
-    for (const Step& step : process.steps) {
+    for (const Step& step :
+         std::span(process.steps).subspan(process.first_step_is_start_up ? 1 : 0)) {
       const double ns = ToNs(step.ps());
+      all_ns += ns;
+      ++all_count;
       if (ns < 2 * usual_ns) continue;
       lost_ns += ns - usual_ns;
       ++count;
@@ -133,13 +122,13 @@ void FindSlowSteps(const Profile& profile, CostedFindings& findings) {
                            " against the usual ", TimeText(usual_ns), ".");
     }
   }
-  const double share = lost_ns / profile.step_times.total_ns();
+  const double share = lost_ns / all_ns;
   if (!(share >= kMinSlowStepShare)) return;
   findings.push_back(
       {share,
        {"slow_steps",
         absl::StrCat("Unusually slow steps cost ", PercentText(share), " of the step time"),
-        {absl::StrCat(FormatCount(count), " of ", Plural(profile.step_times.count(), "step"),
+        {absl::StrCat(FormatCount(count), " of ", Plural(all_count, "step"),
                       " took at least twice their process's median."),
          worst}}});
 }
@@ -150,14 +139,24 @@ std::string PercentText(double share) { return absl::StrFormat("%.0f%%", 100 * s
 
 std::vector<Finding> FindingsOnTime(const Profile& profile) {
   CostedFindings costed;
-  FindGpuLosses(profile, costed);
-  FindSlowLoading(profile, costed);
-  FindSlowSteps(profile, costed);
+  for (const Job& job : profile.jobs) {
+    const Processes processes(&profile.processes[job.processes[0]], job.processes.size());
+    const size_t before = costed.size();
+    FindGpuLosses(profile, processes, costed);
+    FindSlowLoading(profile, processes, costed);
+    FindSlowSteps(processes, costed);
+    for (auto& [cost, finding] : std::span(costed).subspan(before)) {
+      finding.job = job.name;
+      if (!job.label.empty()) absl::StrAppend(&finding.summary, " in ", job.label);
+    }
+  }
   std::stable_sort(costed.begin(), costed.end(),
                    [](auto& a, auto& b) { return a.first > b.first; });
   std::vector<Finding> findings;
-  findings.reserve(costed.size());
-  for (auto& [cost, finding] : costed) findings.push_back(std::move(finding));
+  std::map<std::string, int> counts;
+  for (auto& [cost, finding] : costed) {
+    if (++counts[finding.kind] <= kMaxFindingsOfAKind) findings.push_back(std::move(finding));
+  }
   return findings;
 }
 

@@ -21,7 +21,8 @@ struct Node {
   NameId name = kNoName;
   Kind kind = Kind::kPlain;
   SumPs self_ps = 0;
-  SumPs device_ps = 0;  // Launched from this node itself.
+  SumPs overlap_ps = 0;  // What its children count twice, or count beyond its end.
+  SumPs device_ps = 0;   // Launched from this node itself.
   Durations calls;
 };
 

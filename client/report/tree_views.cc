@@ -1,4 +1,5 @@
 #include "absl/strings/str_cat.h"
+#include "client/report/stable_names.h"
 #include "client/report/views.h"
 
 namespace planetrace::report {
@@ -45,6 +46,7 @@ Table FlatTable(const Profile& profile, const Tree& tree, Table table, const cha
         {name, KindName(node.kind), node.calls.count(), node.calls.total_ns(), self_ns,
          self_ns / ToNs(node.kind == Kind::kHost ? host_ps : device_ps), node.calls.mean_ns(),
          node.calls.PercentileNs(50), node.calls.PercentileNs(99)});
+    row.alias = absl::StrCat(KindName(node.kind), " ", StableName(name));
     row.time_ns = node.calls.total_ns();
     row.weight = self_ns;
   }
@@ -71,8 +73,8 @@ std::vector<Subtree> SumSubtrees(const Tree& tree) {
   for (NodeId id = kRoot + 1; id < tree.size(); ++id) {
     const Node& node = tree[id];
     in_gradient[id] = node.kind == Kind::kGradient || in_gradient[node.parent];
-    sums[id] = {node.calls.count(), node.self_ps, node.device_ps,
-                in_gradient[id] ? node.self_ps : 0};
+    const SumPs host_ps = node.self_ps - node.overlap_ps;
+    sums[id] = {node.calls.count(), host_ps, node.device_ps, in_gradient[id] ? host_ps : 0};
   }
   tree.SumUpwards(sums);
   return sums;
@@ -80,8 +82,8 @@ std::vector<Subtree> SumSubtrees(const Tree& tree) {
 
 // An edit above a function moves its line, and another checkout moves its file.
 std::string FrameAlias(const std::string& label) {
-  const FrameName frame = ParseFrameName(ShortFrameName(label));
-  return frame.file.empty() ? "" : absl::StrCat(frame.file, " ", frame.function);
+  const FrameName frame = ParseFrameName(ShortFrameName(StableName(label)));
+  return frame.file.empty() ? frame.function : absl::StrCat(frame.file, " ", frame.function);
 }
 
 Table TreeTable(const Profile& profile, const Tree& tree, Table table) {
@@ -100,6 +102,7 @@ Table TreeTable(const Profile& profile, const Tree& tree, Table table) {
   if (is_code) table.columns.push_back({"gradient", Unit::kTime});
   if (is_code && !tree.HasCalls()) return table;
 
+  absl::flat_hash_map<std::pair<NameId, Kind>, std::string> aliases;
   std::vector<int> row_of(tree.size(), kNoParent);
   for (NodeId id = kRoot + 1; id < tree.size(); ++id) {
     const Node& node = tree[id];
@@ -113,7 +116,9 @@ Table TreeTable(const Profile& profile, const Tree& tree, Table table) {
                 node.calls.PercentileNs(50), node.calls.PercentileNs(99), ToNs(sum.gradient_ps)});
     row.cells.resize(table.columns.size());
     row.parent = row_of[node.parent];
-    if (is_code) row.alias = FrameAlias(label);
+    const auto [alias, is_new] = aliases.try_emplace(std::pair(node.name, node.kind));
+    if (is_new) alias->second = is_code ? FrameAlias(label) : StableName(label);
+    row.alias = alias->second;
     row.weight = row.time_ns = ToNs(std::max(sum.host_ps, sum.device_ps));
   }
   return table;

@@ -20,9 +20,10 @@ Table StepTimeTable(const Profile& profile);  // One row, for all processes.
 Table GpuTimeTable(const Profile& profile);   // A row for each part of GpuSplit.
 Table StepsTable(const Profile& profile);
 Table EachStepTable(const Profile& profile);
-Table StragglersTable(const Profile& profile, const Stragglers& stragglers);
+Table StragglersTable(const Profile& profile, const std::vector<Stragglers>& stragglers);
 
-// The mean over some GPUs. The four parts add up to the window.
+// The mean over some GPUs. The four parts add up to the training time, or without steps to the
+// time that was recorded.
 struct GpuSplit {
   int gpus = 0;
   double compute_ns = kBlank;
@@ -33,6 +34,9 @@ struct GpuSplit {
   double total_ns() const { return compute_ns + communication_ns + copy_ns + idle_ns; }
 };
 GpuSplit SplitGpuTime(const Profile& profile, std::span<const ProcessProfile> processes);
+// The same for findings. A GPU that does no work is not counted. In a capture without steps, which
+// may hold the job's start-up and shutdown, a GPU counts from its first work to its last.
+GpuSplit SplitWorkingGpuTime(const Profile& profile, std::span<const ProcessProfile> processes);
 
 // Whole steps, and cut ones by their length.
 double CountSteps(const Profile& profile);

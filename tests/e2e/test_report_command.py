@@ -2,10 +2,12 @@ import csv
 import gzip
 import io
 import json
+import subprocess
 
 import pytest
 from foreign_profiles import HOSTILE_NAME, TF_SAMPLE, export, span, write_ranks, write_trace
 from reports import report, rows, view
+from rig import PLANETRACE
 
 VIEWS = ["summary", "ops", "kernels", "scopes", "code", "steps", "stragglers"]
 
@@ -37,6 +39,39 @@ def test_the_summary_is_the_default(rig, traces):
     assert "2 hosts, 2 processes" in text
     assert "GPUs are idle for 53% of the time" in text
     assert "no clock bound is known" in text
+
+
+def test_json_names_jobs_roles_and_what_was_checked(rig, tmp_path):
+    steps = [span("user_annotation", f"ProfilerStep#{i}", 100 * i, 100) for i in range(6)]
+    traces = [write_trace(tmp_path / f"rank{rank}.json", steps, rank=rank) for rank in range(2)]
+    result = view(rig, "summary", *traces)
+    [job] = result["jobs"]
+    assert (job["world_size"], job["uncaptured_ranks"]) == (2, [])
+    assert [(p["job"], p["role"]) for p in result["processes"]] == [(job["job"], "rank")] * 2
+    assert result["verdict"].startswith("Nothing stands out.")
+    text = report(rig, *traces)
+    assert len(result["checked"]) == 2 and len(result["not_checked"]) == 3
+    assert all(line in text for line in result["checked"] + result["not_checked"])
+
+    assert view(rig, "summary", traces[0])["jobs"][0]["uncaptured_ranks"] == [[1, 1]]
+    assert "Nothing stands out" not in report(rig, traces[0])
+
+
+def test_one_operator_is_nothing_to_judge(rig, tmp_path):
+    trace = write_trace(tmp_path / "t.json", [span("cpu_op", "aten::mm", 0, 5)])
+    assert "too little to judge" in report(rig, trace)
+
+
+@pytest.mark.parametrize("format", ["text", "json", "csv", "html"])
+@pytest.mark.parametrize(
+    "redirection, reason",
+    [(">/dev/full", "No space"), ("-o /dev/full", "No space"), (">&-", "Bad file descriptor")],
+)
+def test_a_failed_write_gives_its_reason(traces, format, redirection, reason):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", PLANETRACE, "report", traces, "-f", format]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert reason in result.stderr
 
 
 def test_an_empty_view_says_what_to_capture(rig):
@@ -74,6 +109,19 @@ def test_a_tree_10000_deep(rig, tmp_path):
     assert "[9999] r.py:1 down" in report(rig, trace, "--view", "code", "--top", "0")
     assert "r.py:1 down" in report(rig, trace, "--format", "html")
     assert b"r:down" in gzip.decompress(export(rig, "pprof", trace).read_bytes())
+
+
+def test_outputs_grow_no_faster_than_a_tree_is_deep(rig, tmp_path):
+    def sizes(depth):
+        calls = [span("cpu_op", f"level {i}", i, 2 * (depth - i)) for i in range(depth)]
+        trace = write_trace(tmp_path / f"{depth}.json", calls)
+        flags = [trace, "--view", "scopes", "--top", "0", "--format"]
+        outputs = [report(rig, *flags, format) for format in ("text", "json", "csv", "html")]
+        outputs.append(gzip.decompress(export(rig, "pprof", trace).read_bytes()))
+        return [len(output) for output in outputs]
+
+    for shallow, deep in zip(sizes(1500), sizes(4500), strict=True):
+        assert deep < 4 * shallow
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A delay planted in one of four real ranks is found, and nothing is found without it."""
+"""A delay planted in one of several real ranks is found, and nothing is found without it."""
 
 import sys
 import time
@@ -27,6 +27,41 @@ def test_plain_python(rig, slow_rank, expected):
     session = rig.record(*command, flags=["--python"], PYTHONPATH=package)
     assert session.exit_code == 0, session.result.stderr
     assert blamed(rig, session.folder) == expected
+
+
+def test_two_pytorch_ranks_that_accumulate_with_two_optimizers(rig, slow_python):
+    both_ranks = 'RANK=1 "$@" & RANK=0 "$@" && wait $!'
+    command = [
+        "sh",
+        "-c",
+        both_ranks,
+        "sh",
+        slow_python,
+        JOBS / "accumulate.py",
+        rig.folder,
+        16,
+        16,
+    ]
+    session = rig.record(*command, flags=["--torch"], WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    assert session.exit_code == 0, session.result.stderr
+    steps = rows(rig, "steps", session.folder, "--each-step")
+    # The first step begins where the first iteration ends.
+    assert [(row["rank"], row["count"]) for row in rows(rig, "steps", session.folder)] == [
+        (0, 31),
+        (1, 31),
+    ]
+
+    def findings_in(first_step, last_step):
+        start, end = (f"{steps[i]['start_ns']:.0f}ns" for i in (first_step, last_step))
+        result = view(rig, "summary", session.folder, "--from", start, "--to", end)
+        assert result["checked"][0].startswith("Stragglers: 2 processes at ")
+        # A busy machine can make some steps slow.
+        findings = [finding for finding in result["findings"] if finding["kind"] != "slow_steps"]
+        return [(f["kind"], f.get("rank"), f["causes"][0]["name"]) for f in findings]
+
+    assert findings_in(1, 14) == []
+    assert findings_in(16, 30) == [("straggler", 1, "augment")]
+    assert [f["rank"] for f in view(rig, "stragglers", session.folder)["findings"]] == [1]
 
 
 def start_pytorch_job(rig, python, workers):

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from foreign_profiles import JAX_SAMPLE, TORCH_SAMPLE, export, write_trace
+from foreign_profiles import JAX_SAMPLE, TORCH_SAMPLE, export, span, write_trace
 from reports import rows
 
 pytestmark = pytest.mark.slow
@@ -43,3 +43,12 @@ def test_scopes_stand_in_for_missing_python_frames(rig):
     (train,) = rows(rig, "scopes", JAX_SAMPLE, "--show", "^train$")
     functions = top(export(rig, "pprof", JAX_SAMPLE), "host_time")
     assert functions["train"][1] == pytest.approx(train["total_ns"], abs=50)
+
+
+def test_frames_past_the_depth_limit_keep_their_time(rig, tmp_path):
+    depth = 3000
+    calls = [span("python_function", "r.py(1): down", i, 2 * (depth - i) + 5) for i in range(depth)]
+    calls.append(span("python_function", "r.py(9): leaf", depth, 5))
+    profile = export(rig, "pprof", write_trace(tmp_path / "deep.json", calls))
+    assert top(profile, "count") == {"r:down": (depth, depth + 1), "r:leaf": (1, 1)}
+    assert top(profile, "host_time")["r:down"] == (2000 * depth, 2000 * depth + 5000)

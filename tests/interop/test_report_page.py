@@ -5,11 +5,8 @@ import json
 import re
 import subprocess
 
-import pytest
 from foreign_profiles import HOSTILE_NAME, kernel, span, write_trace
 from reports import report
-
-pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="alert(1)"><!--<script>'
 WATCH_FOR_ERRORS = """<script>
@@ -33,6 +30,7 @@ def browse(rig, arguments, script):
     path = rig.new_path("report.html")
     path.write_text(page.replace("<body>", "<body>" + WATCH_FOR_ERRORS, 1) + probe)
     flags = ["--headless", "--no-sandbox", "--window-size=1300,900", "--dump-dom"]
+    flags += ["--disable-gpu", "--no-first-run", "--disable-extensions"]
     flags.append(f"--user-data-dir={rig.new_path('chromium')}")
     command = ["unshare", "--map-root-user", "--net", "chromium", *flags, path.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -41,12 +39,12 @@ def browse(rig, arguments, script):
     return result
 
 
-def write_job(folder, ranks, slow_rank):
+def write_job(folder, ranks, slow_rank, steps=20):
     folder.mkdir()
     for rank in range(ranks):
         load = 5000 if rank == slow_rank else 1000
         events = []
-        for step in range(20):
+        for step in range(steps):
             t = 10_000 * step
             events += [
                 span("user_annotation", f"ProfilerStep#{step}", t, 10_000),
@@ -73,12 +71,12 @@ def test_256_ranks_stay_readable(rig, tmp_path):
                 bars: all("#split rect").length, height: all("#heat")[0].offsetHeight,
                 spacing: Math.min(...tops.slice(1).map((top, i) => top - tops[i])),
                 overflows: document.documentElement.scrollWidth > innerWidth};"""
-    page = browse(rig, [write_job(tmp_path / "job", 256, slow_rank=137)], script)
+    page = browse(rig, [write_job(tmp_path / "job", 256, slow_rank=137, steps=16)], script)
     assert re.fullmatch(
         r"Rank 137 on \S+ holds up the others, in data.py:7 load", page["findings"][0]
     )
     assert page["blamed"] == ["rank 137"]
-    assert (page["cells"], page["bars"]) == ([20, 256], 4 * 256)
+    assert (page["cells"], page["bars"]) == ([16, 256], 4 * 256)
     assert page["slow"][2] < 60 < 200 < page["usual"][2]
     assert page["spacing"] >= 11 and page["height"] < 700 and not page["overflows"]
 
@@ -122,3 +120,12 @@ def test_a_tree_10000_deep_with_no_steps(rig, tmp_path):
     frames, hint = browse(rig, arguments, script)
     assert frames > 9900
     assert "No whole step" in hint
+
+
+def test_a_page_without_findings_says_what_was_checked(rig, tmp_path):
+    steps = [span("user_annotation", f"ProfilerStep#{i}", 100 * i, 100) for i in range(6)]
+    script = 'return ["#verdict", "#checked li", "#not_checked li"].map(texts);'
+    verdict, checked, not_checked = browse(rig, [write_trace(tmp_path / "t.json", steps)], script)
+    assert verdict[0].endswith("the cause may be in rank 1 of 2, which nobody captured.")
+    assert checked == ["Slow steps: 1 process."]
+    assert any("no GPU work was recorded" in line for line in not_checked)

@@ -71,6 +71,19 @@ class MadeJob {
   std::optional<Session> session_;
 };
 
+// The rank of each finding.
+inline std::vector<int> Blamed(const Report& report) {
+  std::vector<int> ranks;
+  for (const Finding& finding : report.findings) ranks.push_back(finding.rank);
+  return ranks;
+}
+
+inline std::vector<std::string> Summaries(const Report& report) {
+  std::vector<std::string> summaries;
+  for (const Finding& finding : report.findings) summaries.push_back(finding.summary);
+  return summaries;
+}
+
 // Each row as its cells between '|', indented by its depth, with times in microseconds.
 inline std::vector<std::string> Rows(const Table& table, const std::vector<std::string>& columns) {
   std::vector<std::string> rows;

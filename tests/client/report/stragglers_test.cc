@@ -71,12 +71,6 @@ struct Simulation {
 
 int64_t SlowRank2(int rank, int /*step*/) { return rank == 2 ? 6000 : 0; }
 
-std::vector<int> Blamed(const Report& report) {
-  std::vector<int> ranks;
-  for (const Finding& finding : report.findings) ranks.push_back(finding.rank);
-  return ranks;
-}
-
 class EveryWayToMeet : public testing::TestWithParam<Meet> {};
 INSTANTIATE_TEST_SUITE_P(Stragglers, EveryWayToMeet,
                          testing::Values(Meet::kNccl, Meet::kGloo, Meet::kUnnamed, Meet::kNever));
@@ -99,7 +93,7 @@ TEST_P(EveryWayToMeet, NoiseBlamesNobody) {
     const int ranks = 2 + static_cast<int>(seed % 4);
     const Report report = Simulation{.meet = GetParam(), .ranks = ranks, .seed = seed}.Run();
     EXPECT_THAT(Blamed(report), IsEmpty()) << seed;
-    EXPECT_THAT(report.without_findings, HasSubstr("No process")) << seed;
+    EXPECT_THAT(report.verdict.without_findings, HasSubstr("No process")) << seed;
   }
 }
 
@@ -221,7 +215,7 @@ TEST(Stragglers, OnlyTheJobsOwnFirstStepIsStartUp) {
   const auto stall_in = [](int stalled) {
     return [stalled](int rank, int step) { return rank == 3 && step == stalled ? 900'000 : 0; };
   };
-  EXPECT_THAT(Simulation{.delay_us = stall_in(0)}.Run().without_findings,
+  EXPECT_THAT(Simulation{.delay_us = stall_in(0)}.Run().verdict.without_findings,
               HasSubstr("after the first step"));
   MadeJob job;
   Simulation{.delay_us = stall_in(1)}.AddTo(job);
