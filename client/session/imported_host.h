@@ -16,6 +16,12 @@ inline constexpr int64_t kLatestImportNs = 4'000'000'000'000'000'000;
 // Whether a time counts from 1970, and not from a boot or from the start of a profile.
 constexpr bool IsCalendarTime(int64_t time_ns) { return time_ns >= 1'000'000'000'000'000'000; }
 
+// The job of profiles from JAX and TensorFlow, which do not name theirs.
+inline constexpr char kXlaJobName[] = "imported-xla";
+
+// In Process.counts: how long nothing was recorded between the windows of one process.
+inline constexpr char kUnrecordedNsCount[] = "nanoseconds between its windows";
+
 // Writes what one process of another tool recorded as a session in a temporary folder.
 class ImportedHost {
  public:
@@ -45,6 +51,7 @@ class ImportedHost {
   v1::Host& host() { return host_; }
   v1::Process& process() { return *host_.mutable_processes(0); }
   JobClues& clues() { return clues_; }
+  const JobClues& clues() const { return clues_; }
   const std::filesystem::path& folder() const { return folder_.path(); }
 
  private:

@@ -20,7 +20,6 @@ namespace fs = std::filesystem;
 
 // Twice what protobuf can write.
 constexpr uint64_t kMaxUnpackedBytes = uint64_t{4} << 30;
-constexpr absl::string_view kByteOrderMark = "\uFEFF";
 
 constexpr std::pair<absl::string_view, absl::string_view> kForeignMagics[] = {
     {"PTFR", "one host's stream of a session: name the folder that holds it"},
@@ -87,11 +86,17 @@ absl::StatusOr<InputFile> InputFile::Open(const fs::path& path) {
     const std::lock_guard lock(opened_inputs_mutex);
     opened_inputs.insert(fs::canonical(path, ignored));
   }
-  gzbuffer(file, 1 << 17);
+  // Where it finds damage, zlib discards a buffer of what it has unpacked, so that stays small.
+  gzbuffer(file, 1 << 14);
   std::string head(4096, '\0');
   ASSIGN_OR_RETURN(const size_t size, input.Read(head.data(), head.size()));
+  if (size == 0) RETURN_IF_ERROR(input.damage_);
   input.head_ = std::string(absl::StripPrefix({head.data(), size}, kByteOrderMark));
   ASSIGN_OR_RETURN(input.kind_, KindOfHead(path, input.head_));
+  std::error_code is_pipe;
+  const uintmax_t file_bytes = fs::file_size(path, is_pipe);
+  input.progress_ =
+      std::make_unique<Progress>("Reading " + path.string(), is_pipe ? 0 : file_bytes);
   return input;
 }
 
@@ -101,13 +106,20 @@ absl::StatusOr<size_t> InputFile::Read(char* data, size_t size) {
     head_.erase(0, count);
     return count;
   }
+  if (!damage_.ok()) return 0;
   const size_t count = gzfread(data, 1, size, file_.get());
   int error = Z_OK;
   gzerror(file_.get(), &error);
-  if (error == Z_OK) return count;
   if (error == Z_ERRNO) return ErrnoError("cannot read " + path_.string());
-  return absl::DataLossError(absl::StrCat(path_.string(), " is a gzip file that is ",
-                                          error == Z_BUF_ERROR ? "cut short" : "damaged"));
+  if (error != Z_OK && count == 0) {
+    damage_ = absl::DataLossError(absl::StrCat(path_.string(), " is a gzip file that is ",
+                                               error == Z_BUF_ERROR ? "cut short" : "damaged"));
+  }
+  if (progress_ == nullptr) return count;
+  // A pipe has no offset.
+  const z_off_t offset = gzoffset(file_.get());
+  offset < 0 ? progress_->Advance(count) : progress_->AdvanceTo(offset);
+  return count;
 }
 
 absl::StatusOr<File> InputFile::ForRandomAccess(const fs::path& scratch_folder) {
@@ -116,7 +128,7 @@ absl::StatusOr<File> InputFile::ForRandomAccess(const fs::path& scratch_folder) 
     return File::Open(path_, O_RDONLY);
   }
   ASSIGN_OR_RETURN(File copy, File::Scratch(scratch_folder));
-  std::string block(1 << 20, '\0');
+  std::string block(1 << 16, '\0');
   while (copy.size() <= kMaxUnpackedBytes) {
     ASSIGN_OR_RETURN(const size_t count, Read(block.data(), block.size()));
     if (count == 0) return copy;
@@ -134,7 +146,7 @@ absl::Status ForeignFileError(const fs::path& path, absl::string_view what) {
 std::string ProfileStem(const fs::path& path) {
   const std::string name = path.filename();
   absl::string_view stem = name;
-  for (const char* suffix : {".gz", ".pb", ".xplane", ".json", ".trace", ".pt"}) {
+  for (const char* suffix : {".tmp", ".gz", ".pb", ".xplane", ".json", ".trace", ".pt"}) {
     if (stem != suffix) absl::ConsumeSuffix(&stem, suffix);
   }
   return std::string(stem);

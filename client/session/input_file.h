@@ -5,11 +5,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "client/session/progress.h"
 #include "proto/common/file.h"
 
 struct gzFile_s;
 
 namespace planetrace {
+
+inline constexpr absl::string_view kByteOrderMark = "\uFEFF";
 
 // Another tool's profile: a file or a pipe, plain or gzipped. Its content, not its name, says what
 // it is.
@@ -20,11 +23,13 @@ class InputFile {
   // Refuses an empty or foreign file, and says what it seems to be.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
 
-  // Returns 0 at the end.
+  // Returns 0 at the end, and from where a gzip file is cut short or damaged.
   absl::StatusOr<size_t> Read(char* data, size_t size);
   // Instead of Read. Unpacks into `scratch_folder` if it must.
   absl::StatusOr<File> ForRandomAccess(const std::filesystem::path& scratch_folder);
 
+  // Why the reading ended early, if it did.
+  const absl::Status& damage() const { return damage_; }
   Kind kind() const { return kind_; }
   const std::filesystem::path& path() const { return path_; }
 
@@ -34,6 +39,8 @@ class InputFile {
   std::filesystem::path path_;
   std::shared_ptr<gzFile_s> file_;
   std::string head_;  // Read to learn the kind, and not yet handed out.
+  absl::Status damage_;
+  std::unique_ptr<Progress> progress_;
   Kind kind_ = Kind::kXSpace;
 };
 

@@ -12,6 +12,7 @@
 #include "client/session/xspace_import.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
+#include "proto/common/units.h"
 
 namespace planetrace {
 namespace {
@@ -25,23 +26,95 @@ struct NamedInput {
   std::vector<fs::path> paths;
   bool is_in_folder = false;  // The user named a folder above it.
   std::vector<std::string> notes;
+  bool is_other_json = false;
   OpenedInputs sessions;
   std::vector<ImportedHost> hosts;  // These become sessions once their jobs are known.
 };
 
-absl::Status Import(NamedInput& input) {
+using InputsByTrace = std::map<const StagedTrace*, NamedInput*>;
+
+// A JSON trace is only staged, since other files may hold more windows of its process.
+absl::Status Import(NamedInput& input, std::vector<TraceWindow>& windows, InputsByTrace& origins) {
   std::vector<InputFile> parts;
   for (const fs::path& path : input.paths) {
     ASSIGN_OR_RETURN(InputFile part, InputFile::Open(path));
     parts.push_back(std::move(part));
   }
+  if (parts[0].kind() == InputFile::Kind::kJson && parts.size() == 1) {
+    absl::StatusOr<std::vector<TraceWindow>> staged = StageTraceFile(parts[0]);
+    input.is_other_json = absl::IsNotFound(staged.status());
+    RETURN_IF_ERROR(staged.status());
+    for (TraceWindow& window : *staged) {
+      origins[window.trace.get()] = &input;
+      windows.push_back(std::move(window));
+    }
+    return absl::OkStatus();
+  }
   // In a logdir, the file's name is the host's.
-  const std::string name = input.is_in_folder ? ProfileStem(input.paths[0]) : "";
-  ASSIGN_OR_RETURN(ImportedHost host, parts[0].kind() == InputFile::Kind::kJson && parts.size() == 1
-                                          ? ImportTorchTrace(parts[0])
-                                          : ConvertXSpace(parts, name));
+  ASSIGN_OR_RETURN(ImportedHost host,
+                   ConvertXSpace(parts, input.is_in_folder ? ProfileStem(input.paths[0]) : ""));
   input.hosts.push_back(std::move(host));
   return absl::OkStatus();
+}
+
+void ImportAll(std::deque<NamedInput>& inputs) {
+  std::vector<TraceWindow> windows;
+  InputsByTrace origins;
+  for (NamedInput& input : inputs) {
+    if (input.paths.empty()) continue;
+    const absl::Status status = Import(input, windows, origins);
+    if (!status.ok()) input.sessions.emplace_back(status);
+  }
+  for (std::vector<TraceWindow>& process : GroupWindowsByProcess(std::move(windows))) {
+    NamedInput& input = *origins[process[0].trace.get()];
+    absl::StatusOr<ImportedHost> host = ConvertWindows(process);
+    if (host.ok()) {
+      input.hosts.push_back(*std::move(host));
+    } else {
+      input.sessions.emplace_back(host.status());
+    }
+    process.clear();  // Frees its scratch files.
+  }
+  for (NamedInput& input : inputs) {
+    std::stable_sort(input.hosts.begin(), input.hosts.end(),
+                     [](auto& a, auto& b) { return a.clues().rank < b.clues().rank; });
+  }
+}
+
+// A job's output folder holds its configuration and metrics as JSON too.
+void PassOverOtherJson(std::deque<NamedInput>& inputs) {
+  const auto with_host = std::find_if(inputs.begin(), inputs.end(), [](const NamedInput& input) {
+    return input.is_in_folder && !input.hosts.empty();
+  });
+  if (with_host == inputs.end()) return;
+  std::vector<const NamedInput*> others;
+  for (NamedInput& input : inputs) {
+    if (!input.is_in_folder || !input.is_other_json) continue;
+    input.sessions.clear();
+    others.push_back(&input);
+  }
+  if (others.empty()) return;
+  with_host->notes.push_back(absl::StrCat("passed over ", Plural(others.size(), "JSON file"),
+                                          " with no trace events, such as ",
+                                          others[0]->paths[0].string()));
+}
+
+// "rank0-trace" and "rank1-trace" say more than "trace" and "trace-2".
+void NameHostsAfterFolders(std::deque<NamedInput>& inputs) {
+  std::map<std::string, std::set<std::string>> folders;
+  const auto folder_of = [](const NamedInput& input) {
+    return ValidUtf8(FolderName(input.paths[0].parent_path() / "."));
+  };
+  for (NamedInput& input : inputs) {
+    for (ImportedHost& host : input.hosts) folders[host.host().name()].insert(folder_of(input));
+  }
+  for (NamedInput& input : inputs) {
+    for (ImportedHost& host : input.hosts) {
+      const std::string& name = host.host().name();
+      if (folders[name].size() < 2 || host.clues().job_name == kXlaJobName) continue;
+      host.host().set_name(absl::StrCat(folder_of(input), "-", name));
+    }
+  }
 }
 
 void AddInputs(const fs::path& path, std::deque<NamedInput>& inputs) {
@@ -89,11 +162,10 @@ void AssignJobs(std::deque<NamedInput>& inputs) {
 OpenedInputs OpenEach(const std::vector<std::string>& paths) {
   std::deque<NamedInput> inputs;
   for (const std::string& path : paths) AddInputs(path, inputs);
-  for (NamedInput& input : inputs) {
-    if (input.paths.empty()) continue;
-    if (absl::Status status = Import(input); !status.ok()) input.sessions.emplace_back(status);
-  }
+  ImportAll(inputs);
+  PassOverOtherJson(inputs);
   AssignJobs(inputs);
+  NameHostsAfterFolders(inputs);
   OpenedInputs opened;
   std::vector<std::string> notes;
   for (NamedInput& input : inputs) {
@@ -143,6 +215,13 @@ absl::StatusOr<Session> OpenInputs(const std::vector<std::string>& paths) {
     if (!status.ok()) failures.emplace_back(status.message());
   }
   if (failures.size() == opened.size()) {
+    // A folder of some other kind can hold thousands of JSON files.
+    constexpr size_t kMaxListedFailures = 20;
+    if (failures.size() > kMaxListedFailures) {
+      failures[kMaxListedFailures] =
+          absl::StrCat("and ", failures.size() - kMaxListedFailures, " more");
+      failures.resize(kMaxListedFailures + 1);
+    }
     return absl::InvalidArgumentError(absl::StrJoin(failures, "; "));
   }
   for (const std::string& failure : failures) all.Warn("an input is left out: " + failure);

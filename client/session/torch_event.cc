@@ -2,62 +2,20 @@
 
 #include <algorithm>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "proto/xplane/frame.h"
+#include "client/session/torch_collective.h"
 #include "proto/xplane/vocabulary.h"
 #include "re2/re2.h"
 
 namespace planetrace {
 namespace {
-
-enum class Category {
-  kOther,
-  kOp,
-  kPython,
-  kApi,
-  kKernel,
-  kCopy,
-  kMemset,
-  kWait,
-  kSpan,
-  kOverhead,
-  kRange,
-  kMemory,
-};
-
-Category CategoryOf(absl::string_view name) {
-  // The capitalised ones are from before PyTorch 1.13.
-  static const auto& categories = *new absl::flat_hash_map<absl::string_view, Category>{
-      {"cpu_op", Category::kOp},
-      {"Operator", Category::kOp},
-      {"user_annotation", Category::kOp},
-      {"python_function", Category::kPython},
-      {"Runtime", Category::kApi},
-      {"kernel", Category::kKernel},
-      {"Kernel", Category::kKernel},
-      {"gpu_memcpy", Category::kCopy},
-      {"Memcpy", Category::kCopy},
-      {"gpu_memset", Category::kMemset},
-      {"Memset", Category::kMemset},
-      {"cuda_sync", Category::kWait},
-      {"gpu_user_annotation", Category::kSpan},
-      {"cuda_profiler_range", Category::kSpan},
-      {"overhead", Category::kOverhead},
-      {"Trace", Category::kRange},
-      {"range", Category::kRange},
-      {"memory", Category::kMemory},
-  };
-  if (const auto found = categories.find(name); found != categories.end()) return found->second;
-  return absl::EndsWith(name, "_runtime") || absl::EndsWith(name, "_driver") ? Category::kApi
-                                                                             : Category::kOther;
-}
 
 absl::string_view Unbracket(absl::string_view list) {
   return absl::StripSuffix(absl::StripPrefix(list, "["), "]");
@@ -92,85 +50,95 @@ std::string ShapeText(absl::string_view types, absl::string_view dims) {
   return absl::StrCat("(", text, ")");
 }
 
-// 0 if it is not known.
-int64_t ElementBytes(absl::string_view dtype) {
-  if (dtype == "Double" || dtype == "Long") return 8;
-  if (dtype == "Float" || dtype == "Int") return 4;
-  if (dtype == "Half" || dtype == "BFloat16" || dtype == "Short") return 2;
-  return dtype == "Byte" || dtype == "Char" || dtype == "Bool" || absl::StartsWith(dtype, "Float8");
+// Where Kineto left a Windows path unescaped, "nn\functional.py" still parses, with a form feed.
+std::string WithBackslashesRestored(absl::string_view frame) {
+  return absl::StrReplaceAll(
+      frame, {{"\b", "\\b"}, {"\f", "\\f"}, {"\n", "\\n"}, {"\r", "\\r"}, {"\t", "\\t"}});
 }
 
 }  // namespace
 
-void TorchEvent::Translate(const JsonRecord& record) {
+void TorchEvent::Translate(const JsonRecord& record, std::optional<int64_t> pid) {
   args_ = record.args;
   name_ = record.fields.Text("name");
   kind_ = LineKind::kScopes;
   device_.reset();
+  stream_.reset();
   stats_.clear();
   consumed_.clear();
   texts_.clear();
-  const Category category = CategoryOf(record.fields.Text("cat"));
-  const auto move_to_device = [&](LineKind kind) {
-    kind_ = kind;
-    device_ = args_.Integer("device").value_or(record.fields.Integer("pid").value_or(0));
-    Consume("device");
-    Consume("stream");
-    if (const auto id = Consume("context", ""); !id.empty()) {
-      AddText(stat::kContextId, absl::StrCat("$$", id));
-    }
-  };
+  category_ = CategoryOfTraceEvent(record);
   Rename("correlation", stat::kCorrelationId);
-  switch (category) {
-    case Category::kOp:
+  switch (category_) {
+    case TraceCategory::kOp:
       TranslateOperator();
       break;
-    case Category::kPython:
+    case TraceCategory::kPython:
       TranslatePythonCall();
       break;
-    case Category::kApi:
+    case TraceCategory::kApi:
       kind_ = LineKind::kCudaApi;
       break;
-    case Category::kKernel:
-      move_to_device(LineKind::kStream);
+    case TraceCategory::kKernel:
+      MoveToDevice(LineKind::kStream, pid);
       TranslateKernel();
       break;
-    case Category::kCopy:
-      move_to_device(LineKind::kStream);
+    case TraceCategory::kCopy:
+      MoveToDevice(LineKind::kStream, pid);
       TranslateCopy();
       break;
-    case Category::kMemset:
-      move_to_device(LineKind::kStream);
+    case TraceCategory::kMemset:
+      MoveToDevice(LineKind::kStream, pid);
       TranslateMemset();
       break;
-    case Category::kWait:
-      move_to_device(LineKind::kWaits);
+    case TraceCategory::kWait:
+      // A wait for an event belongs to no device, and has the number -1.
+      kind_ = LineKind::kRanges;
+      if (IsDeviceNumber(args_.Integer("device").value_or(0))) MoveToDevice(LineKind::kWaits, pid);
       break;
-    case Category::kSpan:
-      move_to_device(LineKind::kRanges);
+    case TraceCategory::kDeviceRange:
+      MoveToDevice(LineKind::kRanges, pid);
       break;
-    case Category::kOverhead:
+    case TraceCategory::kLegacyDeviceOp:
+      MoveToDevice(LineKind::kStream, record.fields.Integer("tid"));
+      stats_.push_back({stat::kTfOp, StatValue::Text(name_)});
+      break;
+    case TraceCategory::kOverhead:
       kind_ = LineKind::kOverhead;
       break;
-    case Category::kRange:
+    case TraceCategory::kRange:
       kind_ = LineKind::kRanges;
       break;
-    case Category::kMemory:
+    case TraceCategory::kMemory:
       kind_ = LineKind::kMemory;
       break;
-    case Category::kOther:
-      if (name_ == "[memory]") {
-        TranslateAllocation();
-      } else if (args_.Integer("device") && args_.Integer("stream")) {
-        move_to_device(LineKind::kStream);
-      } else if (!record.fields.Integer("pid")) {
-        kind_ = LineKind::kRanges;  // The profiler's own marks.
-      }
+    case TraceCategory::kAllocation:
+      TranslateAllocation();
+      break;
+    case TraceCategory::kProfilerMark:
+    case TraceCategory::kUnknown:
       break;
   }
   for (const JsonField& arg : args_) {
     if (std::find(consumed_.begin(), consumed_.end(), arg.key) != consumed_.end()) continue;
     stats_.push_back({arg.key, arg.ToStat()});
+  }
+}
+
+// Kineto makes a device's number its pid. Other writers give it any pid, and have one device.
+void TorchEvent::MoveToDevice(LineKind kind, std::optional<int64_t> pid) {
+  kind_ = kind;
+  device_ = args_.Integer("device").value_or(pid && IsDeviceNumber(*pid) ? *pid : 0);
+  stream_ = args_.Integer("stream");
+  if (!stream_) stream_ = args_.Integer("stream_id");
+  Consume("device");
+  Consume("stream");
+  if (const auto id = Consume("context", ""); !id.empty()) {
+    AddText(stat::kContextId, absl::StrCat("$$", id));
+  }
+  if (args_.Integer("graph id").value_or(0) != 0) {
+    Rename("graph id", stat::kGraphId);
+    Rename("graph node id", stat::kGraphNodeId);
   }
 }
 
@@ -204,8 +172,9 @@ void TorchEvent::TranslateOperator() {
     // Forward ops have it too, as 0.
     if (Consume("Fwd thread id") != "0") Rename("Fwd thread id", stat::kForwardThread);
   }
-  if (const absl::string_view dims = args_.Text("Input Dims");
-      dims.size() > 2 && args_.Text(stat::kTensorShapes).empty()) {
+  absl::string_view dims = args_.Text("Input Dims");
+  if (dims.empty()) dims = args_.Text("Input dims");  // Before PyTorch 1.9.
+  if (dims.size() > 2 && args_.Text(stat::kTensorShapes).empty()) {
     AddText(stat::kTensorShapes, ShapeText(args_.Text("Input type"), dims));
   }
 }
@@ -216,6 +185,10 @@ void TorchEvent::TranslatePythonCall() {
   // Without its address, a method has the same name on every rank.
   static const LazyRE2 kAddress = {" at 0x[0-9a-f]+>$"};
   std::string name(name_);
+  if (std::any_of(name.begin(), name.end(), [](char c) { return c >= '\b' && c <= '\r'; }) &&
+      absl::StrContains(name, ".py(")) {
+    name = WithBackslashesRestored(name);
+  }
   if (absl::StartsWith(name, "<built-in ")) {
     RE2::Replace(&name, *kAddress, ">");
   } else {
@@ -251,28 +224,24 @@ void TorchEvent::TranslateKernel() {
                           " dynamic_shared:0 grid:", Unbracket(Consume("grid", "0,0,0")),
                           " block:", Unbracket(Consume("block", "0,0,0")),
                           " occ_pct:", Consume("est. achieved occupancy %")));
-  if (args_.Integer("graph id").value_or(0) != 0) {
-    Rename("graph id", stat::kGraphId);
-    Rename("graph node id", stat::kGraphNodeId);
+  if (!args_.Text(kCollectiveNameArgument).empty()) {
+    TranslateCollective();
+  } else if (absl::StartsWith(name_, "hcom_") || absl::StartsWith(name_, "hccl::")) {
+    // Ascend and MTIA. A name such as "hcom_allReduce__909_4_1" ends in numbers of its own.
+    AddDetails(stat::kCollective, std::string(name_.substr(0, name_.find("__"))));
   }
-  if (!args_.Text("Collective name").empty()) TranslateCollective();
 }
 
 void TorchEvent::TranslateCollective() {
-  stats_.push_back({stat::kCollective, StatValue::Text(Consume("Collective name"))});
-  // Kineto has no communicator id, but every member knows the group by its name and ranks.
-  if (const absl::string_view group = args_.Text("Process Group Name"); !group.empty()) {
-    AddInt(stat::kCommunicator, Crc32(args_.Text("Process Group Ranks"), Crc32(group)));
-  }
-  Rename("Seq", stat::kCollectiveSequence);
-  Rename("Group size", stat::kCommunicatorSize);
-  Rename("Rank", stat::kCommunicatorRank);
-  int64_t bytes = 0;
-  if (!__builtin_mul_overflow(args_.Integer("In msg nelems").value_or(0),
-                              ElementBytes(args_.Text("dtype")), &bytes) &&
-      bytes > 0) {
-    AddInt(stat::kCollectiveBytes, bytes);
-  }
+  consumed_.insert(consumed_.end(), {kCollectiveNameArgument, "Seq", "Group size", "Rank"});
+  AddCollectiveStats(
+      [&](absl::string_view key) -> std::optional<StatValue> {
+        for (const JsonField& arg : args_) {
+          if (arg.key == key) return arg.ToStat();
+        }
+        return std::nullopt;
+      },
+      stats_);
 }
 
 // From "Memcpy HtoD (Pageable -> Device)".
@@ -282,6 +251,11 @@ void TorchEvent::TranslateCopy() {
   std::string to;
   std::string source;
   std::string destination;
+  // PyTorch's own CUPTI monitor names every copy "Memcpy", and has the rest as arguments.
+  if (name_ == "Memcpy" && !args_.Text("copy kind").empty()) {
+    name_ = Keep(absl::StrCat("Memcpy ", args_.Text("copy kind"), " (", args_.Text("src kind"),
+                              " -> ", args_.Text("dst kind"), ")"));
+  }
   if (RE2::PartialMatch({name_.data(), name_.size()}, *kCopy, &from, &to, &source, &destination)) {
     name_ = from == "P" ? "MemcpyP2P" : Keep(absl::StrCat("Memcpy", from, "To", to));
   }
@@ -290,8 +264,8 @@ void TorchEvent::TranslateCopy() {
                          : absl::StrJoin(absl::StrSplit(absl::AsciiStrToLower(words), ' '), "_");
   };
   AddDetails(stat::kMemcpyDetails,
-             absl::StrCat("kind_src:", kind(source), " kind_dst:", kind(destination),
-                          " size:", Consume("bytes"),
+             absl::StrCat("kind_src:", kind(source), " kind_dst:", kind(destination), " size:",
+                          Consume("bytes", args_.Integer("size") ? args_.Text("size") : "0"),
                           " dest:", args_.Integer("toDevice").value_or(*device_), " async:0"));
 }
 
@@ -306,9 +280,13 @@ void TorchEvent::TranslateMemset() {
 
 std::vector<NamedStat> DeviceStatsOf(const JsonFields& properties) {
   const absl::string_view name = properties.Text("name");
-  std::vector<NamedStat> stats = {
-      {stat::kGpuName, StatValue::Text(name)},
-      {stat::kDeviceVendor, StatValue::Text(absl::StrContains(name, "AMD") ? "AMD" : "Nvidia")}};
+  std::vector<NamedStat> stats = {{stat::kGpuName, StatValue::Text(name)}};
+  // ROCm can leave the name empty. Only CUDA and ROCm give a compute capability.
+  if (absl::StrContains(name, "AMD") || properties.Integer("warpSize") == 64) {
+    stats.push_back({stat::kDeviceVendor, StatValue::Text("AMD")});
+  } else if (absl::StrContains(name, "NVIDIA") || properties.Integer("computeMajor")) {
+    stats.push_back({stat::kDeviceVendor, StatValue::Text("Nvidia")});
+  }
   if (const auto bytes = properties.Integer("totalGlobalMem")) {
     stats.push_back({stat::kMemorySize, StatValue::Uint(*bytes)});
   }

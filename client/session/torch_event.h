@@ -6,18 +6,23 @@
 #include <string>
 #include <vector>
 
-#include "client/session/trace_json.h"
+#include "client/session/torch_category.h"
 
 namespace planetrace {
+
+constexpr bool IsDeviceNumber(int64_t number) { return number >= 0 && number < 1024; }
 
 // Its text lasts as long as the record, and until the next Translate.
 class TorchEvent {
  public:
-  void Translate(const JsonRecord& record);
+  // `pid` is the number in the record's pid, which may be text.
+  void Translate(const JsonRecord& record, std::optional<int64_t> pid);
 
+  TraceCategory category() const { return category_; }
   absl::string_view name() const { return name_; }
   LineKind kind() const { return kind_; }
   std::optional<int64_t> device() const { return device_; }  // None on the host.
+  std::optional<int64_t> stream() const { return stream_; }  // None if the tid is the stream.
   std::vector<NamedStat>& stats() { return stats_; }
 
  private:
@@ -33,6 +38,7 @@ class TorchEvent {
   absl::string_view Consume(absl::string_view key, absl::string_view absent = "0");
   void Rename(absl::string_view key, absl::string_view to);
 
+  void MoveToDevice(LineKind kind, std::optional<int64_t> pid);
   void TranslateOperator();
   void TranslatePythonCall();
   void TranslateAllocation();
@@ -44,7 +50,9 @@ class TorchEvent {
   JsonFields args_;
   absl::string_view name_;
   LineKind kind_ = LineKind::kScopes;
+  TraceCategory category_ = TraceCategory::kUnknown;
   std::optional<int64_t> device_;
+  std::optional<int64_t> stream_;
   std::vector<NamedStat> stats_;
   std::vector<absl::string_view> consumed_;
   std::deque<std::string> texts_;

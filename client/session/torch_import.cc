@@ -1,332 +1,273 @@
 #include "client/session/torch_import.h"
 
-#include <cmath>
+#include <map>
+#include <set>
 
-#include "absl/numeric/int128.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "client/session/torch_event.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "client/session/progress.h"
 #include "client/session/torch_join.h"
+#include "client/session/torch_stage.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
 #include "proto/common/units.h"
-#include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
 namespace {
 
-constexpr int64_t kMaxTraceSpanPs = int64_t{5} * 86400 * 1'000'000'000'000;
-constexpr int64_t kMaxTraceDevices = 1024;
-// Of threads, of events that have begun, and of flows that teach thread numbers.
-constexpr size_t kMaxTraceTableSize = 1 << 18;
-constexpr int64_t kFirstSpareLine = int64_t{1} << 30;
+// Any further documents in a file are read as part of the last.
+constexpr size_t kMaxTracesInFile = 4096;
+// XLA writes no more events than this as JSON, and says nothing of the rest.
+constexpr uint64_t kMaxXlaJsonEvents = 1'000'000;
 
-// Exact, from a decimal number of microseconds.
-std::optional<absl::int128> ParsePicoseconds(absl::string_view text) {
-  constexpr int64_t kMaxUs = kLatestImportNs / 1000;
-  const size_t point = std::min(text.find('.'), text.size());
-  const absl::string_view digits = text.substr(std::min(point + 1, text.size()));
-  if (int64_t us = 0; absl::SimpleAtoi(text.substr(0, point), &us) && us < kMaxUs && us > -kMaxUs &&
-                      std::all_of(digits.begin(), digits.end(), absl::ascii_isdigit)) {
-    int64_t ps = 0;
-    for (size_t i = 0; i < 6; ++i) ps = ps * 10 + (i < digits.size() ? digits[i] - '0' : 0);
-    return absl::int128(us) * 1'000'000 + (text[0] == '-' ? -ps : ps);
-  }
-  double us = 0;
-  if (!absl::SimpleAtod(text, &us) || !(std::abs(us) < kMaxUs)) return std::nullopt;
-  return absl::int128(std::round(us * 1e6));
+std::string DescribeCut(const StagedTrace& trace) {
+  if (!trace.gzip_fault.empty()) return trace.gzip_fault;
+  return absl::StrCat(trace.path.string(), " is cut short after ",
+                      Plural(trace.faults.size, "byte"));
 }
 
-// The first pass: events into a scratch session as they come, and the rest into `output`.
-class TorchStager {
- public:
-  TorchStager(ImportedHost& staged, ImportedHost& output) : staged_(staged), output_(output) {}
-
-  absl::Status Add(const JsonRecord& record) {
-    const JsonFields& fields = record.fields;
-    if (record.section == kTraceEvents) return AddEvent(record);
-    if (record.section == "deviceProperties") {
-      const int64_t id = fields.Integer("id").value_or(-1);
-      if (id >= 0 && id < kMaxTraceDevices) {
-        ChunkBuilder& plane = descriptions_.insert_or_assign(id, ChunkBuilder("")).first->second;
-        for (const NamedStat& stat : DeviceStatsOf(fields)) plane.AddPlaneStat(stat);
-      }
-    } else if (record.section == "distributedInfo") {
-      output_.process().set_rank(static_cast<int32_t>(fields.Integer("rank").value_or(kNoRank)));
-      output_.process().set_world_size(
-          static_cast<int32_t>(fields.Integer("world_size").value_or(0)));
-    } else if (record.section.empty()) {
-      const int64_t base_ns = fields.Integer("baseTimeNanoseconds").value_or(0);
-      if (base_ns > 0 && base_ns < kLatestImportNs) facts_.base_ns = base_ns;
-      if (const auto name = fields.Text("host_name"); !name.empty()) host_name_ = std::string(name);
-    }
-    return absl::OkStatus();
+absl::Status NoEventsError(const InputFile& input, const TraceFaults& faults) {
+  RETURN_IF_ERROR(input.damage());
+  const std::string start = input.path().string() + " seems to be a JSON trace, but it is ";
+  if (!faults.first.empty()) return absl::DataLossError(start + "damaged " + faults.first);
+  if (faults.is_cut) {
+    return absl::DataLossError(
+        absl::StrCat(start, "cut short after ", Plural(faults.size, "byte")));
   }
-
-  absl::Status Finish() {
-    for (auto& [key, events] : begun_) {
-      for (Begun& event : events) RETURN_IF_ERROR(End(event, last_ps_, /*is_cut=*/true));
-    }
-    ApplyNames();
-    // Kineto lists every card of the machine, used or not.
-    for (const auto& [id, staged_plane] : devices_) {
-      const auto described = descriptions_.find(id);
-      if (described == descriptions_.end()) continue;
-      ChunkBuilder& plane = output_.PlaneOf(absl::StrCat(kGpuPlanePrefix, id), id);
-      const Chunk& description = described->second.chunk();
-      for (const Stat& stat : description.plane_stats)
-        plane.AddPlaneStat(description.Resolve(stat));
-    }
-    for (const auto& [id, flow] : flows_) {
-      if (flow.line && flow.number != 0) facts_.torch_threads[*flow.line] = flow.number;
-    }
-    if (facts_.torch_threads.empty()) facts_.default_torch_thread = last_forward_thread_;
-    v1::Process& process = output_.process();
-    process.set_pid(static_cast<int32_t>(pid_.value_or(0)));
-    if (process.dropped() > 0) {
-      Degrade(process, kPartial,
-              Plural(process.dropped(), "event") + " of its trace had no usable time or device");
-    }
-    return absl::OkStatus();
+  if (faults.has_event_list) {
+    return absl::DataLossError(input.path().string() + " is a JSON trace with no usable events");
   }
+  return absl::NotFoundError(ForeignFileError(input.path(), "JSON with no trace events").message());
+}
 
-  bool has_events() const { return zero_ns_.has_value(); }
-  const TorchTraceFacts& facts() const { return facts_; }
-  const std::string& host_name() const { return host_name_; }
+int64_t StartOf(const TraceWindow& window) {
+  return window.trace->base_ns +
+         (window.time_ns.empty() ? window.trace->origin_ns : window.time_ns.min);
+}
 
- private:
-  struct Place {
-    std::optional<int64_t> device;
-    LineInfo line;
-  };
-  // Only other writers of this format split an event into a begin and an end.
-  struct Begun {
-    Place place;
-    int64_t start_ps = 0;
-    std::string name;
-    std::vector<std::tuple<std::string, StatValue, std::string>> stats;
-  };
-  struct AutogradFlow {
-    std::optional<int64_t> line;
-    int64_t number = 0;
-  };
+int64_t StopOf(const TraceWindow& window) {
+  return window.trace->base_ns +
+         (window.time_ns.empty() ? window.trace->origin_ns : window.time_ns.max);
+}
 
-  absl::Status AddEvent(const JsonRecord& record) {
-    const absl::string_view phase = record.fields.Text("ph");
-    if (phase == "M") return AddMetadata(record);
-    if (phase == "s" || phase == "f" || phase == "t") return AddFlow(record, phase == "s");
-    if (phase.size() != 1 || !absl::StrContains("XiIRnCBEbe", phase)) {
-      ++(*output_.process().mutable_counts())["trace events of other kinds"];
-      return absl::OkStatus();
-    }
-    event_.Translate(record);
-    const std::optional<int64_t> start_ps = StartOf(record);
-    const absl::int128 duration_ps = ParsePicoseconds(record.fields.Text("dur")).value_or(0);
-    const int64_t device = event_.device().value_or(0);
-    if (!start_ps || duration_ps > kMaxTraceSpanPs || device < 0 || device >= kMaxTraceDevices) {
-      return Drop();
-    }
-    Place place{event_.device(), {LineIdOf(record), event_.kind(), "", *zero_ns_}};
-    if (place.device) place.line.id = record.args.Integer("stream").value_or(place.line.id);
-    if (phase == "C") return AddCounter(record, *start_ps);
-    if (absl::StrContains("BEbe", phase)) return AddHalf(record, phase[0], place, *start_ps);
-    if (duration_ps < 0) event_.stats().push_back({stat::kCut, StatValue::Text("stop")});
-    return Write(place, *start_ps, duration_ps < 0 ? 0 : static_cast<int64_t>(duration_ps),
-                 event_.name(), event_.stats());
-  }
-
-  absl::Status Drop() {
-    output_.process().set_dropped(output_.process().dropped() + 1);
-    return absl::OkStatus();
-  }
-
-  std::optional<int64_t> StartOf(const JsonRecord& record) {
-    const std::optional<absl::int128> time_ps = ParsePicoseconds(record.fields.Text("ts"));
-    if (!time_ps) return std::nullopt;
-    if (!zero_ns_) zero_ns_ = static_cast<int64_t>(*time_ps / 1000);
-    const absl::int128 start_ps = *time_ps - absl::int128(*zero_ns_) * 1000;
-    // CUPTI gives 0 to a kernel that it could not time.
-    const bool is_untimed = *time_ps == 0 && event_.device() && *zero_ns_ > 60'000'000'000;
-    if (is_untimed || start_ps > kMaxTraceSpanPs || start_ps < -kMaxTraceSpanPs)
-      return std::nullopt;
-    return static_cast<int64_t>(start_ps);
-  }
-
-  // The thread's id, unless that is no number or belongs to a second process.
-  int64_t LineIdOf(const JsonRecord& record) {
-    const std::optional<int64_t> pid = record.fields.Integer("pid");
-    const std::optional<int64_t> tid = record.fields.Integer("tid");
-    if (tid && event_.device()) return *tid;
-    if (!pid_ && event_.kind() != LineKind::kOverhead) pid_ = pid;
-    if (tid && pid == pid_) return *tid;
-    if (tid && pid && event_.kind() != LineKind::kOverhead && output_.host().notes().empty()) {
-      output_.host().add_notes("its trace holds several processes, which are read as one");
-    }
-    return SpareLineOf(record);
-  }
-
-  int64_t SpareLineOf(const JsonRecord& record) {
-    if (spare_lines_.size() >= kMaxTraceTableSize) return kFirstSpareLine;
-    const absl::string_view tid = record.fields.Text("tid");
-    const auto [entry, is_new] = spare_lines_.try_emplace(
-        absl::StrCat(record.fields.Text("pid"), " ", tid), kFirstSpareLine + spare_lines_.size());
-    if (is_new) {
-      facts_.thread_names[entry->second] =
-          record.fields.Integer("tid") ? entry->first : std::string(tid.empty() ? "Profiler" : tid);
-    }
-    return entry->second;
-  }
-
-  // These may come before the first event, which tells the host's pid from those of its devices.
-  absl::Status AddMetadata(const JsonRecord& record) {
-    const absl::string_view what = record.fields.Text("name");
-    if ((what != "process_name" && what != "thread_name") || names_.size() >= kMaxTraceTableSize) {
-      return absl::OkStatus();
-    }
-    const absl::string_view tid = what == "thread_name" ? record.fields.Text("tid") : "";
-    names_[{std::string(record.fields.Text("pid")), std::string(tid)}] =
-        ValidUtf8(absl::StripAsciiWhitespace(record.args.Text("name")));
-    return absl::OkStatus();
-  }
-
-  void ApplyNames() {
-    for (const auto& [key, name] : names_) {
-      const auto& [pid, tid] = key;
-      const bool is_main = pid_ && pid == absl::StrCat(*pid_);
-      if (int64_t id = 0; is_main && absl::SimpleAtoi(tid, &id)) {
-        facts_.thread_names[id] = name;
-      } else if (is_main && tid.empty()) {
-        output_.process().set_command(name);
-      } else if (const auto spare = spare_lines_.find(absl::StrCat(pid, " ", tid));
-                 spare != spare_lines_.end()) {
-        facts_.thread_names[spare->second] = name;
+// Some versions write the base time last, where a cut loses it. It changes four times a year, so a
+// trace with like times has the same one.
+void RestoreLostBaseTimes(const std::vector<TraceWindow>& windows) {
+  for (const TraceWindow& cut : windows) {
+    StagedTrace& trace = *cut.trace;
+    if (!trace.faults.is_cut || trace.base_ns != 0) continue;
+    for (const TraceWindow& other : windows) {
+      if (trace.base_ns == 0 &&
+          std::abs(other.trace->origin_ns - trace.origin_ns) < kMaxTraceSpanNs) {
+        trace.base_ns = other.trace->base_ns;
       }
     }
   }
+}
 
-  // Launches are found by correlation id, and forward ops by sequence number. Only these flows tell
-  // which thread a backward op's "Fwd thread id" means; each end comes right after its op.
-  absl::Status AddFlow(const JsonRecord& record, bool is_start) {
-    const std::optional<int64_t> id = record.fields.Integer("id");
-    const absl::string_view category = record.fields.Text("cat");
-    if (!id || (category != "fwdbwd" && category != "forward_backward")) return absl::OkStatus();
-    if (flows_.size() >= kMaxTraceTableSize && !flows_.contains(*id)) return absl::OkStatus();
-    if (is_start) {
-      flows_[*id].line = record.fields.Integer("tid");
-    } else {
-      flows_[*id].number = last_forward_thread_;
-    }
-    return absl::OkStatus();
+std::string FolderPatternOf(const TraceWindow& window) {
+  std::string folder = window.trace->path.parent_path();
+  std::erase_if(folder, absl::ascii_isdigit);
+  return folder;
+}
+
+// In a container, each run of a job has the same pids. But its steps start over, and its traces
+// usually go to another folder.
+bool Continues(const std::vector<TraceWindow>& earlier, const TraceWindow& next) {
+  const TraceWindow& last = earlier.back();
+  // A window's last GPU work can end just after the next window has begun.
+  const int64_t slack_ns = (StopOf(last) - StartOf(last)) / 100;
+  if (StartOf(next) < StopOf(last) - slack_ns || StartOf(next) <= StartOf(last) ||
+      StopOf(next) - kMaxTraceSpanNs > StartOf(earlier[0])) {
+    return false;
   }
+  if (!last.steps.empty() && !next.steps.empty()) return next.steps.min > last.steps.max;
+  return FolderPatternOf(last) == FolderPatternOf(next);
+}
 
-  absl::Status AddCounter(const JsonRecord& record, int64_t time_ps) {
-    const Place place{std::nullopt, {0, LineKind::kCounters, "", *zero_ns_}};
-    const absl::string_view name = record.fields.Text("name");
-    for (const JsonField& series : record.args) {
-      if (!series.is_number) continue;
-      const bool is_plain = series.key == name || series.key == stat::kCounterValue;
-      RETURN_IF_ERROR(Write(place, time_ps, 0,
-                            is_plain ? std::string(name) : absl::StrCat(name, " ", series.key),
-                            {{stat::kCounterValue, series.ToStat()}}));
-    }
-    return absl::OkStatus();
+void AccountForLosses(const TraceWindow& window, ImportedHost& output) {
+  const StagedTrace& trace = *window.trace;
+  const std::string file = ValidUtf8(trace.path.string());
+  v1::Process& process = output.process();
+  if (trace.faults.is_cut || !trace.gzip_fault.empty()) {
+    Degrade(process, kPartial, ValidUtf8(DescribeCut(trace)) + ", and what followed is lost");
   }
+  if (window.is_from_xla && window.events == kMaxXlaJsonEvents) {
+    Degrade(process, kPartial,
+            "XLA's JSON holds only the first million events: name the .xplane.pb file instead");
+  }
+  if (!window.is_first_in_trace) return;
+  const auto drop = [&](uint64_t count, absl::string_view why) {
+    process.set_dropped(process.dropped() + count);
+    if (count > 0) Degrade(process, kPartial, absl::StrCat(Plural(count, "event"), why));
+  };
+  const std::string where =
+      trace.faults.first.empty()
+          ? ""
+          : absl::StrCat(" (damaged ", absl::StripSuffix(trace.faults.first, "."), ")");
+  drop(trace.broken_events, absl::StrCat(" of ", file, " could not be read", where));
+  drop(trace.untimed_events, " of its trace had no usable time or device");
+  drop(trace.excess_events, " of its trace lay past the limits on pids, threads and open events");
+  if (trace.faults.stray_bytes > 0) {
+    Degrade(process, kPartial,
+            absl::StrCat(file, " has ", Plural(trace.faults.stray_bytes, "byte"),
+                         " of damage among its events", trace.broken_events > 0 ? "" : where));
+  }
+  for (const auto& [name, count] : trace.counts) (*process.mutable_counts())[name] += count;
+  if (trace.events_with_lost_arguments > 0) {
+    (*process.mutable_counts())["events with unreadable arguments"] +=
+        trace.events_with_lost_arguments;
+    AddNote(output.host(), absl::StrCat("arguments that are not valid JSON are left out of ",
+                                        Plural(trace.events_with_lost_arguments, "event")));
+  }
+  if (trace.faults.skipped_metadata && !trace.faults.is_cut) {
+    AddNote(output.host(), "some of its trace's metadata is not valid JSON, and is passed over");
+  }
+}
 
-  absl::Status AddHalf(const JsonRecord& record, char phase, Place place, int64_t time_ps) {
-    const JsonFields& fields = record.fields;
-    const bool is_async = absl::ascii_islower(phase);
-    const std::string key =
-        is_async ? absl::StrCat(fields.Text("cat"), " ", fields.Text("id"), fields.Text("id2"))
-                 : absl::StrCat(fields.Text("pid"), "/", fields.Text("tid"));
-    if (is_async && !place.device) place.line.kind = LineKind::kRanges;
-    if (absl::ascii_tolower(phase) == 'b') {
-      if (begun_count_ >= kMaxTraceTableSize) return Drop();
-      ++begun_count_;
-      Begun& event = begun_[key].emplace_back(Begun{place, time_ps, std::string(event_.name())});
-      for (const NamedStat& stat : event_.stats()) {
-        event.stats.emplace_back(stat.key, stat.value, stat.value.text);
+// Kineto lists every card of the machine, used or not.
+void DescribeUsedDevices(const std::vector<TraceWindow>& windows, ImportedHost& output) {
+  std::set<int64_t> described;
+  for (const TraceWindow& window : windows) {
+    for (const PlacedGroup& placed : window.groups) {
+      const auto found = window.trace->device_descriptions.find(placed.plane_id);
+      if (!placed.is_on_device || found == window.trace->device_descriptions.end() ||
+          !described.insert(placed.plane_id).second) {
+        continue;
       }
-      return absl::OkStatus();
+      ChunkBuilder& plane = output.PlaneOf(placed.plane_name, placed.plane_id);
+      for (const Stat& stat : found->second.plane_stats) {
+        plane.AddPlaneStat(found->second.Resolve(stat));
+      }
     }
-    const auto found = begun_.find(key);
-    if (found == begun_.end()) return absl::OkStatus();  // It began before the trace.
-    RETURN_IF_ERROR(End(found->second.back(), time_ps, /*is_cut=*/false));
-    --begun_count_;
-    found->second.pop_back();
-    if (found->second.empty()) begun_.erase(found);
-    return absl::OkStatus();
   }
+}
 
-  absl::Status End(const Begun& event, int64_t end_ps, bool is_cut) {
-    std::vector<NamedStat> stats;
-    for (const auto& [key, value, text] : event.stats) {
-      stats.push_back({key, {value.kind, value.bits, text}});
-    }
-    if (is_cut) stats.push_back({stat::kCut, StatValue::Text("stop")});
-    return Write(event.place, event.start_ps, std::max<int64_t>(end_ps - event.start_ps, 0),
-                 event.name, stats);
+// Each process is a host of its own, even where ranks shared a machine.
+std::string HostNameOf(const TraceWindow& window) {
+  const StagedTrace& trace = *window.trace;
+  std::string name = trace.host_name.empty() ? ProfileStem(trace.path) : trace.host_name;
+  if (window.rank != kNoRank && (window.shares_trace || !trace.host_name.empty())) {
+    absl::StrAppend(&name, "-rank", window.rank);
   }
-
-  absl::Status Write(const Place& place, int64_t start_ps, int64_t duration_ps,
-                     absl::string_view name, const std::vector<NamedStat>& stats) {
-    for (const NamedStat& stat : stats) {
-      if (stat.key == stat::kForwardThread) last_forward_thread_ = stat.value.AsInt();
-    }
-    last_ps_ = std::max(last_ps_, start_ps + duration_ps);
-    const uint32_t process = place.device ? kStagedDeviceEvents : kStagedHostEvents;
-    ChunkBuilder*& plane = place.device ? devices_[*place.device] : host_plane_;
-    if (plane == nullptr) {
-      plane =
-          &staged_.PlaneOf(place.device ? absl::StrCat(kGpuPlanePrefix, *place.device) : kHostPlane,
-                           place.device.value_or(0), process);
-    }
-    plane->Add(plane->RunOf(place.line), start_ps, duration_ps, name, stats);
-    return staged_.FlushIfFull(*plane, process);
+  if (window.shares_trace && window.pid != 0 && (window.rank == kNoRank || window.is_worker)) {
+    absl::StrAppend(&name, "-pid", window.pid);
   }
+  return name;
+}
 
-  ImportedHost& staged_;
-  ImportedHost& output_;
-  TorchEvent event_;
-  TorchTraceFacts facts_;
-  std::string host_name_;
-  std::optional<int64_t> pid_;
-  std::optional<int64_t> zero_ns_;  // The time of the first event.
-  int64_t last_ps_ = 0;
-  int64_t last_forward_thread_ = 0;
-  ChunkBuilder* host_plane_ = nullptr;
-  std::map<int64_t, ChunkBuilder*> devices_;
-  std::map<int64_t, ChunkBuilder> descriptions_;
-  absl::flat_hash_map<std::string, int64_t> spare_lines_;
-  std::map<std::pair<std::string, std::string>, std::string> names_;  // By pid and tid.
-  std::map<int64_t, AutogradFlow> flows_;
-  std::map<std::string, std::vector<Begun>> begun_;
-  size_t begun_count_ = 0;
-};
+JobClues CluesOf(const TraceWindow& window) {
+  const StagedTrace& trace = *window.trace;
+  const auto value_only = [](std::string* text, const auto& entry) { *text += entry.second; };
+  return {.is_worker = window.is_worker,
+          .job_name = window.is_from_xla ? kXlaJobName
+                                         : absl::StrJoin(trace.job_variables, "-", value_only),
+          .process_groups = trace.process_groups,
+          .steps = absl::StrCat(window.steps.min, "-", window.steps.max),
+          .machine = trace.host_name,
+          .path = trace.path};
+}
 
 }  // namespace
 
-absl::StatusOr<ImportedHost> ImportTorchTrace(InputFile& input) {
-  ASSIGN_OR_RETURN(ImportedHost staging, ImportedHost::Create());
-  ASSIGN_OR_RETURN(ImportedHost output, ImportedHost::Create());
-  TorchStager stager(staging, output);
-  RETURN_IF_ERROR(
-      ReadTraceJson(input, [&](const JsonRecord& record) { return stager.Add(record); }));
-  if (!stager.has_events()) return ForeignFileError(input.path(), "JSON with no trace events");
-  RETURN_IF_ERROR(stager.Finish());
-  RETURN_IF_ERROR(staging.Close("staged"));
-  ASSIGN_OR_RETURN(Session staged, std::move(staging).Finish());
-  RETURN_IF_ERROR(JoinTorchEvents(staged, stager.facts(), output));
-
-  const std::string stem = ProfileStem(input.path());
-  std::string name = stager.host_name().empty() ? stem : stager.host_name();
-  // Each trace is a host of its own, even where ranks shared a machine.
-  if (!stager.host_name().empty() && output.process().rank() != kNoRank) {
-    absl::StrAppend(&name, "-rank", output.process().rank());
+absl::StatusOr<std::vector<TraceWindow>> StageTraceFile(InputFile& input) {
+  std::vector<std::shared_ptr<StagedTrace>> traces;
+  std::unique_ptr<TraceStager> stager;
+  const auto finish_trace = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(StagedTrace trace, std::move(*std::exchange(stager, nullptr)).Finish());
+    trace.path = input.path();
+    traces.push_back(std::make_shared<StagedTrace>(std::move(trace)));
+    return absl::OkStatus();
+  };
+  const auto take = [&](const JsonRecord& record) -> absl::Status {
+    if (record.section == TraceSection::kNextTrace && stager != nullptr && stager->has_events() &&
+        traces.size() + 1 < kMaxTracesInFile) {
+      RETURN_IF_ERROR(finish_trace());
+    }
+    if (stager == nullptr) {
+      ASSIGN_OR_RETURN(ImportedHost scratch, ImportedHost::Create());
+      stager = std::make_unique<TraceStager>(std::move(scratch));
+    }
+    return stager->Add(record);
+  };
+  ASSIGN_OR_RETURN(const TraceFaults faults, ReadTraceJson(input, take));
+  if (stager != nullptr && stager->has_events()) {
+    RETURN_IF_ERROR(finish_trace());
+  } else if (stager != nullptr && !traces.empty()) {
+    traces.back()->broken_events += stager->lost_events();
   }
-  output.clues().path = input.path();
-  output.clues().machine = stager.host_name();
-  RETURN_IF_ERROR(output.Close(name));
+  if (traces.empty()) return NoEventsError(input, faults);
+  traces.back()->faults = faults;
+  traces.back()->gzip_fault = MessageOf(input.damage());
+
+  std::vector<TraceWindow> windows;
+  for (const std::shared_ptr<StagedTrace>& trace : traces) {
+    for (TraceWindow& window : FindTraceProcesses(trace)) {
+      window.shares_trace = window.shares_trace || traces.size() > 1;
+      windows.push_back(std::move(window));
+    }
+  }
+  return windows;
+}
+
+std::vector<std::vector<TraceWindow>> GroupWindowsByProcess(std::vector<TraceWindow> windows) {
+  RestoreLostBaseTimes(windows);
+  std::stable_sort(windows.begin(), windows.end(),
+                   [](const auto& a, const auto& b) { return StartOf(a) < StartOf(b); });
+  std::vector<std::vector<TraceWindow>> processes;
+  std::map<std::string, std::vector<size_t>> alike;
+  for (TraceWindow& window : windows) {
+    const StagedTrace& trace = *window.trace;
+    std::vector<size_t>& candidates =
+        alike[absl::StrCat(window.pid, " ", window.rank, " ", trace.world_size, " ",
+                           trace.host_name, " ", CluesOf(window).job_name)];
+    const auto found = std::find_if(candidates.begin(), candidates.end(), [&](size_t index) {
+      return Continues(processes[index], window);
+    });
+    if (found != candidates.end()) {
+      processes[*found].push_back(std::move(window));
+      continue;
+    }
+    // With neither a pid nor a rank, nothing says that two windows are of one process.
+    if (window.pid != 0 || window.rank != kNoRank) candidates.push_back(processes.size());
+    processes.emplace_back().push_back(std::move(window));
+  }
+  return processes;
+}
+
+absl::StatusOr<ImportedHost> ConvertWindows(const std::vector<TraceWindow>& windows) {
+  ASSIGN_OR_RETURN(ImportedHost output, ImportedHost::Create());
+  const TraceWindow& first = windows[0];
+  v1::Process& process = output.process();
+  process.set_pid(first.pid);
+  process.set_command(first.command);
+  process.set_rank(first.rank);
+  process.set_world_size(first.trace->world_size);
+  output.clues() = CluesOf(first);
+  DescribeUsedDevices(windows, output);
+
+  uint64_t next_correlation = 0;
+  for (const TraceWindow& window : windows) {
+    // Readers join a kernel to its launch by this id, so a later window must not use it again.
+    const auto lowest = static_cast<uint64_t>(window.correlations.min);
+    const uint64_t offset = lowest < next_correlation ? next_correlation - lowest : 0;
+    if (!window.correlations.empty()) {
+      next_correlation = static_cast<uint64_t>(window.correlations.max) + offset + 1;
+    }
+    const uint64_t bytes = window.trace->faults.size;
+    Progress progress("Converting " + window.trace->path.string(), bytes);
+    const auto advance = [&](uint64_t events) {
+      progress.Advance(events * bytes / std::max<uint64_t>(window.events, 1));
+    };
+    RETURN_IF_ERROR(JoinTorchEvents(window, offset, advance, output));
+    AccountForLosses(window, output);
+    if (&window == &first) continue;
+    (*process.mutable_counts())[kUnrecordedNsCount] +=
+        std::max<int64_t>(StartOf(window) - StopOf(*(&window - 1)), 0);
+  }
+  RETURN_IF_ERROR(output.Close(HostNameOf(first)));
   return output;
 }
 

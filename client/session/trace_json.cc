@@ -1,239 +1,271 @@
 #include "client/session/trace_json.h"
 
-#include <rapidjson/error/en.h>
-#include <rapidjson/reader.h>
-#include <rapidjson/stringbuffer.h>
-#include <rapidjson/writer.h>
+#include <algorithm>
 
-#include <vector>
-
-#include "absl/strings/numbers.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "client/session/json_landmarks.h"
+#include "client/session/json_window.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
-#include "proto/xplane/annotation.h"
 
 namespace planetrace {
 namespace {
 
-constexpr size_t kMaxJsonRecordBytes = 32 << 20;
-constexpr int kMaxJsonDepth = 200;
-
-// NOLINTBEGIN(readability-identifier-naming): RapidJSON's stream concept.
-class JsonInput {
+// Walks the outer object and its arrays, and hands each value in them to the JSON parser.
+class TraceReader {
  public:
-  using Ch = char;
+  TraceReader(InputFile& input, absl::FunctionRef<absl::Status(const JsonRecord&)> take)
+      : window_(input), take_(take) {}
 
-  explicit JsonInput(InputFile& input) : input_(input), block_(1 << 18, '\0') { Refill(); }
-
-  char Peek() const { return *at_; }
-  char Take() {
-    const char c = *at_;
-    if (c != '\0' && ++at_ == end_) Refill();
-    return c;
-  }
-  size_t Tell() const { return block_offset_ + (at_ - block_.data()); }
-  // Only for parsing in place.
-  static char* PutBegin() { return nullptr; }
-  static void Put(char /*c*/) {}
-  static size_t PutEnd(char* /*begin*/) { return 0; }
-
-  void MarkRecord() { record_offset_ = Tell(); }
-  const absl::Status& status() const { return status_; }
-
- private:
-  void Refill() {
-    block_offset_ = Tell();
-    const absl::StatusOr<size_t> count =
-        block_offset_ - record_offset_ <= kMaxJsonRecordBytes
-            ? input_.Read(block_.data(), block_.size())
-            : absl::OutOfRangeError(absl::StrCat(input_.path().string(),
-                                                 " has a JSON record past the limit of ",
-                                                 FormatBytes(kMaxJsonRecordBytes)));
-    status_ = count.status();
-    at_ = block_.data();
-    end_ = at_ + count.value_or(0);
-    // PyTorch leaves control characters in names unescaped, which JSON forbids.
-    for (char* c = at_; c != end_; ++c) *c = static_cast<unsigned char>(*c) < ' ' ? ' ' : *c;
-    if (at_ == end_) *at_ = '\0';
-  }
-
-  InputFile& input_;
-  std::string block_;
-  char* at_ = block_.data();
-  char* end_ = nullptr;
-  size_t block_offset_ = 0;
-  size_t record_offset_ = 0;
-  absl::Status status_;
-};
-// NOLINTEND(readability-identifier-naming)
-
-class RecordHandler : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, RecordHandler> {
- public:
-  RecordHandler(JsonInput& input, absl::FunctionRef<absl::Status(const JsonRecord&)> take)
-      : input_(input), take_(take), nested_writer_(nested_) {}
-
-  bool Null() { return nested_depth_ > 0 ? nested_writer_.Null() : Between(); }
-  bool Bool(bool value) {
-    return nested_depth_ > 0 ? nested_writer_.Bool(value) : Value(value ? "true" : "false", false);
-  }
-  // What RapidJSON calls for NaN and Infinity.
-  bool Double(double value) {
-    const std::string text = absl::StrCat(value);
-    return RawNumber(text.data(), text.size(), true);
-  }
-  bool RawNumber(const char* text, size_t size, bool /*copy*/) {
-    return nested_depth_ > 0 ? nested_writer_.RawValue(text, size, rapidjson::kNumberType)
-                             : Value({text, size}, true);
-  }
-  bool String(const char* text, rapidjson::SizeType size, bool /*copy*/) {
-    return nested_depth_ > 0 ? nested_writer_.String(text, size) : Value({text, size}, false);
-  }
-  bool Key(const char* text, rapidjson::SizeType size, bool /*copy*/) {
-    if (nested_depth_ > 0) return nested_writer_.Key(text, size);
-    if (depth_ == 1) section_.assign(text, size);
-    key_ = Store({text, size});
-    return true;
-  }
-  bool StartObject() { return Open(true); }
-  bool StartArray() { return Open(false); }
-  bool EndObject(rapidjson::SizeType /*count*/) { return Close(true); }
-  bool EndArray(rapidjson::SizeType /*count*/) { return Close(false); }
-
-  const absl::Status& status() const { return status_; }
-  bool is_too_deep() const { return depth_ + nested_depth_ > kMaxJsonDepth; }
-
- private:
-  struct Slice {
-    size_t at = 0;
-    size_t size = 0;
-  };
-  struct StoredField {
-    Slice key;
-    Slice text;
-    bool is_number = false;
-    bool is_arg = false;
-  };
-
-  Slice Store(absl::string_view text) {
-    texts_.append(text.data(), text.size());
-    return {texts_.size() - text.size(), text.size()};
-  }
-  absl::string_view View(Slice slice) const { return {texts_.data() + slice.at, slice.size}; }
-
-  bool Value(absl::string_view text, bool is_number) {
-    if (record_depth_ == 0 && (depth_ != 1 || is_bare_array_)) return Between();
-    stored_.push_back({key_, Store(text), is_number, record_depth_ > 0 && depth_ > record_depth_});
-    return record_depth_ > 0 || Deliver("");
-  }
-
-  bool Open(bool is_object) {
-    const bool is_args = is_object && depth_ == record_depth_ && View(key_) == "args";
-    if (nested_depth_ > 0 || (record_depth_ > 0 && !is_args)) {
-      if (nested_depth_++ == 0) {
-        nested_.Clear();
-        nested_writer_.Reset(nested_);
+  absl::StatusOr<TraceFaults> Read() {
+    for (absl::string_view text; status_.ok() && !(text = SkipSeparators()).empty();) {
+      if (is_in_events_) {
+        StepAmongEvents(text);
+      } else {
+        StepAtTopLevel(text);
       }
-      return !is_too_deep() &&
-             (is_object ? nested_writer_.StartObject() : nested_writer_.StartArray());
     }
-    if (++depth_ == 1 && !is_object) {
-      is_bare_array_ = true;
-      section_ = std::string(kTraceEvents);
-    }
-    if (record_depth_ == 0 && depth_ > 1 && is_object) record_depth_ = depth_;
-    return !is_too_deep();
+    RETURN_IF_ERROR(status_);
+    RETURN_IF_ERROR(window_.status());
+    faults_.is_cut = faults_.is_cut || is_in_object_;
+    faults_.size = window_.offset();
+    return faults_;
   }
 
-  bool Close(bool is_object) {
-    if (nested_depth_ > 0) {
-      is_object ? nested_writer_.EndObject() : nested_writer_.EndArray();
-      return --nested_depth_ > 0 || Value({nested_.GetString(), nested_.GetSize()}, false);
+ private:
+  absl::string_view SkipSeparators() {
+    while (true) {
+      const absl::string_view text = window_.Ahead();
+      size_t count = 0;
+      while (count < text.size() && (text[count] == ' ' || text[count] == ',')) ++count;
+      window_.Skip(count);
+      if (count < text.size() || text.empty()) return window_.Ahead();
     }
-    if (depth_-- != record_depth_) return Between();
-    record_depth_ = 0;
-    return Deliver(section_);
   }
 
-  bool Deliver(absl::string_view section) {
-    fields_.clear();
-    args_.clear();
-    for (const StoredField& field : stored_) {
-      (field.is_arg ? args_ : fields_)
-          .push_back({View(field.key), View(field.text), field.is_number});
+  void Take(TraceSection section, JsonLoss loss = JsonLoss::kNothing, bool was_repaired = false) {
+    status_.Update(take_({section, parser_.fields(), parser_.args(), loss, was_repaired}));
+  }
+
+  void LoseEvents(size_t count) {
+    for (size_t i = 0; i < count; ++i) status_.Update(take_({.loss = JsonLoss::kEvent}));
+  }
+
+  void NoteFault(size_t distance, absl::string_view what) {
+    if (!faults_.first.empty()) return;
+    faults_.first = absl::StrCat("at byte ", FormatCount(window_.offset() + distance), ": ", what);
+  }
+
+  // Calls `parse` on the value that comes next, with more of the file each time that it runs out.
+  template <typename Parser>
+  JsonParseResult ParseAhead(const Parser& parse) {
+    constexpr size_t kLongestToken = 16;
+    for (absl::string_view text = window_.Ahead();; text = window_.Widen()) {
+      const JsonParseResult result = parse(text.data());
+      if (window_.has_all() || result.size + (result.ok() ? 1 : kLongestToken) <= text.size()) {
+        return result;
+      }
+      static_assert(kMaxJsonRecordBytes == 32 << 20);
+      if (text.size() >= kMaxJsonRecordBytes)
+        return {0, "It has a record past the limit of 32 MiB."};
     }
-    status_ = take_({section, JsonFields(fields_), JsonFields(args_)});
-    return Between() && status_.ok();
+  }
+  JsonParseResult ParseObjectAhead() {
+    return ParseAhead([&](const char* text) { return parser_.Parse(text); });
   }
 
-  // Outside records, nothing read so far is needed again.
-  bool Between() {
-    if (record_depth_ > 0) return true;
-    stored_.clear();
-    texts_.clear();
-    key_ = {};
-    input_.MarkRecord();
-    return true;
+  // The text before what `find` finds, or as much as a record may have. It is not yet skipped.
+  struct Stretch {
+    absl::string_view text;
+    bool is_whole = false;
+  };
+  Stretch Seek(absl::FunctionRef<std::optional<size_t>(absl::string_view)> find) {
+    for (absl::string_view text = window_.Ahead();; text = window_.Widen()) {
+      if (const std::optional<size_t> size = find(text)) return {text.substr(0, *size), true};
+      if (window_.has_all()) return {text, false};
+      // The next search starts early enough to see a landmark that this one saw only half of.
+      if (text.size() >= kMaxJsonRecordBytes) {
+        return {text.substr(0, text.size() - kJsonLookaheadBytes), false};
+      }
+    }
   }
 
-  JsonInput& input_;
+  void StepAmongEvents(absl::string_view text) {
+    if (text[0] == '{') return ReadEvent();
+    if (text[0] == ']') {
+      is_in_events_ = false;
+      window_.Skip(1);
+    } else if (text[0] == '[' && absl::StartsWith(SkipJsonSpaces(text.substr(1)), "{")) {
+      window_.Skip(1);  // A writer that never closes its array has started again.
+    } else if (IsTopLevelKey(JsonKeyAt(text).value_or("")) ||
+               (window_.has_all() && absl::StripTrailingAsciiWhitespace(text) == "}")) {
+      is_in_events_ = false;
+    } else {
+      SkipStrayBytes();
+    }
+  }
+
+  void ReadEvent() {
+    is_in_long_damage_ = false;
+    const JsonParseResult parsed = ParseObjectAhead();
+    if (parsed.ok()) {
+      window_.Skip(parsed.size);
+      return Take(TraceSection::kEvent);
+    }
+    const bool ran_out = window_.has_all() && parsed.size >= window_.Ahead().size();
+    const Stretch event = Seek([&](absl::string_view text) {
+      return FindEndOfDamagedEvent(text, window_.has_all() && !ran_out);
+    });
+    // The last event of an array that was never closed has nothing after it to mark its end.
+    const bool is_last = !event.is_whole && window_.has_all() && !ran_out && !is_in_object_ &&
+                         event.text[event.text.find_last_not_of(" ,")] == '}';
+    const size_t count = CountEventsIn(event.text);
+    if ((event.is_whole || is_last) && count <= 1) {
+      const RepairedJson repaired = RepairEvent(event.text);
+      if (repaired.loss == JsonLoss::kEvent) NoteFault(parsed.size, parsed.fault);
+      if (absl::StrContains(event.text, absl::string_view("\0\0", 2))) {
+        faults_.stray_bytes += std::count(event.text.begin(), event.text.end(), '\0');
+      }
+      const bool is_readable = parser_.Parse(repaired.json.c_str()).ok();
+      Take(TraceSection::kEvent, is_readable ? repaired.loss : JsonLoss::kEvent, true);
+    } else {
+      if (!ran_out) NoteFault(parsed.size, parsed.fault);
+      LoseEvents(std::max<size_t>(count, 1));
+      is_in_long_damage_ = !event.is_whole;
+      faults_.is_cut = !event.is_whole && window_.has_all();
+    }
+    window_.Skip(event.text.size());
+  }
+
+  void SkipStrayBytes() {
+    const JsonParseResult parsed = ParseAhead(CheckJsonValue);
+    NoteFault(0, parsed.ok() ? "An event is not an object." : parsed.fault);
+    const Stretch stray = Seek(
+        [&](absl::string_view text) { return FindEndOfDamagedEvent(text, window_.has_all()); });
+    // An event that closed too early has been counted already, for its lack of a phase or a time.
+    const JsonFields last = parser_.fields();
+    const bool is_rest =
+        JsonKeyAt(stray.text) && (last.Text("ph").empty() || last.Text("ts").empty());
+    const size_t count = CountEventsIn(stray.text);
+    LoseEvents(is_in_long_damage_ ? count : std::max<size_t>(count, 1) - (is_rest ? 1 : 0));
+    faults_.stray_bytes += stray.text.size();
+    is_in_long_damage_ = !stray.is_whole;
+    window_.Skip(stray.text.size());
+  }
+
+  // Whether an object that is in no array is an event, and not a whole trace.
+  static bool StartsLoneEvent(absl::string_view text) {
+    text = text.substr(0, kJsonLookaheadBytes);
+    return FindEventOrTopLevelKey(text) == 0;
+  }
+
+  void StepAtTopLevel(absl::string_view text) {
+    absl::string_view value;
+    if (const std::optional<absl::string_view> key = JsonKeyAt(text, &value);
+        key && !IsEventKey(*key)) {
+      is_in_object_ = true;
+      const std::string name(*key);
+      window_.Skip(text.size() - value.size());
+      ReadMember(name);
+    } else if (text[0] == '{' && StartsLoneEvent(text)) {
+      is_in_events_ = true;
+    } else if (!is_in_object_ && (text[0] == '{' || text[0] == '[')) {
+      status_.Update(take_({TraceSection::kNextTrace}));
+      (text[0] == '{' ? is_in_object_ : is_in_events_) = true;
+      window_.Skip(1);
+    } else if (text[0] == '}' || text[0] == ']') {
+      is_in_object_ = is_in_object_ && text[0] == ']';
+      window_.Skip(1);
+    } else if (absl::StartsWith(text, kByteOrderMark)) {
+      window_.Skip(kByteOrderMark.size());
+    } else {
+      SkipMetadata(/*is_broken=*/!JsonKeyAt(text) && text[0] != '\0');
+    }
+  }
+
+  void ReadMember(const std::string& key) {
+    const absl::string_view text = window_.Ahead();
+    if (absl::StartsWith(text, "[") && key == "traceEvents") {
+      is_in_events_ = faults_.has_event_list = true;
+      return window_.Skip(1);
+    }
+    if (absl::StartsWith(text, "[") && key == "deviceProperties") return ReadDevices();
+    if (absl::StartsWith(text, "{") && key == "distributedInfo") return ReadDistributedInfo();
+    const JsonParseResult parsed = ParseAhead(CheckJsonValue);
+    const absl::string_view ahead = window_.Ahead(parsed.size + kJsonLookaheadBytes);
+    const absl::string_view after = SkipJsonSpaces(ahead.substr(parsed.size));
+    // A number that the end of the file follows may have lost digits.
+    const bool is_whole = parsed.ok() && !after.empty() && (after[0] == ',' || after[0] == '}');
+    // The key "traceEvents" may itself be damaged, and its events must not go with it.
+    const bool holds_events = !faults_.has_event_list && absl::StartsWith(ahead, "[") &&
+                              CountEventsIn(ahead.substr(0, parsed.size)) > 0;
+    if (!is_whole || holds_events) {
+      const bool is_only_large = parsed.size == 0 && ahead.size() >= kMaxJsonRecordBytes;
+      return SkipMetadata(/*is_broken=*/!is_only_large);
+    }
+    if (IsTopLevelKey(key) &&
+        parser_.Parse(absl::StrCat("{\"", key, "\":", ahead.substr(0, parsed.size), "}").c_str())
+            .ok()) {
+      Take(TraceSection::kValue);
+    }
+    window_.Skip(parsed.size);
+  }
+
+  void ReadDevices() {
+    window_.Skip(1);
+    while (absl::StartsWith(SkipSeparators(), "{")) {
+      const JsonParseResult parsed = ParseObjectAhead();
+      if (!parsed.ok()) return SkipMetadata(/*is_broken=*/true);
+      window_.Skip(parsed.size);
+      // If the array lost its end, this is an event, which must not go uncounted.
+      Take(parser_.fields().Text("ph").empty() ? TraceSection::kDevice : TraceSection::kEvent);
+    }
+  }
+
+  void ReadDistributedInfo() {
+    if (const JsonParseResult parsed = ParseObjectAhead(); parsed.ok()) {
+      window_.Skip(parsed.size);
+      return Take(TraceSection::kDistributedInfo);
+    }
+    // Its rank and world size come first, and an on-demand trace can have broken groups after them.
+    const Stretch info = Seek(FindEventOrTopLevelKey);
+    const size_t last_comma = info.text.rfind(',');
+    if (last_comma != absl::string_view::npos &&
+        parser_.Parse(RepairJsonObject(info.text.substr(0, last_comma)).json.c_str()).ok()) {
+      Take(TraceSection::kDistributedInfo);
+    }
+    SkipMetadata(/*is_broken=*/true);
+  }
+
+  // Goes on at the next thing that matters, whatever lies between.
+  void SkipMetadata(bool is_broken) {
+    const Stretch skipped = Seek(FindEventOrTopLevelKey);
+    faults_.skipped_metadata = faults_.skipped_metadata || is_broken;
+    LoseEvents(CountEventsIn(skipped.text));
+    if (!skipped.is_whole && window_.has_all() &&
+        absl::EndsWith(absl::StripTrailingAsciiWhitespace(skipped.text), "}")) {
+      is_in_object_ = false;
+    }
+    window_.Skip(skipped.text.size());
+    is_in_events_ = skipped.is_whole && window_.Ahead()[0] == '{';
+  }
+
+  JsonWindow window_;
   absl::FunctionRef<absl::Status(const JsonRecord&)> take_;
   absl::Status status_;
-  int depth_ = 0;
-  int record_depth_ = 0;  // 0 outside records.
-  int nested_depth_ = 0;  // Within a value that is kept as text.
-  bool is_bare_array_ = false;
-  std::string section_;
-  std::string texts_;
-  Slice key_;
-  std::vector<StoredField> stored_;
-  std::vector<JsonField> fields_;
-  std::vector<JsonField> args_;
-  rapidjson::StringBuffer nested_;
-  rapidjson::Writer<rapidjson::StringBuffer> nested_writer_;
+  JsonObjectParser parser_;
+  TraceFaults faults_;
+  bool is_in_object_ = false;
+  bool is_in_events_ = false;
+  bool is_in_long_damage_ = false;  // The last damage was too long to be skipped at once.
 };
 
 }  // namespace
 
-StatValue JsonField::ToStat() const {
-  return is_number ? ParseStatValue(text) : StatValue::Text(text);
-}
-
-absl::string_view JsonFields::Text(absl::string_view key) const {
-  for (const JsonField& field : fields_) {
-    if (field.key == key) return field.text;
-  }
-  return {};
-}
-
-std::optional<int64_t> JsonFields::Integer(absl::string_view key) const {
-  int64_t value = 0;
-  return absl::SimpleAtoi(Text(key), &value) ? std::optional(value) : std::nullopt;
-}
-
-absl::Status ReadTraceJson(InputFile& input,
-                           absl::FunctionRef<absl::Status(const JsonRecord&)> take) {
-  JsonInput stream(input);
-  RecordHandler handler(stream, take);
-  // As doubles, microseconds since 1970 would lose their nanoseconds.
-  constexpr unsigned kFlags = rapidjson::kParseNumbersAsStringsFlag |
-                              rapidjson::kParseNanAndInfFlag | rapidjson::kParseTrailingCommasFlag;
-  const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(stream, handler);
-  RETURN_IF_ERROR(stream.status());
-  RETURN_IF_ERROR(handler.status());
-  if (!result.IsError()) return absl::OkStatus();
-  if (result.Code() == rapidjson::kParseErrorDocumentRootNotSingular) {
-    return ForeignFileError(input.path(), "several JSON documents in a row");
-  }
-  const std::string start = input.path().string() + " seems to be a JSON trace, but it is ";
-  if (handler.is_too_deep()) {
-    return absl::OutOfRangeError(absl::StrCat(start, "nested past the limit of ", kMaxJsonDepth));
-  }
-  if (stream.Peek() == '\0') {
-    return absl::DataLossError(
-        absl::StrCat(start, "cut short after ", Plural(stream.Tell(), "byte")));
-  }
-  return absl::DataLossError(absl::StrCat(start, "damaged at byte ", FormatCount(result.Offset()),
-                                          ": ", rapidjson::GetParseError_En(result.Code())));
+absl::StatusOr<TraceFaults> ReadTraceJson(InputFile& input,
+                                          absl::FunctionRef<absl::Status(const JsonRecord&)> take) {
+  return TraceReader(input, take).Read();
 }
 
 }  // namespace planetrace

@@ -1,51 +1,49 @@
 // Chrome's trace JSON, as a stream of flat records.
+//
+// Each record is parsed by itself, so damage costs only the records that it touches, and a cut file
+// gives all that it holds. Only a record that fails to parse is looked at a second time.
 #pragma once
 
-#include <optional>
-#include <span>
+#include <string>
 
 #include "absl/functional/function_ref.h"
 #include "client/session/input_file.h"
-#include "proto/xplane/chunk.h"
+#include "client/session/json_object.h"
+#include "client/session/json_repair.h"
 
 namespace planetrace {
 
-struct JsonField {
-  absl::string_view key;
-  absl::string_view text;  // A number as it is written; an array or object as compact JSON.
-  bool is_number = false;
-
-  StatValue ToStat() const;
+enum class TraceSection {
+  kEvent,
+  kDevice,           // An entry of "deviceProperties".
+  kDistributedInfo,  // PyTorch's rank, world size and process groups.
+  kValue,            // A top-level number or string, as a record with one field.
+  kNextTrace,        // Another document follows in the same file. It has no fields.
 };
 
-class JsonFields {
- public:
-  JsonFields() = default;
-  explicit JsonFields(std::span<const JsonField> fields) : fields_(fields) {}
-
-  // Empty if there is no such field.
-  absl::string_view Text(absl::string_view key) const;
-  std::optional<int64_t> Integer(absl::string_view key) const;
-
-  auto begin() const { return fields_.begin(); }
-  auto end() const { return fields_.end(); }
-
- private:
-  std::span<const JsonField> fields_;
-};
-
-// One of: an object in a top-level array, such as an event of "traceEvents"; a top-level object,
-// such as "distributedInfo"; or a top-level number or string, as one field with no section.
 struct JsonRecord {
-  absl::string_view section;
-  JsonFields fields;  // Nulls are left out.
+  TraceSection section = TraceSection::kEvent;
+  JsonFields fields;
   JsonFields args;
+  JsonLoss loss = JsonLoss::kNothing;  // With kEvent, the fields are those that could be read.
+  bool was_repaired = false;
 };
 
-inline constexpr absl::string_view kTraceEvents = "traceEvents";
+// What was wrong with a file, beyond what its records say.
+struct TraceFaults {
+  bool is_cut = false;
+  uint64_t size = 0;
+  // Bytes among the events that belong to none of them, and may once have been any number.
+  uint64_t stray_bytes = 0;
+  bool skipped_metadata = false;
+  bool has_event_list = false;  // It has the key "traceEvents", so it was meant to be a trace.
+  std::string first;            // "at byte 17: Invalid value."
+};
 
-// A file that is one array is read as the section kTraceEvents.
-absl::Status ReadTraceJson(InputFile& input,
-                           absl::FunctionRef<absl::Status(const JsonRecord&)> take);
+// Reads an object with "traceEvents", an array of events whose closing bracket is optional, events
+// on lines of their own, or several of these in a row. Fails only if the file cannot be read or
+// `take` fails.
+absl::StatusOr<TraceFaults> ReadTraceJson(InputFile& input,
+                                          absl::FunctionRef<absl::Status(const JsonRecord&)> take);
 
 }  // namespace planetrace

@@ -4,6 +4,7 @@
 
 #include "client/session/imported_host.h"
 #include "client/session/stored_plane.h"
+#include "client/session/xspace_salvage.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
@@ -50,7 +51,8 @@ class XSpaceImporter {
  public:
   explicit XSpaceImporter(ImportedHost& imported) : imported_(imported) {}
 
-  absl::Status Add(const File& file) {
+  absl::Status Add(const File& file, const std::filesystem::path& path) {
+    Progress progress("Converting " + path.string(), file.size());
     ASSIGN_OR_RETURN(const std::vector<WireReader::Extent> planes, ReadTopLevel(file));
     // The start time is in the last plane, and is needed for the first.
     for (const WireReader::Extent extent : planes) {
@@ -61,8 +63,14 @@ class XSpaceImporter {
     for (const WireReader::Extent extent : planes) {
       StoredPlane plane(file, extent);
       RETURN_IF_ERROR(plane.Index());
-      RETURN_IF_ERROR(
-          plane.Split(start_ns_, [&](const Chunk& chunk) { return imported_.AddChunk(chunk); }));
+      // A plane is not read from front to back, so its share is estimated from the events so far.
+      constexpr uint64_t kUsualEventBytes = 24;
+      uint64_t done = extent.begin;
+      RETURN_IF_ERROR(plane.Split(start_ns_, [&](const Chunk& chunk) {
+        done = std::min(done + chunk.RowCount() * kUsualEventBytes, extent.end);
+        progress.AdvanceTo(done);
+        return imported_.AddChunk(chunk);
+      }));
     }
     return absl::OkStatus();
   }
@@ -126,31 +134,75 @@ class XSpaceImporter {
   bool has_many_hosts_ = false;
 };
 
-}  // namespace
+struct XSpacePart {
+  const InputFile* input = nullptr;
+  File file;
+  absl::Status fault;  // If there is one, `file` is what could be salvaged.
+  XSpaceSalvage salvage;
+};
 
-absl::StatusOr<ImportedHost> ConvertXSpace(std::vector<InputFile>& parts, const std::string& name) {
-  const google::protobuf::LogSilencer errors_are_returned;
+// On failure, `at_fault` is the part that could not be read.
+absl::StatusOr<ImportedHost> ConvertParts(std::vector<XSpacePart>& parts, const std::string& name,
+                                          XSpacePart*& at_fault) {
   ASSIGN_OR_RETURN(ImportedHost imported, ImportedHost::Create());
   XSpaceImporter importer(imported);
-  for (InputFile& part : parts) {
-    ASSIGN_OR_RETURN(const File file, part.ForRandomAccess(imported.folder()));
-    RETURN_IF_ERROR(CheckStartsAsXSpace(file, part.path()));
-    if (const absl::Status status = importer.Add(file); !status.ok()) {
-      return absl::Status(
-          status.code(),
-          absl::StrCat(part.path().string(), " seems to be an XSpace, but ", status.message()));
+  v1::Process& process = imported.process();
+  for (XSpacePart& part : parts) {
+    const std::filesystem::path& path = part.input->path();
+    if (const absl::Status status = importer.Add(part.file, path); !status.ok()) {
+      at_fault = &part;
+      return absl::Status(status.code(), absl::StrCat(path.string(), " seems to be an XSpace, but ",
+                                                      status.message()));
     }
+    const absl::Status& fault = part.input->damage().ok() ? part.fault : part.input->damage();
+    if (fault.ok()) continue;
+    process.set_dropped(process.dropped() + part.salvage.dropped);
+    Degrade(process, kPartial, ValidUtf8(fault.message()));
+    if (part.salvage.lost_names == 0) continue;
+    Degrade(process, kPartial, "the names of some events and stats are lost");
   }
-  const std::string stem = ProfileStem(parts[0].path());
+  const std::string stem = ProfileStem(parts[0].input->path());
   const std::string recorded = importer.host_name().empty() ? stem : importer.host_name();
-  imported.clues().job_name = "imported-xla";
-  imported.clues().path = parts[0].path();
+  imported.clues().job_name = kXlaJobName;
+  imported.clues().path = parts[0].input->path();
   RETURN_IF_ERROR(imported.Close(name.empty() ? recorded : name));
   return imported;
 }
 
+}  // namespace
+
+absl::StatusOr<ImportedHost> ConvertXSpace(std::vector<InputFile>& parts, const std::string& name) {
+  const google::protobuf::LogSilencer errors_are_returned;
+  ASSIGN_OR_RETURN(const TemporaryFolder scratch, TemporaryFolder::Create());
+  std::vector<XSpacePart> opened;
+  for (InputFile& part : parts) {
+    ASSIGN_OR_RETURN(File file, part.ForRandomAccess(scratch.path()));
+    RETURN_IF_ERROR(CheckStartsAsXSpace(file, part.path()));
+    opened.push_back({&part, std::move(file)});
+  }
+  // Each round salvages one more part, so a sound file pays nothing for it.
+  while (true) {
+    XSpacePart* part = nullptr;
+    absl::StatusOr<ImportedHost> host = ConvertParts(opened, name, part);
+    if (host.ok() && (host->process().events() > 0 || host->process().status() == kComplete)) {
+      return host;
+    }
+    if (host.ok()) return absl::DataLossError(host->process().reason());
+    if (part == nullptr) return host;
+    if (!part->fault.ok()) return part->fault;
+    if (!absl::IsDataLoss(host.status()) && !absl::IsOutOfRange(host.status())) return host;
+    ASSIGN_OR_RETURN(File sound, File::Scratch(scratch.path()));
+    ASSIGN_OR_RETURN(part->salvage, SalvageXSpace(part->file, sound));
+    part->file = std::move(sound);
+    part->fault = host.status();
+  }
+}
+
 absl::StatusOr<Session> ImportXSpace(std::vector<InputFile>& parts, const std::string& name) {
   ASSIGN_OR_RETURN(ImportedHost imported, ConvertXSpace(parts, name));
+  if (imported.process().status() != kComplete) {
+    return absl::DataLossError(imported.process().reason());
+  }
   return std::move(imported).Finish();
 }
 

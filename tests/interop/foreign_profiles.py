@@ -127,6 +127,14 @@ def write_ranks(folder):
     return folder
 
 
+def merge(rig, *inputs):
+    """The command's result, and the hosts of the session that it wrote, if it wrote one."""
+    session = rig.new_path("session")
+    result = rig.client("merge", *inputs, "-o", session)
+    manifest = session / "session.json"
+    return result, manifest.exists() and json.loads(manifest.read_text())["hosts"]
+
+
 def export(rig, format, *inputs, name="out", exit_code=0):
     output = rig.new_path(name)
     result = rig.client("export", *inputs, "--format", format, "-o", output)

@@ -16,6 +16,7 @@ from foreign_profiles import (
     TORCH_SAMPLE,
     export,
     kernel,
+    merge,
     span,
     write_trace,
     xspace_class,
@@ -26,13 +27,6 @@ from rig import PLANETRACE
 
 def imported(rig, *inputs, **options):
     return xspace_reader.load(export(rig, "xspace", *inputs, **options))
-
-
-def merge(rig, *inputs):
-    session = rig.new_path("session")
-    result = rig.client("merge", *inputs, "-o", session)
-    manifest = session / "session.json"
-    return result, manifest.exists() and json.loads(manifest.read_text())["hosts"]
 
 
 @pytest.mark.parametrize("sample", [JAX_SAMPLE, TF_SAMPLE], ids=["jax", "tf"])
@@ -119,7 +113,9 @@ def test_inputs_align_by_recorded_start_with_no_bound(rig):
 
 def test_real_pytorch_trace_keeps_every_time(rig):
     trace = json.load(gzip.open(TORCH_SAMPLE), parse_float=Decimal)
-    events = [event for event in trace["traceEvents"] if event["ph"] in "Xi"]
+    events = [e for e in trace["traceEvents"] if e["ph"] in "Xi" and isinstance(e["pid"], int)]
+    marks = merge(rig, TORCH_SAMPLE)[1][0]["processes"][0]["counts"]["marks of the profiler itself"]
+    assert len(events) + int(marks) == sum(e["ph"] in "Xi" for e in trace["traceEvents"])
     space = imported(rig, TORCH_SAMPLE)
     start_ns = space.plane("Task Environment").stats["profile_start_time"]
     offset_ps = (trace["baseTimeNanoseconds"] - start_ns) * 1000
@@ -198,11 +194,12 @@ def test_json_as_it_is_really_saved(rig):
 JAX, TORCH = JAX_SAMPLE.read_bytes(), TORCH_SAMPLE.read_bytes()
 BAD_FILES = {
     "is empty": b"",
-    "seems to be an XSpace, but it is cut short": JAX[:100_000],
-    "seems to be an XSpace, but it is damaged": JAX[:-90_000] + bytes(90_000),
-    "gzip file that is cut short": TORCH[:20_000],
-    "JSON trace, but it is cut short": gzip.decompress(TORCH)[:500_000],
+    "seems to be an XSpace, but it is cut short": JAX[:300],
+    "seems to be an XSpace, but it is damaged": b"\x0a\x0b\x12\x09/host:CPU" + bytes(99),
+    "gzip file that is cut short": TORCH[:60],
+    "JSON trace, but it is cut short": gzip.decompress(TORCH)[:100],
     "JSON trace, but it is damaged at byte 17": b'{"traceEvents": [oops]}',
+    "JSON trace with no usable events": b'{"traceEvents": []}',
     "JSON with no trace events": b'{"name": "package"}',
     "nested past the limit": b"[" * 100_000,
     "record past the limit of 32": gzip.compress(b'[{"name":"' + b"x" * (33 << 20), 1),

@@ -1,0 +1,22 @@
+// Rewrites a cut or damaged XSpace as a sound one, with all that can still be read.
+//
+// A plane stores its names after its events, so a cut often leaves events with times but no names.
+// They are kept, under names such as "(lost name 7)".
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "proto/common/file.h"
+
+namespace planetrace {
+
+struct XSpaceSalvage {
+  uint64_t events = 0;
+  uint64_t dropped = 0;  // Those that are known of. How many followed a cut is not.
+  uint64_t lost_names = 0;
+};
+
+absl::StatusOr<XSpaceSalvage> SalvageXSpace(const File& damaged, File& sound);
+
+}  // namespace planetrace
