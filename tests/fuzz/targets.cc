@@ -15,6 +15,7 @@
 #include "server/agents/agent.h"
 #include "server/agents/shared_buffer.h"
 #include "server/convert/process_converter.h"
+#include "tests/fuzz/import_targets.h"
 
 namespace planetrace {
 namespace {
@@ -120,8 +121,11 @@ void FuzzHostLists(absl::string_view input) {
 
 const std::map<std::string, void (*)(absl::string_view)>& FuzzTargets() {
   static const std::map<std::string, void (*)(absl::string_view)> targets = {
-      {"records", FuzzRecords}, {"chunk-headers", FuzzChunkHeaders}, {"messages", FuzzMessages},
-      {"chunks", FuzzChunks},   {"annotations", FuzzAnnotations},    {"host-lists", FuzzHostLists}};
+      {"records", FuzzRecords},         {"chunk-headers", FuzzChunkHeaders},
+      {"messages", FuzzMessages},       {"chunks", FuzzChunks},
+      {"annotations", FuzzAnnotations}, {"host-lists", FuzzHostLists},
+      {"traces", FuzzTraces},           {"xspaces", FuzzXSpaces},
+      {"manifests", FuzzManifests}};
   return targets;
 }
 

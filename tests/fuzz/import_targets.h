@@ -1,0 +1,38 @@
+// Fuzz targets for the files that a user names as inputs, and what their tests share.
+#pragma once
+
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "proto/session.pb.h"
+
+namespace planetrace {
+
+struct ImportOutcome {
+  struct Event {
+    std::string name;
+    int64_t duration_ps = 0;
+    auto operator<=>(const Event&) const = default;
+    friend std::ostream& operator<<(std::ostream& out, const Event& event) {
+      return out << event.name << " " << event.duration_ps;
+    }
+  };
+
+  v1::Manifest manifest;
+  std::vector<Event> events;  // Sorted.
+  uint64_t dropped = 0;
+  bool is_complete = false;
+};
+
+// Imports a file with that content and reads all its events. Aborts if the session contradicts
+// itself, as when its account differs from what is read.
+absl::StatusOr<ImportOutcome> ImportBytes(absl::string_view content);
+
+void FuzzTraces(absl::string_view input);
+void FuzzXSpaces(absl::string_view input);
+void FuzzManifests(absl::string_view input);
+
+}  // namespace planetrace
