@@ -1,5 +1,6 @@
 #include "server/log.h"
 
+#include <chrono>
 #include <cstdio>
 
 #include "absl/strings/escaping.h"
@@ -26,6 +27,13 @@ void Log(Severity severity, absl::string_view message,
   for (const auto& [key, value] : fields) absl::StrAppend(&line, " ", key, "=", LogValue(value));
   line += '\n';
   fputs(line.c_str(), stderr);
+}
+
+bool LogLimiter::IsDue() {
+  const int64_t now_ns =
+      std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  int64_t due_ns = due_ns_;
+  return now_ns >= due_ns && due_ns_.compare_exchange_strong(due_ns, now_ns + pause_ns_);
 }
 
 }  // namespace planetrace

@@ -6,9 +6,12 @@
 
 #include <cstdlib>
 
+#include "absl/strings/ascii.h"
 #include "proto/common/contract.h"
+#include "proto/common/protection.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
+#include "re2/re2.h"
 
 namespace planetrace {
 
@@ -28,9 +31,14 @@ absl::StatusOr<File> File::Open(const std::filesystem::path& path, int flags, in
 absl::StatusOr<File> File::Scratch(const std::filesystem::path& folder) {
   std::string name = (folder / ".planetrace-XXXXXX").string();
   File file;
-  file.fd_ = UniqueFd(mkostemp(name.data(), O_CLOEXEC));
-  if (!file.is_open()) return ErrnoError("cannot create a scratch file in " + folder.string());
-  unlink(name.c_str());
+  PendingFiles pending;  // Takes its name away at once.
+  RETURN_IF_ERROR(pending
+                      .Add([&]() -> absl::StatusOr<std::filesystem::path> {
+                        file.fd_ = UniqueFd(mkostemp(name.data(), O_CLOEXEC));
+                        if (file.is_open()) return name;
+                        return ErrnoError("cannot create a scratch file in " + folder.string());
+                      })
+                      .status());
   file.path_ = name;
   return file;
 }
@@ -97,36 +105,71 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t m
       absl::StrCat(path.string(), " is larger than the limit of ", FormatBytes(max_bytes)));
 }
 
-absl::Status ReplaceFile(const std::filesystem::path& path, absl::string_view content, int mode) {
+absl::Status ReplaceFile(const std::filesystem::path& path, absl::string_view content,
+                         std::optional<int> mode) {
   const std::string draft = path.string() + ".new";
-  ASSIGN_OR_RETURN(File file, File::Open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, mode));
-  absl::Status status = file.Append(content);
-  if (status.ok() && rename(draft.c_str(), path.c_str()) != 0) {
-    status = ErrnoError("cannot write " + path.string());
+  unlink(draft.c_str());  // A writer that was killed may have left it, with any mode.
+  const bool inherits = !mode && access(path.c_str(), F_OK) == 0;
+  PendingFiles pending;
+  ASSIGN_OR_RETURN(File file, pending.CreateFile(draft, inherits ? 0600 : mode.value_or(0666)));
+  if (inherits) RETURN_IF_ERROR(CopyProtection(path, file));
+  RETURN_IF_ERROR(file.Append(content));
+  return pending.KeepAfter([&] {
+    return rename(draft.c_str(), path.c_str()) == 0 ? absl::OkStatus()
+                                                    : ErrnoError("cannot write " + path.string());
+  });
+}
+
+absl::Status CheckLocalPath(absl::string_view path) {
+  static const LazyRE2 kAddress = {R"(^([[:alpha:]][[:alnum:]+.-]+)://)"};
+  // Python's pathlib, for one, folds the two slashes into one.
+  static const LazyRE2 kFolded = {
+      R"((?i)^(gs|gcs|s3[an]?|hdfs|az|abfss?|wasbs?|oss|https?|file):/)"};
+  const std::string text(path);
+  std::string scheme;
+  if (!RE2::PartialMatch(text, *kAddress, &scheme) && !RE2::PartialMatch(text, *kFolded, &scheme)) {
+    return absl::OkStatus();
   }
-  if (!status.ok()) unlink(draft.c_str());
-  return status;
+  absl::AsciiStrToLower(&scheme);
+  std::string cure = "use a local path and copy it, or mount that storage";
+  if (scheme == "file") cure = "give the path alone";
+  if (scheme == "gs") cure = "use a local path and `gcloud storage cp -r`, or mount the bucket";
+  if (scheme == "s3") cure = "use a local path and `aws s3 cp --recursive`, or mount the bucket";
+  return absl::InvalidArgumentError(
+      absl::StrCat(path, " is an address, and only local files are read and written: ", cure));
 }
 
 absl::Status CreateFolders(const std::filesystem::path& path) {
+  RETURN_IF_ERROR(CheckLocalPath(path.string()));
   std::error_code error;
   if (!path.empty()) std::filesystem::create_directories(path, error);
   return error ? ErrnoError("cannot create " + path.string(), error.value()) : absl::OkStatus();
 }
 
+std::vector<std::filesystem::path> MissingFolders(const std::filesystem::path& path) {
+  std::vector<std::filesystem::path> missing;
+  std::filesystem::path folder;
+  for (const std::filesystem::path& part : path) {
+    folder /= part;
+    // "new/../old" is missing only as long as "new" is.
+    if (access(folder.c_str(), F_OK) != 0 && access(folder.lexically_normal().c_str(), F_OK) != 0) {
+      missing.push_back(folder);
+    }
+  }
+  return missing;
+}
+
 absl::StatusOr<TemporaryFolder> TemporaryFolder::Create(const std::filesystem::path& parent) {
   std::filesystem::path base = parent.empty() ? Environment("TMPDIR") : parent.string();
   if (base.empty()) base = "/tmp";
-  std::string name = (base / "planetrace.XXXXXX").string();
-  if (mkdtemp(name.data()) == nullptr) {
+  const auto create = [&]() -> absl::StatusOr<std::filesystem::path> {
+    std::string name = (base / "planetrace.XXXXXX").string();
+    if (mkdtemp(name.data()) != nullptr) return name;
     return ErrnoError("cannot create a folder in " + base.string());
-  }
-  return TemporaryFolder(name);
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  if (!path_.empty()) std::filesystem::remove_all(path_, ignored);
+  };
+  TemporaryFolder folder;
+  ASSIGN_OR_RETURN(folder.path_, folder.pending_.Add(create));
+  return folder;
 }
 
 void RaiseDescriptorLimit() {

@@ -4,11 +4,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "proto/common/pending_files.h"
 
 namespace planetrace {
 
@@ -66,27 +69,28 @@ class File {
 // Reads a whole file, or a pipe, and refuses one longer than `max_bytes`.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t max_bytes);
 
-// Readers see the old content or the new, never a mix.
+// Readers see the old content or the new, never a mix. Without a `mode`, a file that is replaced
+// hands on who may read it.
 absl::Status ReplaceFile(const std::filesystem::path& path, absl::string_view content,
-                         int mode = 0666);
+                         std::optional<int> mode = std::nullopt);
+
+// Refuses an address such as gs://bucket/logs, which would pass for a folder named "gs:".
+absl::Status CheckLocalPath(absl::string_view path);
 
 absl::Status CreateFolders(const std::filesystem::path& path);
+// Those that CreateFolders would make, the outermost first.
+std::vector<std::filesystem::path> MissingFolders(const std::filesystem::path& path);
 
-// A private folder under the temporary directory, removed with all it holds.
+// A private folder under the temporary directory, removed with all it holds, as PendingFiles are.
 class TemporaryFolder {
  public:
   static absl::StatusOr<TemporaryFolder> Create(const std::filesystem::path& parent = "");
-  TemporaryFolder(TemporaryFolder&& other) noexcept : path_(std::exchange(other.path_, {})) {}
-  TemporaryFolder& operator=(TemporaryFolder&& other) noexcept {
-    path_.swap(other.path_);
-    return *this;
-  }
-  ~TemporaryFolder();
 
   const std::filesystem::path& path() const { return path_; }
 
  private:
-  explicit TemporaryFolder(std::filesystem::path path) : path_(std::move(path)) {}
+  TemporaryFolder() = default;
+  PendingFiles pending_;
   std::filesystem::path path_;
 };
 

@@ -1,13 +1,13 @@
 #include "server/agents/agent_hub.h"
 
-#include <fcntl.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/stat.h>
 
-#include "absl/time/clock.h"
+#include <chrono>
+
 #include "proto/common/address.h"
 #include "proto/common/status.h"
+#include "server/agents/descriptors.h"
 #include "server/log.h"
 
 namespace planetrace {
@@ -21,28 +21,27 @@ constexpr uint64_t kStopKey = kListenerKey + 1;
 
 absl::StatusOr<std::unique_ptr<AgentHub>> AgentHub::Create(const std::filesystem::path& runtime_dir,
                                                            OnHello on_hello) {
-  std::unique_ptr<AgentHub> hub(new AgentHub);
-  hub->socket_path_ = runtime_dir / abi::kAgentSocketName;
-  hub->on_hello_ = std::move(on_hello);
-  ASSIGN_OR_RETURN(hub->listener_, ListenOnUnixSocket(hub->socket_path_, SOCK_SEQPACKET));
+  std::unique_ptr<AgentHub> hub(new AgentHub(runtime_dir, std::move(on_hello)));
+  RETURN_IF_ERROR(hub->listener_.Listen());
   hub->epoll_ = UniqueFd(epoll_create1(EPOLL_CLOEXEC));
   hub->stop_event_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
-  // The folder's own mode decides who can reach the socket.
-  if (chmod(hub->socket_path_.c_str(), 0666) != 0 ||
-      fcntl(hub->listener_.get(), F_SETFL, O_NONBLOCK) != 0 ||
-      !hub->Watch(hub->listener_.get(), kListenerKey) ||
+  if (!hub->Watch(hub->listener_.fd(), kListenerKey) ||
       !hub->Watch(hub->stop_event_.get(), kStopKey)) {
-    return ErrnoError("cannot listen on " + hub->socket_path_.string());
+    return ErrnoError("cannot listen on " + hub->socket_path().string());
   }
   hub->thread_ = std::thread(&AgentHub::Run, hub.get());
   return hub;
 }
 
+AgentHub::AgentHub(const std::filesystem::path& runtime_dir, OnHello on_hello)
+    : on_hello_(std::move(on_hello)),
+      listener_(runtime_dir / abi::kAgentSocketName, SOCK_SEQPACKET) {}
+
 AgentHub::~AgentHub() {
   if (!thread_.joinable()) return;
-  unlink(socket_path_.c_str());
   eventfd_write(stop_event_.get(), 1);
   thread_.join();
+  listener_.Close();
 }
 
 bool AgentHub::Watch(int fd, uint64_t key) const {
@@ -60,35 +59,49 @@ std::vector<std::shared_ptr<Agent>> AgentHub::List() const {
 }
 
 void AgentHub::Run() {
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point upkeep_due = Clock::now();
   while (true) {
+    if (Clock::now() >= upkeep_due) {
+      LookAfterListener();
+      upkeep_due = Clock::now() + absl::ToChronoMilliseconds(kUpkeepPeriod);
+    }
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(upkeep_due - Clock::now());
     epoll_event event{};
-    if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
+    if (epoll_wait(epoll_.get(), &event, 1, std::max<int>(wait.count(), 0)) != 1) continue;
     if (event.data.u64 == kStopKey) return;
-    if (event.data.u64 == kListenerKey) {
-      Accept();
-    } else {
+    if (event.data.u64 != kListenerKey) {
       ReadFrom(static_cast<uint32_t>(event.data.u64));
+    } else if (!Accept()) {
+      // New agents wait in the socket's backlog, while those that are here are still heard.
+      epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, listener_.fd(), nullptr);
+      upkeep_due = Clock::now() + absl::ToChronoMilliseconds(kAcceptPause);
     }
   }
 }
 
-void AgentHub::Accept() {
-  UniqueFd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+void AgentHub::LookAfterListener() {
+  listener_.Restore();
+  Watch(listener_.fd(), kListenerKey);  // This does nothing unless it is new or was paused.
+}
+
+bool AgentHub::Accept() {
+  if (!CheckDescriptors().ok()) return false;
+  UniqueFd socket(accept4(listener_.fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!socket.valid()) return !NoteFailedAccept(errno);
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
-    // Out of descriptors, the listener stays readable.
-    return absl::SleepFor(absl::Milliseconds(10));
-  }
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return true;
   const auto agent = std::make_shared<Agent>(std::move(socket), peer, ++last_id_);
   const absl::MutexLock lock(&mutex_);
   if (agents_.size() < kMaxAgents && Watch(agent->socket(), agent->id())) {
     agents_[agent->id()] = agent;
-    return;
+    return true;
   }
   agent->Send(abi::Message(abi::MessageType::kRefuse, 0));
   Log(Severity::kWarning, "refused an agent: too many are connected",
       {{"pid", absl::StrCat(peer.pid)}, {"limit", absl::StrCat(kMaxAgents)}});
+  return true;
 }
 
 void AgentHub::ReadFrom(uint32_t id) {

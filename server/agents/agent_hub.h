@@ -9,10 +9,11 @@
 
 #include "absl/status/statusor.h"
 #include "server/agents/agent.h"
+#include "server/agents/runtime_socket.h"
 
 namespace planetrace {
 
-// Accepts agents and reads their messages, on one thread that sleeps while nothing happens.
+// Accepts agents and reads their messages, on one thread.
 class AgentHub {
  public:
   static constexpr size_t kMaxAgents = 4096;
@@ -25,18 +26,19 @@ class AgentHub {
 
   // In the order in which they came.
   std::vector<std::shared_ptr<Agent>> List() const;
-  const std::filesystem::path& socket_path() const { return socket_path_; }
+  const std::filesystem::path& socket_path() const { return listener_.path(); }
 
  private:
-  AgentHub() = default;
+  AgentHub(const std::filesystem::path& runtime_dir, OnHello on_hello);
   bool Watch(int fd, uint64_t key) const;
   void Run();
-  void Accept();
+  void LookAfterListener();
+  // False if it is of no use to try again at once.
+  bool Accept();
   void ReadFrom(uint32_t id);
 
-  std::filesystem::path socket_path_;
   OnHello on_hello_;
-  UniqueFd listener_;
+  RuntimeSocket listener_;
   UniqueFd epoll_;
   UniqueFd stop_event_;
   uint32_t last_id_ = 0;

@@ -1,6 +1,7 @@
 #include "server/metrics/metrics_server.h"
 
 #include <event2/buffer.h>
+#include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
 #include <event2/listener.h>
@@ -10,14 +11,22 @@
 
 #include "absl/time/clock.h"
 #include "proto/common/status.h"
+#include "server/agents/descriptors.h"
 
 namespace planetrace {
 namespace {
 
 constexpr int kScrapePatienceSeconds = 10;
 constexpr int kMaxScrapeHeaderBytes = 8 << 10;
+constexpr int kHttpForbidden = 403;
 
-std::string MetricsText(const Totals& totals, uint64_t max_spool_bytes) {
+std::string MetricsText(Coordinator& coordinator, const Caller& caller, uint64_t max_spool_bytes) {
+  Totals totals = coordinator.totals();
+  if (caller.only_uid) {
+    const auto listed = coordinator.ListProcesses(caller, {});
+    totals.agents = listed.ok() ? listed->host().processes_size() : 0;
+  }
+
   std::string text;
   const auto add = [&](absl::string_view name, absl::string_view type, uint64_t value,
                        absl::string_view help, absl::string_view labels = "") {
@@ -26,6 +35,7 @@ std::string MetricsText(const Totals& totals, uint64_t max_spool_bytes) {
   };
   add("build_info", "gauge", 1, "The daemon's release.", "{version=\"" PLANETRACE_VERSION "\"}");
   add("agents", "gauge", totals.agents, "Processes that can be captured.");
+  if (caller.only_uid) return text;  // The rest count the captures of all users.
   add("captures_running", "gauge", totals.captures_running, "Captures in progress.");
   add("captures_total", "counter", totals.captures, "Captures that have finished.");
   add("events_total", "counter", totals.events, "Events that finished captures delivered.");
@@ -37,8 +47,10 @@ std::string MetricsText(const Totals& totals, uint64_t max_spool_bytes) {
 
 class HttpMetricsServer final : public MetricsServer {
  public:
-  HttpMetricsServer(Coordinator& coordinator, uint64_t max_spool_bytes)
-      : coordinator_(coordinator), max_spool_bytes_(max_spool_bytes) {}
+  HttpMetricsServer(Coordinator& coordinator, uint64_t max_spool_bytes, Identify identify)
+      : coordinator_(coordinator),
+        max_spool_bytes_(max_spool_bytes),
+        identify_(std::move(identify)) {}
 
   ~HttpMetricsServer() override {
     eventfd_write(stop_.get(), 1);
@@ -55,9 +67,9 @@ class HttpMetricsServer final : public MetricsServer {
                                 -1, found[0].get(), static_cast<int>(found[0].size));
     if (listener == nullptr) return ErrnoError(action);
     getsockname(evconnlistener_get_fd(listener), bound_.get(), &bound_.size);
-    // Out of descriptors, most likely: do not spin.
-    evconnlistener_set_error_cb(
-        listener, [](evconnlistener*, void*) { absl::SleepFor(absl::Milliseconds(50)); });
+    evconnlistener_set_error_cb(listener, [](evconnlistener*, void*) {
+      if (NoteFailedAccept(errno)) absl::SleepFor(kAcceptPause);
+    });
 
     http_.reset(evhttp_new(base_.get()));
     evhttp_bind_listener(http_.get(), listener);
@@ -79,16 +91,25 @@ class HttpMetricsServer final : public MetricsServer {
  private:
   static void Answer(evhttp_request* request, void* state) {
     const auto& self = *static_cast<HttpMetricsServer*>(state);
-    const std::string text = MetricsText(self.coordinator_.totals(), self.max_spool_bytes_);
+    const char* authorization =
+        evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
+    const int connection = bufferevent_getfd(
+        evhttp_connection_get_bufferevent(evhttp_request_get_connection(request)));
+    const absl::StatusOr<Caller> caller =
+        self.identify_(connection, absl::NullSafeStringView(authorization));
+    const std::string text = caller.ok()
+                                 ? MetricsText(self.coordinator_, *caller, self.max_spool_bytes_)
+                                 : MessageOf(caller.status()) + "\n";
     evkeyvalq* headers = evhttp_request_get_output_headers(request);
     evhttp_add_header(headers, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
     evhttp_add_header(headers, "Connection", "close");
     evbuffer_add(evhttp_request_get_output_buffer(request), text.data(), text.size());
-    evhttp_send_reply(request, HTTP_OK, "OK", nullptr);
+    evhttp_send_reply(request, caller.ok() ? HTTP_OK : kHttpForbidden, nullptr, nullptr);
   }
 
   Coordinator& coordinator_;
   const uint64_t max_spool_bytes_;
+  const Identify identify_;
   const UniqueFd stop_{eventfd(0, EFD_CLOEXEC)};
   const std::unique_ptr<event_base, void (*)(event_base*)> base_{event_base_new(), event_base_free};
   std::unique_ptr<evhttp, void (*)(evhttp*)> http_{nullptr, evhttp_free};
@@ -99,8 +120,10 @@ class HttpMetricsServer final : public MetricsServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
-    const Address& address, const CoordinatorOptions& options, Coordinator& coordinator) {
-  auto server = std::make_unique<HttpMetricsServer>(coordinator, options.max_spool_bytes);
+    const Address& address, const CoordinatorOptions& options, Coordinator& coordinator,
+    Identify identify) {
+  auto server = std::make_unique<HttpMetricsServer>(coordinator, options.max_spool_bytes,
+                                                    std::move(identify));
   RETURN_IF_ERROR(server->Listen(address));
   return server;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -11,9 +12,13 @@ namespace planetrace {
 // Answers GET /metrics in Prometheus's text format, on a thread of its own, until it is destroyed.
 class MetricsServer {
  public:
+  // Says who is asking, given their connection and the value of their Authorization header.
+  using Identify = std::function<absl::StatusOr<Caller>(int, absl::string_view)>;
+
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const Address& address,
                                                               const CoordinatorOptions& options,
-                                                              Coordinator& coordinator);
+                                                              Coordinator& coordinator,
+                                                              Identify identify);
   virtual ~MetricsServer() = default;
 
   virtual Address address() const = 0;

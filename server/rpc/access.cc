@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "proto/common/secrets.h"
 #include "proto/common/status.h"
+#include "server/rpc/socket_owner.h"
 
 namespace planetrace {
 namespace {
@@ -44,7 +45,8 @@ bool MatchesSecret(absl::string_view offered, absl::string_view secret) {
   return CRYPTO_memcmp(Sha256(offered).data(), Sha256(secret).data(), SHA256_DIGEST_LENGTH) == 0;
 }
 
-absl::Status Door::CheckToken(absl::string_view authorization) const {
+absl::Status Door::Check(absl::string_view authorization) const {
+  RETURN_IF_ERROR(refusal);
   if (token.empty()) return absl::OkStatus();
   if (!absl::ConsumePrefix(&authorization, kTokenPrefix)) {
     return absl::UnauthenticatedError(
@@ -62,14 +64,25 @@ absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const Daemon
   ASSIGN_OR_RETURN(listener.key, LoadPem(flags.tls_key));
   ASSIGN_OR_RETURN(listener.client_ca, LoadPem(flags.tls_client_ca));
   RETURN_IF_ERROR(CheckExposure(listener, flags));
+  listener.asks_kernel = !listener.has_credentials() && IsLoopback(address);
   if (!listener.has_credentials() && !flags.sidecar) listener.door.only_uid = geteuid();
   return listener;
 }
 
 Door DoorForUser(uid_t uid) {
   Door door{.description = absl::StrCat("uid ", uid)};
-  if (uid != 0 && uid != geteuid()) door.only_uid = uid;
+  door.is_owner = uid == 0 || uid == geteuid();
+  if (!door.is_owner) door.only_uid = uid;
   return door;
+}
+
+MetricsServer::Identify MetricsAccess(const Address& address, std::string token) {
+  return [is_loopback = IsLoopback(address), door = Door{.token = std::move(token)}](
+             int connection, absl::string_view authorization) -> absl::StatusOr<Caller> {
+    if (!is_loopback || (!door.token.empty() && door.Check(authorization).ok())) return Caller{};
+    ASSIGN_OR_RETURN(const uid_t uid, UserOfPeer(connection));
+    return Caller{.only_uid = DoorForUser(uid).only_uid};
+  };
 }
 
 }  // namespace planetrace

@@ -3,19 +3,22 @@
 #include <malloc.h>
 #include <poll.h>
 #include <sys/signalfd.h>
-#include <sys/stat.h>
 
+#include <chrono>
 #include <climits>
 #include <csignal>
 #include <map>
 
 #include "absl/time/clock.h"
+#include "proto/common/secrets.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
+#include "server/agents/descriptors.h"
 #include "server/log.h"
 #include "server/metrics/metrics_server.h"
 #include "server/rpc/folders.h"
 #include "server/rpc/rpc_servers.h"
+#include "server/rpc/tcp_sockets.h"
 
 namespace planetrace {
 namespace {
@@ -38,41 +41,71 @@ std::string MachineName() {
   return name;
 }
 
-void AcceptClient(int listener, RpcServers& servers) {
+// All that clients connect to.
+struct ClientSockets {
+  RuntimeSocket local;
+  std::vector<std::pair<UniqueFd, Protocol>> tcp;
+};
+
+UniqueFd AcceptClient(int listener) {
   UniqueFd connection(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!connection.valid() && NoteFailedAccept(errno)) absl::SleepFor(kAcceptPause);
+  return connection;
+}
+
+void AcceptLocalClient(int listener, RpcServers& servers) {
+  UniqueFd connection = AcceptClient(listener);
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (!connection.valid()) {
-    absl::SleepFor(absl::Milliseconds(50));  // Out of descriptors, most likely: do not spin.
-  } else if (getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0) {
-    servers.Adopt(std::move(connection), peer.uid);
+  if (getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0) {
+    servers.AdoptUnix(std::move(connection), peer.uid);
   }
 }
 
-void AcceptUntilStopped(int listener, int stop_signals, bool watch_stdin, RpcServers& servers) {
-  pollfd waits[] = {{.fd = listener, .events = POLLIN},
-                    {.fd = stop_signals, .events = POLLIN},
-                    {.fd = watch_stdin ? STDIN_FILENO : -1, .events = POLLIN}};
+void AcceptUntilStopped(ClientSockets& sockets, int stop_signals, bool watch_stdin,
+                        DaemonFolders& folders, RpcServers& servers) {
+  enum Slot { kSignals, kStdin, kLocal, kFirstTcp };
+  std::vector<pollfd> waits = {{.fd = stop_signals, .events = POLLIN},
+                               {.fd = watch_stdin ? STDIN_FILENO : -1, .events = POLLIN},
+                               {.events = POLLIN}};
+  for (const auto& one : sockets.tcp) waits.push_back({.fd = one.first.get(), .events = POLLIN});
+  const std::chrono::milliseconds period = absl::ToChronoMilliseconds(kUpkeepPeriod);
+  auto upkeep_due = std::chrono::steady_clock::now() + period;
   while (true) {
-    if (poll(waits, std::size(waits), -1) <= 0) continue;
-    if (waits[1].revents != 0) return;
+    waits[kLocal].fd = sockets.local.fd();
+    if (poll(waits.data(), waits.size(), static_cast<int>(period.count())) < 0) continue;
+    if (waits[kSignals].revents != 0) return;
     char ignored[256];
-    if (waits[2].revents != 0 && read(STDIN_FILENO, ignored, sizeof ignored) <= 0) return;
-    if (waits[0].revents != 0) AcceptClient(listener, servers);
+    if (waits[kStdin].revents != 0 && read(STDIN_FILENO, ignored, sizeof ignored) <= 0) return;
+    if (waits[kLocal].revents != 0) AcceptLocalClient(sockets.local.fd(), servers);
+    for (size_t i = 0; i < sockets.tcp.size(); ++i) {
+      if (waits[kFirstTcp + i].revents == 0) continue;
+      UniqueFd connection = AcceptClient(sockets.tcp[i].first.get());
+      if (connection.valid()) servers.AdoptTcp(std::move(connection), sockets.tcp[i].second);
+    }
+    if (std::chrono::steady_clock::now() < upkeep_due) continue;
+    folders.Restore();
+    sockets.local.Restore();
+    upkeep_due = std::chrono::steady_clock::now() + period;
   }
 }
 
-absl::Status ListenOnTcp(const TcpListener& listener, Protocol protocol, RpcServers& servers) {
-  ASSIGN_OR_RETURN(const int port, servers.Listen(listener, protocol));
-  const std::string address = Address{listener.address.host, port}.ToString();
+absl::Status ServeOnTcp(const TcpListener& listener, Protocol protocol, RpcServers& servers,
+                        ClientSockets& sockets) {
+  RETURN_IF_ERROR(servers.Configure(protocol, listener));
+  ASSIGN_OR_RETURN(TcpSockets opened, ListenOnTcp(listener.address));
+  for (UniqueFd& fd : opened.listeners) sockets.tcp.emplace_back(std::move(fd), protocol);
+  const std::string address = Address{listener.address.host, opened.port}.ToString();
   Log(Severity::kInfo, protocol == Protocol::kPlanetrace ? "listening" : "serving tensorflow",
       {{"address", address}, {"tls", listener.certificate.empty() ? "no" : "yes"}});
-  if (listener.has_credentials()) return absl::OkStatus();
-  Log(Severity::kWarning,
-      absl::StrCat(
-          "no token: ", IsLoopback(listener.address) ? "any local user" : "anyone who reaches it",
-          " can capture ", listener.door.only_uid ? "the jobs of this user" : "all jobs",
-          " through ", address, "; give --token-file to prevent that"));
+  if (listener.asks_kernel) {
+    Log(Severity::kInfo, "no token: any local user can capture their own jobs through " + address);
+  } else if (!listener.has_credentials()) {
+    Log(Severity::kWarning,
+        absl::StrCat("no token: anyone who reaches it can capture ",
+                     listener.door.only_uid ? "the jobs of this user" : "all jobs", " through ",
+                     address, "; give --token-file to prevent that"));
+  }
   return absl::OkStatus();
 }
 
@@ -80,11 +113,11 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
                    const MachineClock& clock) {
   const UniqueFd stop_signals = CatchStopSignals();
   RaiseDescriptorLimit();
-  ASSIGN_OR_RETURN(const DaemonFolders folders, ClaimFolders(flags));
+  ASSIGN_OR_RETURN(DaemonFolders folders, DaemonFolders::Claim(flags));
   CoordinatorOptions options = flags.coordinator;
   options.host_name = ValidUtf8(options.host_name.empty() ? MachineName() : options.host_name);
-  options.runtime_dir = folders.runtime;
-  options.spool_dir = folders.spool;
+  options.runtime_dir = folders.runtime();
+  options.spool_dir = folders.spool();
   options.clock = &clock;
   ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator, Coordinator::Create(options));
 
@@ -97,28 +130,30 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
       RpcServers::Create({.coordinator = coordinator.get(),
                           .peer_clock = peer_clock.get(),
                           .relay = {flags.relay_networks, flags.relay_ports},
-                          .scratch_folder = folders.spool,
+                          .scratch_folder = folders.spool(),
                           .max_reply_bytes = flags.tensorflow_max_reply_bytes});
-  for (const auto& [protocol, listener] : tcp)
-    RETURN_IF_ERROR(ListenOnTcp(listener, protocol, *servers));
+  ClientSockets sockets{.local = {folders.runtime() / kClientSocketName, SOCK_STREAM}};
+  for (const auto& [protocol, listener] : tcp) {
+    RETURN_IF_ERROR(ServeOnTcp(listener, protocol, *servers, sockets));
+  }
   std::unique_ptr<MetricsServer> metrics;
   if (flags.metrics_listen) {
-    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(*flags.metrics_listen, options, *coordinator));
+    ASSIGN_OR_RETURN(const std::string token, LoadToken(flags.token_file));
+    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(*flags.metrics_listen, options, *coordinator,
+                                                   MetricsAccess(*flags.metrics_listen, token)));
     Log(Severity::kInfo, "serving metrics", {{"address", metrics->address().ToString()}});
   }
 
-  const std::string socket_path = folders.runtime / kClientSocketName;
-  ASSIGN_OR_RETURN(UniqueFd listener, ListenOnUnixSocket(socket_path, SOCK_STREAM | SOCK_NONBLOCK));
-  chmod(socket_path.c_str(), 0666);  // Whoever can enter the folder is then told apart by uid.
+  RETURN_IF_ERROR(sockets.local.Listen());
   Log(Severity::kInfo, "ready",
       {{"name", options.host_name},
-       {"runtime_dir", folders.runtime},
+       {"runtime_dir", folders.runtime()},
        {"version", PLANETRACE_VERSION}});
 
-  AcceptUntilStopped(listener.get(), stop_signals.get(), flags.exit_with_stdin, *servers);
+  AcceptUntilStopped(sockets, stop_signals.get(), flags.exit_with_stdin, folders, *servers);
   Log(Severity::kInfo, "stopping");
-  unlink(socket_path.c_str());
-  listener = UniqueFd();
+  sockets.local.Close();
+  sockets.tcp.clear();
   coordinator->Shutdown();
   return absl::OkStatus();
 }

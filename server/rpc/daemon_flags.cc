@@ -90,7 +90,7 @@ void AddNetworkOptions(CLI::App& app, DaemonFlags& flags) {
             "The largest profile that they can get (64MiB)")
       ->type_name("SIZE");
   AddParsed(app, "--metrics-listen", flags.metrics_listen, AddressWithPort(kDefaultMetricsPort),
-            "Serve Prometheus metrics over HTTP, to anyone (port 7433)")
+            "Serve Prometheus metrics over HTTP; beyond loopback, to anyone (port 7433)")
       ->type_name("HOST:PORT");
   CLI::Option* relay = AddParsed(app, "--relay-to", flags.relay_networks, ParseNetworks,
                                  "Relay for `--via` to these networks, like 10.0.0.0/8,fd00::/64")
@@ -117,7 +117,7 @@ void AddAccessOptions(CLI::App& app, DaemonFlags& flags) {
   CLI::Option* all_users = app.add_flag("--all-users", flags.all_users,
                                         "Serve all users of this machine, from /run/planetrace");
   app.add_flag("--sidecar", flags.sidecar,
-               "In a pod: TCP callers see every user's processes, also without credentials")
+               "In a pod: jobs of any user may join, and --insecure shows them all")
       ->excludes(all_users);
 }
 
@@ -140,7 +140,9 @@ std::variant<DaemonFlags, ExitCode> ParseDaemonFlags(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     app.exit(request);
-    return kExitComplete;
+    if (std::cout.flush()) return kExitComplete;
+    std::cerr << "planetraced: " << ErrnoError("cannot write standard output").message() << "\n";
+    return kExitFailed;
   } catch (const CLI::ParseError& error) {
     std::cerr << "planetraced: " << Printable(error.what()) << " (see planetraced --help)\n";
     return kExitUsage;

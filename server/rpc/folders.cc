@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "proto/common/status.h"
+#include "server/log.h"
 
 namespace planetrace {
 namespace {
@@ -13,6 +14,7 @@ namespace fs = std::filesystem;
 
 // A folder that exists keeps its mode.
 absl::Status MakeFolder(const fs::path& path, mode_t mode) {
+  RETURN_IF_ERROR(CheckLocalPath(path.string()));
   RETURN_IF_ERROR(CreateFolders((path.has_filename() ? path : path.parent_path()).parent_path()));
   // chmod, since the umask must not shut other users' jobs out.
   const bool ok = mkdir(path.c_str(), mode) == 0 ? chmod(path.c_str(), mode) == 0 : errno == EEXIST;
@@ -31,13 +33,6 @@ absl::Status MakePrivateFolder(const fs::path& path, absl::string_view flag) {
                                         : ErrnoError("cannot protect " + path.string());
 }
 
-absl::Status LockFolder(int fd, const fs::path& folder, absl::string_view flag) {
-  if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0) return absl::OkStatus();
-  if (errno != EWOULDBLOCK) return ErrnoError("cannot lock " + folder.string());
-  return absl::AlreadyExistsError(absl::StrCat("another planetraced is using ", folder.string(),
-                                               ": use that one, or give this one its own ", flag));
-}
-
 absl::StatusOr<fs::path> MakeRuntimeFolder(const DaemonFlags& flags) {
   fs::path path = flags.coordinator.runtime_dir;
   if (path.empty()) path = Environment(kRuntimeDirVariable);
@@ -51,24 +46,82 @@ absl::StatusOr<fs::path> MakeRuntimeFolder(const DaemonFlags& flags) {
   return path;
 }
 
+// A capture may wait for its client for longer than a cleaner leaves a file alone.
+void FreshenStoredCaptures(const fs::path& spool) {
+  std::error_code error;
+  for (fs::directory_iterator entry(spool, error), end; entry != end; entry.increment(error)) {
+    const fs::path& path = entry->path();
+    struct stat info {};
+    if ((path.extension() == ".chunks" || path.extension() == ".report") &&
+        lstat(path.c_str(), &info) == 0) {
+      KeepFresh(path, info);
+    }
+  }
+}
+
 }  // namespace
 
-absl::StatusOr<DaemonFolders> ClaimFolders(const DaemonFlags& flags) {
-  DaemonFolders folders{.spool = flags.coordinator.spool_dir};
-  ASSIGN_OR_RETURN(folders.runtime, MakeRuntimeFolder(flags));
+absl::StatusOr<DaemonFolders> DaemonFolders::Claim(const DaemonFlags& flags) {
+  DaemonFolders folders;
+  ASSIGN_OR_RETURN(const fs::path runtime, MakeRuntimeFolder(flags));
   // A file of its own: any user who can open the folder could lock the folder.
-  ASSIGN_OR_RETURN(folders.runtime_lock, File::Open(folders.runtime / "daemon.lock",
-                                                    O_RDWR | O_CREAT | O_NOFOLLOW, 0600));
-  RETURN_IF_ERROR(LockFolder(folders.runtime_lock.fd(), folders.runtime, "--runtime-dir"));
-  if (folders.spool.empty()) {
-    folders.spool = folders.runtime / "spool";
-    RETURN_IF_ERROR(MakePrivateFolder(folders.spool, "--spool-dir"));
+  folders.runtime_ = {.path = runtime,
+                      .lock_path = runtime / "daemon.lock",
+                      .flag = "--runtime-dir",
+                      .owner = FolderOwner(runtime)};
+  RETURN_IF_ERROR(Lock(folders.runtime_));
+  fs::path spool = flags.coordinator.spool_dir;
+  if (spool.empty()) {
+    spool = runtime / "spool";
+    RETURN_IF_ERROR(MakePrivateFolder(spool, "--spool-dir"));
   } else {
-    RETURN_IF_ERROR(MakeFolder(folders.spool, 0700));
+    RETURN_IF_ERROR(MakeFolder(spool, 0700));
   }
-  folders.spool_lock = UniqueFd(open(folders.spool.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  RETURN_IF_ERROR(LockFolder(folders.spool_lock.get(), folders.spool, "--spool-dir"));
+  folders.spool_ = {
+      .path = spool, .lock_path = spool, .flag = "--spool-dir", .owner = FolderOwner(spool)};
+  RETURN_IF_ERROR(Lock(folders.spool_));
   return folders;
+}
+
+absl::Status DaemonFolders::Lock(Folder& folder) {
+  const int how =
+      folder.lock_path == folder.path ? O_RDONLY | O_DIRECTORY : O_RDWR | O_CREAT | O_NOFOLLOW;
+  UniqueFd lock(open(folder.lock_path.c_str(), how | O_CLOEXEC, 0600));
+  struct stat info {};
+  if (lock.valid() && flock(lock.get(), LOCK_EX | LOCK_NB) == 0 &&
+      stat(folder.path.c_str(), &info) == 0) {
+    folder.lock = std::move(lock);
+    // A folder that is made again is the daemon's own, so nobody else needs to write in it, and
+    // another group that could enter the old one is not let in by accident.
+    folder.mode = S_IRWXU | (info.st_mode & 0055);
+    if (info.st_gid != getegid()) folder.mode = (folder.mode & 0707) | (folder.mode & 0007) << 3;
+    return absl::OkStatus();
+  }
+  if (errno != EWOULDBLOCK) return ErrnoError("cannot lock " + folder.lock_path.string());
+  return absl::AlreadyExistsError(
+      absl::StrCat("another planetraced is using ", folder.path.string(),
+                   ": use that one, or give this one its own ", folder.flag));
+}
+
+absl::Status DaemonFolders::Restore(Folder& folder) {
+  struct stat info {};
+  if (fstat(folder.lock.get(), &info) == 0 && KeepFresh(folder.lock_path, info)) {
+    if (stat(folder.path.c_str(), &info) == 0) KeepFresh(folder.path, info);
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(MakeFolder(folder.path, folder.mode));
+  RETURN_IF_ERROR(folder.owner.Check());
+  RETURN_IF_ERROR(Lock(folder));
+  Log(Severity::kWarning, "restored", {{"path", folder.lock_path}});
+  return absl::OkStatus();
+}
+
+void DaemonFolders::Restore() {
+  absl::Status status = Restore(runtime_);
+  if (status.ok()) status = Restore(spool_);
+  if (status.ok()) return FreshenStoredCaptures(spool_.path);
+  static LogLimiter limiter(absl::Minutes(1));
+  if (limiter.IsDue()) Log(Severity::kError, "cannot restore", {{"why", MessageOf(status)}});
 }
 
 }  // namespace planetrace

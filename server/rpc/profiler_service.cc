@@ -1,7 +1,6 @@
 #include "server/rpc/profiler_service.h"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <thread>
 
@@ -12,6 +11,7 @@
 #include "proto/common/text.h"
 #include "proto/profiler.grpc.pb.h"
 #include "proto/xplane/frame.h"
+#include "server/agents/descriptors.h"
 #include "server/log.h"
 
 namespace planetrace {
@@ -46,9 +46,8 @@ std::string DescribePeer(const ServerContext& context) {
 
 // At most one line a second, so that strangers cannot fill the log.
 void LogRefusal(const ServerContext& context, const absl::Status& why) {
-  static std::atomic<time_t> last_logged = 0;
-  const time_t now = time(nullptr);
-  if (last_logged.exchange(now) == now) return;
+  static LogLimiter limiter(absl::Seconds(1));
+  if (!limiter.IsDue()) return;
   Log(Severity::kWarning, "refused", {{"caller", DescribePeer(context)}, {"why", MessageOf(why)}});
 }
 
@@ -108,6 +107,7 @@ class ProfilerService final : public v1::Profiler::Service {
                              v1::ListProcessesResponse* response) override {
     return Admit(*context, [&](const Caller& caller) {
       RETURN_IF_ERROR(CheckProtocol(request->protocol_version()));
+      RETURN_IF_ERROR(CheckDescriptors());  // Or the list would lack those that wait.
       ASSIGN_OR_RETURN(*response, coordinator_.ListProcesses(caller, *request));
       response->set_protocol_version(kProtocolVersion);
       if (request->diagnose()) DescribePeerClock(*response->add_findings());
@@ -119,6 +119,7 @@ class ProfilerService final : public v1::Profiler::Service {
                        v1::PrepareResponse* response) override {
     return Admit(*context, [&](const Caller& caller) {
       RETURN_IF_ERROR(CheckProtocol(request->protocol_version()));
+      RETURN_IF_ERROR(CheckDescriptors());
       ASSIGN_OR_RETURN(*response, coordinator_.Prepare(caller, *request));
       response->set_protocol_version(kProtocolVersion);
       if (context->IsCancelled()) {  // Nobody will learn its id, so it would only block others.
@@ -195,7 +196,8 @@ class ProfilerService final : public v1::Profiler::Service {
     return Admit(*context, [&](const Caller& caller) {
       v1::RelayRequest request;
       if (!stream->Read(&request)) return absl::OkStatus();
-      ASSIGN_OR_RETURN(const UniqueFd target, backend_.relay.Connect(request.address()));
+      ASSIGN_OR_RETURN(const UniqueFd target,
+                       backend_.relay.Connect(request.address(), door_.is_owner));
       Log(Severity::kInfo, "relaying", {{"caller", caller.description}, {"to", request.address()}});
       if (SendAll(target.get(), request.data())) CarryConnection(*stream, target.get());
       return absl::OkStatus();
@@ -244,9 +246,9 @@ grpc::Status AdmitAt(const Door& door, const ServerContext& context,
                      absl::FunctionRef<absl::Status(const Caller&)> serve) {
   const auto header = context.client_metadata().find(kTokenHeader);
   absl::Status status =
-      door.CheckToken(header == context.client_metadata().end()
-                          ? absl::string_view()
-                          : absl::string_view(header->second.data(), header->second.size()));
+      door.Check(header == context.client_metadata().end()
+                     ? absl::string_view()
+                     : absl::string_view(header->second.data(), header->second.size()));
   if (status.ok()) {
     status =
         serve({door.only_uid, door.description.empty() ? DescribePeer(context) : door.description});

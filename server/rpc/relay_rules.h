@@ -18,7 +18,9 @@ struct RelayRules {
 
   // Connects to an address that was checked, so a name cannot change its meaning in between.
   // ABORTED: it is allowed, but does not answer.
-  absl::StatusOr<UniqueFd> Connect(const std::string& address) const;
+  // Unless `is_for_owner`, a daemon on this machine can tell that the caller is not this one's
+  // user.
+  absl::StatusOr<UniqueFd> Connect(const std::string& address, bool is_for_owner) const;
 };
 
 }  // namespace planetrace

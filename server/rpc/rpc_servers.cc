@@ -9,13 +9,15 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
-#include <atomic>
 #include <chrono>
 #include <map>
+#include <tuple>
 
 #include "proto/common/status.h"
+#include "proto/common/text.h"
 #include "server/log.h"
 #include "server/rpc/profiler_service.h"
+#include "server/rpc/socket_owner.h"
 #include "server/rpc/tensorflow_service.h"
 
 namespace planetrace {
@@ -29,14 +31,16 @@ constexpr auto kShutdownGrace = std::chrono::seconds(3);
 struct RunningServer {
   std::unique_ptr<grpc::Service> service;
   std::unique_ptr<grpc::Server> server;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;  // For TCP.
 };
+
+// A listener, then the description and the refusal of a door.
+using ServerKey = std::tuple<const TcpListener*, std::string, std::string>;
 
 // A stranger can cause these, so there is at most one a second.
 void LogForGrpc(gpr_log_func_args* entry) {
-  static std::atomic<time_t> last_logged = 0;
-  const time_t now = time(nullptr);
-  if (last_logged.exchange(now) == now) return;
-  Log(Severity::kWarning, "grpc", {{"text", entry->message}});
+  static LogLimiter limiter(absl::Seconds(1));
+  if (limiter.IsDue()) Log(Severity::kWarning, "grpc", {{"text", entry->message}});
 }
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const TcpListener& listener) {
@@ -49,68 +53,90 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const TcpListener& listen
   return grpc::SslServerCredentials(options);
 }
 
-// gRPC does not say why it cannot listen, so this tries the same.
-absl::Status WhyNotListening(const Address& address) {
-  const std::string action = "cannot listen on " + address.ToString();
-  ASSIGN_OR_RETURN(const std::vector<SocketAddress> found, Resolve(address));
-  const UniqueFd fd(socket(found[0].family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      bind(fd.get(), found[0].get(), found[0].size) != 0) {
-    return ErrnoError(action);
-  }
-  return absl::InvalidArgumentError(
-      action + ": check that --tls-key has no passphrase and belongs to --tls-cert");
-}
-
 class GrpcServers final : public RpcServers {
  public:
   explicit GrpcServers(Backend backend) : backend_(std::move(backend)) {
     if (Environment("GRPC_VERBOSITY").empty()) gpr_set_log_function(LogForGrpc);
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    // gRPC opens its own descriptors with its first server, and aborts if there are none by then.
+    ServerFor(nullptr, DoorForUser(geteuid()), Protocol::kPlanetrace);
   }
 
   ~GrpcServers() override {
     const auto deadline = std::chrono::system_clock::now() + kShutdownGrace;
-    for (auto& [protocol, tcp] : tcp_) tcp.server->Shutdown(deadline);
-    for (auto& [uid, local] : local_) local.server->Shutdown(deadline);
+    for (auto& [key, running] : servers_) running.server->Shutdown(deadline);
   }
 
-  absl::StatusOr<int> Listen(const TcpListener& listener, Protocol protocol) override {
+  absl::Status Configure(Protocol protocol, const TcpListener& listener) override {
+    listeners_[protocol] = listener;
+    if (listener.certificate.empty()) return absl::OkStatus();
+    // gRPC says whether it can use credentials only when it opens a port with them.
     grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(listener.address.ToString(), CredentialsOf(listener), &port);
-    // Otherwise a second daemon would take half of the first one's connections.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    // Frees the threads of clients that vanished.
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
-    RunningServer made = Build(builder, listener.door, protocol);
-    if (made.server == nullptr) return WhyNotListening(listener.address);
-    tcp_[protocol] = std::move(made);
-    return port;
+    builder.AddListeningPort("unix-abstract:planetrace-" + RandomId(), CredentialsOf(listener));
+    if (Build(builder, {.refusal = absl::UnavailableError("")}, protocol).server != nullptr) {
+      return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot listen on ", listener.address.ToString(),
+                     ": check that --tls-key has no passphrase and belongs to --tls-cert"));
   }
 
-  // A call cannot learn its connection's user from gRPC, so each user has a server.
-  void Adopt(UniqueFd connection, uid_t uid) override {
-    if (!local_.contains(uid)) {
-      Door door = DoorForUser(uid);
-      grpc::ServerBuilder builder;
-      RunningServer made;
-      if (local_.size() < kMaxLocalUsers || !door.only_uid) made = Build(builder, std::move(door));
-      if (made.server == nullptr) {
-        Log(Severity::kWarning, "cannot serve one more user", {{"uid", absl::StrCat(uid)}});
-        return;
-      }
-      local_[uid] = std::move(made);
+  void AdoptTcp(UniqueFd connection, Protocol protocol) override {
+    const TcpListener& listener = listeners_.at(protocol);
+    Door door = listener.door;
+    if (listener.asks_kernel) {
+      const absl::StatusOr<uid_t> uid = UserOfPeer(connection.get());
+      door = uid.ok() ? DoorForUser(*uid) : Door{.refusal = uid.status()};
     }
-    grpc::AddInsecureChannelFromFd(local_[uid].server.get(), connection.Release());
+    if (const RunningServer* running = ServerFor(&listener, std::move(door), protocol)) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+      parameters.fd = connection.Release();
+      running->acceptor->HandleNewConnection(&parameters);
+    }
+  }
+
+  void AdoptUnix(UniqueFd connection, uid_t uid) override {
+    if (const RunningServer* running =
+            ServerFor(nullptr, DoorForUser(uid), Protocol::kPlanetrace)) {
+      grpc::AddInsecureChannelFromFd(running->server.get(), connection.Release());
+    }
   }
 
  private:
-  RunningServer Build(grpc::ServerBuilder& builder, Door door,
-                      Protocol protocol = Protocol::kPlanetrace) const {
+  // A call cannot learn its connection's user from gRPC, so each user of each listener has a
+  // server. `listener` is null for the Unix socket.
+  const RunningServer* ServerFor(const TcpListener* listener, Door door, Protocol protocol) {
+    const ServerKey key(listener, door.description, door.refusal.message());
+    if (const auto found = servers_.find(key); found != servers_.end()) return &found->second;
+    const bool is_other_user = door.only_uid && door.only_uid != geteuid();
+    grpc::ServerBuilder builder;
+    decltype(RunningServer::acceptor) acceptor;
+    if (listener != nullptr) {
+      acceptor = builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+          CredentialsOf(*listener));
+      // Frees the threads of clients that vanished.
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+    }
+    RunningServer made;
+    if (!is_other_user || other_users_[listener] < kMaxLocalUsers) {
+      made = Build(builder, door, protocol);
+    }
+    if (made.server == nullptr) {
+      static LogLimiter limiter(absl::Seconds(1));
+      if (!limiter.IsDue()) return nullptr;
+      Log(Severity::kWarning, "cannot serve one more user",
+          {{"uid", absl::StrCat(door.only_uid.value_or(geteuid()))}});
+      return nullptr;
+    }
+    made.acceptor = std::move(acceptor);
+    other_users_[listener] += is_other_user ? 1 : 0;
+    return &(servers_[key] = std::move(made));
+  }
+
+  RunningServer Build(grpc::ServerBuilder& builder, Door door, Protocol protocol) const {
     const bool is_own = protocol == Protocol::kPlanetrace;
     RunningServer running{
         .service = (is_own ? NewProfilerService : NewTensorFlowService)(backend_, std::move(door))};
@@ -127,8 +153,9 @@ class GrpcServers final : public RpcServers {
   }
 
   const Backend backend_;
-  std::map<Protocol, RunningServer> tcp_;
-  std::map<uid_t, RunningServer> local_;
+  std::map<Protocol, TcpListener> listeners_;
+  std::map<ServerKey, RunningServer> servers_;
+  std::map<const TcpListener*, size_t> other_users_;
 };
 
 }  // namespace

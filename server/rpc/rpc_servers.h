@@ -30,10 +30,13 @@ class RpcServers {
   static std::unique_ptr<RpcServers> Create(Backend backend);
   virtual ~RpcServers() = default;
 
-  // Once for each protocol. Returns the port.
-  virtual absl::StatusOr<int> Listen(const TcpListener& listener, Protocol protocol) = 0;
+  // Once for each protocol, before its first connection. Fails if the TLS files are of no use.
+  virtual absl::Status Configure(Protocol protocol, const TcpListener& listener) = 0;
+  // Serves a non-blocking connection. The daemon accepts these itself, since gRPC would stop
+  // listening for good the first time that it runs out of descriptors.
+  virtual void AdoptTcp(UniqueFd connection, Protocol protocol) = 0;
   // Serves a non-blocking connection from the Unix socket with the rights of `uid`.
-  virtual void Adopt(UniqueFd connection, uid_t uid) = 0;
+  virtual void AdoptUnix(UniqueFd connection, uid_t uid) = 0;
 };
 
 }  // namespace planetrace

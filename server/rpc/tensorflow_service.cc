@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "proto/common/status.h"
 #include "proto/tensorflow_profiler.grpc.pb.h"
+#include "server/agents/descriptors.h"
 #include "server/log.h"
 #include "server/rpc/profiler_service.h"
 #include "server/tensorflow/profile_call.h"
@@ -56,6 +57,7 @@ class TensorFlowService final : public tensorflow::ProfilerService::Service {
   absl::StatusOr<tensorflow::ProfileResponse> Answer(const grpc::ServerContext& context,
                                                      const Caller& caller,
                                                      const tensorflow::ProfileRequest& request) {
+    RETURN_IF_ERROR(CheckDescriptors());
     std::unique_lock lock(mutex_);
     const auto call = running_.emplace(running_.end());
     call->session_id = request.session_id();

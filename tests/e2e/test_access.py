@@ -103,6 +103,21 @@ def test_each_wrong_certificate_is_refused(rig, keys, other_keys):
     assert "TLS" in refusal(rig.client("ps", rig.tcp_daemon("plain").address, *trust(keys)))
 
 
+def test_a_key_of_another_certificate_stops_the_daemon(rig, keys):
+    flags = ["--listen", "127.0.0.1:0", "--tls-cert", keys / "daemon.pem", "--tls-key"]
+    command = [PLANETRACED, "--runtime-dir", rig.new_path("run"), *flags, keys / "alice.key"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert "belongs to --tls-cert" in refusal(result)
+
+
+def test_a_wildcard_serves_both_families(rig):
+    machine, _ = two_machines(rig)
+    command = [*machine.prefix, PLANETRACED]
+    port = rig.daemon("--listen", "0.0.0.0:0", "--insecure", command=command).address.split(":")[1]
+    hosts = ["10.77.0.1", "127.0.0.1"] + ["::1"] * Path("/proc/net/if_inet6").exists()
+    subprocess.run([*machine.prefix, PLANETRACE, "ps", "--port", port, *hosts], check=True)
+
+
 def test_a_certificate_may_name_its_own_host(rig):
     pem, key = rig.new_path("own.pem"), rig.new_path("own.key")
     new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own"
@@ -179,7 +194,8 @@ def test_users_see_their_own_processes(rig, keys):
     daemon = daemon_with_jobs()
     assert uids_seen(daemon, uid=61001) == [61001]
     assert uids_seen(daemon, uid=61003) == []
-    assert uids_seen(daemon, daemon.address) == [0]
+    assert uids_seen(daemon, daemon.address) == [0, 61001, 61002]
+    assert uids_seen(daemon, daemon.address, uid=61001) == [61001]
     daemon = daemon_with_jobs("--sidecar")
     assert uids_seen(daemon, daemon.address) == [0, 61001, 61002]
     daemon = daemon_with_jobs("--all-users", "--token-file", keys / "token")
