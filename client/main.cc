@@ -1,4 +1,5 @@
 #include "client/commands/command.h"
+#include "client/commands/terminal.h"
 
 namespace planetrace {
 namespace {
@@ -20,7 +21,8 @@ void AddCommands(Program& program) {
 }  // namespace planetrace
 
 int main(int argc, char** argv) {
-  return planetrace::RunProgram(
+  planetrace::PrepareProcess();
+  const int exit_code = planetrace::RunProgram(
       argc, argv, planetrace::AddCommands,
       "Captures the same seconds on every host of a running GPU job, on one clock.",
       "Example:\n"
@@ -29,4 +31,5 @@ int main(int argc, char** argv) {
       "  planetrace capture HOST1 HOST2 -d 5s -o run1 --logdir logs\n"
       "  xprof --logdir logs\n\n"
       "Exit codes: 0 complete, 1 failed, 2 wrong usage, 3 partial.");
+  return planetrace::FinishOutput(exit_code);
 }

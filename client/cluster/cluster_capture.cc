@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/cluster/parallel.h"
+#include "client/session/jobs.h"
 #include "client/session/session.h"
 #include "proto/common/contract.h"
 #include "proto/common/status.h"
@@ -78,12 +79,21 @@ void WarnOfAbsentees(const v1::ProcessFilter& filter, v1::Manifest& manifest) {
       ": it has ended, runs on another host, or was not started with `planetrace run`"));
 }
 
+// Not if the user chose processes, be it by a filter or by recording one command, and not with an
+// XLA server, which does not say which ranks it is.
+bool ExpectsAllRanks(const ClusterPlan& plan, const std::vector<LinkedHost>& hosts) {
+  return plan.filter.ByteSizeLong() == 0 && plan.outlives_client &&
+         std::all_of(hosts.begin(), hosts.end(),
+                     [](const LinkedHost& host) { return host.link->IsDaemon(); });
+}
+
 // Leads the hosts' threads from one phase to the next.
 class Conductor {
  public:
   Conductor(const ClusterPlan& plan, std::vector<LinkedHost> hosts, SessionFolder folder,
             CaptureObserver& observer)
       : context_{plan, PrepareRequestFor(plan), folder.path(), hosts.size()},
+        expects_all_ranks_(ExpectsAllRanks(plan, hosts)),
         folder_(std::move(folder)),
         observer_(observer) {
     for (LinkedHost& host : hosts) hosts_.emplace_back(context_, hosts_.size(), std::move(host));
@@ -270,10 +280,12 @@ class Conductor {
       if (!host.is_duplicate()) *manifest.add_hosts() = host.Outcome();
     }
     MakeHostNamesUnique(manifest);
+    if (expects_all_ranks_) AddMissingRankWarnings(manifest);
     return manifest;
   }
 
   CaptureContext context_;
+  const bool expects_all_ranks_;
   SessionFolder folder_;
   CaptureObserver& observer_;
   std::deque<HostCapture> hosts_;

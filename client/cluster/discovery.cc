@@ -14,10 +14,10 @@ namespace {
 
 constexpr size_t kMaxHostsFileBytes = 16 << 20;
 
-absl::StatusOr<std::string> NodesOfSlurmJob(const std::string& job) {
-  ASSIGN_OR_RETURN(
-      const CommandResult result,
-      RunCommand({"squeue", "--noheader", "--format=%N", "--jobs=" + job}, kMaxHostsFileBytes));
+absl::StatusOr<std::string> NodesOfSlurmJob(const std::string& job, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const CommandResult result,
+                   RunCommand({"squeue", "--noheader", "--format=%N", "--jobs=" + job},
+                              kMaxHostsFileBytes, timeout));
   const auto& [outcome, nodes] = result;
   if (outcome == kCommandNotFound) {
     return absl::NotFoundError("--slurm-job needs squeue: run this on a node of the cluster");
@@ -31,7 +31,8 @@ absl::StatusOr<std::string> NodesOfSlurmJob(const std::string& job) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, Dialer& dialer) {
+absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, Dialer& dialer,
+                                                    absl::Duration timeout) {
   HostList hosts(sources.default_port);
   for (const std::string& list : sources.lists) RETURN_IF_ERROR(hosts.Add(list));
   if (!sources.lists.empty() && hosts.Unique().empty()) {
@@ -43,7 +44,7 @@ absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, 
     RETURN_IF_ERROR(hosts.AddFile(content, file));
   }
   for (const std::string& job : sources.slurm_jobs) {
-    ASSIGN_OR_RETURN(const std::string nodes, NodesOfSlurmJob(job));
+    ASSIGN_OR_RETURN(const std::string nodes, NodesOfSlurmJob(job, timeout));
     RETURN_IF_ERROR(hosts.Add(nodes));
   }
   std::map<std::string, std::string> dns_name_of;

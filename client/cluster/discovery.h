@@ -20,6 +20,7 @@ struct HostSources {
 };
 
 // With no source at all, nothing. INVALID_ARGUMENT and OUT_OF_RANGE are the user's mistakes.
-absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, Dialer& dialer);
+absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, Dialer& dialer,
+                                                    absl::Duration timeout);
 
 }  // namespace planetrace

@@ -7,6 +7,7 @@
 
 #include "absl/time/clock.h"
 #include "client/cluster/client_clock.h"
+#include "client/session/stream_check.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
@@ -47,9 +48,16 @@ Download::Download(HostLink& link, const std::filesystem::path& folder, v1::Host
   *report_.mutable_host() = known_;
 }
 
+void Download::PlanRepair() {
+  if (!file_.is_open()) return;
+  bytes_ = SoundLength(file_).value_or(file_.size());
+  later_starts_ = {file_.size(), known_.stream().bytes()};
+}
+
 void Download::Run(const Patience& patience) {
   if (file_.is_open()) {
     const absl::Status status = Transfer(patience);
+    if (!status.ok()) bytes_ = std::max(file_.size(), known_.stream().bytes());
     if (!status.ok() || LastReport().host().status() != kComplete) CountArrivedEvents();
     const std::lock_guard lock(mutex_);
     trouble_ = status;
@@ -79,8 +87,13 @@ absl::Status Download::Transfer(const Patience& patience) {
     // Half, so that there is time to try a new connection.
     absl::Status status = link_.Read(request, std::max(patience.timeout / 2, kMinSilence), receive);
     const v1::CaptureReport report = LastReport();
-    if (report.finished() && bytes_ >= report.spool_bytes()) return file_.Sync();
+    if (report.finished() && bytes_ >= report.spool_bytes()) return FinishFile();
     if (patience.is_abandoned()) return abandoned;
+    if (const auto later = later_starts_.upper_bound(bytes_);
+        absl::IsOutOfRange(status) && later != later_starts_.end()) {
+      bytes_ = *later;
+      continue;
+    }
     if (status.ok()) status = absl::UnavailableError("the daemon ended the download early");
     if (!absl::IsUnavailable(status)) return status;
     if (heard_ns > began_ns) failures = 0;
@@ -95,14 +108,22 @@ absl::Status Download::Transfer(const Patience& patience) {
   }
 }
 
+// Whatever lies past the daemon's last byte is no part of the stream.
+absl::Status Download::FinishFile() {
+  if (file_.size() > bytes_) RETURN_IF_ERROR(file_.Truncate(bytes_));
+  return file_.Sync();
+}
+
 absl::Status Download::Receive(const v1::ReadResponse& response) {
   if (response.offset() != bytes_ || response.crc32() != Crc32(response.data())) {
     return absl::UnavailableError("data keeps arriving damaged");
   }
-  if (const absl::Status status = file_.Append(response.data()); !status.ok()) {
+  const absl::Status status = bytes_ == file_.size() ? file_.Append(response.data())
+                                                     : file_.WriteAt(bytes_, response.data());
+  if (!status.ok()) {
     return absl::AbortedError(status.message());  // Its own code could be taken for the daemon's.
   }
-  bytes_ = file_.size();
+  bytes_ += response.data().size();
   const std::lock_guard lock(mutex_);
   trouble_ = absl::OkStatus();
   if (response.has_report()) report_ = response.report();

@@ -5,6 +5,7 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "client/cluster/host_link.h"
 #include "proto/common/file.h"
@@ -36,6 +37,10 @@ class Download {
   Download(HostLink& link, const std::filesystem::path& folder, v1::Host host,
            bool can_resume = true);
 
+  // For a file that an earlier client left. Run then starts at its first damage, if the daemon
+  // still has those bytes, and otherwise as early as it can.
+  void PlanRepair();
+
   // Returns once all has arrived, or trying on is of no use.
   void Run(const Patience& patience);
 
@@ -54,6 +59,7 @@ class Download {
 
  private:
   absl::Status Transfer(const Patience& patience);
+  absl::Status FinishFile();
   absl::Status Receive(const v1::ReadResponse& response);
   bool IsRestLost() const;
   void MarkIncomplete(v1::Host& host) const;
@@ -66,6 +72,7 @@ class Download {
   File file_;
   std::atomic<uint64_t> bytes_ = 0;
   uint64_t acknowledged_ = 0;
+  std::set<uint64_t> later_starts_;  // To try if the daemon has freed the bytes at `bytes_`.
   std::atomic<bool> is_over_ = false;
 
   mutable std::mutex mutex_;

@@ -9,6 +9,7 @@
 #include "client/cluster/kubernetes.h"
 #include "client/cluster/parallel.h"
 #include "client/session/common_clock.h"
+#include "client/session/jobs.h"
 #include "proto/common/status.h"
 
 namespace planetrace {
@@ -55,9 +56,9 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
     if (host.stream().unfinished() && !host.stream().file().empty()) hosts.push_back(&host);
   }
   if (hosts.empty()) return manifest;
+  ASSIGN_OR_RETURN(const std::vector<LinkedHost> linked, Redial(hosts, options, timeout));
   SessionFolder session = SessionFolder::Reopen(folder);
   RETURN_IF_ERROR(session.ReserveSpace(manifest.hosts_size()));
-  ASSIGN_OR_RETURN(const std::vector<LinkedHost> linked, Redial(hosts, options, timeout));
 
   std::deque<Download> downloads;
   for (size_t i = 0; i < hosts.size(); ++i) {
@@ -68,6 +69,7 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
   std::thread workers([&] {
     ForEachInParallel(hosts.size(), [&](size_t i) {
       RepeatStop(*linked[i].link, *hosts[i], manifest.stop_ns(), timeout / 2);
+      downloads[i].PlanRepair();
       downloads[i].Run(
           {.timeout = timeout,
            .is_window_open =
@@ -90,7 +92,9 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
   }
   workers.join();
 
+  const bool lacked_ranks = TakeMissingRankWarnings(manifest);
   for (size_t i = 0; i < hosts.size(); ++i) *hosts[i] = downloads[i].Outcome();
+  if (lacked_ranks) AddMissingRankWarnings(manifest);
   RETURN_IF_ERROR(session.Finish(manifest));
   ForEachInParallel(hosts.size(), [&](size_t i) { downloads[i].ReleaseIfComplete(timeout); });
   return manifest;

@@ -1,7 +1,9 @@
 #include "client/cluster/grpc_route.h"
 
+#include <fcntl.h>
 #include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
+#include <poll.h>
 
 #include <algorithm>
 
@@ -32,7 +34,18 @@ constexpr absl::Duration kResolveTimeout = absl::Seconds(10);
 struct Destination {
   std::string uri;
   bool is_local = true;
+  std::vector<SocketAddress> addresses;
 };
+
+// The kernel completes a connection even for a program that never gets round to accepting it.
+bool AcceptsConnections(const SocketAddress& address) {
+  constexpr int kPatienceMs = 300;
+  const UniqueFd fd(socket(address.family(), SOCK_STREAM, 0));
+  if (fcntl(fd.get(), F_SETFL, O_NONBLOCK) != 0) return false;
+  if (connect(fd.get(), address.get(), address.size) == 0) return true;
+  pollfd wait{.fd = fd.get(), .events = POLLOUT};
+  return errno == EINPROGRESS && poll(&wait, 1, kPatienceMs) == 1 && wait.revents == POLLOUT;
+}
 
 // Resolves here, as ssh does, so that the addresses judged to be loopback are the ones dialled.
 absl::StatusOr<Destination> DestinationOf(const std::string& text) {
@@ -48,7 +61,7 @@ absl::StatusOr<Destination> DestinationOf(const std::string& text) {
   ASSIGN_OR_RETURN(const Address address, ParseAddress(text, kDefaultPort));
   const auto found = Resolve(address);
   if (!found.ok()) return absl::UnavailableError(found.status().message());
-  Destination destination;
+  Destination destination{.addresses = *found};
   std::vector<std::string> numbers;
   for (const SocketAddress& one : *found) {
     // One scheme has to serve both families; gRPC dials a mapped address as IPv4 if it must.
@@ -163,6 +176,7 @@ absl::Status GrpcRoute::Connect() {
     ASSIGN_OR_RETURN(address, target_.tunnel->Open());
   }
   ASSIGN_OR_RETURN(const Destination destination, DestinationOf(address));
+  if (target_.tunnel == nullptr) dialled_ = destination.addresses;
   const bool use_tls = credentials_.tls != nullptr && !IsUnixAddress(target_.address);
   is_private_ = use_tls || (target_.tunnel ? target_.tunnel->is_private() : destination.is_local);
 
@@ -210,10 +224,23 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> GrpcRoute::Begin(grpc::ClientCont
   return channel_;
 }
 
+std::string GrpcRoute::ExplainSilence() const {
+  const auto is_near = [](const SocketAddress& one) {
+    return one.IsLoopback() || AcceptsConnections(one);
+  };
+  if (dialled_.empty() || std::any_of(dialled_.begin(), dialled_.end(), is_near)) {
+    return absl::StrCat("the daemon is hung, stopped or out of file descriptors",
+                        target_.tunnel == nullptr ? "" : ", or the tunnel to it has stalled",
+                        "; see its log");
+  }
+  return "the host is down, hung or behind a firewall";
+}
+
 std::string GrpcRoute::ExplainUnavailable(const std::string& detail) const {
   const auto says = [&](absl::string_view text) { return absl::StrContains(detail, text); };
   const std::string& address = target_.address;
   if (!says("failed to connect")) return "the connection to " + address + " broke";
+  if (says("timed out")) return "no answer from " + address + ": " + ExplainSilence();
   if (IsUnixAddress(address)) {
     const std::string path = address.substr(strlen(kUnixScheme));
     if (says("Permission denied")) return "this user may not open " + path;
@@ -224,7 +251,6 @@ std::string GrpcRoute::ExplainUnavailable(const std::string& detail) const {
   if (says("Connection refused")) {
     return lead + "connection refused; is planetraced running there with --listen?";
   }
-  if (says("timed out")) return lead + "no answer; the host is down, hung or behind a firewall";
   if (says("is not in peer certificate")) {
     return lead + "its certificate is for another name; give that name with --tls-name";
   }
@@ -261,10 +287,9 @@ absl::Status GrpcRoute::End(const grpc::Status& status, absl::Duration timeout) 
       }
       return absl::UnavailableError(ExplainUnavailable(detail));
     case grpc::DEADLINE_EXCEEDED:
-      return absl::UnavailableError(
-          absl::StrCat("no answer from ", target_.address, " within ",
-                       FormatNanoseconds(absl::ToDoubleNanoseconds(timeout)),
-                       ": the host is down, hung or behind a firewall"));
+      return absl::UnavailableError(absl::StrCat(
+          "no answer from ", target_.address, " within ",
+          FormatNanoseconds(absl::ToDoubleNanoseconds(timeout)), ": ", ExplainSilence()));
     case grpc::CANCELLED:
       return absl::UnavailableError("the call to " + target_.address + " was cut off");
     case grpc::UNAUTHENTICATED:

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "client/cluster/host_link.h"
 #include "client/cluster/target.h"
+#include "proto/common/address.h"
 #include "proto/common/contract.h"
 
 namespace planetrace {
@@ -45,6 +46,7 @@ class GrpcRoute {
 
  private:
   absl::Status Connect();
+  std::string ExplainSilence() const;
   std::string ExplainUnavailable(const std::string& detail) const;
 
   const Target target_;
@@ -53,6 +55,7 @@ class GrpcRoute {
   const int max_answer_bytes_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
+  std::vector<SocketAddress> dialled_;  // Over TCP, with no tunnel in between.
   bool is_private_ = false;
 };
 

@@ -35,21 +35,22 @@ class BlockedTunnel final : public Tunnel {
 // kubectl, for one context.
 class Kubectl {
  public:
-  explicit Kubectl(std::string context) : context_(std::move(context)) {}
+  Kubectl(std::string context, absl::Duration patience)
+      : context_(std::move(context)), patience_(patience) {}
 
   // `filter` is a flag of `kubectl get`.
   absl::StatusOr<std::vector<Pod>> ListPods(const std::string& kube_namespace,
                                             const std::string& filter) const {
-    ASSIGN_OR_RETURN(
-        const CommandResult result,
-        RunCommand(Words(kube_namespace, {"get", "pods", filter, "-o", "json"}), kMaxPodListBytes));
+    ASSIGN_OR_RETURN(const CommandResult result,
+                     RunCommand(Words(kube_namespace, {"get", "pods", filter, "-o", "json"}),
+                                kMaxPodListBytes, patience_));
     if (result.exit_code == 0) return ParsePodList(result.output);
     return absl::UnavailableError(result.exit_code == kCommandNotFound
                                       ? "reaching pods needs kubectl: install it, or add it to PATH"
                                       : "kubectl could not list the pods, for the reason above");
   }
 
-  Target TargetFor(const Pod& pod, absl::Duration patience) {
+  Target TargetFor(const Pod& pod) {
     Target target{.address = absl::StrCat("k8s://", pod.kube_namespace, "/", pod.name, ":",
                                           pod.port, context_.empty() ? "" : "@", context_),
                   .name = pod.host_name};
@@ -58,7 +59,7 @@ class Kubectl {
       return target;
     }
     target.tunnel = NewPortForward(
-        {Words(pod.kube_namespace, {}), pod.name, pod.container, pod.port, patience});
+        {Words(pod.kube_namespace, {}), pod.name, pod.container, pod.port, patience_});
     if (!pod.token_secret.empty()) target.token = TokenOf(pod);
     return target;
   }
@@ -67,16 +68,20 @@ class Kubectl {
   const std::string& TokenOf(const Pod& pod) {
     const auto [entry, is_new] = tokens_.try_emplace({pod.kube_namespace, pod.token_secret});
     if (!is_new) return entry->second;
-    const std::string encoded = Ask(Words(
-        pod.kube_namespace, {"get", "secret/" + pod.token_secret, "-o", "jsonpath={.data.token}"}));
+    const std::string encoded = Ask(Words(pod.kube_namespace, {"get", "secret/" + pod.token_secret,
+                                                               "-o", "jsonpath={.data.token}"}),
+                                    patience_)
+                                    .value_or("");
     std::string text;
     if (absl::Base64Unescape(encoded, &text)) entry->second = CleanToken(text).value_or("");
     return entry->second;
   }
 
-  // Empty if there is no answer.
-  static std::string Ask(const std::vector<std::string>& words) {
-    const auto result = RunCommand(words, kMaxShortAnswerBytes, Complaints::kHidden);
+  // Empty if kubectl has no answer. Fails only if it hangs.
+  static absl::StatusOr<std::string> Ask(const std::vector<std::string>& words,
+                                         absl::Duration patience) {
+    const auto result = RunCommand(words, kMaxShortAnswerBytes, patience, Complaints::kHidden);
+    if (absl::IsDeadlineExceeded(result.status())) return result.status();
     if (!result.ok() || result->exit_code != 0) return "";
     return ValidUtf8(absl::StripAsciiWhitespace(result->output));
   }
@@ -92,6 +97,7 @@ class Kubectl {
   }
 
   std::string context_;
+  absl::Duration patience_;
   std::map<std::pair<std::string, std::string>, std::string> tokens_;
 };
 
@@ -117,8 +123,11 @@ absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_
     return absl::InvalidArgumentError("--namespace and --context need --selector");
   }
   // Pinned, since the user may switch contexts before a restart or a `fetch`.
-  Kubectl kubectl(query.context.empty() ? Kubectl::Ask({"kubectl", "config", "current-context"})
-                                        : query.context);
+  std::string context = query.context;
+  if (context.empty()) {
+    ASSIGN_OR_RETURN(context, Kubectl::Ask({"kubectl", "config", "current-context"}, patience));
+  }
+  Kubectl kubectl(context, patience);
   std::set<std::string> seen;
   for (const std::string& selector : query.selectors) {
     if (absl::StripAsciiWhitespace(selector).empty()) {
@@ -134,7 +143,7 @@ absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_
     }
     for (Pod& pod : pods) {
       if (pod.port == 0) pod.port = default_port;
-      if (seen.insert(pod.name).second) targets.push_back(kubectl.TargetFor(pod, patience));
+      if (seen.insert(pod.name).second) targets.push_back(kubectl.TargetFor(pod));
     }
     if (targets.size() > kMaxPods) {
       return absl::OutOfRangeError(absl::StrCat(
@@ -157,10 +166,10 @@ std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::D
       targets.push_back({address});
       continue;
     }
-    Kubectl& kubectl = by_context.try_emplace(context, context).first->second;
+    Kubectl& kubectl = by_context.try_emplace(context, context, patience).first->second;
     Pod pod = LookUpAgain(kubectl, named, failures[context]);
     pod.port = named.port;
-    targets.push_back(kubectl.TargetFor(pod, patience));
+    targets.push_back(kubectl.TargetFor(pod));
   }
   return targets;
 }

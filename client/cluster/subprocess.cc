@@ -1,6 +1,7 @@
 #include "client/cluster/subprocess.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -8,9 +9,9 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
-#include <cstdio>
 
 #include "absl/strings/str_split.h"
+#include "client/cluster/client_clock.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
 #include "proto/common/units.h"
@@ -39,25 +40,105 @@ int Lifeline() {
   return reading_end;
 }
 
+struct SpawnPlan {
+  bool has_own_group = false;  // It then has no terminal, and ends when this process does.
+  int output = -1;
+  int errors = -1;  // -1: they go nowhere.
+};
+
+absl::StatusOr<pid_t> SpawnCommand(const std::vector<std::string>& words, const SpawnPlan& plan) {
+  // A watcher stays in the command's process group, and kills that when the lifeline closes.
+  std::string script = absl::StrCat(
+      plan.has_own_group
+          ? "exec 3<&0 </dev/null; (read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec 3<&-"
+          : "exec",
+      ShellCommand(words), plan.errors < 0 ? " 2>/dev/null" : "");
+  std::string shell = "/bin/sh";
+  std::string flag = "-c";
+  const std::array<char*, 4> arguments = {shell.data(), flag.data(), script.data(), nullptr};
+
+  posix_spawn_file_actions_t streams;
+  posix_spawn_file_actions_init(&streams);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  if (plan.has_own_group) {
+    posix_spawn_file_actions_adddup2(&streams, Lifeline(), STDIN_FILENO);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  }
+  posix_spawn_file_actions_adddup2(&streams, plan.output, STDOUT_FILENO);
+  if (plan.errors >= 0) posix_spawn_file_actions_adddup2(&streams, plan.errors, STDERR_FILENO);
+  pid_t pid = 0;
+  const int error =
+      posix_spawn(&pid, shell.c_str(), &streams, &attributes, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&streams);
+  posix_spawnattr_destroy(&attributes);
+  if (error != 0) return ErrnoError("cannot run " + words[0], error);
+  return pid;
+}
+
+// `target` is a pid, or a group's id negated. As pid 1 of a container, this process inherits a
+// group's watcher, so it waits for them all.
+void KillAndReap(pid_t target) {
+  kill(target, SIGKILL);
+  while (waitpid(target, nullptr, 0) > 0 || errno == EINTR) {
+  }
+}
+
+bool HasTerminal() {
+  const UniqueFd terminal(open("/dev/tty", O_RDONLY | O_CLOEXEC));
+  return terminal.valid() && tcgetpgrp(terminal.get()) == getpgrp();
+}
+
+// Reads until the command exits, and not until the pipe closes, which a child of it may keep open.
+absl::StatusOr<CommandResult> AwaitCommand(const std::string& name, pid_t pid, int output,
+                                           size_t max_bytes, absl::Duration patience) {
+  constexpr int kExitPollMs = 2;
+  const int64_t give_up_ns = ClientNowNs() + absl::ToInt64Nanoseconds(patience);
+  CommandResult result;
+  pollfd wait{.fd = output, .events = POLLIN};
+  for (bool has_exited = false; ClientNowNs() < give_up_ns;) {
+    if (poll(&wait, 1, has_exited ? 0 : kExitPollMs) > 0) {
+      char block[1 << 16];
+      const ssize_t count = read(output, block, sizeof block);
+      if (count > 0) result.output.append(block, count);
+      if (count == 0) wait.fd = -1;
+      if (result.output.size() <= max_bytes) continue;
+      return absl::ResourceExhaustedError(
+          absl::StrCat(name, " printed more than ", FormatBytes(max_bytes)));
+    }
+    if (has_exited) return result;
+    int outcome = 0;
+    has_exited = waitpid(pid, &outcome, WNOHANG) != 0;
+    result.exit_code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
+  }
+  return absl::DeadlineExceededError(absl::StrCat(
+      name, " did not finish within ", FormatNanoseconds(absl::ToDoubleNanoseconds(patience)),
+      ": its cluster does not answer, or it waits for you to log in; try it by hand, or raise "
+      "--timeout"));
+}
+
 }  // namespace
 
 absl::StatusOr<CommandResult> RunCommand(const std::vector<std::string>& words, size_t max_bytes,
-                                         Complaints complaints) {
-  const std::string command =
-      ShellCommand(words) + (complaints == Complaints::kHidden ? " 2>/dev/null" : "");
-  FILE* stream = popen(command.c_str(), "r");
-  if (stream == nullptr) return ErrnoError("cannot run " + words[0]);
-  CommandResult result;
-  char block[4096];
-  while (result.output.size() <= max_bytes && fgets(block, sizeof block, stream)) {
-    result.output += block;
+                                         absl::Duration timeout, Complaints complaints) {
+  int ends[2];
+  if (pipe(ends) != 0) return ErrnoError("cannot run " + words[0]);
+  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+  const UniqueFd reader(ends[0]);
+  UniqueFd writer(ends[1]);
+  // Where nobody could be asked to log in, a group lets the command's children be ended with it.
+  const SpawnPlan plan{.has_own_group = !HasTerminal(),
+                       .output = writer.get(),
+                       .errors = complaints == Complaints::kShown ? STDERR_FILENO : -1};
+  ASSIGN_OR_RETURN(const pid_t pid, SpawnCommand(words, plan));
+  writer = UniqueFd();
+  absl::StatusOr<CommandResult> result =
+      AwaitCommand(words[0], pid, reader.get(), max_bytes, 2 * timeout);
+  if (plan.has_own_group) {
+    KillAndReap(-pid);
+  } else if (!result.ok() && waitpid(pid, nullptr, WNOHANG) == 0) {
+    KillAndReap(pid);
   }
-  const int outcome = pclose(stream);
-  if (result.output.size() > max_bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat(words[0], " printed more than ", FormatBytes(max_bytes)));
-  }
-  result.exit_code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
   return result;
 }
 
@@ -65,40 +146,15 @@ absl::StatusOr<std::unique_ptr<BackgroundCommand>> BackgroundCommand::Start(
     const std::vector<std::string>& words) {
   // A file, unlike a pipe, needs no thread to keep it from filling.
   ASSIGN_OR_RETURN(File output, File::Scratch("/tmp"));
-  // A watcher stays in the command's process group, and kills that when the lifeline closes.
-  std::string script =
-      "exec 3<&0 </dev/null; (read -r _ <&3; kill -KILL 0) & exec 3<&-" + ShellCommand(words);
-  std::string shell = "/bin/sh";
-  std::string flag = "-c";
-  const std::array<char*, 4> arguments = {shell.data(), flag.data(), script.data(), nullptr};
-
-  posix_spawn_file_actions_t streams;
-  posix_spawn_file_actions_init(&streams);
-  posix_spawn_file_actions_adddup2(&streams, Lifeline(), STDIN_FILENO);
-  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
-    posix_spawn_file_actions_adddup2(&streams, output.fd(), stream);
-  }
-  posix_spawnattr_t own_group;
-  posix_spawnattr_init(&own_group);
-  posix_spawnattr_setflags(&own_group, POSIX_SPAWN_SETPGROUP);
-  pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, shell.c_str(), &streams, &own_group, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&streams);
-  posix_spawnattr_destroy(&own_group);
-  if (error != 0) return ErrnoError("cannot run " + words[0], error);
+  const SpawnPlan plan{.has_own_group = true, .output = output.fd(), .errors = output.fd()};
+  ASSIGN_OR_RETURN(const pid_t pid, SpawnCommand(words, plan));
   return std::unique_ptr<BackgroundCommand>(new BackgroundCommand(pid, std::move(output)));
 }
 
 BackgroundCommand::~BackgroundCommand() { End(); }
 
 void BackgroundCommand::End() {
-  if (pid_ == 0) return;
-  kill(-pid_, SIGKILL);
-  // The whole group: as pid 1 of a container, this process inherits the watcher.
-  while (waitpid(-pid_, nullptr, 0) > 0 || errno == EINTR) {
-  }
-  pid_ = 0;
+  if (pid_ != 0) KillAndReap(-std::exchange(pid_, 0));
 }
 
 bool BackgroundCommand::IsRunning() {

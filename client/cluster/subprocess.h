@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "proto/common/file.h"
 
 namespace planetrace {
@@ -21,8 +22,10 @@ struct CommandResult {
 
 enum class Complaints { kShown, kHidden };
 
-// Waits for a command. It keeps the terminal, so that it can ask the user to log in.
+// Waits for a command. It keeps the terminal, so that it can ask the user to log in. `timeout` is
+// the user's --timeout: after twice that the command is killed, with DEADLINE_EXCEEDED.
 absl::StatusOr<CommandResult> RunCommand(const std::vector<std::string>& words, size_t max_bytes,
+                                         absl::Duration timeout,
                                          Complaints complaints = Complaints::kShown);
 
 // A command that Ctrl-C does not reach, and that ends, children and all, with this object or this

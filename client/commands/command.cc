@@ -1,10 +1,13 @@
 #include "client/commands/command.h"
 
 #include <CLI/CLI.hpp>
+#include <sstream>
 
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "client/commands/terminal.h"
 #include "proto/common/contract.h"
+#include "proto/common/file.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
 
@@ -27,6 +30,14 @@ class UsageFormatter : public CLI::Formatter {
  private:
   std::string operands_;
 };
+
+bool StandsForPath(absl::string_view placeholder) {
+  placeholder = absl::StripSuffix(placeholder, "...");
+  return placeholder == "PATH" || placeholder == "FILE" || placeholder == "DIR" ||
+         placeholder == "LOGDIR" || placeholder == "INPUT";
+}
+
+std::string WhyNotLocal(const std::string& path) { return MessageOf(CheckLocalPath(path)); }
 
 CLI::Option* LastOption(CLI::App* app) { return app->get_options().back(); }
 
@@ -99,6 +110,10 @@ void Command::CollectOperands() const {
     if (is_rest && !words.empty()) words.emplace_back("--");
     words.insert(words.end(), tail->begin(), tail->end());
   }
+  for (const std::string& word : words) {
+    const std::string why = StandsForPath(operand_usage_) ? WhyNotLocal(word) : "";
+    if (!why.empty()) throw CLI::ValidationError(why);
+  }
   if (words.empty() && !absl::StartsWith(operand_usage_, "[")) {
     throw CLI::RequiredError(operand_usage_);
   }
@@ -121,6 +136,7 @@ Command& Command::Between(int min, int max) {
 
 Command& Command::Placeholder(const std::string& name) {
   LastOption(app_)->type_name(name);
+  if (StandsForPath(name)) LastOption(app_)->check(WhyNotLocal);
   return *this;
 }
 
@@ -150,7 +166,10 @@ int RunProgram(int argc, char** argv, void (*add_commands)(Program&), const std:
   try {
     parser.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::Success& request) {
-    return parser.exit(request);
+    std::ostringstream text;
+    parser.exit(request, text);
+    PrintVerbatim(text.str());
+    return kExitComplete;
   } catch (const CLI::ParseError& error) {
     const auto chosen = parser.get_subcommands();
     return UsageError(absl::StrCat(error.what(), " (see planetrace ",

@@ -47,6 +47,8 @@ class Command {
   Command& Required();
   Command& OneOf(const std::vector<std::string>& choices);
   Command& Between(int min, int max);
+  // PATH, FILE, DIR, LOGDIR and INPUT stand for local paths, here and in `usage`. For those, an
+  // address such as gs://bucket is refused before the command runs.
   Command& Placeholder(const std::string& name);
 
   // Options declared from here on are listed under this heading.

@@ -81,7 +81,7 @@ int Complete(const CLI::App& parser, const CompletionFlags& flags) {
   if (script == scripts.end() || flags.operands.size() > 1) {
     return UsageError("completion takes one of bash, zsh and fish");
   }
-  fputs(script->second, stdout);
+  PrintVerbatim(script->second);
   return kExitComplete;
 }
 

@@ -3,8 +3,10 @@
 #include <memory>
 
 #include "client/commands/command.h"
+#include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "client/export/chrome_export.h"
+#include "client/export/output_file.h"
 #include "client/export/perfetto_export.h"
 #include "client/export/timeline.h"
 #include "client/export/xspace_export.h"
@@ -32,6 +34,22 @@ void ExplainSplit(const XSpaceFiles& files) {
                                Plural(files.paths.size(), "file"), " in all)."));
 }
 
+// `bytes` is one file's size before compression, since that is what a viewer has to hold.
+void NoteIfHuge(const ExportFlags& flags, uint64_t bytes) {
+  // chrome://tracing reads a trace into one string, and Perfetto's UI into a tab's memory.
+  constexpr uint64_t kMaxJsonBytes = 256 << 20;
+  constexpr uint64_t kMaxPerfettoBytes = 512 << 20;
+  const bool is_json = flags.format == "chrome";
+  if (bytes < (is_json ? kMaxJsonBytes : kMaxPerfettoBytes)) return;
+  PrintDiagnostic(absl::StrCat(
+      "planetrace: note: this trace is large (", FormatBytes(bytes),
+      " uncompressed), and a viewer in a browser may not load all of it. Open it with Perfetto's "
+      "`trace_processor --httpd`, ",
+      is_json ? "use the smaller --format perfetto, " : "",
+      is_json && !flags.per_rank ? "split it with --per-rank, " : "",
+      "or capture less: a shorter -d, fewer ranks with --rank, or no --python."));
+}
+
 absl::Status WriteLogdir(Session& session, const std::string& logdir, uint64_t max_file_bytes) {
   ASSIGN_OR_RETURN(const XSpaceFiles files, ExportXProf(session, logdir, max_file_bytes));
   ExplainSplit(files);
@@ -48,27 +66,30 @@ absl::Status WriteXSpace(Session& session, const ExportFlags& flags, uint64_t ma
   return absl::OkStatus();
 }
 
-absl::Status WriteRanks(Session& session, const std::string& output) {
-  ASSIGN_OR_RETURN(const std::vector<RankFile> files, ExportChromePerRank(session, output));
+absl::Status WriteRanks(Session& session, const ExportFlags& flags) {
+  ASSIGN_OR_RETURN(const std::vector<RankFile> files, ExportChromePerRank(session, flags.output));
+  uint64_t largest = 0;
   for (const RankFile& file : files) {
     PrintResult(
         absl::StrCat("Wrote ", file.path.string(), file.note.empty() ? "" : " for ", file.note));
+    largest = std::max(largest, file.bytes);
   }
+  NoteIfHuge(flags, largest);
   return absl::OkStatus();
 }
 
 absl::Status WriteTimeline(Session& session, const ExportFlags& flags) {
-  constexpr uint64_t kMaxBrowserBytes = uint64_t{1} << 30;
-  if (flags.per_rank) return WriteRanks(session, flags.output);
-  RETURN_IF_ERROR(flags.format == "chrome" ? ExportChrome(session, flags.output)
-                                           : ExportPerfetto(session, flags.output));
+  if (flags.per_rank) return WriteRanks(session, flags);
+  ASSIGN_OR_RETURN(const uint64_t uncompressed, flags.format == "chrome"
+                                                    ? ExportChrome(session, flags.output)
+                                                    : ExportPerfetto(session, flags.output));
   std::error_code not_a_file;
   const uint64_t bytes = std::filesystem::file_size(flags.output, not_a_file);
-  if (flags.output == "-" || not_a_file) return absl::OkStatus();
-  PrintResult(absl::StrCat("Wrote ", flags.output, " (", FormatBytes(bytes), ")"));
-  PrintResult(bytes < kMaxBrowserBytes
-                  ? "Open it at https://ui.perfetto.dev"
-                  : "That may be too much for a browser: open it with Perfetto's trace_processor");
+  if (flags.output != "-" && !not_a_file) {
+    PrintResult(absl::StrCat("Wrote ", flags.output, " (", FormatBytes(bytes), ")"));
+    PrintResult("Open it at https://ui.perfetto.dev");
+  }
+  NoteIfHuge(flags, uncompressed);
   return absl::OkStatus();
 }
 
@@ -92,12 +113,17 @@ absl::Status Write(Session& session, const ExportFlags& flags) {
   return WriteLogdir(session, flags.output, max_file_bytes);
 }
 
-int Export(const ExportFlags& flags) {
+int Export(ExportFlags flags) {
+  if (IsStandardOutput(flags.output)) flags.output = "-";
+  if (flags.format == "xprof" && flags.output == "-") {
+    return UsageError("a logdir is a folder: give -o its name, or use --format xspace");
+  }
   if (flags.per_rank && (flags.format != "chrome" || flags.output == "-")) {
     return UsageError("--per-rank needs --format chrome, and a folder or file name for -o");
   }
   absl::StatusOr<Session> session = OpenInputs(flags.inputs);
   if (!session.ok()) return Failure(session.status());
+  if (flags.output == "-" && isatty(STDOUT_FILENO) != 0) ShowProgress(false);
   const absl::Status status = Write(*session, flags);
   if (absl::IsInvalidArgument(status)) return UsageError(status.message());
   return status.ok() ? ReportShortfalls(*session) : Failure(status);

@@ -5,6 +5,7 @@
 #include "client/commands/progress_view.h"
 #include "client/commands/recording.h"
 #include "client/commands/terminal.h"
+#include "client/session/session.h"
 
 namespace planetrace {
 namespace {
@@ -19,10 +20,16 @@ int Fetch(const FetchFlags& flags) {
   if (flags.folders.size() != 1) return UsageError("fetch takes one session's folder");
   RaiseDescriptorLimit();
   std::optional<ProgressView> view(0);
-  const auto manifest =
+  absl::StatusOr<v1::Manifest> manifest =
       FetchSession(flags.folders[0], flags.connection.dial, flags.connection.timeout(), *view);
+  const bool was_interrupted = view->was_interrupted();
   view.reset();
   if (!manifest.ok()) return UsageErrorOrFailure(manifest.status());
+  // What is on this disk may have come to harm since it arrived.
+  absl::StatusOr<Session> session = Session::Open(flags.folders[0]);
+  if (!session.ok()) return Failure(session.status());
+  if (!was_interrupted) session->Verify();
+  *manifest->mutable_warnings() = session->manifest().warnings();
   return ConcludeSession(*manifest, flags.folders[0], flags.logdir);
 }
 

@@ -3,6 +3,7 @@
 #include "client/commands/command.h"
 #include "client/commands/terminal.h"
 #include "client/session/inputs.h"
+#include "client/session/manifest.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
 
@@ -15,9 +16,13 @@ struct MergeFlags {
 };
 
 int Merge(const MergeFlags& flags) {
-  const absl::StatusOr<Session> session = OpenInputs(flags.inputs);
-  const absl::Status status = session.ok() ? session->SaveAs(flags.output) : session.status();
-  if (!status.ok()) return Failure(status);
+  // Before an import, which can take minutes.
+  if (const absl::Status free = SessionFolder::CheckFree(flags.output); !free.ok())
+    return Failure(free);
+  absl::StatusOr<Session> session = OpenInputs(flags.inputs);
+  if (!session.ok()) return Failure(session.status());
+  session->Verify();
+  if (const absl::Status saved = session->SaveAs(flags.output); !saved.ok()) return Failure(saved);
   PrintResult(
       absl::StrCat("Wrote ", flags.output, " with ", Plural(session->host_count(), "host")));
   return ReportShortfalls(*session);

@@ -1,13 +1,11 @@
 #include "client/commands/progress_view.h"
 
-#include <sys/ioctl.h>
-#include <utf8.h>
-
 #include <algorithm>
 #include <atomic>
 #include <csignal>
 
 #include "absl/strings/str_format.h"
+#include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "proto/common/contract.h"
 #include "proto/common/text.h"
@@ -25,28 +23,6 @@ constexpr int kStopSignals[] = {SIGINT, SIGTERM, SIGHUP};
 std::atomic<int> stop_signals_caught = 0;
 
 void CountStopSignal(int /*signal*/) { ++stop_signals_caught; }
-
-void HandleStopSignals(void (*handler)(int)) {
-  for (const int number : kStopSignals) {
-    struct sigaction action {};
-    sigaction(number, nullptr, &action);
-    if (number == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
-    action.sa_handler = handler;
-    action.sa_flags = SA_RESTART;
-    sigaction(number, &action, nullptr);
-  }
-}
-
-// A line that wrapped could not be erased.
-std::string FitToTerminal(const std::string& line) {
-  winsize size{};
-  const int columns =
-      ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-  const std::string text = Printable(line);
-  auto end = text.begin();
-  for (int used = 1; used < columns && end != text.end(); ++used) utf8::unchecked::next(end);
-  return {text.begin(), end};
-}
 
 std::string Headline(const CaptureObserver::Moment& moment, const HostProgress& total) {
   if (moment.phase == CapturePhase::kWaiting) return "Waiting";
@@ -85,16 +61,24 @@ HostProgress TotalOf(const std::vector<HostProgress>& hosts) {
 }  // namespace
 
 ProgressView::ProgressView(int64_t not_before_ns)
-    : not_before_ns_(not_before_ns),
-      is_live_(isatty(STDERR_FILENO) != 0 && Environment("TERM") != "dumb") {
-  HandleStopSignals(CountStopSignal);
-  signal(SIGPIPE, SIG_IGN);  // Losing the terminal must not lose the capture,
-  signal(SIGXFSZ, SIG_IGN);  // nor must a limit on file size.
+    : not_before_ns_(not_before_ns), is_live_(IsTerminalLive()) {
+  for (const int number : kStopSignals) {
+    struct sigaction action {};
+    sigaction(number, nullptr, &action);
+    if (number == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
+    earlier_actions_[number] = action;
+    action.sa_handler = CountStopSignal;
+    action.sa_flags = SA_RESTART;
+    sigaction(number, &action, nullptr);
+  }
+  SurviveSignal(SIGPIPE);  // Losing the terminal must not lose the capture.
+  ShowProgress(false);
 }
 
 ProgressView::~ProgressView() {
   Erase();
-  HandleStopSignals(SIG_DFL);
+  ShowProgress(true);
+  for (const auto& [number, action] : earlier_actions_) sigaction(number, &action, nullptr);
 }
 
 CaptureObserver::Wish ProgressView::OnTick(const Moment& moment) {

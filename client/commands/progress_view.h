@@ -1,5 +1,7 @@
 #pragma once
 
+#include <csignal>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -16,6 +18,7 @@ class ProgressView final : public CaptureObserver {
   ~ProgressView() override;
 
   Wish OnTick(const Moment& moment) override;
+  bool was_interrupted() const { return signals_seen_ > 0; }
 
  private:
   void Announce(const Moment& moment);
@@ -25,6 +28,7 @@ class ProgressView final : public CaptureObserver {
 
   const int64_t not_before_ns_;
   const bool is_live_;
+  std::map<int, struct sigaction> earlier_actions_;
   std::set<Phase> announced_;
   std::set<std::string> troubled_;
   int signals_seen_ = 0;

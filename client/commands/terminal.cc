@@ -1,26 +1,72 @@
 #include "client/commands/terminal.h"
 
+#include <fcntl.h>
+
+#include <csignal>
 #include <cstdio>
 
 #include "absl/strings/str_cat.h"
+#include "client/commands/progress_line.h"
 #include "client/session/session.h"
 #include "proto/common/columns.h"
 #include "proto/common/contract.h"
+#include "proto/common/status.h"
 #include "proto/common/text.h"
 
 namespace planetrace {
 namespace {
 
-void PrintLine(FILE* stream, absl::string_view line) {
-  fputs((Printable(line) + "\n").c_str(), stream);
-  fflush(stream);
+int first_stdout_error = 0;  // The stream remembers only that there was one.
+
+void PrintTo(FILE* stream, absl::string_view text) {
+  YieldToFatalSignal();
+  EraseProgress();
+  const bool is_written =
+      fwrite(text.data(), 1, text.size(), stream) == text.size() && fflush(stream) == 0;
+  if (!is_written && stream == stdout && first_stdout_error == 0) first_stdout_error = errno;
+}
+
+// Or the next file that is opened would take the number, and results would be written into it.
+// The stand-in is open the wrong way, so using it fails just as a closed descriptor does.
+void OccupyClosedStreams() {
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(fd, F_GETFD) >= 0) continue;
+    open("/dev/null", (fd == STDIN_FILENO ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
+  }
 }
 
 }  // namespace
 
-void PrintResult(absl::string_view line) { PrintLine(stdout, line); }
+void SurviveSignal(int number) {
+  struct sigaction action {};
+  if (sigaction(number, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) return;
+  action.sa_handler = [](int /*number*/) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(number, &action, nullptr);
+}
 
-void PrintDiagnostic(absl::string_view line) { PrintLine(stderr, line); }
+void PrepareProcess() {
+  OccupyClosedStreams();
+  SurviveSignal(SIGXFSZ);  // A limit on file size is then a full disk like any other.
+  RemovePendingFilesOnSignals();
+  ShowProgress(true);
+}
+
+int FinishOutput(int exit_code) {
+  PrintVerbatim("");
+  YieldToFatalSignal();
+  if (ferror(stdout) == 0) return exit_code;
+  const std::string action = "cannot write standard output";
+  Failure(first_stdout_error == 0 ? absl::UnknownError(action)
+                                  : ErrnoError(action, first_stdout_error));
+  return exit_code == kExitComplete || exit_code == kExitPartial ? kExitFailed : exit_code;
+}
+
+void PrintVerbatim(absl::string_view text) { PrintTo(stdout, text); }
+
+void PrintResult(absl::string_view line) { PrintTo(stdout, Printable(line) + "\n"); }
+
+void PrintDiagnostic(absl::string_view line) { PrintTo(stderr, Printable(line) + "\n"); }
 
 int Failure(const absl::Status& status) {
   PrintDiagnostic(absl::StrCat("planetrace: ", status.message()));

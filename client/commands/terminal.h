@@ -11,6 +11,18 @@ namespace planetrace {
 
 class Session;
 
+// Call this first. A write that fails then returns an error, and a signal leaves no files behind.
+// A program that this one starts still gets the descriptors and signals that this one got.
+void PrepareProcess();
+// Call this last. Returns the exit code, which is 1 if standard output did not take all results.
+int FinishOutput(int exit_code);
+
+// Like ignoring the signal, except that a program that this one starts does not inherit it.
+void SurviveSignal(int number);
+
+// Text for standard output as it is, such as JSON.
+void PrintVerbatim(absl::string_view text);
+
 // One line, made safe for a terminal.
 void PrintResult(absl::string_view line);
 void PrintDiagnostic(absl::string_view line);

@@ -7,28 +7,43 @@
 #include "client/session/input_file.h"
 #include "client/session/manifest.h"
 #include "proto/common/contract.h"
-#include "proto/common/file.h"
+#include "proto/common/protection.h"
 #include "proto/common/status.h"
+#include "proto/common/text.h"
+#include "re2/re2.h"
 
 namespace planetrace {
 namespace {
 
 namespace fs = std::filesystem;
 
-// A pipe, a device, or a link such as /dev/stdout: written to, never replaced.
+// Opening such a name anew would empty a file that the shell has opened for appending.
+std::optional<int> DescriptorNamedBy(const fs::path& path) {
+  if (path == "-" || path == "/dev/stdout") return STDOUT_FILENO;
+  if (path == "/dev/stderr") return STDERR_FILENO;
+  int fd = 0;
+  if (RE2::FullMatch(path.string(), R"(/(?:dev|proc/self)/fd/(\d+))", &fd)) return fd;
+  return std::nullopt;
+}
+
+// The user's own link stays a link, and the file that it leads to is replaced or made.
+fs::path BehindLinks(fs::path path) {
+  constexpr int kMaxLinks = 40;
+  std::error_code error;
+  // A link that the kernel will not follow, such as another user's in /tmp, is left to it.
+  if (!fs::status_known(fs::status(path, error))) return path;
+  for (int i = 0; i < kMaxLinks && fs::is_symlink(path, error); ++i) {
+    if (DescriptorNamedBy(path) || absl::StartsWith(path.string(), "/proc/")) break;
+    path = path.parent_path() / fs::read_symlink(path, error);
+  }
+  return path;
+}
+
+// A pipe, a device or an open descriptor: written to, never replaced.
 bool IsSpecial(const fs::path& path) {
   std::error_code ignored;
   const fs::file_status status = fs::symlink_status(path, ignored);
-  return path == "-" || (fs::exists(status) && !fs::is_regular_file(status));
-}
-
-// The user's own link to a file stays a link, and its file is replaced like any other.
-fs::path BehindLink(const fs::path& path) {
-  std::error_code ignored;
-  const bool is_stream =
-      absl::StartsWith(path.string(), "/dev/") || absl::StartsWith(path.string(), "/proc/");
-  const bool is_link = fs::is_symlink(path, ignored) && fs::is_regular_file(path, ignored);
-  return is_link && !is_stream ? fs::canonical(path, ignored) : path;
+  return DescriptorNamedBy(path) || (fs::exists(status) && !fs::is_regular_file(status));
 }
 
 bool BelongsToSession(const fs::path& path) {
@@ -39,51 +54,100 @@ bool BelongsToSession(const fs::path& path) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const fs::path& name,
+absl::StatusOr<File> OutputSet::CreateDraft(const fs::path& path) {
+  // Renaming asks only for the folder's permission, but a read-only file is meant to stay.
+  if (access(path.c_str(), W_OK) == 0) {
+    last_replaced_ = path;
+  } else if (errno != ENOENT) {
+    return ErrnoError("cannot write " + path.string());
+  }
+  if (!path.has_filename()) return ErrnoError("cannot write " + path.string(), EISDIR);
+  RETURN_IF_ERROR(pending_.CreateFolders(path.parent_path()));
+  const fs::path name = path.parent_path() / absl::StrCat(".planetrace-", RandomId(), ".tmp");
+  absl::StatusOr<File> draft = pending_.CreateFile(name, last_replaced_.empty() ? 0666 : 0600);
+  if (!draft.ok()) {
+    return absl::Status(draft.status().code(), absl::StrCat("cannot create ", path.string(), ": ",
+                                                            draft.status().message()));
+  }
+  if (!last_replaced_.empty()) RETURN_IF_ERROR(CopyProtection(last_replaced_, *draft));
+  renames_.emplace_back(name, path);
+  return draft;
+}
+
+absl::Status OutputSet::Publish() {
+  return pending_.KeepAfter([this] {
+    for (const auto& [draft, path] : std::exchange(renames_, {})) {
+      if (rename(draft.c_str(), path.c_str()) != 0) {
+        return ErrnoError("cannot write " + path.string());
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const fs::path& path,
                                                                bool always_gzip) {
-  const fs::path path = BehindLink(name);
+  std::unique_ptr<OutputFile> output(new OutputFile);
+  RETURN_IF_ERROR(output->Open(path, always_gzip, output->own_set_));
+  return output;
+}
+
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const fs::path& path,
+                                                               OutputSet& set) {
+  std::unique_ptr<OutputFile> output(new OutputFile);
+  RETURN_IF_ERROR(output->Open(path, /*always_gzip=*/false, set));
+  return output;
+}
+
+absl::Status OutputFile::Open(const fs::path& name, bool always_gzip, OutputSet& set) {
+  RETURN_IF_ERROR(CheckLocalPath(name.string()));
+  const fs::path path = BehindLinks(name);
   if (WasOpenedAsInput(path)) {
     return absl::InvalidArgumentError(name.string() + " is an input: give -o another name");
   }
   if (BelongsToSession(path)) {
     return absl::AlreadyExistsError(path.string() + " is part of a session: give -o another name");
   }
-  RETURN_IF_ERROR(CreateFolders(path.parent_path()));
-  std::unique_ptr<OutputFile> output(new OutputFile);
-  output->path_ = path;
-  if (!IsSpecial(path)) output->draft_ = absl::StrCat(path.string(), ".", getpid(), ".tmp");
-  const char* mode = always_gzip || name.extension() == ".gz" ? "wb1" : "wbT";
-  output->file_ = path == "-"
-                      ? gzdopen(dup(STDOUT_FILENO), mode)
-                      : gzopen(IsSpecial(path) ? path.c_str() : output->draft_.c_str(), mode);
-  if (output->file_ == nullptr) return ErrnoError("cannot create " + path.string());
-  gzbuffer(output->file_, 1 << 18);
-  return output;
+  label_ = name == "-" ? "standard output" : name.string();
+  int fd = -1;
+  if (const std::optional<int> named = DescriptorNamedBy(path)) {
+    fd = fcntl(*named, F_DUPFD_CLOEXEC, 0);
+  } else if (IsSpecial(path)) {
+    fd = open(path.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC);
+  } else {
+    ASSIGN_OR_RETURN(const File draft, set.CreateDraft(path));
+    fd = fcntl(draft.fd(), F_DUPFD_CLOEXEC, 0);
+  }
+  file_ = gzdopen(fd, always_gzip || name.extension() == ".gz" ? "wb1" : "wbT");
+  if (file_ == nullptr) return ErrnoError("cannot write " + label_);
+  gzbuffer(file_, 1 << 18);
+  return absl::OkStatus();
 }
 
 OutputFile::~OutputFile() {
   if (file_ != nullptr) gzclose(file_);
-  if (!draft_.empty()) unlink(draft_.c_str());
 }
 
 void OutputFile::Write(absl::string_view data) {
+  bytes_written_ += data.size();
   if (status_.ok() && gzfwrite(data.data(), 1, data.size(), file_) != data.size()) {
-    status_ = ErrnoError("cannot write " + path_.string());
+    status_ = ErrnoError("cannot write " + label_);
   }
 }
 
 absl::Status OutputFile::Commit() {
   RETURN_IF_ERROR(status_);
-  if (gzclose(std::exchange(file_, nullptr)) != Z_OK ||
-      (!draft_.empty() && rename(draft_.c_str(), path_.c_str()) != 0)) {
-    return ErrnoError("cannot write " + path_.string());
-  }
-  draft_.clear();
-  return absl::OkStatus();
+  if (gzclose(std::exchange(file_, nullptr)) != Z_OK) return ErrnoError("cannot write " + label_);
+  return own_set_.Publish();
+}
+
+bool IsStandardOutput(const fs::path& path) {
+  return DescriptorNamedBy(BehindLinks(path)) == STDOUT_FILENO;
 }
 
 fs::path ScratchFolderFor(const fs::path& output) {
-  if (!IsSpecial(output)) return output.has_parent_path() ? output.parent_path() : ".";
+  const fs::path path = BehindLinks(output);
+  if (!IsSpecial(path)) return path.has_parent_path() ? path.parent_path() : ".";
   const std::string folder = Environment("TMPDIR");
   return folder.empty() ? "/tmp" : folder;
 }

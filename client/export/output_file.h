@@ -3,13 +3,32 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "proto/common/file.h"
 
 struct gzFile_s;
 
 namespace planetrace {
+
+// The files of one result. None gets its name before all are whole, and until then a failure or a
+// signal leaves the disk as it was. A file that is replaced hands on who may read it.
+class OutputSet {
+ public:
+  // For folders of the result that are made before its files.
+  PendingFiles& pending() { return pending_; }
+  absl::Status Publish();
+
+ private:
+  friend class OutputFile;
+  absl::StatusOr<File> CreateDraft(const std::filesystem::path& path);
+
+  PendingFiles pending_;
+  std::vector<std::pair<std::filesystem::path, std::filesystem::path>> renames_;
+  std::filesystem::path last_replaced_;  // A further part of a private result is private too.
+};
 
 // A result file. It appears under its name only once it is whole. "-" is standard output, and a
 // name that ends in ".gz" compresses.
@@ -17,6 +36,9 @@ class OutputFile {
  public:
   static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::filesystem::path& path,
                                                             bool always_gzip = false);
+  // One of several. It appears when `set` is published.
+  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::filesystem::path& path,
+                                                            OutputSet& set);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -26,15 +48,21 @@ class OutputFile {
   absl::Status Commit();
 
   const absl::Status& status() const { return status_; }
+  uint64_t bytes_written() const { return bytes_written_; }  // Before compression.
 
  private:
   OutputFile() = default;
+  absl::Status Open(const std::filesystem::path& name, bool always_gzip, OutputSet& set);
 
-  std::filesystem::path path_;
-  std::string draft_;
+  std::string label_;
+  OutputSet own_set_;  // Stays empty if the file belongs to another.
   gzFile_s* file_ = nullptr;
+  uint64_t bytes_written_ = 0;
   absl::Status status_;
 };
+
+// "-", or another name for it, such as /dev/stdout.
+bool IsStandardOutput(const std::filesystem::path& path);
 
 // Where work files for an output go: beside it, since that disk must have the room anyway.
 std::filesystem::path ScratchFolderFor(const std::filesystem::path& output);

@@ -6,6 +6,7 @@
 #include "client/export/perfetto_writer.h"
 #include "client/export/timeline.h"
 #include "proto/common/contract.h"
+#include "proto/common/recent_map.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
 #include "proto/xplane/vocabulary.h"
@@ -54,6 +55,50 @@ TrackDescriptor GroupTrack(uint64_t parent, const std::string& name, int order) 
   return track;
 }
 
+// A flow has no branches, so a launch with several kernels, such as a graph's, starts a flow for
+// each. The launch is written first, so they are counted beforehand.
+class LaunchFlows {
+ public:
+  void Count(const Track& track, const Chunk& chunk, const Run& run) {
+    if (!IsDeviceWork(track)) return;
+    for (const Row& row : run.rows) {
+      const std::optional<StatValue> id = chunk.FindStat(row, stat::kCorrelationId);
+      if (!id || !id->is_integer()) continue;
+      if (const auto found = branching_.find(id->bits); found != branching_.end()) {
+        ++found->second.kernels;
+      } else if (recent_.Find(id->bits) == nullptr) {
+        recent_.Put(id->bits, true);
+      } else if (branching_.size() < kMaxBranchingLaunches) {
+        branching_[id->bits].kernels = 2;
+      }
+    }
+  }
+
+  // How many flows a call starts. One that is nested in another has its id, and passes on the
+  // first.
+  uint32_t Start(uint64_t launch_id) {
+    const auto found = branching_.find(launch_id);
+    if (found == branching_.end() || std::exchange(found->second.has_started, true)) return 1;
+    return found->second.kernels;
+  }
+
+  // Which of its launch's flows the next kernel ends.
+  uint32_t End(uint64_t launch_id) {
+    const auto found = branching_.find(launch_id);
+    return found == branching_.end() ? 0 : found->second.ended++;
+  }
+
+ private:
+  static constexpr size_t kMaxBranchingLaunches = 3 << 20;
+  struct Launch {
+    uint32_t kernels = 0;
+    uint32_t ended = 0;
+    bool has_started = false;
+  };
+  RecentMap<bool> recent_{1 << 18};
+  absl::flat_hash_map<uint64_t, Launch> branching_;
+};
+
 // Writes the events of one process, or those of a host as a whole.
 class PerfettoProcess {
  public:
@@ -61,12 +106,17 @@ class PerfettoProcess {
       : writer_(writer), host_(host_group) {}
 
   absl::Status Write(EventStream& stream, const OutputFile& output) {
+    // This also settles the tracks' names: Perfetto keeps the first name that a track is given.
+    stream.Preview([this](const Track& track, const Chunk& chunk, const Run& run) {
+      launches_.Count(track, chunk, run);
+    });
     while (const Event* event = stream.Next()) {
       Add(*event);
       if (!output.status().ok()) return output.status();
     }
-    for (const Track& track : stream.tracks()) {
-      if (static_cast<size_t>(track.index) < lines_.size()) Finish(track, lines_[track.index]);
+    for (Line& line : lines_) {
+      line.lanes.EndUpTo(INT64_MAX,
+                         [&](int64_t time_ns) { writer_.EndSlice(line.uuids[0], time_ns); });
     }
     return absl::OkStatus();
   }
@@ -123,17 +173,18 @@ class PerfettoProcess {
   }
 
   // Flow ids hold across the whole trace.
-  uint64_t FlowId(uint64_t id) const {
+  uint64_t FlowId(uint64_t id, uint64_t branch = 0) const {
     constexpr uint64_t kProcessScatter = 0x9e3779b97f4a7c15;
-    return id + process_ * kProcessScatter;
+    constexpr uint64_t kBranchScatter = 0xc2b2ae3d27d4eb4f;
+    return id + process_ * kProcessScatter + branch * kBranchScatter;
   }
 
-  void AddFlows(const EventLinks& links, TrackEvent& event) const {
-    // A flow has no branches, so the kernels of a graph pass theirs on.
-    if (links.launch_id && (links.is_launch || links.is_in_graph)) {
-      event.add_flow_ids(FlowId(*links.launch_id));
+  void AddFlows(const EventLinks& links, TrackEvent& event) {
+    if (links.launch_id && links.is_launch) {
+      const uint32_t count = launches_.Start(*links.launch_id);
+      for (uint32_t i = 0; i < count; ++i) event.add_flow_ids(FlowId(*links.launch_id, i));
     } else if (links.launch_id) {
-      event.add_terminating_flow_ids(FlowId(*links.launch_id));
+      event.add_terminating_flow_ids(FlowId(*links.launch_id, launches_.End(*links.launch_id)));
     }
     if (links.produces) event.add_flow_ids(FlowId(*links.produces));
     if (links.consumes && links.consumes != links.produces) {
@@ -162,23 +213,13 @@ class PerfettoProcess {
     if (lane > 0 && !is_instant) writer_.EndSlice(line.uuids[lane], end_ns);
   }
 
-  void Finish(const Track& track, Line& line) {
-    line.lanes.EndUpTo(INT64_MAX,
-                       [&](int64_t time_ns) { writer_.EndSlice(line.uuids[0], time_ns); });
-    if (line.descriptor.name() == PerfettoTitle(track)) return;
-    line.descriptor.set_name(PerfettoTitle(track));
-    for (const uint64_t uuid : line.uuids) {
-      line.descriptor.set_uuid(uuid);
-      writer_.Describe(line.descriptor);
-    }
-  }
-
   PerfettoWriter& writer_;
   const uint64_t host_;
   uint64_t process_ = 0;
   std::map<int, uint64_t> groups_;
   std::map<int64_t, size_t> threads_;
   std::deque<Line> lines_;
+  LaunchFlows launches_;
   absl::flat_hash_map<std::pair<int, std::string>, uint64_t> counters_;
 };
 
@@ -202,7 +243,7 @@ void WriteCaveats(PerfettoWriter& writer, const std::vector<std::string>& caveat
 
 }  // namespace
 
-absl::Status ExportPerfetto(Session& session, const std::filesystem::path& path) {
+absl::StatusOr<uint64_t> ExportPerfetto(Session& session, const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::vector<int> hosts, HostsWithData(session));
   ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> output, OutputFile::Create(path));
   PerfettoWriter writer(*output, session.origin_ns());
@@ -215,7 +256,8 @@ absl::Status ExportPerfetto(Session& session, const std::filesystem::path& path)
   }
   WriteCaveats(writer, CaveatsOf(session));
   writer.Flush();
-  return output->Commit();
+  RETURN_IF_ERROR(output->Commit());
+  return output->bytes_written();
 }
 
 }  // namespace planetrace

@@ -36,7 +36,7 @@ void Spill::Flush() {
   });
 }
 
-absl::Status Spill::MoveTo(const Buffer& buffer, OutputFile& output) {
+absl::Status Spill::MoveTo(const Buffer& buffer, OutputFile& output, Progress& progress) {
   AwaitWrite();
   RETURN_IF_ERROR(status_);
   constexpr size_t kBlockBytes = 1 << 20;
@@ -46,6 +46,8 @@ absl::Status Spill::MoveTo(const Buffer& buffer, OutputFile& output) {
       const size_t count = std::min(kBlockBytes, size - done);
       RETURN_IF_ERROR(file_.ReadAt(offset + done, count, block.data()));
       output.Write({block.data(), count});
+      RETURN_IF_ERROR(output.status());
+      progress.Advance(count);
     }
 #ifdef FALLOC_FL_PUNCH_HOLE
     // Where this works, the disk need not hold everything twice.
@@ -54,6 +56,7 @@ absl::Status Spill::MoveTo(const Buffer& buffer, OutputFile& output) {
 #endif
   }
   output.Write({buffer.tail_.data(), buffer.used_});
+  progress.Advance(buffer.used_);
   return output.status();
 }
 

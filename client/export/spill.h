@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/export/output_file.h"
+#include "client/session/progress.h"
 #include "proto/common/file.h"
 
 namespace planetrace {
@@ -47,7 +48,7 @@ class Spill {
   }
 
   // Once, after the last Commit.
-  absl::Status MoveTo(const Buffer& buffer, OutputFile& output);
+  absl::Status MoveTo(const Buffer& buffer, OutputFile& output, Progress& progress);
 
   uint64_t size() const { return size_; }  // Of all buffers.
   const absl::Status& status() const { return status_; }

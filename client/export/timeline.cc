@@ -107,7 +107,6 @@ EventLinks::EventLinks(const Event& event) {
     }
     if (!value.is_integer()) return;
     if (stat.key == stat::kCorrelationId) launch_id = value.bits;
-    if (stat.key == stat::kGraphId) is_in_graph = value.bits != 0;
     if (stat.key == stat::kProducerId) produces = value.bits;
     if (stat.key == stat::kProducerType) producer_type = value.bits;
     if (stat.key == stat::kConsumerId) consumes = value.bits;

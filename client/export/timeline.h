@@ -40,7 +40,6 @@ struct EventLinks {
   std::optional<StatValue> sample;  // If the event is a counter's.
   std::optional<int64_t> step;      // If the event is a step.
   bool is_launch = false;
-  bool is_in_graph = false;
 };
 
 // Calls `visit(NamedStat)` for the stats of the event's type and then for its own, but for bytes.

@@ -31,11 +31,12 @@ fs::path PathOfPart(const fs::path& path, int part) {
 class PartWriter {
  public:
   PartWriter(Session& session, std::vector<int> hosts, fs::path path, uint64_t max_bytes,
-             XSpaceFiles& files)
+             OutputSet& set, XSpaceFiles& files)
       : session_(session),
         hosts_(std::move(hosts)),
         path_(std::move(path)),
         max_bytes_(max_bytes),
+        set_(set),
         files_(files) {}
 
   absl::Status Write() {
@@ -80,7 +81,7 @@ class PartWriter {
   }
 
   absl::Status StartPart() {
-    ASSIGN_OR_RETURN(output_, OutputFile::Create(PathOfPart(path_, ++part_)));
+    ASSIGN_OR_RETURN(output_, OutputFile::Create(PathOfPart(path_, ++part_), set_));
     folder_ = std::make_unique<XSpaceFolder>(session_, hosts_.size() > 1, ScratchFolderFor(path_));
     events_in_part_ = 0;
     return absl::OkStatus();
@@ -112,6 +113,7 @@ class PartWriter {
   const std::vector<int> hosts_;
   const fs::path path_;
   const uint64_t max_bytes_;
+  OutputSet& set_;
   XSpaceFiles& files_;
   int part_ = 0;
   uint64_t events_in_part_ = 0;
@@ -121,9 +123,7 @@ class PartWriter {
 };
 
 // XProf caches what it has read beside the files, so a run is never written again.
-absl::StatusOr<fs::path> CreateRunFolder(const fs::path& logdir, const std::string& name) {
-  const fs::path runs = logdir / "plugins" / "profile";
-  RETURN_IF_ERROR(CreateFolders(runs));
+absl::StatusOr<fs::path> CreateRunFolder(const fs::path& runs, const std::string& name) {
   for (int attempt = 1;; ++attempt) {
     const fs::path run = runs / (attempt == 1 ? name : absl::StrCat(name, "-", attempt));
     std::error_code error;
@@ -139,15 +139,21 @@ absl::StatusOr<fs::path> CreateRunFolder(const fs::path& logdir, const std::stri
 absl::StatusOr<XSpaceFiles> ExportXSpace(Session& session, const fs::path& path,
                                          uint64_t max_bytes) {
   ASSIGN_OR_RETURN(const std::vector<int> hosts, HostsWithData(session));
+  OutputSet set;
   XSpaceFiles files;
-  RETURN_IF_ERROR(PartWriter(session, hosts, path, max_bytes, files).Write());
+  RETURN_IF_ERROR(PartWriter(session, hosts, path, max_bytes, set, files).Write());
+  RETURN_IF_ERROR(set.Publish());
   return files;
 }
 
 absl::StatusOr<XSpaceFiles> ExportXProf(Session& session, const fs::path& logdir,
                                         uint64_t max_bytes) {
   ASSIGN_OR_RETURN(const std::vector<int> hosts, HostsWithData(session));
-  ASSIGN_OR_RETURN(const fs::path run, CreateRunFolder(logdir, SafeFileName(session.name())));
+  const fs::path runs = logdir / "plugins" / "profile";
+  OutputSet set;
+  RETURN_IF_ERROR(set.pending().CreateFolders(runs));
+  const auto create_run = [&] { return CreateRunFolder(runs, SafeFileName(session.name())); };
+  ASSIGN_OR_RETURN(const fs::path run, set.pending().Add(create_run));
   XSpaceFiles files;
   std::set<std::string> taken;
   for (const int host : hosts) {
@@ -158,8 +164,9 @@ absl::StatusOr<XSpaceFiles> ExportXProf(Session& session, const fs::path& logdir
       absl::StrAppend(&name, "-", host);
     }
     RETURN_IF_ERROR(
-        PartWriter(session, {host}, run / (name + kExtension), max_bytes, files).Write());
+        PartWriter(session, {host}, run / (name + kExtension), max_bytes, set, files).Write());
   }
+  RETURN_IF_ERROR(set.Publish());
   return files;
 }
 

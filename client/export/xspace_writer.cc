@@ -103,6 +103,7 @@ int64_t XSpaceWriter::Plane::NewTypeId() {
 }
 
 absl::Status XSpaceWriter::WriteTo(const XSpace& header, OutputFile& output) {
+  Progress progress("Writing the XSpace", spill_.size());
   for (const Plane& plane : planes_) {
     const std::string plane_head = plane.header.SerializeAsString();
     uint64_t size = plane_head.size() + plane.metadata_->size();
@@ -116,9 +117,9 @@ absl::Status XSpaceWriter::WriteTo(const XSpace& header, OutputFile& output) {
     output.Write(Field(XSpace::kPlanesFieldNumber, kSized, size) + plane_head);
     for (size_t i = 0; i < line_heads.size(); ++i) {
       output.Write(line_heads[i]);
-      RETURN_IF_ERROR(spill_.MoveTo(*plane.lines_[i].events, output));
+      RETURN_IF_ERROR(spill_.MoveTo(*plane.lines_[i].events, output, progress));
     }
-    RETURN_IF_ERROR(spill_.MoveTo(*plane.metadata_, output));
+    RETURN_IF_ERROR(spill_.MoveTo(*plane.metadata_, output, progress));
   }
   output.Write(header.SerializeAsString());
   return output.status();

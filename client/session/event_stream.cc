@@ -6,8 +6,8 @@
 
 #include "client/session/chunk_prefetcher.h"
 #include "client/session/common_clock.h"
+#include "client/session/stream_check.h"
 #include "proto/common/status.h"
-#include "proto/common/units.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
@@ -51,6 +51,19 @@ EventStream::EventStream(Session& session, int host_index, std::optional<uint32_
   }
   std::stable_sort(frames_.begin(), frames_.end(),
                    [](const Frame& a, const Frame& b) { return a.start_ps < b.start_ps; });
+  if (!frames_.empty()) progress_.emplace("Reading " + session.name(), session.StoredBytes());
+  if (progress_) progress_->AdvanceTo(session.CountRead(0));
+}
+
+void EventStream::Preview(absl::FunctionRef<void(const Track&, const Chunk&, const Run&)> visit) {
+  for (const Frame& frame : frames_) {
+    const absl::StatusOr<Chunk> chunk = ReadChunk(file_, *frame.location);
+    if (!chunk.ok()) continue;  // Next reports it.
+    const Plane& plane = PlaneOf(frame.process_id, *chunk);
+    for (const Run& run : chunk->runs) visit(TrackOf(plane, run.line), *chunk, run);
+    progress_->Advance(0);
+  }
+  are_names_final_ = true;
 }
 
 void EventStream::DecodeAhead() {
@@ -78,7 +91,10 @@ const Event* EventStream::Refill() {
     }
     next_open_ps_ = next_frame_ < frames_.size() ? frames_[next_frame_].start_ps : INT64_MAX;
     is_first_taken_ = !heap_.empty();
-    if (heap_.empty()) return nullptr;
+    if (heap_.empty()) {
+      progress_.reset();
+      return nullptr;
+    }
     if (heap_[0]->event.source != nullptr || Load(*heap_[0]->frame)) return &heap_[0]->event;
     PopCursor();
   }
@@ -151,6 +167,7 @@ inline void EventStream::Advance() {
 }
 
 void EventStream::Open(Frame& frame) {
+  progress_->AdvanceTo(session_.CountRead(frame.location->chunk_size));
   if (!Load(frame, /*is_first_time=*/true)) return;
   const std::vector<Run>& runs = frame.loaded->chunk.runs;
   frame.cursors.reserve(runs.size());  // The heap points into it.
@@ -186,10 +203,7 @@ bool EventStream::Load(Frame& frame, bool is_first_time) {
                                     ? prefetcher_->Take()
                                     : ReadChunk(file_, *frame.location);
   if (!chunk.ok()) {
-    session_.Warn(absl::StrCat(file_.path().string(), " is damaged at byte ",
-                               frame.location->chunk_offset, ", which loses ",
-                               Plural(frame.location->header.rows(), "event"), ": ",
-                               chunk.status().message()));
+    session_.Warn(DescribeDamage(file_, *frame.location, chunk.status()));
     return false;
   }
   frame.loaded = std::make_unique<LoadedChunk>();
@@ -254,6 +268,7 @@ const Track& EventStream::TrackOf(const Plane& plane, const LineInfo& line) {
   if (track == nullptr) {
     track = &tracks_.emplace_back(Track{static_cast<int>(tracks_.size()), &plane, line});
   }
+  if (are_names_final_) return *track;
   if (!line.name.empty()) track->line.name = line.name;
   if (!line.display_name.empty()) track->line.display_name = line.display_name;
   return *track;

@@ -9,6 +9,8 @@
 #include <tuple>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
+#include "client/session/progress.h"
 #include "client/session/session.h"
 #include "proto/xplane/chunk.h"
 
@@ -81,6 +83,11 @@ class EventStream {
   // Decodes on a second thread, for about 50 MiB more memory. Call it before Next.
   void DecodeAhead();
 
+  // Decodes everything one more time, for a writer that cannot go back. `visit` sees each run of
+  // events, in no order of time, and tracks have their best names from then on. Call it before
+  // Next.
+  void Preview(absl::FunctionRef<void(const Track&, const Chunk&, const Run&)> visit);
+
   // Null at the end.
   const Event* Next();
 
@@ -128,6 +135,8 @@ class EventStream {
   Session& session_;
   const v1::Host& host_;
   File file_;
+  std::optional<Progress> progress_;  // Of the whole session, while this stream has more to read.
+  bool are_names_final_ = false;
   int64_t zero_ns_;  // The origin on the host's clock, drift aside.
   int64_t turn_mask_ps_ = 0;
   double drift_ = 0;

@@ -17,6 +17,11 @@ namespace fs = std::filesystem;
 constexpr size_t kMaxManifestBytes = 256 << 20;
 constexpr char kReserveName[] = ".reserve";
 
+absl::Status NameIsTaken(const fs::path& path) {
+  return absl::AlreadyExistsError(absl::StrCat(
+      path.string(), " already exists and is never overwritten: give -o another name"));
+}
+
 }  // namespace
 
 std::string ToJson(const google::protobuf::Message& message) {
@@ -57,19 +62,28 @@ absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
   return manifest;
 }
 
-absl::StatusOr<SessionFolder> SessionFolder::Create(const fs::path& path) {
+absl::Status SessionFolder::CheckFree(const fs::path& path) {
   std::error_code error;
+  const bool is_free =
+      !fs::exists(path, error) || (fs::is_directory(path, error) && fs::is_empty(path, error));
+  return is_free ? absl::OkStatus() : NameIsTaken(path);
+}
+
+absl::StatusOr<SessionFolder> SessionFolder::Create(const fs::path& path, PendingFiles& pending) {
+  RETURN_IF_ERROR(CheckFree(path));
   SessionFolder folder(path);
-  folder.created_ = !fs::exists(path, error);
-  const auto taken = absl::AlreadyExistsError(absl::StrCat(
-      path.string(), " already exists and is never overwritten: give -o another name"));
-  if (!folder.created_ && !(fs::is_directory(path, error) && fs::is_empty(path, error))) {
-    return taken;
-  }
-  RETURN_IF_ERROR(CreateFolders(path));
+  folder.created_ = MissingFolders(path);
+  RETURN_IF_ERROR(pending.CreateFolders(path));
   // Of two clients that race for one folder, one creates this file.
-  const absl::Status claim = File::Open(path / kManifestName, O_WRONLY | O_CREAT | O_EXCL).status();
-  if (!claim.ok()) return absl::IsAlreadyExists(claim) ? taken : claim;
+  const absl::Status claim = pending.CreateFile(path / kManifestName).status();
+  if (!claim.ok()) return absl::IsAlreadyExists(claim) ? NameIsTaken(path) : claim;
+  return folder;
+}
+
+absl::StatusOr<SessionFolder> SessionFolder::Create(const fs::path& path) {
+  PendingFiles pending;
+  ASSIGN_OR_RETURN(SessionFolder folder, Create(path, pending));
+  pending.Keep();
   return folder;
 }
 
@@ -81,8 +95,10 @@ absl::Status SessionFolder::ReserveSpace(size_t hosts) {
   constexpr size_t kBytesPerHost = 32 << 10;
   ASSIGN_OR_RETURN(File file, File::Open(path_ / kReserveName, O_WRONLY | O_CREAT | O_TRUNC));
   const std::string block(kBytesPerHost, ' ');
-  for (size_t i = 0; i <= hosts; ++i) RETURN_IF_ERROR(file.Append(block));
-  return absl::OkStatus();
+  absl::Status status;
+  for (size_t i = 0; i <= hosts && status.ok(); ++i) status = file.Append(block);
+  if (!status.ok()) unlink(file.path().c_str());
+  return status;
 }
 
 absl::Status SessionFolder::Save(v1::Manifest manifest) {
@@ -99,7 +115,7 @@ absl::Status SessionFolder::Finish(v1::Manifest manifest) {
 void SessionFolder::Discard() {
   unlink((path_ / kReserveName).c_str());
   unlink((path_ / kManifestName).c_str());
-  if (created_) rmdir(path_.c_str());
+  for (auto folder = created_.rbegin(); folder != created_.rend(); ++folder) rmdir(folder->c_str());
 }
 
 int ExitCodeOf(const v1::Manifest& manifest) {

@@ -3,8 +3,10 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/common/pending_files.h"
 #include "proto/session.pb.h"
 
 namespace planetrace {
@@ -20,6 +22,10 @@ class SessionFolder {
  public:
   // Refuses a path that holds anything already.
   static absl::StatusOr<SessionFolder> Create(const std::filesystem::path& path);
+  // The same, for a session that is of no use unless it is whole: what this makes is `pending`.
+  static absl::StatusOr<SessionFolder> Create(const std::filesystem::path& path,
+                                              PendingFiles& pending);
+  static absl::Status CheckFree(const std::filesystem::path& path);
   static SessionFolder Reopen(const std::filesystem::path& path) { return SessionFolder(path); }
 
   static std::string StreamName(size_t host_index);
@@ -37,7 +43,7 @@ class SessionFolder {
  private:
   explicit SessionFolder(std::filesystem::path path) : path_(std::move(path)) {}
   std::filesystem::path path_;
-  bool created_ = false;
+  std::vector<std::filesystem::path> created_;  // The outermost first.
 };
 
 // kExitComplete, kExitPartial, or kExitFailed when no host gave anything.

@@ -1,17 +1,20 @@
 #include "client/session/session.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "client/session/common_clock.h"
+#include "client/session/jobs.h"
 #include "client/session/manifest.h"
+#include "client/session/progress.h"
+#include "client/session/stream_check.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
-#include "proto/common/units.h"
 
 namespace planetrace {
 namespace {
@@ -29,6 +32,23 @@ void WidenBoundsToWallClock(v1::Manifest& manifest) {
     clock.set_error_bound_ns(clock.error_bound_ns() + clock.wall_error_bound_ns());
     clock.set_wall_error_bound_ns(0);
   }
+}
+
+// The copy is open to nobody whom the original is closed to.
+absl::Status CopyStream(const fs::path& from, const fs::path& to, PendingFiles& pending,
+                        Progress& progress) {
+  ASSIGN_OR_RETURN(const File original, File::Open(from, O_RDONLY));
+  struct stat info {};
+  fstat(original.fd(), &info);
+  ASSIGN_OR_RETURN(File copy, pending.CreateFile(to, static_cast<int>(info.st_mode & 0066) | 0600));
+  std::string block(1 << 20, '\0');
+  while (copy.size() < original.size()) {
+    const size_t count = std::min<uint64_t>(block.size(), original.size() - copy.size());
+    RETURN_IF_ERROR(original.ReadAt(copy.size(), count, block.data()));
+    RETURN_IF_ERROR(copy.Append({block.data(), count}));
+    progress.Advance(count);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -72,19 +92,14 @@ absl::Status Session::IndexHost(const fs::path& folder, v1::Host& host) {
     return absl::OkStatus();
   }
   stream.path = file->path();
-  ASSIGN_OR_RETURN(FrameIndex index, IndexFrames(*file));
-  stream.frames = std::move(index.frames);
-  if (file->size() < host.stream().bytes()) {
-    Warn(absl::StrCat(stream.path.string(), " is cut short: it has ", FormatCount(file->size()),
-                      " of ", FormatCount(host.stream().bytes()), " bytes"));
-  } else if (index.damaged_bytes > 0 && !host.stream().unfinished()) {
-    Warn(absl::StrCat(stream.path.string(), " is damaged: ", FormatBytes(index.damaged_bytes),
-                      " of it cannot be read"));
-  }
+  ASSIGN_OR_RETURN(CheckedFrames checked, CheckFrames(*file, host));
+  stream.frames = std::move(checked.frames);
+  if (!checked.warning.empty()) Warn(checked.warning);
 
   std::set<uint32_t> known = {0};
   for (const v1::Process& process : host.processes()) known.insert(process.id());
   for (const FrameLocation& frame : stream.frames) {
+    stream.chunk_bytes += frame.chunk_size;
     if (known.insert(frame.header.process_id()).second) {
       v1::Process& process = *host.add_processes();
       process.set_id(frame.header.process_id());
@@ -111,6 +126,10 @@ absl::Status Session::Absorb(Session other) {
     return absl::OutOfRangeError(absl::StrCat(other.name_, " was recorded over 25 days from ",
                                               name_, ", more than one timeline holds"));
   }
+  // One input may have the ranks that the other lacks.
+  const bool lacked_ranks = TakeMissingRankWarnings(manifest_);
+  const bool other_lacked_ranks = TakeMissingRankWarnings(other.manifest_);
+  KeepJobsApart(manifest_, other.manifest_);
   const auto find_twin = [&](const v1::Host& host) {
     return std::find_if(
                manifest_.hosts().begin(), manifest_.hosts().end(),
@@ -139,11 +158,40 @@ absl::Status Session::Absorb(Session other) {
   }
   MakeHostNamesUnique(manifest_);
   for (const std::string& warning : other.manifest_.warnings()) Warn(warning);
+  if (lacked_ranks || other_lacked_ranks) AddMissingRankWarnings(manifest_);
   manifest_.set_start_ns(std::min(manifest_.start_ns(), other.manifest_.start_ns()));
   manifest_.set_stop_ns(std::max(manifest_.stop_ns(), other.manifest_.stop_ns()));
   origin_ns_ = std::min(origin_ns_, other.origin_ns_);
   for (TemporaryFolder& folder : other.scratch_) KeepAlive(std::move(folder));
   return absl::OkStatus();
+}
+
+void Session::Verify() {
+  Progress progress("Checking " + name_, StoredBytes());
+  for (const HostStream& stream : streams_) {
+    if (stream.frames.empty()) continue;
+    const absl::StatusOr<File> file = File::Open(stream.path, O_RDONLY);
+    if (!file.ok()) {
+      Warn(MessageOf(file.status()));
+      continue;
+    }
+    for (const FrameLocation& frame : stream.frames) {
+      const absl::Status status = ReadChunk(*file, frame).status();
+      if (!status.ok()) Warn(DescribeDamage(*file, frame, status));
+      progress.Advance(frame.chunk_size);
+    }
+  }
+}
+
+uint64_t Session::StoredBytes() const {
+  uint64_t bytes = 0;
+  for (const HostStream& stream : streams_) bytes += stream.chunk_bytes;
+  return bytes;
+}
+
+uint64_t Session::CountRead(uint64_t bytes) {
+  if (bytes == 0 && *bytes_read_ >= StoredBytes()) *bytes_read_ = 0;
+  return *bytes_read_ += bytes;
 }
 
 void Session::Delay(int64_t delay_ns) {
@@ -156,22 +204,17 @@ void Session::Delay(int64_t delay_ns) {
 }
 
 absl::Status Session::SaveAs(const fs::path& folder) const {
-  ASSIGN_OR_RETURN(SessionFolder output, SessionFolder::Create(folder));
+  PendingFiles pending;
+  ASSIGN_OR_RETURN(SessionFolder output, SessionFolder::Create(folder, pending));
+  Progress progress("Writing " + folder.string(), StoredBytes());
   v1::Manifest manifest = manifest_;
-  absl::Status status;
-  for (int i = 0; i < host_count() && status.ok(); ++i) {
+  for (int i = 0; i < host_count(); ++i) {
     const std::string name = streams_[i].path.empty() ? "" : SessionFolder::StreamName(i);
     manifest.mutable_hosts(i)->mutable_stream()->set_file(name);
-    std::error_code error;
-    if (!name.empty()) fs::copy_file(streams_[i].path, folder / name, error);
-    if (error) status = ErrnoError("cannot write " + (folder / name).string(), error.value());
+    if (name.empty()) continue;
+    RETURN_IF_ERROR(CopyStream(streams_[i].path, folder / name, pending, progress));
   }
-  if (status.ok()) status = output.Finish(std::move(manifest));
-  if (!status.ok()) {
-    for (int i = 0; i < host_count(); ++i) unlink((folder / SessionFolder::StreamName(i)).c_str());
-    output.Discard();
-  }
-  return status;
+  return pending.KeepAfter([&] { return output.Finish(std::move(manifest)); });
 }
 
 void Session::KeepAlive(TemporaryFolder folder) { scratch_.push_back(std::move(folder)); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -20,6 +21,7 @@ class Session {
   struct HostStream {
     std::filesystem::path path;  // Empty if the host gave nothing.
     std::vector<FrameLocation> frames;
+    uint64_t chunk_bytes = 0;  // Of those frames.
   };
 
   // A damaged or missing stream is no failure: it becomes one of the manifest's warnings.
@@ -27,6 +29,15 @@ class Session {
 
   // Adds the other's hosts with their clocks. A stream that is here already is not added twice.
   absl::Status Absorb(Session other);
+
+  // Decodes every chunk, so that damage inside one becomes a warning too. Reading the events does
+  // the same.
+  void Verify();
+
+  // For showing progress: the size of all chunks, and how much of that streams have read, counting
+  // `bytes` more. The count starts over for a reader that goes through the session again.
+  uint64_t StoredBytes() const;
+  uint64_t CountRead(uint64_t bytes);
 
   // Moves every event later on the common clock.
   void Delay(int64_t delay_ns);
@@ -67,6 +78,7 @@ class Session {
   std::vector<HostStream> streams_;
   int64_t origin_ns_ = 0;
   std::vector<TemporaryFolder> scratch_;
+  std::unique_ptr<std::atomic<uint64_t>> bytes_read_ = std::make_unique<std::atomic<uint64_t>>(0);
 };
 
 // The last part of a folder's absolute path.

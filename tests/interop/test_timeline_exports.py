@@ -107,6 +107,34 @@ def test_chrome_names_ranks_and_links_launches_within_a_rank(rig):
         assert labels[launch["pid"]] == labels[work["pid"]]
 
 
+def test_a_launch_of_many_kernels_has_an_arrow_to_each(rig):
+    counts = {1: 200, 2: 1, 3: 2}
+    events = [span("cuda_runtime", "cudaGraphLaunch", n, 0.5, correlation=n) for n in counts]
+    events += [kernel("k", 1000 * n + 2 * i, 1, n) for n in counts for i in range(counts[n])]
+    path = write_trace(rig.folder / "graph.json", events)
+    trace = perfetto_reader.load(export(rig, "perfetto", path))
+    starts = {flow: one for one in trace.named("cudaGraphLaunch") for flow in one.flows_out}
+    for one in trace.named("k"):
+        (flow,) = one.flows_in
+        assert starts.pop(flow).args["correlation_id"] == one.args["correlation_id"]
+    assert not starts and len(trace.named("k")) == 203
+    assert len(chrome_events(export(rig, "chrome", path), "f")) == 203
+
+
+def test_a_trace_too_large_for_a_browser_says_so_however_it_is_written(rig):
+    space = xspace_class()()
+    plane = space.planes.add(name="/host:CPU")
+    plane.event_metadata[1].name = "x" * 100_000
+    line = plane.lines.add(id=1)
+    for index in range(2700):
+        line.events.add(metadata_id=1, offset_ps=index * 1000)
+    (rig.folder / "long.pb").write_bytes(space.SerializeToString())
+    result = rig.client("export", rig.folder / "long.pb", "-f", "chrome", "-o", "/dev/null")
+    assert result.returncode == 0 and "258 MiB uncompressed" in result.stderr
+    assert "--format perfetto" in result.stderr
+    assert rig.client("export", TF_SAMPLE, "-f", "chrome", "-o", "/dev/null").stderr == ""
+
+
 def test_flows_between_threads_become_arrows(rig):
     events = xspace_reader.load(TF_SAMPLE).events()
     produced = {(e.stats.get("_pt"), e.stats["_p"]) for e in events if "_p" in e.stats}
@@ -178,7 +206,7 @@ def test_captured_gpu_job_has_an_arrow_to_each_kernel(rig):
     work = [one for one in slices if one.category in ("kernel", "gpu_memcpy")]
     assert len(work) == 4 * 8
     for one in work:
-        launch = launches[(one.flows_in + one.flows_out)[0]]
+        launch = launches[one.flows_in[0]]
         assert ("GraphLaunch" in launch.name) == (one.name == "node")
     assert len(chrome_events(export(rig, "chrome", session), "f")) == len(work)
 

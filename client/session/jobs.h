@@ -1,0 +1,27 @@
+// The jobs and ranks of a session's processes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "proto/session.pb.h"
+
+namespace planetrace {
+
+// A worker carries its rank's number but is no rank. In old sessions a number alone makes a rank.
+bool IsRank(const v1::Process& process);
+
+// One warning for each job that has ranks below its world size on none of the hosts.
+std::vector<std::string> MissingRankWarnings(const v1::Manifest& manifest);
+
+// Those warnings go out of date when hosts are added or completed. So they are taken out before,
+// which tells whether there were any, and added afterwards.
+bool TakeMissingRankWarnings(v1::Manifest& manifest);
+void AddMissingRankWarnings(v1::Manifest& manifest);
+
+// Two runs can have one name, such as the address that their launcher met at. A job of `added` is
+// renamed "NAME#2" if `known` has that job with another world size, or with another process as one
+// of its ranks. Parts of one job, and several captures of it, keep their name.
+void KeepJobsApart(const v1::Manifest& known, v1::Manifest& added);
+
+}  // namespace planetrace
