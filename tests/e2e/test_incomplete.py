@@ -48,7 +48,7 @@ def test_every_harm_to_a_stream_makes_every_command_partial(rig):
 
 
 def interrupted_capture(rig, events, arrived_bytes):
-    """A session that is left to `fetch`, and its stream."""
+    """A session that is left to `fetch`, and its stream. `events` come before the cut, and after."""
     daemon = rig.tcp_daemon("a")
     job, link = daemon.job(BEACON_JOB), Proxy(rig, daemon)
     with rig.capture(link.address, "--timeout", "1h") as session:
@@ -57,6 +57,7 @@ def interrupted_capture(rig, events, arrived_bytes):
         (spool,) = daemon.runtime_dir.glob("spool/*.chunks")
         wait_for(lambda: arrived_bytes < 1 << 20 or not any(spool.read_bytes()[:4]), "a release")
         link.cut()
+        job.do(f"noise {events}")
         session.process.send_signal(signal.SIGINT)
         wait_for(lambda: "Stopping" in session.log.read_text(), "the first interrupt")
     link.is_down = False
@@ -70,7 +71,7 @@ def test_fetch_mends_what_the_daemon_still_has(rig, harm):
     os.chmod(session.folder / "session.json", 0o600)
     result = rig.client("fetch", session.folder)
     assert result.returncode == 0, result.stderr
-    assert len(reread(session).space.events("noise")) == 500
+    assert len(reread(session).space.events("noise")) == 1000
     assert (session.folder / "session.json").stat().st_mode & 0o777 == 0o600
     assert sorted(os.listdir(session.folder)) == ["host-0.chunks", "session.json"]
 
@@ -80,7 +81,7 @@ def test_fetch_gets_the_rest_where_the_damaged_part_is_gone(rig):
     stream.write_bytes(stream.read_bytes()[:1000])
     result = rig.client("fetch", session.folder)
     assert result.returncode == 3 and "is damaged" in result.stderr, result.stderr
-    assert 0 < len(reread(session).space.events("noise")) < 5000
+    assert 0 < len(reread(session).space.events("noise")) < 10_000
 
 
 def test_ranks_that_nobody_captured_are_named_until_a_merge_brings_them(rig):

@@ -130,7 +130,7 @@ def test_a_trace_too_large_for_a_browser_says_so_however_it_is_written(rig):
         line.events.add(metadata_id=1, offset_ps=index * 1000)
     (rig.folder / "long.pb").write_bytes(space.SerializeToString())
     result = rig.client("export", rig.folder / "long.pb", "-f", "chrome", "-o", "/dev/null")
-    assert result.returncode == 0 and "258 MiB uncompressed" in result.stderr
+    assert result.returncode == 0 and "257.7 MiB uncompressed" in result.stderr
     assert "--format perfetto" in result.stderr
     assert rig.client("export", TF_SAMPLE, "-f", "chrome", "-o", "/dev/null").stderr == ""
 
