@@ -91,10 +91,12 @@ absl::Status DaemonFolders::Lock(Folder& folder) {
   if (lock.valid() && flock(lock.get(), LOCK_EX | LOCK_NB) == 0 &&
       stat(folder.path.c_str(), &info) == 0) {
     folder.lock = std::move(lock);
-    // A folder that is made again is the daemon's own, so nobody else needs to write in it, and
-    // another group that could enter the old one is not let in by accident.
-    folder.mode = S_IRWXU | (info.st_mode & 0055);
-    if (info.st_gid != getegid()) folder.mode = (folder.mode & 0707) | (folder.mode & 0007) << 3;
+    // A folder that is made again has the daemon's user and group. So nobody else needs to write in
+    // it, and if it had another group, the new one gets no more than everyone had.
+    const mode_t others = info.st_mode & (S_IROTH | S_IXOTH);
+    const mode_t group =
+        info.st_gid == getegid() ? info.st_mode & (S_IRGRP | S_IXGRP) : others << 3;
+    folder.mode = S_IRWXU | group | others;
     return absl::OkStatus();
   }
   if (errno != EWOULDBLOCK) return ErrnoError("cannot lock " + folder.lock_path.string());
@@ -119,7 +121,10 @@ absl::Status DaemonFolders::Restore(Folder& folder) {
 void DaemonFolders::Restore() {
   absl::Status status = Restore(runtime_);
   if (status.ok()) status = Restore(spool_);
-  if (status.ok()) return FreshenStoredCaptures(spool_.path);
+  if (status.ok()) {
+    if (upkeeps_++ % (absl::Minutes(1) / kUpkeepPeriod) == 0) FreshenStoredCaptures(spool_.path);
+    return;
+  }
   static LogLimiter limiter(absl::Minutes(1));
   if (limiter.IsDue()) Log(Severity::kError, "cannot restore", {{"why", MessageOf(status)}});
 }

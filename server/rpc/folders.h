@@ -36,6 +36,7 @@ class DaemonFolders {
 
   Folder runtime_;
   Folder spool_;
+  int64_t upkeeps_ = 0;
 };
 
 }  // namespace planetrace

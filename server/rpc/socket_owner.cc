@@ -73,7 +73,8 @@ std::optional<SocketRecord> AskSockDiag(const ConnectionEnds& ends) {
 // Such as "0100007F:1D07": the address in words of this machine's byte order, then the port.
 std::string InProcNotation(const SocketAddress& address, bool as_ipv6) {
   std::string bytes(address.IpBytes());
-  if (as_ipv6 && bytes.size() == sizeof(in_addr)) bytes.insert(0, std::string(10, 0) + "\xff\xff");
+  if (as_ipv6 && bytes.size() == sizeof(in_addr))
+    bytes.insert(0, std::string(10, '\0') + "\xff\xff");
   std::string text;
   for (size_t at = 0; at < bytes.size(); at += sizeof(uint32_t)) {
     uint32_t word = 0;

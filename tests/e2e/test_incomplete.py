@@ -48,7 +48,7 @@ def test_every_harm_to_a_stream_makes_every_command_partial(rig):
 
 
 def interrupted_capture(rig, events, arrived_bytes):
-    """A session that is left to `fetch`, and its stream. `events` come before the cut, and after."""
+    """A session left to `fetch`, and its stream. `events` come before the cut, and again after."""
     daemon = rig.tcp_daemon("a")
     job, link = daemon.job(BEACON_JOB), Proxy(rig, daemon)
     with rig.capture(link.address, "--timeout", "1h") as session:
