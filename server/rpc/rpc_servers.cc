@@ -89,7 +89,7 @@ class GrpcServers final : public RpcServers {
       const absl::StatusOr<uid_t> uid = UserOfPeer(connection.get());
       door = uid.ok() ? DoorForUser(*uid) : Door{.refusal = uid.status()};
     }
-    if (const RunningServer* running = ServerFor(&listener, std::move(door), protocol)) {
+    if (const RunningServer* running = ServerFor(&listener, door, protocol)) {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
       parameters.fd = connection.Release();
       running->acceptor->HandleNewConnection(&parameters);
@@ -106,7 +106,7 @@ class GrpcServers final : public RpcServers {
  private:
   // A call cannot learn its connection's user from gRPC, so each user of each listener has a
   // server. `listener` is null for the Unix socket.
-  const RunningServer* ServerFor(const TcpListener* listener, Door door, Protocol protocol) {
+  const RunningServer* ServerFor(const TcpListener* listener, const Door& door, Protocol protocol) {
     const ServerKey key(listener, door.description, door.refusal.message());
     if (const auto found = servers_.find(key); found != servers_.end()) return &found->second;
     const bool is_other_user = door.only_uid && door.only_uid != geteuid();
