@@ -108,16 +108,27 @@ bool ProvesSeveralJobs(const JobParts& parts) {
 }
 
 // With no rank twice, only a long time between profiles speaks for several jobs. It does not where
-// the ranks make up a whole world, since a host's clock may simply be wrong.
+// the ranks make up a whole world or were filed together, since a host's clock may simply be wrong.
 JobParts DivideDistinctRanks(const JobMembers& members) {
-  const bool is_whole = std::ssize(RanksOf(members)) == members[0]->world_size;
-  const bool is_dated = IsCalendarTime(members[0]->start_ns);
-  const bool has_ranks = std::any_of(members.begin(), members.end(), HasOwnRank);
-  const bool shares_folder = DivideBy(members, [](const JobClues& process) {
-                               return WithoutDigits(process.path.parent_path().filename());
-                             }).size() == 1;
-  if (!is_dated || (has_ranks && (is_whole || shares_folder))) return {members};
-  return DivideByTime(members, kMaxJobClockSkewNs);
+  const JobClues& first = *members[0];
+  const auto all_share = [&](const std::function<std::string(const JobClues&)>& clue) {
+    return DivideBy(members, clue).size() == 1;
+  };
+  if (!IsCalendarTime(first.start_ns)) return {members};
+  if (std::any_of(members.begin(), members.end(), HasOwnRank)) {
+    const bool is_one =
+        std::ssize(RanksOf(members)) == first.world_size || all_share([](const JobClues& process) {
+          return WithoutDigits(process.path.parent_path().filename());
+        });
+    return is_one ? JobParts{members} : DivideByTime(members, kMaxJobClockSkewNs);
+  }
+  // The hosts of one run in an XProf logdir.
+  if (first.path.parent_path().parent_path().filename() == "profile" &&
+      all_share([](const JobClues& process) { return process.path.parent_path().string(); })) {
+    return {members};
+  }
+  const bool share_clock = !first.machine.empty() && all_share(&JobClues::machine);
+  return DivideByTime(members, share_clock ? 0 : kMaxJobClockSkewNs);
 }
 
 void DivideIntoJobs(const JobMembers& members, JobParts& jobs) {

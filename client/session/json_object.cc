@@ -154,6 +154,12 @@ JsonParseResult CheckJsonValue(const char* text) {
   return RunJsonReader(reader, text, limiter);
 }
 
+absl::string_view WithoutZeroFraction(absl::string_view number) {
+  const size_t last = number.find_last_not_of('0');
+  const bool has_it = last != absl::string_view::npos && last > 0 && number[last] == '.';
+  return has_it ? number.substr(0, last) : number;
+}
+
 StatValue JsonField::ToStat() const {
   return is_number ? ParseStatValue(text) : StatValue::Text(text);
 }
@@ -168,7 +174,8 @@ absl::string_view JsonFields::Text(absl::string_view key) const {
 std::optional<int64_t> JsonFields::Integer(absl::string_view key) const {
   const absl::string_view text = Text(key);
   int64_t value = 0;
-  return !text.empty() && absl::SimpleAtoi(text, &value) ? std::optional(value) : std::nullopt;
+  return !text.empty() && absl::SimpleAtoi(WithoutZeroFraction(text), &value) ? std::optional(value)
+                                                                              : std::nullopt;
 }
 
 }  // namespace planetrace

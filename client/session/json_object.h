@@ -19,6 +19,9 @@ struct JsonField {
   StatValue ToStat() const;
 };
 
+// "41" for "41.0", which is what becomes of an id in a tool that keeps all numbers as doubles.
+absl::string_view WithoutZeroFraction(absl::string_view number);
+
 // Nulls are left out.
 class JsonFields {
  public:

@@ -37,7 +37,8 @@ void AddCollectiveStats(absl::FunctionRef<std::optional<StatValue>(absl::string_
                                 {"Group size", stat::kCommunicatorSize},
                                 {"Rank", stat::kCommunicatorRank}}) {
     const std::optional<StatValue> value = find(key);
-    if (value && value->is_integer() && value->AsInt() >= 0) stats.push_back({to, *value});
+    if (value && !value->is_text() && value->AsInt() >= 0)
+      stats.push_back({to, StatValue::Int(value->AsInt())});
   }
   int64_t bytes = 0;
   if (!__builtin_mul_overflow(find("In msg nelems").value_or(StatValue()).AsInt(),

@@ -142,7 +142,7 @@ absl::Status TraceStager::AddTimedEvent(const JsonRecord& record, char phase, in
 }
 
 std::optional<int> TraceStager::PidOf(absl::string_view text) {
-  text = text.substr(0, kMaxTraceNameBytes);
+  text = WithoutZeroFraction(text.substr(0, kMaxTraceNameBytes));
   if (!trace_.pids.empty() && trace_.pids[last_pid_].text == text) return last_pid_;
   if (const auto found = pids_.find(text); found != pids_.end()) return last_pid_ = found->second;
   if (pids_.size() >= kMaxTracePids) return std::nullopt;
@@ -217,9 +217,10 @@ absl::Status TraceStager::AddHalf(const JsonRecord& record, char phase, TracePla
   const bool is_async = phase != 'B' && phase != 'E';
   if (is_async && !place.device) place.kind = LineKind::kRanges;
   TraceHalf half{.is_begin = phase == 'B' || phase == 'b' || phase == 'S',
-                 .key = is_async ? absl::StrCat(fields.Text("cat"), " ", fields.Text("scope"), " ",
-                                                fields.Text("id"), fields.Text("id2"))
-                                 : absl::StrCat(place.pid, "/", fields.Text("tid")),
+                 .key = is_async
+                            ? absl::StrCat(fields.Text("cat"), " ", fields.Text("scope"), " ",
+                                           fields.Text("id"), fields.Text("id2"))
+                            : absl::StrCat(place.pid, "/", WithoutZeroFraction(fields.Text("tid"))),
                  .is_async = is_async,
                  .place = place,
                  .time_ps = time_ps,

@@ -164,6 +164,7 @@ absl::StatusOr<ImportedHost> ConvertParts(std::vector<XSpacePart>& parts, const 
   const std::string stem = ProfileStem(parts[0].input->path());
   const std::string recorded = importer.host_name().empty() ? stem : importer.host_name();
   imported.clues().job_name = kXlaJobName;
+  imported.clues().machine = importer.host_name();
   imported.clues().path = parts[0].input->path();
   RETURN_IF_ERROR(imported.Close(name.empty() ? recorded : name));
   return imported;

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import xspace_reader
-from foreign_profiles import export, kernel, merge, span, write_trace
+from foreign_profiles import export, gpu_step, kernel, merge, span, write_trace
 
 T = 1_700_000_000_000_000
 
@@ -78,6 +78,15 @@ def test_kernel_is_device_work_of_its_operator_and_a_wait_is_none(rig, writer):
     on_device = {row["name"]: row["total_ns"] for row in ops["ops"] if row["on"] == "device"}
     assert (on_device, ops["dropped"]) == ({"aten::mm": 30_000}, 0)
     assert [process["pid"] for process in report(rig, events)["processes"]] == [41]
+
+
+def test_trace_whose_integers_became_doubles_reads_the_same(rig):
+    events = [event for step in (1, 2) for event in gpu_step(step)]
+    doubles = json.loads(json.dumps(events), parse_int=float)
+    ops = [report(rig, trace, "--view", "ops")["ops"] for trace in (events, doubles)]
+    assert ops[0] == ops[1] and report(rig, doubles)["processes"][0]["pid"] == 41
+    collective = load(rig, doubles).events("ncclKernel_AllReduce_Sum_float")[1].stats
+    assert (collective["collective_seq"], collective["comm_size"]) == (2, 2)
 
 
 def test_ascend_tasks_are_device_work_of_one_process(rig):

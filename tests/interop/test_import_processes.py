@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from foreign_profiles import JAX_SAMPLE, kernel, merge, span
+from foreign_profiles import JAX_SAMPLE, TF_SAMPLE, kernel, merge, span
 
 T = 1_700_000_000_000_000
 
@@ -145,6 +145,12 @@ def test_jobs_are_told_apart_and_ranks_imported_one_by_one_are_not(rig):
         rig.client("merge", folder / f"rank{rank}/a.json", "-o", rig.folder / f"alone{rank}")
     joined = processes(rig, rig.folder / "alone0", rig.folder / "alone1")
     assert joined[0]["job"] == joined[1]["job"]
+
+
+def test_profiles_with_no_rank_that_one_machine_took_apart_are_no_peers(rig):
+    found = processes(rig, JAX_SAMPLE, TF_SAMPLE)
+    assert [process["role"] for process in found] == ["other", "other"]
+    assert found[0]["job"] != found[1]["job"]
 
 
 def test_hosts_of_a_jax_run_that_stopped_in_different_seconds_are_one_job(rig):
