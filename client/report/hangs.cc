@@ -16,6 +16,13 @@ const Collective* OpenCollectiveOf(const ProcessProfile& process) {
   return is_open ? &open : nullptr;
 }
 
+// A collective that takes no longer than others of its kind have is slow, and not stuck.
+bool OutlastsItsKind(const ProcessProfile& process, const Collective& open) {
+  return std::none_of(
+      process.collectives.begin(), process.collectives.end(),
+      [&](const Collective& item) { return item.name == open.name && item.ps() > open.ps(); });
+}
+
 // Whether a call of this name, or one that it makes directly, can block until other ranks come.
 // Reading a result from the GPU does, if a collective is queued before it.
 bool WaitsForPeers(const Profile& profile, NodeId node) {
@@ -41,6 +48,11 @@ NodeId FrozenIn(const Profile& profile, const ProcessProfile& process) {
       process.code_times.begin(), process.code_times.end(),
       [&](const auto& time) { return time.first == call.node && ToNs(time.second) >= min_ns; });
   return calls_nothing ? call.node : kRoot;
+}
+
+bool IsFrozenInWait(const Profile& profile, const ProcessProfile& process) {
+  const NodeId node = FrozenIn(profile, process);
+  return node != kRoot && WaitsForPeers(profile, node);
 }
 
 // A rank that waits itself may be waiting for one that nobody sees.
@@ -88,7 +100,7 @@ std::vector<Standstill> FindOpenCollectives(const Profile& profile, const Job& j
   for (const int i : job.members) {
     const ProcessProfile& process = profile.processes[i];
     const Collective* open = OpenCollectiveOf(process);
-    if (open != nullptr && open->ps() >= long_ps) {
+    if (open != nullptr && open->ps() >= long_ps && OutlastsItsKind(process, *open)) {
       stuck_by_communicator[open->communicator].push_back(i);
       ++stuck_count;
     } else if (open == nullptr && process.events > 0 && !MayWaitForUnseen(profile, job, process)) {
@@ -110,8 +122,17 @@ std::vector<Standstill> FindOpenCollectives(const Profile& profile, const Job& j
         found.absent.push_back(i);
       }
     }
+    // A rank that entered before the capture began shows only its stack. It is taken to wait with
+    // the rest if some other rank is plainly elsewhere.
+    const auto waiting = std::stable_partition(
+        found.absent.begin(), found.absent.end(),
+        [&](int i) { return !IsFrozenInWait(profile, profile.processes[i]); });
+    if (waiting != found.absent.begin()) {
+      found.stuck.insert(found.stuck.end(), waiting, found.absent.end());
+      found.absent.erase(waiting, found.absent.end());
+    }
     // If few wait and many do not, it is the few that are out of step.
-    const bool has_culprits = !found.absent.empty() && found.absent.size() <= stuck.size();
+    const bool has_culprits = !found.absent.empty() && found.absent.size() <= found.stuck.size();
     if (has_culprits || (stuck_count == job.members.size() && standstills.empty())) {
       standstills.push_back(std::move(found));
     }
@@ -126,13 +147,12 @@ std::vector<Standstill> FindFrozenStacks(const Profile& profile, const Job& job)
   Standstill found;
   for (const int i : job.members) {
     const ProcessProfile& process = profile.processes[i];
-    if (!process.steps.empty() || OpenCollectiveOf(process) != nullptr) return {};
+    if (!process.steps.empty()) return {};
     if (process.code_times.empty()) continue;
-    const NodeId node = FrozenIn(profile, process);
-    if (node != kRoot && WaitsForPeers(profile, node)) {
-      places[node].push_back(i);
+    if (IsFrozenInWait(profile, process)) {
+      places[process.last_long_call.node].push_back(i);
       found.stuck.push_back(i);
-    } else if (!MayWaitForUnseen(profile, job, process) &&
+    } else if (OpenCollectiveOf(process) == nullptr && !MayWaitForUnseen(profile, job, process) &&
                IsAwaited(job, process, {profile.window}, 0, /*is_only_communicator=*/true)) {
       found.absent.push_back(i);
     }

@@ -260,6 +260,11 @@ NameId ProcessScan::NameOfCollective(const Sighting& event, bool is_kernel) {
   return name;
 }
 
+bool ProcessScan::NeverEnded(const Sighting& event) {
+  const std::string& cut = profile_.names[reader_.TextOf(event, kCutField)];
+  return event.Has(kCutField) && cut != "start" && cut != "lost end";
+}
+
 void ProcessScan::AddCollective(Source source, const Sighting& event, int gpu) {
   if (!event.is_selected) return;
   std::vector<Collective>& list = collectives_[source];
@@ -279,7 +284,7 @@ void ProcessScan::AddCollective(Source source, const Sighting& event, int gpu) {
   }
   if (!event.Has(kCutField) && event.selected_ps == event.ps()) {
     list.push_back(collective);
-  } else if (source != kPhase && event.Has(kCutField) &&
+  } else if (source != kPhase && NeverEnded(event) &&
              std::pair(event.end_ps, event.ps()) >
                  std::pair(process_.unfinished.end_ps, process_.unfinished.ps())) {
     process_.unfinished = collective;

@@ -57,6 +57,7 @@ class ProcessScan {
   void AddStep(Thread& thread, const Sighting& step);
   void AddCollective(Source source, const Sighting& event, int gpu = -1);
   NameId NameOfCollective(const Sighting& event, bool is_kernel);
+  bool NeverEnded(const Sighting& event);
   Interval SelectedPartOf(const Sighting& event) const;
   void FinishThreads();
   void FinishCollectives();

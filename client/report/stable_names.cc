@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "re2/re2.h"
 
 namespace planetrace::report {
@@ -35,6 +36,15 @@ const Rewrite kGeneratedNames[] = {
     {{R"(<(string|stdin|python-input)-\d+>)"}, R"(<\1>)"},
 };
 
+// Few names need any rewrite, and one pass shows that.
+bool HasGeneratedPart(const std::string& name) {
+  static const auto& any =
+      *new RE2(absl::StrJoin(kGeneratedNames, "|", [](std::string* all, const Rewrite& rewrite) {
+        all->append(rewrite.pattern->pattern());
+      }));
+  return RE2::PartialMatch(name, any);
+}
+
 }  // namespace
 
 std::string WithoutAddresses(std::string name) {
@@ -51,6 +61,7 @@ std::string WithoutTemporaryNames(std::string name) {
 
 std::string StableName(std::string name) {
   name = WithoutTemporaryNames(WithoutAddresses(std::move(name)));
+  if (!HasGeneratedPart(name)) return name;
   for (const Rewrite& rewrite : kGeneratedNames) {
     RE2::GlobalReplace(&name, *rewrite.pattern, rewrite.replacement);
   }

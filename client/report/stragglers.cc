@@ -98,6 +98,8 @@ void TallyMeeting(const Profile& profile, std::span<const Arrival> arrivals,
     // A rank that nobody sees does the same to those that share a subgroup with it.
     const bool may_be_kept = how.has_unseen_ranks || (some_left_early && bound_ps != kUnknownBound);
     tally.kept_back = {may_be_kept ? first_exit_ps : arrival.end_ps, arrival.end_ps};
+    // If even the last to be seen then stays for longer, all may be waiting for an unseen rank.
+    if (how.has_unseen_ranks && gap_ps > 0 && gap_ps < arrivals[last].ps()) gap_ps = 0;
     if (std::abs(gap_ps) <= std::max(bound_ps, is_on_device ? 0 : kHostJitterPs)) gap_ps = 0;
 
     ++result.compared;

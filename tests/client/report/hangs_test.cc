@@ -98,6 +98,26 @@ TEST(Hangs, RanksThatGoOnMeetingInAnotherGroupAreNotAbsent) {
   EXPECT_THAT(Blamed(job.View({"stragglers"})), ElementsAre(2));
 }
 
+TEST(Hangs, ARankThatEnteredBeforeTheCaptureIsNotAbsent) {
+  MadeJob job;
+  for (int rank = 0; rank < 4; ++rank) {
+    job.AddRank(rank);
+    AddOpenCall(job, rank == 3 ? "t.py:3 save" : "distributed_c10d.py:9 barrier");
+    if (rank < 2) job.Add(kTorch, 0, kWindowUs, "gloo:barrier", {Text(stat::kCut, "stop")});
+  }
+  EXPECT_THAT(Blamed(job.View({"stragglers"})), ElementsAre(3));
+}
+
+TEST(Hangs, ACollectiveThatIsAlwaysSlowIsNone) {
+  MadeJob job;
+  for (int rank = 0; rank < 2; ++rank) {
+    job.AddRank(rank);
+    job.Add(kTorch, 0, 1'100'000, "gloo:all_reduce");
+    job.Add(kTorch, 1'200'000, 800'000, "gloo:all_reduce", {Text(stat::kCut, "stop")});
+  }
+  EXPECT_THAT(job.View({"stragglers"}).findings, IsEmpty());
+}
+
 TEST(Hangs, RanksThatAllWaitPointToTheOneThatWasNotCaptured) {
   MadeJob job;
   for (int rank = 0; rank < 3; ++rank) {

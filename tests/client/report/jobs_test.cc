@@ -154,6 +154,22 @@ TEST(UncapturedRanks, DoNotGetTheirPartnerBlamed) {
   }
 }
 
+TEST(UncapturedRanks, ThatAreLaterStillClearACapturedRank) {
+  for (const int64_t unseen_work_us : {1000, 9000}) {
+    MadeJob made;
+    const int64_t step_us = std::max<int64_t>(unseen_work_us, 3000) + 200;
+    for (int rank = 0; rank < 3; ++rank) {
+      made.AddRank(rank).set_world_size(4);
+      const int64_t work_us = rank == 1 ? 3000 : 1000;
+      for (int i = 0; i < 20; ++i) {
+        made.Add(kTorch, step_us * i + work_us, step_us - work_us, "gloo:all_reduce");
+      }
+    }
+    EXPECT_EQ(Blamed(made.View({"stragglers"})),
+              unseen_work_us == 1000 ? std::vector{1} : std::vector<int>());
+  }
+}
+
 TEST(Verdict, ListsWhatWasCheckedAndNeedsSomethingToJudge) {
   MadeJob healthy;
   DataParallelJob().AddTo(healthy);
