@@ -132,7 +132,7 @@ absl::StatusOr<int> WriteReport(const ReportFlags& flags, const report::Selectio
     report::WriteHtml(std::move(result), *output);
   }
   RETURN_IF_ERROR(output->Commit());
-  if (flags.output != "-") PrintDiagnostic("Wrote " + flags.output);
+  if (!IsStandardOutput(flags.output)) PrintDiagnostic("Wrote " + flags.output);
   for (const std::string& line : missing) PrintDiagnostic("planetrace: warning: " + line);
   return missing.empty() ? kExitComplete : kExitPartial;
 }

@@ -45,8 +45,9 @@ double MeanWorkNs(const ProcessProfile& process) {
 
 // A profile from another tool covers only the time of its own events.
 int64_t RecordedPs(const Profile& profile, const ProcessProfile& process) {
-  return process.is_imported ? profile.window.OverlapPs(process.seen.start_ps, process.seen.end_ps)
-                             : profile.window.ps();
+  if (!process.is_imported) return profile.window.ps();
+  return profile.window.OverlapPs(process.seen.start_ps, process.seen.end_ps) -
+         process.unrecorded_ps;
 }
 
 // Sums over GPUs.

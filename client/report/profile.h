@@ -85,6 +85,7 @@ struct ProcessProfile {
   uint64_t events = 0;
   uint64_t dropped = 0;
   Interval seen{INT64_MAX, 0};  // From its first event to the end of its last.
+  int64_t unrecorded_ps = 0;    // Of that, what lies between a profiler's windows.
 
   Durations step_times;     // Of whole steps.
   std::vector<Step> steps;  // The first of them, by start.

@@ -5,6 +5,7 @@
 #include "client/report/jobs.h"
 #include "client/report/matching.h"
 #include "client/report/process_scan.h"
+#include "client/session/imported_host.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
 
@@ -116,6 +117,23 @@ std::vector<const v1::Process*> UnselectedProcesses(const Session& session,
   return others;
 }
 
+// The importer gives only the sum of the pauses between a profiler's windows, so it applies only if
+// all of the process is selected. The profiler's own steps show each pause, and others do not.
+void LeaveOutPauses(const v1::Process& record, const Selection& selection,
+                    ProcessProfile& process) {
+  const auto count = record.counts().find(kUnrecordedNsCount);
+  if (count == record.counts().end() || selection.from || selection.to || process.events == 0)
+    return;
+  const auto seen_ns = static_cast<uint64_t>(std::max<int64_t>(process.seen.ps(), 0) / 1000);
+  process.unrecorded_ps = static_cast<int64_t>(std::min(count->second, seen_ns)) * 1000;
+  TimeUse& use = process.in_training;
+  const auto gpus = std::max<int64_t>(std::ssize(process.gpus), 1);
+  if (use.wall_ps == process.training.ps() &&
+      use.wall_ps - process.unrecorded_ps >= std::max(use.busy_ps / gpus, use.loader_ps)) {
+    use.wall_ps -= process.unrecorded_ps;
+  }
+}
+
 void NoteTrainingTime(Profile& profile) {
   constexpr int64_t kPartWorthANote = 10;
   int64_t longest_ps = 0;
@@ -206,6 +224,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     scan.Run(stream);
     end_ps = std::max(end_ps, process.seen.end_ps);
     process.is_imported = session.host(subject.host).clock().method() == kRecordedClock;
+    LeaveOutPauses(*subject.record, selection, process);
     records.push_back(subject.record);
     hit_limit = hit_limit || scan.hit_limit();
   }

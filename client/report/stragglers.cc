@@ -220,11 +220,14 @@ Stragglers CompareAt(const Profile& profile, const Job& job, const Meetings& mee
   for (const int i : job.members) {
     members.push_back(std::move(tallies[i]));
     const ProcessProfile& process = profile.processes[i];
-    if (!how.uses_clocks || process.steps.empty()) continue;
+    if (!how.uses_clocks) continue;
+    unrecorded_ps = std::min(
+        unrecorded_ps, process.steps.empty() ? process.unrecorded_ps
+                                             : process.training.ps() - process.in_training.wall_ps);
+    if (process.steps.empty()) continue;
     // A few collectives cover little time, though the job was at work around them.
     span.start_ps =
         std::min(span.start_ps, std::max(how.time.start_ps, process.steps.front().start_ps));
-    unrecorded_ps = std::min(unrecorded_ps, process.training.ps() - process.in_training.wall_ps);
   }
   result.method = how.uses_clocks ? Stragglers::Method::kCollectives : Stragglers::Method::kSteps;
   result.span_ps = span.ps() - (unrecorded_ps < span.ps() ? unrecorded_ps : 0);

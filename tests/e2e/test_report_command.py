@@ -1,11 +1,12 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 import subprocess
 
 import pytest
-from foreign_profiles import HOSTILE_NAME, TF_SAMPLE, export, span, write_ranks, write_trace
+from foreign_profiles import HOSTILE_NAME, TF_SAMPLE, export, kernel, span, write_ranks, write_trace
 from reports import report, rows, view
 from rig import PLANETRACE
 
@@ -57,6 +58,28 @@ def test_json_names_jobs_roles_and_what_was_checked(rig, tmp_path):
     assert "Nothing stands out" not in report(rig, traces[0])
 
 
+@pytest.mark.parametrize("has_steps", [True, False])
+def test_the_pause_between_a_profilers_windows_is_no_time_of_the_job(rig, tmp_path, has_steps):
+    for window, rank in itertools.product(range(2), range(2)):
+        events = []
+        for step in range(6):
+            t, work = 60_000_000 * window + 1000 * step, 900 if rank == 1 else 500
+            if has_steps:
+                events.append(
+                    span("user_annotation", f"ProfilerStep#{20 + 8 * window + step}", t, 1000)
+                )
+            events.append(span("cpu_op", "aten::mm", t, 5))
+            events.append(kernel("gemm", t, work, 2 * step + 1))
+            events.append(kernel("ncclKernel_AllReduce", t + work, 1000 - work, 2 * step + 2))
+        write_trace(tmp_path / f"node_{rank}.{window}.pt.trace.json", events, rank=rank)
+    result = view(rig, "summary", *sorted(tmp_path.glob("*.json")))
+    assert [(p["steps"], p["gpu_idle_ns"]) for p in result["processes"]] == [
+        (12 * has_steps, 0)
+    ] * 2
+    kinds = [(finding["kind"], finding.get("rank")) for finding in result["findings"]]
+    assert kinds == [("straggler", 1), ("exposed_communication", None)]
+
+
 def test_one_operator_is_nothing_to_judge(rig, tmp_path):
     trace = write_trace(tmp_path / "t.json", [span("cpu_op", "aten::mm", 0, 5)])
     assert "too little to judge" in report(rig, trace)
@@ -65,7 +88,7 @@ def test_one_operator_is_nothing_to_judge(rig, tmp_path):
 @pytest.mark.parametrize("format", ["text", "json", "csv", "html"])
 @pytest.mark.parametrize(
     "redirection, reason",
-    [(">/dev/full", "No space"), ("-o /dev/full", "No space"), (">&-", "Bad file descriptor")],
+    [(">/dev/full", "No space"), ("-o /dev/full", "No space"), (">&-", "standard output")],
 )
 def test_a_failed_write_gives_its_reason(traces, format, redirection, reason):
     command = ["sh", "-c", f'"$@" {redirection}', "sh", PLANETRACE, "report", traces, "-f", format]
