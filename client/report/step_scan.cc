@@ -64,8 +64,9 @@ void StepScan::AddStep(const Sighting& step) {
 
   // Within one window of PyTorch's profiler, each step begins as the one before it ends.
   constexpr int64_t kMinPausePs = 1'000'000'000;
-  const bool follows_pause = is_profiler_step && (number - 1 != latest_number_ ||
-                                                  step.start_ps - steps_end_ps_ >= kMinPausePs);
+  const bool is_next = number > latest_number_ && number - 1 == latest_number_;
+  const bool follows_pause =
+      is_profiler_step && (!is_next || step.start_ps - steps_end_ps_ >= kMinPausePs);
   const int64_t start_ps = std::max(step.start_ps, reader_.selected().start_ps);
   training_.AddStep({start_ps, start_ps + step.selected_ps}, follows_pause);
   steps_end_ps_ = std::max(steps_end_ps_, step.end_ps);

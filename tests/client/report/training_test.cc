@@ -113,6 +113,7 @@ TEST(TrainingTime, SplitsAnyGpuWorkAsACountOfInstantsDoes) {
       number += 2;
     }
     std::vector<std::string> times;
+    times.reserve(expected.size());
     for (const int us : expected) times.push_back(absl::StrCat(us));
     EXPECT_EQ(Rows(job.View({"summary"}).tables[2], {"time"}), times) << seed;
   }
