@@ -171,7 +171,7 @@ bool Adopt(const JobClues* process, JobParts& jobs) {
 }
 
 std::string BaseNameOfJob(const JobClues& process) {
-  const std::string name = process.job_name.empty() ? "imported" : process.job_name;
+  std::string name = process.job_name.empty() ? "imported" : process.job_name;
   if (process.world_size == 0) return name;
   return absl::StrCat(name, "-", process.world_size, process.world_size == 1 ? "-rank" : "-ranks");
 }

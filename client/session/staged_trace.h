@@ -33,6 +33,9 @@ struct IntegerRange {
   bool Overlaps(const IntegerRange& other) const {
     return !empty() && !other.empty() && min <= other.max && other.min <= max;
   }
+  bool Follows(const IntegerRange& other) const {
+    return !empty() && !other.empty() && min > other.max;
+  }
   void Add(int64_t value) { Add({value, value}); }
   void Add(const IntegerRange& other) {
     *this = {std::min(min, other.min), std::max(max, other.max)};
@@ -79,6 +82,7 @@ struct EventGroup {
   IntegerRange time_ns;  // In the trace's time. The profiler's own overhead is left out.
   int64_t last_frame_end_ps = INT64_MIN;  // From the origin.
   IntegerRange correlations;
+  IntegerRange sequence_numbers;
   IntegerRange steps;
 };
 

@@ -31,7 +31,9 @@ std::string DescribeCut(const StagedTrace& trace) {
 absl::Status NoEventsError(const InputFile& input, const TraceFaults& faults) {
   RETURN_IF_ERROR(input.damage());
   const std::string start = input.path().string() + " seems to be a JSON trace, but it is ";
-  if (!faults.first.empty()) return absl::DataLossError(start + "damaged " + faults.first);
+  if (!faults.first.empty() && (faults.has_event_list || faults.has_invalid_json)) {
+    return absl::DataLossError(start + "damaged " + faults.first);
+  }
   if (faults.is_cut) {
     return absl::DataLossError(
         absl::StrCat(start, "cut short after ", Plural(faults.size, "byte")));
@@ -73,8 +75,8 @@ std::string FolderPatternOf(const TraceWindow& window) {
   return folder;
 }
 
-// In a container, each run of a job has the same pids. But its steps start over, and its traces
-// usually go to another folder.
+// In a container, each run of a job has the same pids. But its steps and ids start over, and its
+// traces usually go to another folder. A second profiler in one process starts only the steps over.
 bool Continues(const std::vector<TraceWindow>& earlier, const TraceWindow& next) {
   const TraceWindow& last = earlier.back();
   // A window's last GPU work can end just after the next window has begun.
@@ -83,8 +85,11 @@ bool Continues(const std::vector<TraceWindow>& earlier, const TraceWindow& next)
       StopOf(next) - kMaxTraceSpanNs > StartOf(earlier[0])) {
     return false;
   }
-  if (!last.steps.empty() && !next.steps.empty()) return next.steps.min > last.steps.max;
-  return FolderPatternOf(last) == FolderPatternOf(next);
+  if (next.steps.Follows(last.steps)) return true;
+  const bool steps_start_over = !last.steps.empty() && !next.steps.empty();
+  const bool ids_go_on = next.correlations.Follows(last.correlations) ||
+                         next.sequence_numbers.Follows(last.sequence_numbers);
+  return (!steps_start_over || ids_go_on) && FolderPatternOf(last) == FolderPatternOf(next);
 }
 
 void AccountForLosses(const TraceWindow& window, ImportedHost& output) {

@@ -303,6 +303,7 @@ absl::Status TraceStager::Write(const TracePlace& place, absl::int128 start_ps,
     const int64_t value = stat.value.AsInt();
     if (stat.key == stat::kForwardThread) trace_.pids[place.pid].default_torch_thread = value;
     if (stat.key == stat::kCorrelationId) group.correlations.Add(value);
+    if (stat.key == stat::kSequenceNumber) group.sequence_numbers.Add(value);
     if (place.kind == LineKind::kSteps && stat.key == stat::kStepNumber) group.steps.Add(value);
   }
   ChunkBuilder& plane = *planes_[*index];

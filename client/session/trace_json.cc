@@ -113,6 +113,7 @@ class TraceReader {
       window_.Skip(parsed.size);
       return Take(TraceSection::kEvent);
     }
+    faults_.has_invalid_json = true;
     const bool ran_out = window_.has_all() && parsed.size >= window_.Ahead().size();
     const Stretch event = Seek([&](absl::string_view text) {
       return FindEndOfDamagedEvent(text, window_.has_all() && !ran_out);
@@ -140,6 +141,7 @@ class TraceReader {
 
   void SkipStrayBytes() {
     const JsonParseResult parsed = ParseAhead(CheckJsonValue);
+    faults_.has_invalid_json = faults_.has_invalid_json || !parsed.ok();
     NoteFault(0, parsed.ok() ? "An event is not an object." : parsed.fault);
     const Stretch stray = Seek(
         [&](absl::string_view text) { return FindEndOfDamagedEvent(text, window_.has_all()); });
@@ -156,8 +158,8 @@ class TraceReader {
 
   // Whether an object that is in no array is an event, and not a whole trace.
   static bool StartsLoneEvent(absl::string_view text) {
-    text = text.substr(0, kJsonLookaheadBytes);
-    return FindEventOrTopLevelKey(text) == 0;
+    return IsEventKey(JsonKeyAt(SkipJsonSpaces(text.substr(1))).value_or("")) &&
+           FindEventOrTopLevelKey(text.substr(0, kJsonLookaheadBytes)) == 0;
   }
 
   void StepAtTopLevel(absl::string_view text) {

@@ -36,8 +36,9 @@ struct TraceFaults {
   // Bytes among the events that belong to none of them, and may once have been any number.
   uint64_t stray_bytes = 0;
   bool skipped_metadata = false;
-  bool has_event_list = false;  // It has the key "traceEvents", so it was meant to be a trace.
-  std::string first;            // "at byte 17: Invalid value."
+  bool has_invalid_json = false;  // Among the events. Without it, the faults are of meaning only.
+  bool has_event_list = false;    // It has the key "traceEvents", so it was meant to be a trace.
+  std::string first;              // "at byte 17: Invalid value."
 };
 
 // Reads an object with "traceEvents", an array of events whose closing bracket is optional, events

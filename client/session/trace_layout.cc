@@ -184,6 +184,7 @@ class TraceLayout {
     window.is_from_xla = window.is_from_xla || placed.is_from_xla;
     window.time_ns.Add(group.time_ns);
     window.correlations.Add(group.correlations);
+    window.sequence_numbers.Add(group.sequence_numbers);
     window.steps.Add(group.steps);
   }
 

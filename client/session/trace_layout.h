@@ -41,6 +41,7 @@ struct TraceWindow {
   bool has_device = false;
   IntegerRange time_ns;  // In the trace's time.
   IntegerRange correlations;
+  IntegerRange sequence_numbers;
   IntegerRange steps;
 };
 

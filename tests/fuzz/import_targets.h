@@ -3,6 +3,7 @@
 
 #include <ostream>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -15,7 +16,11 @@ struct ImportOutcome {
   struct Event {
     std::string name;
     int64_t duration_ps = 0;
-    auto operator<=>(const Event&) const = default;
+
+    bool operator==(const Event&) const = default;
+    bool operator<(const Event& other) const {
+      return std::tie(name, duration_ps) < std::tie(other.name, other.duration_ps);
+    }
     friend std::ostream& operator<<(std::ostream& out, const Event& event) {
       return out << event.name << " " << event.duration_ps;
     }

@@ -111,6 +111,13 @@ def test_windows_of_a_rank_are_one_process_and_a_second_run_is_not(rig):
     assert sorted(jobs) == ["imported-2-ranks"] * 2 + ["imported-2-ranks-2"] * 2
 
 
+def test_second_profiler_in_a_process_starts_its_steps_over_but_not_its_ids(rig):
+    for window in range(2):
+        backward = span("cpu_op", "MmBackward0", T + 1000 * window, 1, 100, Sequence_number=window)
+        write(rig.folder / f"out/{window}.json", [backward, *rank_events(0, 1000 * window)], 0)
+    assert [process["events"] for process in processes(rig, rig.folder / "out")] == ["18"]
+
+
 def test_later_window_may_use_the_same_correlation_ids(rig):
     write(rig.folder / "out/a.json", rank_events(0), 0, world=1)
     write(rig.folder / "out/b.json", rank_events(1, 1000, pid=100, first_step=5), 0, world=1)
@@ -125,11 +132,12 @@ def test_output_folder_gives_each_ranks_trace_and_passes_over_the_rest(rig):
     write(folder / ".ipynb_checkpoints/trace.json", rank_events(5))
     (folder / "config.json").write_text('{"name": "run", "layers": [{"id": 1}]}')
     (folder / "profile/metrics.json").write_text('[{"step": 1, "loss": 0.5}]')
+    (folder / "vocabulary.json").write_text('["a", ["b", 1]]')
     assert [(p["host"], p["rank"], p["role"]) for p in processes(rig, folder)] == [
         ("rank_0-trace", 0, "rank"),
         ("rank_1-trace", 1, "rank"),
     ]
-    assert "passed over 2 JSON files" in merge(rig, folder)[0].stderr
+    assert "passed over 3 JSON files" in merge(rig, folder)[0].stderr
 
 
 def test_jobs_are_told_apart_and_ranks_imported_one_by_one_are_not(rig):
