@@ -171,3 +171,12 @@ def test_hosts_of_a_jax_run_that_stopped_in_different_seconds_are_one_job(rig):
         ("a", "imported-xla", "rank"),
         ("b", "imported-xla", "rank"),
     ]
+
+
+def test_pause_between_windows_with_no_steps_is_not_idle(rig):
+    for n in range(2):
+        launch = span("cuda_runtime", "cudaLaunchKernel", T + 9000 * n, 1, correlation=n)
+        write(rig.folder / f"out/{n}.json", [launch, kernel("gemm", T + 9000 * n, 1000, n)], 0, 1)
+    report = json.loads(rig.client("report", rig.folder / "out", "-f", "json").stdout)
+    assert len(report["processes"]) == 1
+    assert [row["share"] for row in report["gpu_time"]] == [1, 0, 0, 0]
