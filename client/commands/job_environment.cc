@@ -4,9 +4,13 @@
 #include <mach-o/dyld.h>
 #endif
 
+#include <fstream>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "client/commands/command.h"
 #include "client/commands/terminal.h"
 #include "proto/common/contract.h"
 #include "proto/common/status.h"
@@ -19,8 +23,9 @@ constexpr char kAgentName[] = "libplanetrace.so";
 struct AgentHook {
   const char* variable;
   const char* what_it_brings;
-  // NCCL 2.27.3 refuses a path. The loader knows the name, since the agent is loaded already.
-  bool takes_name = false;
+  // NCCL 2.27.3 refuses a path, so it gets the agent's name. The loader knows that, since the agent
+  // is loaded already.
+  bool is_nccls = false;
 };
 
 constexpr AgentHook kAgentHooks[] = {{"NVTX_INJECTION64_PATH", "NVTX ranges"},
@@ -28,6 +33,21 @@ constexpr AgentHook kAgentHooks[] = {{"NVTX_INJECTION64_PATH", "NVTX ranges"},
                                      {"NCCL_PROFILER_PLUGIN", "NCCL collectives", true}};
 
 bool IsAgentPath(absl::string_view path) { return absl::EndsWith(path, kAgentName); }
+
+// NCCL reads its settings from two files too, but lets the environment win over them.
+std::string NcclSetting(const std::string& name) {
+  if (std::string value = Environment(name.c_str()); !value.empty()) return value;
+  std::string users_file = Environment("NCCL_CONF_FILE");
+  if (users_file.empty()) users_file = Environment("HOME") + "/.nccl.conf";
+  for (const std::string& path : {users_file, std::string("/etc/nccl.conf")}) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      absl::string_view rest = absl::StripTrailingAsciiWhitespace(line);
+      if (absl::ConsumePrefix(&rest, name + "=")) return std::string(rest);
+    }
+  }
+  return "";
+}
 
 // The user's libraries stay first. An agent from an outer `run` gives way, or there would be two.
 std::string PreloadWith(const std::string& agent) {
@@ -47,6 +67,11 @@ std::string TolerantAsanOptions() {
 }
 
 }  // namespace
+
+void JobFlags::AddTo(Command& command) {
+  command.Flag("--xla-ops", xla_ops,
+               "Name JAX's kernels by their full op paths; jax.profiler and PGLE then lose those");
+}
 
 std::filesystem::path OwnFolder() {
   char path[4096] = "/proc/self/exe";
@@ -78,20 +103,22 @@ absl::StatusOr<std::filesystem::path> FindAgent() {
                                           ": set PLANETRACE_AGENT to the path of ", kAgentName));
 }
 
-absl::StatusOr<JobEnvironment> PlanJobEnvironment() {
+absl::StatusOr<JobEnvironment> PlanJobEnvironment(const JobFlags& flags) {
   ASSIGN_OR_RETURN(const std::string agent, FindAgent());
   JobEnvironment job;
   job.variables = {{"LD_PRELOAD", PreloadWith(agent)}, {"ASAN_OPTIONS", TolerantAsanOptions()}};
   for (const AgentHook& hook : kAgentHooks) {
-    const std::string current = Environment(hook.variable);
+    const std::string current =
+        hook.is_nccls ? NcclSetting(hook.variable) : Environment(hook.variable);
     if (current.empty() || current == agent || IsAgentPath(current)) {
-      job.variables[hook.variable] = hook.takes_name ? kAgentName : agent;
+      job.variables[hook.variable] = hook.is_nccls ? kAgentName : agent;
     } else {
       job.warnings.push_back(absl::StrCat(hook.variable, " is already set to ", current,
                                           " and stays so: unset it to capture ",
                                           hook.what_it_brings));
     }
   }
+  if (flags.xla_ops) job.variables["PLANETRACE_XLA_OPS"] = "1";
   // The job may change its directory before it finds the daemon.
   if (const std::string folder = Environment(kRuntimeDirVariable); !folder.empty()) {
     std::error_code ignored;
@@ -100,8 +127,8 @@ absl::StatusOr<JobEnvironment> PlanJobEnvironment() {
   return job;
 }
 
-absl::Status EnterJobEnvironment() {
-  ASSIGN_OR_RETURN(const JobEnvironment job, PlanJobEnvironment());
+absl::Status EnterJobEnvironment(const JobFlags& flags) {
+  ASSIGN_OR_RETURN(const JobEnvironment job, PlanJobEnvironment(flags));
   for (const std::string& warning : job.warnings)
     PrintDiagnostic("planetrace: warning: " + warning);
   for (const auto& [name, value] : job.variables) setenv(name.c_str(), value.c_str(), 1);

@@ -16,15 +16,24 @@ std::filesystem::path OwnFolder();
 // $PLANETRACE_AGENT, else libplanetrace.so in ../lib or beside this program.
 absl::StatusOr<std::filesystem::path> FindAgent();
 
+class Command;
+
+// The flags of the commands that start a job.
+struct JobFlags {
+  void AddTo(Command& command);
+
+  bool xla_ops = false;
+};
+
 struct JobEnvironment {
   std::map<std::string, std::string> variables;  // To set on top of this process's.
   std::vector<std::string> warnings;             // One for each of the user's that is in the way.
 };
 
-absl::StatusOr<JobEnvironment> PlanJobEnvironment();
+absl::StatusOr<JobEnvironment> PlanJobEnvironment(const JobFlags& flags = {});
 
 // Prints the warnings and sets the variables in this process, for a command to inherit.
-absl::Status EnterJobEnvironment();
+absl::Status EnterJobEnvironment(const JobFlags& flags = {});
 
 // `words` as execvp takes them.
 std::vector<char*> ArgumentVector(const std::vector<std::string>& words);

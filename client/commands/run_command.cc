@@ -12,11 +12,12 @@ namespace {
 
 struct RunFlags {
   std::vector<std::string> command;
+  JobFlags job;
   bool print_env = false;
 };
 
-int PrintJobEnvironment() {
-  const absl::StatusOr<JobEnvironment> job = PlanJobEnvironment();
+int PrintJobEnvironment(const JobFlags& flags) {
+  const absl::StatusOr<JobEnvironment> job = PlanJobEnvironment(flags);
   if (!job.ok()) return Failure(job.status());
   for (const auto& warning : job->warnings) PrintDiagnostic("planetrace: warning: " + warning);
   for (const auto& [name, value] : job->variables) PrintResult(name + "=" + ShellWord(value));
@@ -24,9 +25,10 @@ int PrintJobEnvironment() {
 }
 
 int RunJob(const RunFlags& flags) {
-  if (flags.print_env) return PrintJobEnvironment();
+  if (flags.print_env) return PrintJobEnvironment(flags.job);
   if (flags.command.empty()) return UsageError("run needs a command: planetrace run -- CMD...");
-  if (const absl::Status status = EnterJobEnvironment(); !status.ok()) return Failure(status);
+  if (const absl::Status status = EnterJobEnvironment(flags.job); !status.ok())
+    return Failure(status);
   execvp(flags.command[0].c_str(), ArgumentVector(flags.command).data());
   return CannotRun(flags.command[0], errno);
 }
@@ -35,10 +37,11 @@ int RunJob(const RunFlags& flags) {
 
 void AddRunCommand(Program& program) {
   auto flags = std::make_shared<RunFlags>();
-  Command(program, "run", "Start a job so that it can be captured later",
-          "  planetrace run -- torchrun --nproc-per-node 8 train.py\n"
-          "  env $(planetrace run --print-env) ./my_job")
-      .Rest("[-- CMD...]", flags->command)
+  Command command(program, "run", "Start a job so that it can be captured later",
+                  "  planetrace run -- torchrun --nproc-per-node 8 train.py\n"
+                  "  env $(planetrace run --print-env) ./my_job");
+  flags->job.AddTo(command);
+  command.Rest("[-- CMD...]", flags->command)
       .Flag("--print-env", flags->print_env, "Print the variables that it would set, and exit")
       .Run([flags] { return RunJob(*flags); });
 }

@@ -25,8 +25,17 @@ enum class GpuKind : uint8_t {
   kFree = 5,
   kWait = 6,
   kOverhead = 7,
+  kQueued = 8,  // Work that had not begun when the capture stopped, which is its time.
 };
 inline constexpr uint32_t kNoId = 0xffffffff;
+
+// These records have no depth, so `head.depth` holds flags.
+inline constexpr uint16_t kDeviceIsMigInstance = 1;  // Of a GpuDevice.
+inline constexpr uint16_t kTracedFromCudaStart = 1;  // Of a clock pair: no work came before it.
+
+// The last argument of a collective that has a lead: the ticks that the lead points back to. The
+// lead itself is too short by however long the record took to write.
+inline constexpr char kLaunchTicksKey[] = "_lt";
 
 struct GpuActivity {
   RecordHead head;

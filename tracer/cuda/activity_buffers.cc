@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kLargeBuffers = 12;
 constexpr size_t kBudgetedBuffers = kLargeBuffers + 192;
 constexpr size_t kBuffers = 4096;
+constexpr uint32_t kTinyLoans = 8;
+constexpr size_t kTinyLoanBytes = 8 << 10;
 
 constexpr uint32_t kAvailable = 0;
 constexpr uint32_t kUnwanted = ~0U;  // On loan, but to no capture.
@@ -26,6 +28,7 @@ struct Buffer {
 Buffer buffers[kBuffers];
 std::atomic<uint32_t> current_loan{kUnwanted};
 uint32_t last_loan;
+std::atomic<uint32_t> loans_made;
 std::atomic<bool> saw_foreign_buffer;
 
 size_t SizeOfBuffer(size_t index) { return index < kLargeBuffers ? 1 << 20 : 64 << 10; }
@@ -50,7 +53,8 @@ void CUPTIAPI LendActivityBuffer(uint8_t** buffer, size_t* size, size_t* max_rec
   // CUPTI counts what it drops for want of a buffer, but before 12.9 being refused one can crash
   // it.
   const size_t limit = cupti.version >= kCupti12_9 ? kBudgetedBuffers : kBuffers;
-  for (size_t i = 0; i < limit; ++i) {
+  const bool is_tiny = loans_made++ < kTinyLoans;
+  for (size_t i = is_tiny ? kLargeBuffers : 0; i < limit; ++i) {
     uint32_t available = kAvailable;
     if (!buffers[i].loan.compare_exchange_strong(available, current_loan)) continue;
     if (buffers[i].memory == nullptr) {
@@ -58,7 +62,7 @@ void CUPTIAPI LendActivityBuffer(uint8_t** buffer, size_t* size, size_t* max_rec
     }
     *buffer = buffers[i].memory;
     if (*buffer != nullptr) {
-      *size = SizeOfBuffer(i);
+      *size = is_tiny ? kTinyLoanBytes : SizeOfBuffer(i);
       return;
     }
     buffers[i].loan = kAvailable;
@@ -83,7 +87,10 @@ void CUPTIAPI TakeActivityBufferBack(CUcontext /*context*/, uint32_t /*stream*/,
       "and capture again");
 }
 
-void BeginLendingBuffers() { current_loan = ++last_loan; }
+void BeginLendingBuffers() {
+  loans_made = 0;
+  current_loan = ++last_loan;
+}
 
 void EndLendingBuffers() {
   current_loan = kUnwanted;
@@ -98,6 +105,9 @@ int BuffersOnLoan() {
 
 bool SawForeignBuffer() { return saw_foreign_buffer; }
 
-void ResetBuffersAfterFork() { current_loan = kUnwanted; }
+// Those on loan stay mapped, since the child's copy of CUPTI may touch them as it exits.
+void ResetBuffersAfterFork() {
+  if (last_loan != 0) EndLendingBuffers();
+}
 
 }  // namespace planetrace::agent

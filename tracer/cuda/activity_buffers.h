@@ -10,7 +10,8 @@ void CUPTIAPI LendActivityBuffer(uint8_t** buffer, size_t* size, size_t* max_rec
 void CUPTIAPI TakeActivityBufferBack(CUcontext context, uint32_t stream, uint8_t* buffer,
                                      size_t size, size_t valid_size);
 
-// Only buffers lent between these two calls are decoded.
+// Only buffers lent between these two calls are decoded. The first few are tiny, so that they are
+// soon full, and come back as soon as the first traced work has run.
 void BeginLendingBuffers();
 void EndLendingBuffers();
 

@@ -6,6 +6,7 @@
 #include "tracer/abi/gpu_records.h"
 #include "tracer/agent/events.h"
 #include "tracer/cuda/cupti_library.h"
+#include "tracer/cuda/subscription.h"
 
 namespace planetrace::agent {
 namespace {
@@ -17,6 +18,14 @@ using abi::RecordType;
 constexpr uint32_t kCachedCallIds = 1024;
 uint64_t call_name_ids[2][kCachedCallIds];  // A generation above a name's id.
 std::atomic<bool> expects_untimed_work;
+std::atomic<bool> saw_finished_kernel;
+std::atomic<bool> saw_graph_node;
+std::atomic<uint64_t> latest_cupti_ns;
+
+// Reads first, so that threads which decode at once do not fight over the cache line.
+void Raise(std::atomic<bool>& flag) {
+  if (!flag.load(std::memory_order_relaxed)) flag = true;
+}
 
 // False before the window, when nothing is a loss.
 bool CountGpuDrops(const Region& region, uint64_t count) {
@@ -97,6 +106,8 @@ class Decoder {
               RecordType::kGpuContext, "");
         return;
       }
+      case CUPTI_ACTIVITY_KIND_CUDA_EVENT:  // They come unasked with waits, and add nothing.
+        return;
       default:
         return region_.Count(abi::Tally::kUnknownGpuRecords, 1);
     }
@@ -135,7 +146,16 @@ class Decoder {
     if (work.head.ticks == 0 && !expects_untimed_work && CountGpuDrops(region_, 1)) {
       region_.Count(abi::Tally::kUntimedGpuWork, 1);
     }
+    if (work.graph != 0) Raise(saw_graph_node);
+    if (work.head.ticks == 0 && expects_untimed_work) WriteQueued(work);
     WriteEvent(work, RecordType::kGpuActivity, name);
+  }
+
+  // It is no event. It tells the daemon that something which it may not have seen holds the stream.
+  void WriteQueued(GpuActivity work) {
+    work.kind = GpuKind::kQueued;
+    work.head.ticks = work.end_ns = latest_cupti_ns;
+    Write(work, RecordType::kGpuActivity, "Queued");
   }
 
   void Kernel(const CUpti_ActivityKernel9& kernel) {
@@ -147,6 +167,7 @@ class Decoder {
                       work.grid);
     std::ranges::copy(std::initializer_list<int32_t>{kernel.blockX, kernel.blockY, kernel.blockZ},
                       work.block);
+    if (kernel.end != 0) Raise(saw_finished_kernel);
     WriteWork(work, kernel.name != nullptr ? kernel.name : "kernel");
   }
 
@@ -219,6 +240,7 @@ class Decoder {
                           .max_shared_bytes = device.maxSharedMemoryPerMultiprocessor,
                           .max_registers = device.maxRegistersPerMultiprocessor,
                           .is_visible = device.isCudaVisible};
+    if (device.isMigEnabled != 0) record.head.depth = abi::kDeviceIsMigInstance;
     memcpy(record.uuid, device.isMigEnabled != 0 ? &device.migUuid : &device.uuid,
            sizeof record.uuid);
     Write(record, RecordType::kGpuDevice, device.name != nullptr ? device.name : "");
@@ -257,7 +279,7 @@ void DecodeActivityBuffer(uint8_t* buffer, size_t size) {
   if (const Writer writer(Writer::Purpose::kOther); writer && size > 0) {
     Decoder decoder(writer);
     CUpti_Activity* record = nullptr;
-    while ((result = cupti.cuptiActivityGetNextRecord(buffer, size, &record)) == CUPTI_SUCCESS) {
+    while ((result = NextActivityRecord(buffer, size, &record)) == CUPTI_SUCCESS) {
       decoder.Decode(*record);
     }
     if (result == CUPTI_ERROR_INVALID_KIND)
@@ -267,17 +289,23 @@ void DecodeActivityBuffer(uint8_t* buffer, size_t size) {
   CheckCupti(result, "cuptiActivityGetNextRecord", "part of a buffer of GPU events is missing");
 }
 
-void ExpectUntimedWork(bool is_expected) { expects_untimed_work = is_expected; }
+void ExpectUntimedWork() { expects_untimed_work = true; }
 
-void WriteClockPair() {
+void BeginDecoding() { expects_untimed_work = saw_finished_kernel = saw_graph_node = false; }
+
+bool SawFinishedKernel() { return saw_finished_kernel; }
+
+bool SawGraphNode() { return saw_graph_node; }
+
+void WriteClockPair(uint16_t flags) {
   constexpr int kTries = 3;
   uint64_t shortest = ~uint64_t{0};
-  abi::RecordHead head{RecordType::kClockPair};
+  abi::RecordHead head{.type = RecordType::kClockPair, .depth = flags};
   abi::WideBody body{};
   for (int i = 0; i < kTries; ++i) {
     uint64_t time_ns = 0;
     const uint64_t before = Ticks();
-    const CUptiResult result = cupti.cuptiGetTimestamp(&time_ns);
+    const CUptiResult result = ReadCuptiClock(time_ns);
     const uint64_t took = Ticks() - before;
     if (!CheckCupti(result, "cuptiGetTimestamp", "GPU times may be off")) return;
     if (took >= shortest) continue;
@@ -285,6 +313,7 @@ void WriteClockPair() {
     head.ticks = before + took / 2;
     body.id = time_ns;
   }
+  latest_cupti_ns = body.id;
   const Writer writer(Writer::Purpose::kOther);
   head.value = sizeof head + sizeof body;
   char* to = writer ? writer.Reserve(head.value) : nullptr;
@@ -296,8 +325,8 @@ void WriteClockPair() {
 
 void CollectCuptiDrops() {
   size_t dropped = 0;
-  if (!CheckCupti(cupti.cuptiActivityGetNumDroppedRecords(nullptr, 0, &dropped),
-                  "cuptiActivityGetNumDroppedRecords", "GPU events may be missing uncounted")) {
+  if (!CheckCupti(TakeDroppedRecordCount(dropped), "cuptiActivityGetNumDroppedRecords",
+                  "GPU events may be missing uncounted")) {
     return;
   }
   if (const Writer writer(Writer::Purpose::kOther); writer && dropped > 0) {

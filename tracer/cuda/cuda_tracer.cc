@@ -1,5 +1,6 @@
 #include "tracer/cuda/cuda_tracer.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "tracer/agent/events.h"
@@ -7,9 +8,12 @@
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/system.h"
 #include "tracer/cuda/activity_buffers.h"
+#include "tracer/cuda/activity_decoder.h"
 #include "tracer/cuda/cupti_library.h"
 #include "tracer/cuda/cupti_session.h"
 #include "tracer/cuda/driver.h"
+#include "tracer/cuda/subscription.h"
+#include "tracer/cuda/xla.h"
 
 namespace planetrace::agent {
 namespace {
@@ -18,8 +22,12 @@ constexpr char kInjectionCure[] =
     "CUDA_INJECTION64_PATH does not name libplanetrace.so: start the job with `planetrace run`, "
     "and not under another CUDA tool";
 
-// The tracer's thread and the job's thread in cuInit race to leave kAwaitingCuda.
-enum class Attachment : uint32_t { kNone, kAwaitingCuda, kAttaching, kAttached };
+constexpr int64_t kLongestWarmUpMs = 2000;
+constexpr int64_t kGiveUpPatienceMs = 3000;
+
+// The tracer's thread and the job's thread in cuInit race to leave kAwaitingCuda. Only the thread
+// that has set kInUse calls CUPTI, to attach, flush or detach.
+enum class Attachment : uint32_t { kNone, kAwaitingCuda, kInUse, kAttached };
 
 Watched<Attachment> attachment;
 std::atomic<bool> cuda_has_started;
@@ -27,6 +35,7 @@ std::atomic<bool> cuda_has_started;
 std::atomic<bool> cuda_is_the_parents;
 std::atomic<bool> is_exiting;
 bool wants_teardown;
+int64_t warm_up_deadline_ms;
 bool injection_names_this_library;
 bool has_exit_handler;
 
@@ -42,7 +51,7 @@ bool CudaIsOutOfReach() {
 }
 
 void AttachIfAwaited(bool is_inside_cuinit) {
-  if (!cuda_has_started || !attachment.Replace(Attachment::kAwaitingCuda, Attachment::kAttaching)) {
+  if (!cuda_has_started || !attachment.Replace(Attachment::kAwaitingCuda, Attachment::kInUse)) {
     return;
   }
   if (const Writer writer(Writer::Purpose::kOther); writer) {
@@ -57,30 +66,83 @@ void AttachIfAwaited(bool is_inside_cuinit) {
 
 bool CudaIsWanted(const abi::Message& options) {
   wants_teardown = options.Number(abi::field::kCuptiTeardown) != 0;
+  warm_up_deadline_ms =
+      NowMs() + std::min(kLongestWarmUpMs, options.Number(abi::field::kTimeoutMs) / 2);
   return options.Number(abi::field::kGpu) != 0 && !cuda_is_the_parents && !is_exiting;
 }
 
+void FlushIfAttached() {
+  if (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) return;
+  FlushCupti();
+  attachment.Set(Attachment::kAttached);
+}
+
+// With a `reason`, it is before the capture's end.
+void DetachIfAttached(bool teardown, const char* reason) {
+  const auto is_free = [](Attachment now) { return now != Attachment::kInUse; };
+  while (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) {
+    if (attachment.Get() < Attachment::kInUse) return;
+    attachment.WaitUntil(is_free, kNeverMs);
+  }
+  if (reason != nullptr) ReportLoss("GPU events end early, because %s", reason);
+  DetachCupti(teardown);
+  attachment.Set(Attachment::kNone);
+}
+
+int64_t CpuTimeOfOtherThreadsNs() {
+  return abi::ReadClockNs(CLOCK_PROCESS_CPUTIME_ID) - abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID);
+}
+
+// CUPTI cannot see work that was launched before it attached, and a window that opened now would
+// show the GPU as idle while that work runs. A stream runs in order, so the first traced kernel to
+// finish shows that the queue has drained. Asking CUDA instead could spoil a graph being built.
+//
+// A job that does nothing is not waited for. One that waits for the GPU does something: CUDA spins
+// while it waits. XLA sleeps instead, so its silence tells nothing.
+void AwaitEarlierWork() {
+  constexpr useconds_t kPauseUs = 10'000;
+  constexpr int kQuietPauses = 3;
+  constexpr int64_t kBusyNsPerPause = 1'000'000;
+  const bool may_sleep = XlaIsLoaded();
+  for (int quiet = 0; quiet < kQuietPauses && attachment.Get() == Attachment::kAttached;) {
+    if (SawFinishedKernel() || is_exiting) return;
+    if (NowMs() >= warm_up_deadline_ms) {
+      return Remark(
+          "no kernel was seen to finish before the window, so the GPU may still have been "
+          "running work that was launched before the capture, which CUPTI cannot see");
+    }
+    const int64_t cpu_time_ns = CpuTimeOfOtherThreadsNs();
+    usleep(kPauseUs);
+    const bool used_cpu = CpuTimeOfOtherThreadsNs() - cpu_time_ns > kBusyNsPerPause;
+    FlushIfAttached();
+    quiet = may_sleep || used_cpu || BuffersOnLoan() > 0 ? 0 : quiet + 1;
+  }
+}
+
 void PrepareCuda() {
+  constexpr int64_t kPgleAnswerMs = 200;
+  const bool attaches_late = cuda_has_started;
+  if (attaches_late) CheckForPgle(NowMs() + kPgleAnswerMs);
   attachment.Set(Attachment::kAwaitingCuda);
   AttachIfAwaited(/*is_inside_cuinit=*/false);
+  if (attaches_late) AwaitEarlierWork();
 }
 
 void TickCuda() {
-  if (attachment.Get() == Attachment::kAttached) FlushCupti();
+  if (attachment.Get() == Attachment::kAttached && !SubscriptionIsShared()) CheckForPgle(0);
+  FlushIfAttached();
 }
 
 void StopCuda() {
   if (attachment.Replace(Attachment::kAwaitingCuda, Attachment::kNone) && CudaIsOutOfReach()) {
     ReportLoss("no GPU events, because %s", kInjectionCure);
   }
-  attachment.WaitUntil([](Attachment now) { return now != Attachment::kAttaching; }, kNeverMs);
-  if (attachment.Get() == Attachment::kAttached) DetachCupti(wants_teardown && !is_exiting);
-  attachment.Set(Attachment::kNone);
+  DetachIfAttached(wants_teardown && !is_exiting, nullptr);
 }
 
 bool CudaMustStopBeforeExit() {
   is_exiting = true;
-  return attachment.Get() >= Attachment::kAttaching;
+  return attachment.Get() >= Attachment::kInUse;
 }
 
 void InspectCupti(Findings& findings) {
@@ -108,8 +170,12 @@ void InspectCupti(Findings& findings) {
   if (copies > 1) {
     findings.Add(abi::field::kProblem,
                  "CUPTI: %d copies are loaded, and only one can trace: start the job with "
-                 "PLANETRACE_CUPTI naming the one that its framework uses",
+                 "PLANETRACE_CUPTI naming the one that its framework uses, or with only one "
+                 "installed",
                  copies);
+  }
+  if (JobUsesPgle()) {
+    findings.Add(abi::field::kInfo, "CUPTI: unless it can be shared, %s", kPgleComesFirst);
   }
   if (CuptiWasHeldByAnother() || SawForeignBuffer()) {
     findings.Add(abi::field::kProblem,
@@ -138,17 +204,36 @@ void ResetCudaAfterFork() {
   if (cuda_has_started.exchange(false)) cuda_is_the_parents = true;
   attachment.Set(Attachment::kNone);
   ResetBuffersAfterFork();
+  ResetXlaAfterFork();
 }
 
 void OnCudaStart() {
   const KeepErrno keep_errno;
   StartAgent();
   ReadIdentityFromEnvironment();
+  ReadXlaSettings();
   cuda_has_started = !cuda_is_the_parents;
   AttachIfAwaited(/*is_inside_cuinit=*/true);
 }
 
 }  // namespace
+
+// On a thread of its own, so that the job goes on even if CUPTI hangs.
+void GiveUpCupti(const char* reason) {
+  if (attachment.Get() < Attachment::kInUse) return;
+  const KeepErrno keep_errno;
+  const auto detach = [](void* why) -> void* {
+    DetachIfAttached(/*teardown=*/false, static_cast<const char*>(why));
+    return nullptr;
+  };
+  pthread_t thread{};
+  if (!StartThread(thread, "planetrace", detach, const_cast<char*>(reason))) {
+    return DetachIfAttached(/*teardown=*/false, reason);
+  }
+  pthread_detach(thread);
+  attachment.WaitUntil([](Attachment now) { return now < Attachment::kInUse; },
+                       NowMs() + kGiveUpPatienceMs);
+}
 
 constinit const Tracer kCudaTracer = {.name = "CUPTI",
                                       .wanted = CudaIsWanted,

@@ -8,4 +8,8 @@ namespace planetrace::agent {
 // InitializeInjection: in a process without CUDA, CUPTI refuses or hangs.
 extern const Tracer kCudaTracer;
 
+// For a thread of the job that is about to use CUPTI itself. A running capture loses its GPU events
+// from here on, and gives `reason`, which must outlive the call.
+void GiveUpCupti(const char* reason);
+
 }  // namespace planetrace::agent

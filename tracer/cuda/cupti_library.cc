@@ -83,8 +83,11 @@ const char* CureFor(CUptiResult result) {
     case CUPTI_ERROR_NOT_COMPATIBLE:
     case CUPTI_ERROR_NOT_SUPPORTED:
     case CUPTI_ERROR_INVALID_DEVICE:
-      return "this CUPTI does not suit the driver or the GPU: start the job with PLANETRACE_CUPTI "
-             "naming one that does";
+      return cupti.is_the_jobs
+                 ? "the CUPTI that the job has loaded does not suit the driver or the GPU: install "
+                   "one that does in its place (pip: nvidia-cuda-cupti), or upgrade the driver"
+                 : "this CUPTI does not suit the driver or the GPU: start the job with "
+                   "PLANETRACE_CUPTI naming one that does";
     case CUPTI_ERROR_INSUFFICIENT_PRIVILEGES:
       return "the driver restricts profiling: load it with NVreg_RestrictProfilingToAdminUsers=0";
     case CUPTI_ERROR_OUT_OF_MEMORY:
@@ -106,6 +109,7 @@ bool LocateCupti(Path& path) {
 bool LoadCupti() {
   if (cupti.version != 0) return true;
   Path path;
+  cupti.is_the_jobs = FindLoadedLibrary(kCuptiLibrary, path) > 0;
   if (LocateCupti(path) || LoadFromSearchPath(path)) return LoadCuptiFrom(path.text);
   ReportLoss("no GPU events, because no libcupti was found: %s", kNoCuptiCure);
   return false;
@@ -121,6 +125,11 @@ bool LoadCuptiFrom(const char* path) {
 #define PLANETRACE_REQUIRE(name) \
   if (!FindSymbol(library, #name, cupti.name)) missing = #name;
 #define PLANETRACE_FIND(name) FindSymbol(library, #name, cupti.name);
+#define PLANETRACE_FIND_SCOPED(name, ...) \
+  if (!FindSymbol(library, #name, cupti.name)) has_scoped_api = false;
+  bool has_scoped_api = FindSymbol(library, "cuptiSubscribe_v2", cupti.cuptiSubscribe_v2);
+  PLANETRACE_SCOPED_CUPTI_FUNCTIONS(PLANETRACE_FIND_SCOPED)
+  PLANETRACE_FIND(cuptiActivityGetEnabledKinds)
   PLANETRACE_REQUIRED_CUPTI_FUNCTIONS(PLANETRACE_REQUIRE)
   PLANETRACE_OPTIONAL_CUPTI_FUNCTIONS(PLANETRACE_FIND)
   uint32_t version = 0;
@@ -133,6 +142,7 @@ bool LoadCuptiFrom(const char* path) {
                path, missing != nullptr ? "; it lacks " : "", missing != nullptr ? missing : "");
     return false;
   }
+  cupti.has_scoped_api = has_scoped_api && version >= kCupti13_3;
   cupti.version = version;
   return true;
 }

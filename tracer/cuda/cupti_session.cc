@@ -1,15 +1,17 @@
 #include "tracer/cuda/cupti_session.h"
 
+#include "tracer/abi/gpu_records.h"
 #include "tracer/agent/events.h"
 #include "tracer/agent/system.h"
 #include "tracer/cuda/activity_buffers.h"
 #include "tracer/cuda/activity_decoder.h"
 #include "tracer/cuda/cupti_library.h"
+#include "tracer/cuda/linked_clients.h"
+#include "tracer/cuda/subscription.h"
 
 namespace planetrace::agent {
 namespace {
 
-constexpr char kNoGpuEvents[] = "no GPU events";
 constexpr char kLastEventsMissing[] = "the last GPU events may be missing";
 constexpr char kMayStaySlower[] = "CUPTI may still be slowing the job";
 constexpr int64_t kGraceMs = 500;
@@ -44,21 +46,32 @@ constexpr CUpti_CallbackId kNoisyRuntimeCalls[] = {
     CUPTI_RUNTIME_TRACE_CBID_cudaGetLastError_v3020,
     CUPTI_RUNTIME_TRACE_CBID_cudaPeekAtLastError_v3020,
     CUPTI_RUNTIME_TRACE_CBID_cudaStreamIsCapturing_v10000,
+    CUPTI_RUNTIME_TRACE_CBID_cudaStreamGetCaptureInfo_v2_v11030,
+    CUPTI_RUNTIME_TRACE_CBID_cudaStreamGetCaptureInfo_v12030,
+    CUPTI_RUNTIME_TRACE_CBID_cudaThreadExchangeStreamCaptureMode_v10010,
+    CUPTI_RUNTIME_TRACE_CBID_cudaPointerGetAttributes_v4000,
 };
 constexpr CUpti_CallbackId kNoisyDriverCalls[] = {
-    CUPTI_DRIVER_TRACE_CBID_cuCtxGetCurrent,     CUPTI_DRIVER_TRACE_CBID_cuCtxSetCurrent,
-    CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice,      CUPTI_DRIVER_TRACE_CBID_cuDevicePrimaryCtxGetState,
-    CUPTI_DRIVER_TRACE_CBID_cuStreamIsCapturing, CUPTI_DRIVER_TRACE_CBID_cuKernelGetAttribute,
+    CUPTI_DRIVER_TRACE_CBID_cuCtxGetCurrent,
+    CUPTI_DRIVER_TRACE_CBID_cuCtxSetCurrent,
+    CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice,
+    CUPTI_DRIVER_TRACE_CBID_cuDevicePrimaryCtxGetState,
+    CUPTI_DRIVER_TRACE_CBID_cuStreamIsCapturing,
+    CUPTI_DRIVER_TRACE_CBID_cuKernelGetAttribute,
+    CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice_v2,
+    CUPTI_DRIVER_TRACE_CBID_cuPointerGetAttribute,
+    CUPTI_DRIVER_TRACE_CBID_cuPointerGetAttributes,
+    CUPTI_DRIVER_TRACE_CBID_cuStreamGetCaptureInfo_v2,
+    CUPTI_DRIVER_TRACE_CBID_cuStreamGetCaptureInfo_v3,
+    CUPTI_DRIVER_TRACE_CBID_cuThreadExchangeStreamCaptureMode,
 };
 
 enum class Teardown : uint32_t { kNotWanted, kWanted, kRunning, kDone };
 
-CUpti_SubscriberHandle subscriber;
-CUpti_ActivityThreadIdType earlier_thread_id_type;
+int cupti_sessions;
 bool is_enabled[std::size(kActivityKinds)];
 bool is_dump_owed;
 std::atomic<bool> has_detached_itself;
-std::atomic<bool> was_held_by_another;
 Watched<Teardown> teardown_state;
 
 void CUPTIAPI OnCuptiCallback(void* /*user_data*/, CUpti_CallbackDomain domain, CUpti_CallbackId id,
@@ -74,56 +87,28 @@ void CUPTIAPI OnCuptiCallback(void* /*user_data*/, CUpti_CallbackDomain domain, 
   // One thread wins, and no other is held up.
   if (static_cast<const CUpti_CallbackData*>(data)->callbackSite == CUPTI_API_EXIT &&
       teardown_state.Replace(Teardown::kWanted, Teardown::kRunning)) {
-    CheckCupti(cupti.cuptiUnsubscribe(subscriber), "cuptiUnsubscribe", kMayStaySlower);
+    Unsubscribe();
     CheckCupti(cupti.cuptiFinalize(), "cuptiFinalize", kMayStaySlower);
     teardown_state.Set(Teardown::kDone);
   }
-}
-
-bool Subscribe() {
-  char holder[CUPTI_OLD_SUBSCRIBER_NAME_MIN_LEN + 1] = "";
-  CUpti_SubscriberParams names{CUpti_SubscriberParams_STRUCT_SIZE, "planetrace", holder,
-                               sizeof holder - 1};
-  const bool has_names = cupti.version >= kCupti13_0_1 && cupti.cuptiSubscribe_v2 != nullptr;
-  const CUptiResult result =
-      has_names ? cupti.cuptiSubscribe_v2(&subscriber, OnCuptiCallback, nullptr, &names)
-                : cupti.cuptiSubscribe(&subscriber, OnCuptiCallback, nullptr);
-  was_held_by_another = result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
-  if (was_held_by_another && holder[0] != '\0') Remark("CUPTI is held by: %s", holder);
-  return CheckCupti(result, has_names ? "cuptiSubscribe_v2" : "cuptiSubscribe", kNoGpuEvents);
-}
-
-// Failure, as on releases before 12.5, only means more events.
-void LeaveOutNoisyCalls() {
-  if (!cupti.cuptiActivityEnableRuntimeApi || !cupti.cuptiActivityEnableDriverApi) return;
-  for (const CUpti_CallbackId id : kNoisyRuntimeCalls) cupti.cuptiActivityEnableRuntimeApi(id, 0);
-  for (const CUpti_CallbackId id : kNoisyDriverCalls) cupti.cuptiActivityEnableDriverApi(id, 0);
-}
-
-// Or each poll of an unfinished event or stream would be a wait. Before 12.8 there is no choice.
-void RecordPolls(bool on) {
-  if (cupti.cuptiActivityEnableAllSyncRecords) cupti.cuptiActivityEnableAllSyncRecords(on);
 }
 
 // Inside cuInit there is nothing to dump yet, and CUPTI describes each thing as it appears.
 void EnableActivities(bool is_inside_cuinit) {
   for (size_t i = 0; i < std::size(kActivityKinds); ++i) {
     const auto [kind, effect, is_dumped] = kActivityKinds[i];
-    is_enabled[i] =
-        is_dumped && !is_inside_cuinit
-            ? CheckCupti(cupti.cuptiActivityEnableAndDump(kind), "cuptiActivityEnableAndDump",
-                         effect)
-            : CheckCupti(cupti.cuptiActivityEnable(kind), "cuptiActivityEnable", effect);
+    is_enabled[i] = is_dumped && !is_inside_cuinit
+                        ? CheckCupti(EnableAndDumpKind(kind), "cuptiActivityEnableAndDump", effect)
+                        : CheckCupti(EnableKind(kind), "cuptiActivityEnable", effect);
   }
-  LeaveOutNoisyCalls();
-  RecordPolls(false);
+  LeaveOutCalls(kNoisyRuntimeCalls, kNoisyDriverCalls);
+  LeaveOutPolls();
   is_dump_owed = is_inside_cuinit;
 }
 
 // In case CUDA had found its GPUs before it called the agent.
 void DumpDevicesIfOwed() {
-  is_dump_owed =
-      is_dump_owed && cupti.cuptiActivityEnableAndDump(CUPTI_ACTIVITY_KIND_DEVICE) != CUPTI_SUCCESS;
+  is_dump_owed = is_dump_owed && EnableAndDumpKind(CUPTI_ACTIVITY_KIND_DEVICE) != CUPTI_SUCCESS;
 }
 
 bool Flush(uint32_t flags, const char* effect) {
@@ -140,13 +125,17 @@ void DrainBuffers() {
     usleep(kPauseUs);
   }
   if (has_detached_itself) return;
-  ExpectUntimedWork(true);
-  Flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED, kLastEventsMissing);
+  // A flush acts on the buffers of all subscribers, and a forced one would spoil the others'.
+  const bool may_force = !SubscriptionIsShared() || !AnyClientTraces();
+  ExpectUntimedWork();
+  Flush(may_force ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, kLastEventsMissing);
   for (const int64_t end_ms = NowMs() + kLateBufferMs; BuffersOnLoan() > 0; usleep(kPauseUs)) {
     if (NowMs() < end_ms) continue;
-    ReportLoss(
-        "GPU events are missing, because CUPTI did not return its buffers: another profiler in "
-        "the job may have taken them over, so end it and capture again");
+    ReportLoss("GPU events are missing, because CUPTI did not return its buffers: %s",
+               may_force ? "another profiler in the job may have taken them over, so end it and "
+                           "capture again"
+                         : "they wait for work in flight, and forcing them out would spoil the "
+                           "job's own profile, so capture when that has ended");
     break;
   }
   CollectCuptiDrops();
@@ -154,14 +143,16 @@ void DrainBuffers() {
 
 // True if the subscription is gone.
 bool TearDown() {
-  if (cupti.version < kCupti12_6 || SawForeignBuffer() || BuffersOnLoan() > 0) {
-    Remark("CUPTI was not torn down: that is safe only from 12.6 on, with no other client");
+  // Before 12.6 it breaks graphs. From 13.2 it can leave CUPTI deaf for the rest of the process.
+  if (cupti.version < kCupti12_6 || cupti.version >= kCupti13_2 || SawForeignBuffer() ||
+      SawLinkedClient() || BuffersOnLoan() > 0) {
+    Remark("CUPTI was not torn down: that is safe only from 12.6 to 13.1, with no other client");
     return false;
   }
   teardown_state.Set(Teardown::kWanted);
   for (const auto domain : {CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_CB_DOMAIN_DRIVER_API}) {
     if (teardown_state.Get() != Teardown::kWanted) break;
-    cupti.cuptiEnableDomain(1, subscriber, domain);
+    cupti.cuptiEnableDomain(1, Subscriber(), domain);
   }
   const auto is_done = [](Teardown state) { return state == Teardown::kDone; };
   teardown_state.WaitUntil(is_done, NowMs() + kTeardownMs);
@@ -172,31 +163,22 @@ bool TearDown() {
   return false;
 }
 
-void Unsubscribe() {
-  CheckCupti(cupti.cuptiUnsubscribe(subscriber), "cuptiUnsubscribe",
-             "other profilers may find CUPTI taken");
-}
-
 }  // namespace
 
 bool AttachCupti(bool is_inside_cuinit) {
-  ExpectUntimedWork(false);
+  BeginDecoding();
   has_detached_itself = false;
-  if (!LoadCupti() || !Subscribe()) return false;
+  if (!LoadCupti() || !Subscribe(OnCuptiCallback)) return false;
   // 12.1 has no such domain.
-  cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR);
+  cupti.cuptiEnableCallback(1, Subscriber(), CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR);
   BeginLendingBuffers();
-  if (!CheckCupti(cupti.cuptiGetThreadIdType(&earlier_thread_id_type), "cuptiGetThreadIdType",
-                  kNoGpuEvents) ||
-      !CheckCupti(cupti.cuptiActivityRegisterCallbacks(LendActivityBuffer, TakeActivityBufferBack),
-                  "cuptiActivityRegisterCallbacks", kNoGpuEvents) ||
-      !CheckCupti(cupti.cuptiSetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM),
-                  "cuptiSetThreadIdType", kNoGpuEvents)) {
+  if (!TakeActivitySettings()) {
     EndLendingBuffers();
     Unsubscribe();
     return false;
   }
-  WriteClockPair();
+  ++cupti_sessions;
+  WriteClockPair(is_inside_cuinit ? abi::kTracedFromCudaStart : 0);
   EnableActivities(is_inside_cuinit);
   return true;
 }
@@ -213,23 +195,23 @@ void DetachCupti(bool teardown) {
   if (!has_detached_itself) DumpDevicesIfOwed();
   for (size_t i = std::size(kActivityKinds); i-- > 0 && !has_detached_itself;) {
     if (!is_enabled[i]) continue;
-    CheckCupti(cupti.cuptiActivityDisable(kActivityKinds[i].kind), "cuptiActivityDisable",
-               kMayStaySlower);
+    CheckCupti(DisableKind(kActivityKinds[i].kind), "cuptiActivityDisable", kMayStaySlower);
   }
   if (!has_detached_itself) DrainBuffers();
   // After a fatal error any call would attach CUPTI again.
   if (!has_detached_itself) {
-    RecordPolls(true);
-    CheckCupti(cupti.cuptiSetThreadIdType(earlier_thread_id_type), "cuptiSetThreadIdType",
-               "other profilers may show wrong thread ids");
+    RestoreActivitySettings();
     if (!teardown || !TearDown()) {
       Unsubscribe();
       Remark("CUPTI stays loaded, which may slow launches slightly; see --cupti-teardown");
     }
   }
   EndLendingBuffers();
+  if (cupti_sessions > 1 && cupti.version < kCupti13_1_1 && SawGraphNode()) {
+    Remark(
+        "before 13.1 Update 1, CUPTI gives graph launches wrong ids after its first session, so "
+        "their kernels may lack scopes: upgrade it (pip: nvidia-cuda-cupti)");
+  }
 }
-
-bool CuptiWasHeldByAnother() { return was_held_by_another; }
 
 }  // namespace planetrace::agent

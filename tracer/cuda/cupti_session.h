@@ -10,7 +10,4 @@ void FlushCupti();
 // With `teardown` it also finalizes CUPTI, where that is known to work.
 void DetachCupti(bool teardown);
 
-// Whether the last attempt to attach found CUPTI taken.
-bool CuptiWasHeldByAnother();
-
 }  // namespace planetrace::agent

@@ -45,6 +45,24 @@ struct PointToPointFields {
   int peer;
 };
 
+// The call of a collective, and of a send or receive, from v5 on.
+struct CollectiveCallFields {
+  const char* function;
+  size_t count;
+  const char* data_type;
+  int root;
+  void* stream;
+  bool is_in_graph;
+};
+
+struct PointToPointCallFields {
+  const char* function;
+  size_t count;
+  const char* data_type;
+  void* stream;
+  bool is_in_graph;
+};
+
 // The symbol ncclProfiler_vN. Every function returns 0 for success.
 template <typename Init>
 struct Plugin {

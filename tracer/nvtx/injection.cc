@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 #include <nvtx3/nvToolsExtPayload.h>
 
+#include <cstdlib>
 #include <initializer_list>
 
 #include "tracer/agent/events.h"
@@ -170,13 +171,37 @@ void NameCudaStream(void* stream, const Character* text) {
   WithText(text, [&](std::string_view name) { NameStream(id, name); });
 }
 
-template <NvtxStringKind kKind, typename Character>
-const NvtxString* Register(const Character* text) {
-  return WithText(text, [](std::string_view name) { return &RegisterNvtxString(kKind, name); });
+// XLA and TensorFlow send their annotations either to this domain or to their own profiler, never
+// to both. With no tool attached it is null. Taking it would leave jax.profiler without op names,
+// and JAX's profile-guided scheduling without a profile.
+constexpr std::string_view kXlaDomain = "TSL";
+
+bool TakesXlaDomain() {
+  const char* setting = getenv("PLANETRACE_XLA_OPS");
+  return setting != nullptr && strcmp(setting, "1") == 0;
 }
+
 template <typename Character>
-const NvtxString* RegisterMessage(Domain /*domain*/, const Character* text) {
-  return Register<NvtxStringKind::kMessage>(text);
+Domain CreateDomain(const Character* text) {
+  return WithText(text, [](std::string_view name) -> Domain {
+    if (name == kXlaDomain && !TakesXlaDomain()) return nullptr;
+    return &RegisterNvtxString(NvtxStringKind::kDomain, name);
+  });
+}
+
+// For each instruction XLA registers a title, and dumps of its code and source that are several
+// times as large. Only payloads refer to the dumps, and those are not read.
+bool IsXlaDump(Domain domain, std::string_view text) {
+  return domain != nullptr && domain->text == kXlaDomain && !text.starts_with("Thunk:") &&
+         !text.starts_with("XlaModule:");
+}
+
+template <typename Character>
+const NvtxString* RegisterMessage(Domain domain, const Character* text) {
+  return WithText(text, [domain](std::string_view message) {
+    return &RegisterNvtxString(NvtxStringKind::kMessage,
+                               IsXlaDump(domain, message) ? "XLA" : message);
+  });
 }
 
 struct Slot {
@@ -224,8 +249,8 @@ void FillTables(const NvtxExportTableCallbacks& library) {
         {NVTX_CBID_CORE2_DomainNameCategoryW, NameCategoryIn<wchar_t>},
         {NVTX_CBID_CORE2_DomainRegisterStringA, RegisterMessage<char>},
         {NVTX_CBID_CORE2_DomainRegisterStringW, RegisterMessage<wchar_t>},
-        {NVTX_CBID_CORE2_DomainCreateA, Register<NvtxStringKind::kDomain, char>},
-        {NVTX_CBID_CORE2_DomainCreateW, Register<NvtxStringKind::kDomain, wchar_t>}});
+        {NVTX_CBID_CORE2_DomainCreateA, CreateDomain<char>},
+        {NVTX_CBID_CORE2_DomainCreateW, CreateDomain<wchar_t>}});
   Fill(library, NVTX_CB_MODULE_CUDA,
        {{NVTX_CBID_CUDA_NameCuStreamA, NameCudaStream<char>},
         {NVTX_CBID_CUDA_NameCuStreamW, NameCudaStream<wchar_t>}});

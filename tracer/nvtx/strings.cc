@@ -14,26 +14,50 @@
 namespace planetrace::agent {
 namespace {
 
-constexpr size_t kBuckets = 4096;
+constexpr size_t kBuckets = 16384;
+constexpr size_t kBlockBytes = 256 << 10;
+constexpr size_t kBlocks = 256;
 constexpr uint32_t kFirstDomainTrack = static_cast<uint32_t>(abi::Track::kFirstNvtxDomain);
 
-// Pages that no string has reached take no memory.
-alignas(NvtxString) char arena[4 << 20];
+// An arena whose blocks are mapped when the first string reaches them.
+std::atomic<char*> blocks[kBlocks];
 std::atomic<size_t> arena_used;
 std::atomic<NvtxString*> buckets[kBuckets];
 std::atomic<uint32_t> domains;
-NvtxString overflow{.text = "(the job registered more than 4 MiB of NVTX strings)",
+NvtxString overflow{.text = "(the job registered more than 64 MiB of NVTX strings)",
                     .track = kFirstDomainTrack};
 
 std::atomic<NvtxString*>& BucketOf(uint64_t key) { return buckets[key % kBuckets]; }
 
+// Null when the arena is full.
+char* TakeFromArena(size_t size) {
+  static_assert(sizeof(NvtxString) + abi::Padded(abi::kMaxNameBytes + 1) <= kBlockBytes / 2);
+  size_t at = 0;
+  do {
+    at = arena_used.fetch_add(size);
+  } while (at % kBlockBytes + size > kBlockBytes);
+  if (at / kBlockBytes >= kBlocks) return nullptr;
+  std::atomic<char*>& block = blocks[at / kBlockBytes];
+  if (block == nullptr) {
+    const KeepErrno keep_errno;
+    char* none = nullptr;
+    auto* fresh = static_cast<char*>(MapPrivate(kBlockBytes));
+    if (fresh == nullptr) return nullptr;
+    if (!block.compare_exchange_strong(none, fresh)) munmap(fresh, kBlockBytes);
+  }
+  return block + at % kBlockBytes;
+}
+
+std::string_view Clamped(std::string_view text) {
+  return {text.data(), std::min<size_t>(text.size(), abi::kMaxNameBytes)};
+}
+
 NvtxString& AddString(NvtxStringKind kind, uint64_t key, std::string_view text) {
-  const size_t size = sizeof(NvtxString) + abi::Padded(text.size() + 1);
-  const size_t at = arena_used.fetch_add(size);
-  if (at + size > sizeof arena) return overflow;
-  char* copy = arena + at + sizeof(NvtxString);
+  char* place = TakeFromArena(sizeof(NvtxString) + abi::Padded(text.size() + 1));
+  if (place == nullptr) return overflow;
+  char* copy = place + sizeof(NvtxString);
   std::copy(text.begin(), text.end(), copy);
-  auto* entry = new (arena + at) NvtxString{copy, 0, key, BucketOf(key).load(), kind};
+  auto* entry = new (place) NvtxString{copy, 0, key, BucketOf(key).load(), kind};
   if (kind == NvtxStringKind::kDomain) {
     entry->track = kFirstDomainTrack + domains++ % (abi::kTracks - kFirstDomainTrack);
   }
@@ -45,7 +69,7 @@ NvtxString& AddString(NvtxStringKind kind, uint64_t key, std::string_view text) 
 }  // namespace
 
 NvtxString& RegisterNvtxString(NvtxStringKind kind, std::string_view text) {
-  text = {text.data(), std::min<size_t>(text.size(), abi::kMaxNameBytes)};
+  text = Clamped(text);
   const uint64_t key = HashOf(text);
   for (NvtxString* entry = BucketOf(key); entry != nullptr; entry = entry->next) {
     if (entry->key == key && entry->kind == kind && entry->text == text) return *entry;
@@ -54,6 +78,7 @@ NvtxString& RegisterNvtxString(NvtxStringKind kind, std::string_view text) {
 }
 
 void NameNvtxCategory(uint64_t key, std::string_view text) {
+  text = Clamped(text);
   const NvtxString* known = FindNvtxCategory(key);
   if (known == nullptr || known->text != text) AddString(NvtxStringKind::kCategory, key, text);
 }

@@ -17,7 +17,7 @@ struct NvtxString {
   uint8_t track;  // A domain's.
 };
 
-// Equal strings share one entry. Past 4 MiB in all, new ones share an entry that says so.
+// Equal strings share one entry. Past 64 MiB in all, new ones share an entry that says so.
 NvtxString& RegisterNvtxString(NvtxStringKind kind, std::string_view text);
 
 // `key` tells a category's number and domain.
