@@ -82,6 +82,30 @@ std::string OpName::ForXProf() const {
   return absl::StrCat(plain_name, ":", plain_type);
 }
 
+absl::string_view WithoutNumber(absl::string_view name) {
+  const size_t mark = name.find_last_not_of("0123456789");
+  const bool has_number = mark != absl::string_view::npos && mark > 0 && mark + 1 < name.size() &&
+                          (name[mark] == '.' || name[mark] == '_');
+  return has_number ? name.substr(0, mark) : name;
+}
+
+// The last word outside all brackets, before the parameters. "(anonymous namespace)" is not those.
+absl::string_view FunctionOfKernel(absl::string_view demangled_name) {
+  absl::string_view word = demangled_name;
+  size_t start = 0;
+  int depth = 0;
+  for (size_t at = 0; at <= demangled_name.size(); ++at) {
+    const char c = at < demangled_name.size() ? demangled_name[at] : ' ';
+    if (!absl::StrContains(" :<>()", c)) continue;
+    if (depth == 0 && at > start) word = demangled_name.substr(start, at - start);
+    start = at + 1;
+    if (c == '(' && depth == 0 && !absl::StartsWith(demangled_name.substr(at), "(anonymous")) break;
+    if (c == '<' || c == '(') ++depth;
+    if ((c == '>' || c == ')') && depth > 0) --depth;
+  }
+  return word;
+}
+
 bool IsJaxOp(absl::string_view name, absl::string_view type) {
   return Matches(type, kJaxType) && absl::StrContains(After(name, '/'), type);
 }

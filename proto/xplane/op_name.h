@@ -25,6 +25,12 @@ struct OpName {
 
 OpName ParseOpName(absl::string_view full_name);
 
+// "fusion" for "fusion.12" and "fusion_12". Compilers number the instructions of one type.
+absl::string_view WithoutNumber(absl::string_view name);
+
+// "gemm" for "void blas::gemm<float, 4>(float*)".
+absl::string_view FunctionOfKernel(absl::string_view demangled_name);
+
 // Whether a name and a type that were recorded apart describe one JAX op.
 bool IsJaxOp(absl::string_view name, absl::string_view type);
 

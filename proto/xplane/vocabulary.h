@@ -39,6 +39,12 @@ inline constexpr absl::string_view kMemsetDetails = "Memset_details";
 inline constexpr absl::string_view kMemallocDetails = "memalloc_details";
 inline constexpr absl::string_view kMemfreeDetails = "MemFree_details";
 
+// XLA's annotations. The instruction is not under XLA's own key, `hlo_op`: XProf passes over an
+// event that has that one, unless the profile holds the compiled program too.
+inline constexpr absl::string_view kHloInstruction = "hlo_instruction";
+inline constexpr absl::string_view kHloModule = "hlo_module";
+inline constexpr absl::string_view kXlaPrefix = "prefix";
+
 // Collectives. The first three together match one across ranks.
 inline constexpr absl::string_view kCommunicator = "comm_id";
 inline constexpr absl::string_view kCollective = "collective";

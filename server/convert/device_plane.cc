@@ -51,15 +51,28 @@ Stat DevicePlane::DetailsStat(const abi::GpuActivity& work) {
              builder_.StatOf({DetailsKey(work.kind), StatValue::Text(DetailsOf(work, device_))});
 }
 
-void DevicePlane::AddCause(const LaunchCause& cause, bool runs_on_stream) {
-  if (std::exchange(cause_version_, cause.version()) != cause.version()) {
-    cause_stats_.clear();
-    for (const NamedStat& stat : cause.stats()) cause_stats_.push_back(builder_.StatOf(stat));
-    op_stat_.reset();
-    if (!cause.op().empty()) op_stat_ = builder_.StatOf({stat::kTfOp, StatValue::Text(cause.op())});
+void DevicePlane::UseCause(const LaunchCause* cause) {
+  const uint64_t version = cause != nullptr ? cause->version() : 0;
+  if (std::exchange(cause_version_, version) == version) return;
+  cause_stats_.clear();
+  op_stat_.reset();
+  if (cause == nullptr) return;
+  for (const NamedStat& stat : cause->stats()) cause_stats_.push_back(builder_.StatOf(stat));
+  if (!cause->op().empty()) op_stat_ = builder_.StatOf({stat::kTfOp, StatValue::Text(cause->op())});
+}
+
+// All the nodes of a graph, and all the kernels of a compiled region, have the same scopes. Only
+// their own names tell them apart.
+Stat DevicePlane::OpStat(const abi::GpuActivity& work, absl::string_view name,
+                         const LaunchCause* cause) {
+  if (op_stat_ && work.graph == 0 && !cause->is_compiled_region()) return *op_stat_;
+  const auto [entry, is_new] =
+      own_ops_.try_emplace({builder_.TypeOf(name), op_stat_ ? op_stat_->bits + 1 : 0});
+  if (is_new) {
+    const std::string op = OwnOpOf(work.kind, name, op_stat_ ? absl::string_view(cause->op()) : "");
+    entry->second = builder_.StatOf({stat::kTfOp, StatValue::Text(op)});
   }
-  if (op_stat_ && runs_on_stream) stats_.push_back(*op_stat_);
-  stats_.insert(stats_.end(), cause_stats_.begin(), cause_stats_.end());
+  return entry->second;
 }
 
 void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, CuptiClock::Span span,
@@ -74,7 +87,7 @@ void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, Cupt
   if (runs_on_stream) {
     if (kinds_on_stream_.size() == kMaxNamedStreams) kinds_on_stream_.clear();
     kinds_on_stream_[work.stream] |= ContentBit(work.kind, name);
-    add(stat::kCorrelationId, StatValue::Int(work.correlation));
+    if (work.correlation != abi::kNoId) add(stat::kCorrelationId, StatValue::Int(work.correlation));
     add(stat::kContextId, StatValue::Text(absl::StrCat("$$", work.context)));
   } else if (work.kind == abi::GpuKind::kWait) {
     line.kind = LineKind::kWaits;
@@ -87,7 +100,9 @@ void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, Cupt
     add(stat::kGraphId, StatValue::Uint(work.graph));
     add(stat::kGraphNodeId, StatValue::Uint(work.graph_node));
   }
-  if (cause != nullptr) AddCause(*cause, runs_on_stream);
+  UseCause(cause);
+  if (runs_on_stream) stats_.push_back(OpStat(work, name, cause));
+  stats_.insert(stats_.end(), cause_stats_.begin(), cause_stats_.end());
 
   Row row = builder_.MakeRow(builder_.TypeOf(name), stats_);
   row.start_ps = span.start_ps;
@@ -95,6 +110,18 @@ void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, Cupt
   if (work.end_ns == 0 && span.end_ps <= output_.window.stop_ps) MarkCut(builder_, row, kCutAtExit);
   builder_.Append(builder_.RunOf(line), row);
   if (builder_.IsFull()) Flush();
+}
+
+int64_t DevicePlane::AddUnseenWork() {
+  const Window& window = output_.window;
+  const std::optional<UnseenWork::Backlog> backlog = unseen_.Find();
+  if (!backlog || backlog->end_ps <= window.start_ps) return 0;
+  const uint32_t run = builder_.RunOf(output_.Line(backlog->stream, LineKind::kStream));
+  // It begins just before the window, which then marks it as cut.
+  const int64_t start_ps = window.start_ps - 1000;
+  builder_.Add(run, start_ps, backlog->end_ps - start_ps, "Work launched before the capture",
+               {{stat::kTfOp, StatValue::Text("launched_before_the_capture:unknown_work")}});
+  return std::min(backlog->end_ps, window.stop_ps) - window.start_ps;
 }
 
 void DevicePlane::NameLines() {
@@ -124,7 +151,8 @@ void DevicePlane::Flush() {
   if (is_described_) AddCapabilities(device_, device_name_, builder_);
   const Chunk chunk = output_.Clip(builder_);
   details_.clear();
-  cause_version_ = 0;
+  own_ops_.clear();
+  UseCause(nullptr);
   if (chunk.RowCount() == 0) return;
   // Readers take chunks with no rows first, and so know the UUID before they meet an event.
   if (is_described_ && !std::exchange(is_announced_, true)) {

@@ -8,6 +8,7 @@
 #include "server/convert/cupti_clock.h"
 #include "server/convert/launch_cause.h"
 #include "server/convert/plane_output.h"
+#include "server/convert/unseen_work.h"
 #include "tracer/abi/gpu_records.h"
 
 namespace planetrace {
@@ -22,15 +23,19 @@ class DevicePlane {
   void Describe(const abi::GpuDevice& device, absl::string_view name);
   bool is_described() const { return is_described_; }
 
-  // `cause` is null if the launch is unknown.
+  // `cause` is null if the launch is unknown. A correlation id of kNoId is left out.
   void Add(const abi::GpuActivity& work, absl::string_view name, CuptiClock::Span span,
            const LaunchCause* cause);
+  UnseenWork& unseen() { return unseen_; }
+  // Shows the work that ran into the window unseen as one event. Returns its length there.
+  int64_t AddUnseenWork();
   void Flush();
 
  private:
   void NameLines();
   Stat DetailsStat(const abi::GpuActivity& work);
-  void AddCause(const LaunchCause& cause, bool runs_on_stream);
+  void UseCause(const LaunchCause* cause);
+  Stat OpStat(const abi::GpuActivity& work, absl::string_view name, const LaunchCause* cause);
 
   const PlaneOutput& output_;
   const StreamNames& stream_names_;
@@ -41,11 +46,13 @@ class DevicePlane {
   ChunkBuilder builder_;
   absl::flat_hash_map<uint32_t, uint32_t> kinds_on_stream_;
   std::vector<Stat> stats_;
+  UnseenWork unseen_;
 
   // These hold indexes into the builder, and go when it starts afresh.
   absl::flat_hash_map<std::string, Stat> details_;
   std::vector<Stat> cause_stats_;
   std::optional<Stat> op_stat_;
+  absl::flat_hash_map<std::pair<uint32_t, uint64_t>, Stat> own_ops_;  // By type and op_stat_.
   uint64_t cause_version_ = 0;
 };
 

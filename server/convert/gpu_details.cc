@@ -9,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "proto/xplane/op_name.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
@@ -91,10 +92,20 @@ std::string DetailsOf(const abi::GpuActivity& work, const abi::GpuDevice& device
   return details;
 }
 
+std::string OwnOpOf(abi::GpuKind kind, absl::string_view name, absl::string_view outer_op) {
+  if (kind == abi::GpuKind::kCopy && ParseOpName(name).kind == OpKind::kCopy)
+    return std::string(name);
+  const absl::string_view function = FunctionOfKernel(name);
+  const absl::string_view outer = outer_op.substr(0, outer_op.rfind(':'));
+  const std::string path = absl::StrCat(outer, outer.empty() ? "" : "/", function);
+  return OpName{OpKind::kUnknown, path, WithoutNumber(function)}.ForXProf();
+}
+
 std::string UuidOf(const abi::GpuDevice& device) {
   const std::string hex =
       absl::BytesToHexString({reinterpret_cast<const char*>(device.uuid), sizeof device.uuid});
-  return absl::StrCat("GPU-", hex.substr(0, 8), "-", hex.substr(8, 4), "-", hex.substr(12, 4), "-",
+  return absl::StrCat((device.head.depth & abi::kDeviceIsMigInstance) != 0 ? "MIG-" : "GPU-",
+                      hex.substr(0, 8), "-", hex.substr(8, 4), "-", hex.substr(12, 4), "-",
                       hex.substr(16, 4), "-", hex.substr(20));
 }
 

@@ -11,8 +11,6 @@
 namespace planetrace {
 namespace {
 
-constexpr uint64_t kRememberedLaunches = 1 << 24;
-constexpr size_t kLaunchMemoryBytes = 4 << 20;
 constexpr size_t kMaxWaitingEvents = 1 << 17;
 constexpr int64_t kRetryPs = 50 * kPsPerMs;
 constexpr size_t kMaxGpuNameBytes = 16 << 20;
@@ -33,6 +31,10 @@ bool LaunchesWork(absl::string_view call) {
          absl::StrContains(call, "Memset");
 }
 
+bool IsInside(CuptiClock::Span span, const Window& window) {
+  return span.end_ps >= window.start_ps && span.start_ps <= window.stop_ps;
+}
+
 template <typename Map>
 Map& WithRoom(Map& map) {
   if (map.size() >= kMaxGpuIds) map.clear();
@@ -49,7 +51,7 @@ GpuEvents::GpuEvents(const PlaneOutput& output, NameTable& names, ThreadNames& t
       history_(scratch_folder),
       cause_(history_),
       clock_(output.clock),
-      launches_(scratch_folder, kRememberedLaunches * sizeof(Launch), kLaunchMemoryBytes),
+      launches_(scratch_folder),
       calls_(kHostPlane) {}
 
 template <typename Record>
@@ -89,10 +91,16 @@ bool GpuEvents::Add(abi::RecordType type, absl::string_view record) {
   } else if (type == abi::RecordType::kGpuActivity) {
     Named<abi::GpuActivity> work{};
     if (!Read(record, work)) return false;
-    this_round_.work.push_back(std::move(work));
+    if (work.record.kind < abi::GpuKind::kKernel || work.record.kind > abi::GpuKind::kQueued) {
+      ++counts_.unknown_records;
+    } else {
+      this_round_.work.push_back(std::move(work));
+    }
   } else if (type == abi::RecordType::kGpuDevice) {
     Named<abi::GpuDevice> device{};
     if (!Read(record, device)) return false;
+    if (device.record.id >= kMaxDevices) return true;
+    if (device.record.is_visible != 0) visible_devices_.insert(device.record.id);
     // A card that the process cannot see may share its number with one that it can.
     DevicePlane& plane = PlaneOf(device.record.id);
     if (device.record.is_visible != 0 || !plane.is_described()) {
@@ -107,19 +115,24 @@ bool GpuEvents::Add(abi::RecordType type, absl::string_view record) {
   return true;
 }
 
+void GpuEvents::AddClockPair(const abi::RecordHead& head, uint64_t cupti_time) {
+  clock_.AddPair(head.ticks, cupti_time);
+  counts_.has_stepped = clock_.has_stepped();
+  if ((head.depth & abi::kTracedFromCudaStart) != 0) is_traced_from_start_ = true;
+}
+
 void GpuEvents::NameStream(uint32_t stream, absl::string_view name) {
   constexpr size_t kMaxStreamNameBytes = 256;
   WithRoom(stream_names_)[stream] = std::string(name.substr(0, kMaxStreamNameBytes));
 }
 
 DevicePlane& GpuEvents::PlaneOf(uint32_t device) {
-  if (device >= kMaxDevices) device = 0;
   return planes_.try_emplace(device, device, output_, stream_names_).first->second;
 }
 
 std::optional<CuptiClock::Span> GpuEvents::SpanOf(uint64_t start, uint64_t end) {
   const std::optional<CuptiClock::Span> span = clock_.Convert(start, end, now_ps_);
-  if (!span) ++off_clock_;
+  if (!span) ++counts_.off_clock;
   return span;
 }
 
@@ -136,9 +149,7 @@ void GpuEvents::AddCall(const Named<abi::ApiCall>& call, uint32_t device) {
   const abi::ApiCall& record = call.record;
   const std::optional<CuptiClock::Span> span = SpanOf(record.head.ticks, record.end_ns);
   if (!span) return;
-  // The middle of the call is furthest from the scopes' edges, and so from the clocks' error.
-  const Launch launch{record.correlation, record.thread_id, (span->start_ps + span->end_ps) / 2};
-  launches_.Write(uint64_t{launch.correlation} * sizeof launch, &launch, sizeof launch);
+  const Launch launch = launches_.Add(record, *call.name, *span);
 
   NamedStat stats[4] = {{stat::kCorrelationId, StatValue::Int(record.correlation)}};
   size_t count = 1;
@@ -147,7 +158,7 @@ void GpuEvents::AddCall(const Named<abi::ApiCall>& call, uint32_t device) {
     const auto last = device_of_thread_.find(record.thread_id);
     if (device == abi::kNoId)
       device = last != device_of_thread_.end() ? last->second : first_device_;
-    if (device != abi::kNoId) stats[count++] = {stat::kDeviceId, StatValue::Int(device)};
+    if (device < kMaxDevices) stats[count++] = {stat::kDeviceId, StatValue::Int(device)};
 
     if (const ScopeHistory::Context step = history_.StepAt(launch.time_ps); step != step_) {
       ScopeHistory::Stack stack;
@@ -163,34 +174,55 @@ void GpuEvents::AddCall(const Named<abi::ApiCall>& call, uint32_t device) {
   AddHostRow(record.thread_id, LineKind::kCudaApi, *span, *call.name, {stats, count});
 }
 
-bool GpuEvents::TryToAdd(const Named<abi::GpuActivity>& work, bool is_last_try) {
-  const abi::GpuActivity& record = work.record;
-  uint32_t device = record.device;
-  if (const auto known = device_of_context_.find(record.context);
-      device == abi::kNoId && known != device_of_context_.end()) {
-    device = known->second;
-  }
-  DevicePlane& plane = PlaneOf(device);
-  Launch launch{};
-  launches_.Read(uint64_t{record.correlation} * sizeof launch, &launch, sizeof launch);
-  const bool has_launch = launch.correlation == record.correlation && launch.thread_id != 0;
-  if (!is_last_try && !(has_launch && device != abi::kNoId && plane.is_described())) return false;
+// kNoId if it is unknown.
+uint32_t GpuEvents::DeviceOf(const abi::GpuActivity& work, bool is_last_try) const {
+  if (work.device < kMaxDevices) return work.device;
+  const auto known = device_of_context_.find(work.context);
+  if (known != device_of_context_.end() && known->second < kMaxDevices) return known->second;
+  return is_last_try && visible_devices_.size() == 1 ? *visible_devices_.begin() : abi::kNoId;
+}
 
-  const std::optional<CuptiClock::Span> span = SpanOf(record.head.ticks, record.end_ns);
-  if (!span) return true;
+void GpuEvents::AddToDevice(const Named<abi::GpuActivity>& work, uint32_t device,
+                            CuptiClock::Span span, const std::optional<Launch>& launch) {
+  abi::GpuActivity record = work.record;
+  DevicePlane& plane = PlaneOf(device);
+  if (!is_traced_from_start_) {
+    plane.unseen().Add(record, *work.name, span, launch ? launch->return_ps : span.start_ps);
+  }
+  if (record.kind == abi::GpuKind::kQueued) return;
   // NCCL reports neither a graph's kernels, which share one launch, nor its symmetric ones.
   const bool is_nccl = absl::StartsWith(*work.name, "nccl");
   const bool is_collective =
       is_nccl && record.graph == 0 && !absl::StartsWith(*work.name, "ncclSym");
-  const bool is_joined = has_launch && cause_.Find(launch.thread_id, launch.time_ps, is_collective);
-  const Window& window = output_.window;
+  const bool is_joined = launch && cause_.Find(launch->thread_id, launch->time_ps,
+                                               is_collective ? absl::string_view(*work.name) : "");
   const bool is_work = record.kind <= abi::GpuKind::kMemset;
-  if (is_work && span->end_ps >= window.start_ps && span->start_ps <= window.stop_ps) {
-    if (!is_joined) ++unjoined_;
-    if (is_joined && is_nccl && !cause_.has_collective()) ++unidentified_collectives_;
+  if (is_work && IsInside(span, output_.window)) {
+    if (!is_joined) ++counts_.unjoined;
+    if (is_joined && is_nccl && !cause_.has_collective()) ++counts_.unidentified_collectives;
   }
-  if (has_launch && is_work) WithRoom(device_of_thread_)[launch.thread_id] = device;
-  plane.Add(record, *work.name, *span, is_joined ? &cause_ : nullptr);
+  if (launch && is_work) WithRoom(device_of_thread_)[launch->thread_id] = device;
+  // Readers would follow a wrong id to another launch.
+  if (!launch && record.graph != 0) record.correlation = abi::kNoId;
+  plane.Add(record, *work.name, span, is_joined ? &cause_ : nullptr);
+}
+
+bool GpuEvents::TryToAdd(const Named<abi::GpuActivity>& work, bool is_last_try) {
+  const abi::GpuActivity& record = work.record;
+  const uint32_t device = DeviceOf(record, is_last_try);
+  const std::optional<Launch> launch = launches_.Find(record);
+  const bool has_device = device != abi::kNoId;
+  if (!is_last_try && !(launch && has_device && PlaneOf(device).is_described())) return false;
+
+  const std::optional<CuptiClock::Span> span = SpanOf(record.head.ticks, record.end_ns);
+  if (!span) return true;
+  if (has_device) {
+    AddToDevice(work, device, *span, launch);
+  } else if (record.kind != abi::GpuKind::kQueued) {
+    // On any GPU's plane it would be a guess. It goes beside the thread that asked for it.
+    if (IsInside(*span, output_.window)) ++counts_.without_device;
+    AddHostRow(launch ? launch->thread_id : 0, LineKind::kRanges, *span, *work.name, {});
+  }
   return true;
 }
 
@@ -205,6 +237,10 @@ void GpuEvents::Convert(Round& round) {
   for (const auto& [record, name] : round.work) {
     if (!round.calls.empty() && record.kind <= abi::GpuKind::kMemset) {
       device_of_launch[record.correlation] = record.device;
+    }
+    // Work names its context too, in case the context's own record is lost.
+    if (record.kind <= abi::GpuKind::kMemset && record.device < kMaxDevices) {
+      WithRoom(device_of_context_).try_emplace(record.context, record.device);
     }
   }
   for (const Named<abi::ApiCall>& call : round.calls) {
@@ -252,6 +288,9 @@ void GpuEvents::Finish() {
   EndRound();
   EndRound();
   RetryWaiting(true);
+  for (auto& [id, plane] : planes_) {
+    counts_.unseen_ps = std::max(counts_.unseen_ps, plane.AddUnseenWork());
+  }
   Flush();
 }
 

@@ -4,10 +4,12 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "server/convert/device_plane.h"
+#include "server/convert/launch_index.h"
 #include "server/convert/name_table.h"
 #include "server/convert/thread_names.h"
 
@@ -17,7 +19,10 @@ struct GpuCounts {
   uint64_t unjoined = 0;   // Delivered without the scopes of their launch.
   uint64_t off_clock = 0;  // Dropped: their times fit no clock.
   uint64_t unidentified_collectives = 0;
-  bool has_stepped = false;  // CUPTI's clock.
+  uint64_t without_device = 0;   // Delivered on the host's plane.
+  uint64_t unknown_records = 0;  // Skipped: the agent is newer than the daemon.
+  int64_t unseen_ps = 0;         // How long a GPU ran work that was launched before CUPTI attached.
+  bool has_stepped = false;      // CUPTI's clock.
 };
 
 // Ties one process's device events to their causes: correlation id, to the launch call's thread and
@@ -34,16 +39,14 @@ class GpuEvents {
 
   // False if the record, which includes its head, is malformed.
   bool Add(abi::RecordType type, absl::string_view record);
-  void AddClockPair(uint64_t ticks, uint64_t cupti_time) { clock_.AddPair(ticks, cupti_time); }
+  void AddClockPair(const abi::RecordHead& head, uint64_t cupti_time);
   void NameStream(uint32_t stream, absl::string_view name);
 
   void EndRound();
   void Flush();
   void Finish();
 
-  GpuCounts counts() const {
-    return {unjoined_, off_clock_, unidentified_collectives_, clock_.has_stepped()};
-  }
+  const GpuCounts& counts() const { return counts_; }
 
  private:
   using Name = std::shared_ptr<const std::string>;
@@ -56,11 +59,6 @@ class GpuEvents {
     std::vector<Named<abi::ApiCall>> calls;
     std::vector<Named<abi::GpuActivity>> work;
   };
-  struct Launch {
-    uint32_t correlation;
-    uint32_t thread_id;
-    int64_t time_ps;
-  };
 
   template <typename Record>
   bool Read(absl::string_view bytes, Named<Record>& named);
@@ -71,6 +69,9 @@ class GpuEvents {
   void AddHostRow(uint32_t thread_id, LineKind kind, CuptiClock::Span span, const std::string& name,
                   std::span<const NamedStat> stats);
   void FlushCalls();
+  uint32_t DeviceOf(const abi::GpuActivity& work, bool is_last_try) const;
+  void AddToDevice(const Named<abi::GpuActivity>& work, uint32_t device, CuptiClock::Span span,
+                   const std::optional<Launch>& launch);
   bool TryToAdd(const Named<abi::GpuActivity>& work, bool is_last_try);
   void RetryWaiting(bool is_last_try);
 
@@ -80,7 +81,7 @@ class GpuEvents {
   ScopeHistory history_;
   LaunchCause cause_;
   CuptiClock clock_;
-  PagedFile launches_;
+  LaunchIndex launches_;
   ChunkBuilder calls_;
   int64_t now_ps_ = 0;
   Round this_round_;
@@ -92,14 +93,14 @@ class GpuEvents {
   size_t name_bytes_ = 0;
   StreamNames stream_names_;
   std::map<uint32_t, DevicePlane> planes_;
+  std::set<uint32_t> visible_devices_;
   absl::flat_hash_map<uint32_t, uint32_t> device_of_context_;
   uint32_t first_device_ = abi::kNoId;                        // Of the first context.
   absl::flat_hash_map<uint32_t, uint32_t> device_of_thread_;  // Where its last work ran.
   ScopeHistory::Context step_ = 0;
   uint32_t step_thread_ = 0;
-  uint64_t unjoined_ = 0;
-  uint64_t unidentified_collectives_ = 0;
-  uint64_t off_clock_ = 0;
+  bool is_traced_from_start_ = false;
+  GpuCounts counts_;
 };
 
 }  // namespace planetrace

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "proto/xplane/op_name.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -25,18 +27,53 @@ bool IsInheritable(absl::string_view key) {
          key != stat::kDeviceId && key != stat::kContextId && key != stat::kCut;
 }
 
+// NCCL does not report every collective. The kernel of one that it passes over must not take the
+// identity of a neighbour, and its name, like ncclDevKernel_AllReduce_Sum_f32_RING_LL, gives it
+// away.
+bool CanRun(absl::string_view kernel, absl::string_view collective) {
+  constexpr std::pair<absl::string_view, absl::string_view> kCollectivesOfKernel[] = {
+      {"Kernel_AllReduce", "AllReduce"},         {"Kernel_AllGatherV", "Broadcast AllGatherV"},
+      {"Kernel_AllGather", "AllGather"},         {"Kernel_Broadcast", "Broadcast"},
+      {"Kernel_ReduceScatter", "ReduceScatter"}, {"Kernel_Reduce", "Reduce"},
+      {"Kernel_SendRecv", "Send Recv AllToAll"}};
+  for (const auto& [mark, collectives] : kCollectivesOfKernel) {
+    if (!absl::StrContains(kernel, mark)) continue;
+    return absl::c_linear_search(absl::StrSplit(collectives, ' '), collective);
+  }
+  return true;
+}
+
+// Inductor opens a range for each of its kernels only under PyTorch's own profiler.
+bool IsCompiledRegion(const ScopeHistory::Scope& scope) {
+  return absl::StartsWith(scope.name, "Torch-Compiled Region") ||
+         absl::StartsWith(scope.name, "CompiledFunction") ||
+         absl::StartsWith(scope.name, "## Call CompiledFxGraph");
+}
+
+std::optional<absl::string_view> TextOf(const ScopeHistory::Scope& scope, absl::string_view key) {
+  for (const NamedStat& stat : scope.stats) {
+    if (stat.key == key && stat.value.is_text()) return stat.value.text;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
-bool LaunchCause::Find(uint32_t thread_id, int64_t time_ps, bool is_collective) {
-  const ScopeHistory::Context wanted[] = {
-      history_.ScopesAt(thread_id, time_ps), history_.StepAt(time_ps),
-      is_collective ? history_.CollectiveAt(thread_id, time_ps) : 0};
-  bool has_changed = false;
-  for (const Part part : {kScopesPart, kStepPart, kCollectivePart}) {
-    if (std::exchange(contexts_[part], wanted[part]) == wanted[part]) continue;
-    has_changed = true;
-    is_known_[part] = history_.Load(wanted[part], stacks_[part]);
-    if (!is_known_[part]) stacks_[part].scopes.clear();
+// True if it changed.
+bool LaunchCause::LoadPart(int part, ScopeHistory::Context wanted) {
+  if (std::exchange(contexts_[part], wanted) == wanted) return false;
+  is_known_[part] = history_.Load(wanted, stacks_[part]);
+  if (!is_known_[part]) stacks_[part].scopes.clear();
+  return true;
+}
+
+bool LaunchCause::Find(uint32_t thread_id, int64_t time_ps, absl::string_view nccl_kernel) {
+  bool has_changed = LoadPart(kScopesPart, history_.ScopesAt(thread_id, time_ps));
+  has_changed |= LoadPart(kStepPart, history_.StepAt(time_ps));
+  has_changed |= LoadPart(kCollectivePart,
+                          nccl_kernel.empty() ? 0 : history_.CollectiveAt(thread_id, time_ps));
+  if (has_collective() && !CanRun(nccl_kernel, stacks_[kCollectivePart].scopes[0].name)) {
+    has_changed |= LoadPart(kCollectivePart, 0);
   }
   if (has_changed) Describe();
   return is_known_[kScopesPart];
@@ -59,10 +96,33 @@ void LaunchCause::Inherit(const NamedStat& stat) {
   }
 }
 
+// The innermost instruction's path, below the prefix of its program.
+bool LaunchCause::FindXlaOp() {
+  absl::string_view prefix;
+  absl::string_view path;
+  for (const ScopeHistory::Scope& scope : stacks_[kScopesPart].scopes) {
+    if (TextOf(scope, stat::kHloInstruction)) {
+      path = scope.name;
+    } else if (const auto module = TextOf(scope, stat::kHloModule)) {
+      prefix = TextOf(scope, stat::kXlaPrefix).value_or(*module);
+      path = {};
+    }
+  }
+  if (path.empty()) return false;
+  const std::string name = absl::StrCat(prefix, prefix.empty() ? "" : "/", path);
+  // Old releases of JAX follow a primitive with its parameters, in brackets.
+  absl::string_view primitive = path.substr(0, path.find('['));
+  primitive.remove_prefix(primitive.rfind('/') + 1);
+  op_ = OpName{OpKind::kUnknown, name, WithoutNumber(primitive)}.ForXProf();
+  return true;
+}
+
 // The innermost scope that a framework named, or else the path of the job's own scopes.
 void LaunchCause::FindOp() {
   const auto& scopes = stacks_[kScopesPart].scopes;
   for (auto scope = scopes.rbegin(); scope != scopes.rend(); ++scope) {
+    // The operator around it, such as autograd's engine, is not what a compiled graph's kernels do.
+    if (IsCompiledRegion(*scope)) break;
     if (const OpName op = ParseOpName(scope->name); op.kind != OpKind::kUnknown) {
       op_ = op.ForXProf();
       return;
@@ -99,7 +159,9 @@ void LaunchCause::Describe() {
   for (const ScopeHistory::Scope& collective : stacks_[kCollectivePart].scopes) {
     for (const NamedStat& stat : collective.stats) Inherit(stat);
   }
-  if (op_.empty()) FindOp();
+  const auto& scopes = stacks_[kScopesPart].scopes;
+  is_compiled_region_ = !scopes.empty() && IsCompiledRegion(scopes.back());
+  if (op_.empty() && !FindXlaOp()) FindOp();
 }
 
 }  // namespace planetrace

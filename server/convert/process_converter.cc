@@ -1,10 +1,24 @@
 #include "server/convert/process_converter.h"
 
+#include <bit>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
 
 namespace planetrace {
+namespace {
+
+// Works a collective's lead out again from the exact ticks, where the agent sent those.
+void SharpenLead(const abi::RecordHead& head, WideRecord& record) {
+  if (record.stats.empty() || record.stats.back().key != abi::kLaunchTicksKey) return;
+  auto launch = std::bit_cast<abi::CollectiveLaunch>(record.id);
+  const uint64_t lead = ((head.ticks - record.stats.back().value.bits) >> abi::kLeadShift) + 1;
+  launch.lead = static_cast<uint32_t>(std::min<uint64_t>(lead, UINT32_MAX));
+  record.id = std::bit_cast<uint64_t>(launch);
+  record.stats.pop_back();
+}
+
+}  // namespace
 
 ProcessConverter::ProcessConverter(const PlaneOutput& output, std::span<const char> untrusted_names,
                                    std::filesystem::path scratch_folder)
@@ -27,7 +41,11 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
   if (head.type >= RecordType::kApiCall && head.type <= RecordType::kGpuContext) {
     return Gpu().Add(head.type, record);
   }
-  if (head.type > RecordType::kClockPair || !wide_.Parse(record, names_)) return false;
+  if (head.type > RecordType::kClockPair) {
+    ++unknown_records_;
+    return record.size() == abi::Padded(record.size());
+  }
+  if (!wide_.Parse(record, names_)) return false;
   const int64_t time_ps = output_.clock.PsOfTicks(head.ticks);
   const auto id = static_cast<uint32_t>(wide_.id);
   switch (head.type) {
@@ -56,10 +74,11 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
       Gpu().NameStream(id, wide_.full_name);
       break;
     case RecordType::kCollective:
+      SharpenLead(head, wide_);
       host_.Collective(thread, head, wide_);
       break;
     default:
-      Gpu().AddClockPair(head.ticks, wide_.id);
+      Gpu().AddClockPair(head, wide_.id);
   }
   return true;
 }
@@ -80,9 +99,13 @@ absl::Status ProcessConverter::Add(uint32_t writer, uint32_t thread_id, absl::st
       host_.End(thread, head, clock.PsOfTicks(head.ticks));
     } else if (head.type == abi::RecordType::kGap) {
       host_.Gap(thread, head, clock.PsOfTicks(head.ticks));
+    } else if (abi::IsShort(head.type)) {
+      // Zeros are no record of any agent's.
+      is_sound = head.type != abi::RecordType{};
+      if (is_sound) ++unknown_records_;
     } else {
       size = head.value;
-      is_sound = !abi::IsShort(head.type) && size >= sizeof head && size <= records.size() &&
+      is_sound = size >= sizeof head && size <= records.size() &&
                  AddWide(thread, head, {records.data(), size});
       if (host_.IsFull()) host_.Flush();
     }
@@ -100,6 +123,12 @@ absl::Status ProcessConverter::Add(uint32_t writer, uint32_t thread_id, absl::st
 void ProcessConverter::EndWriter(uint32_t writer) {
   const auto last = last_ps_of_writer_.extract(writer);
   host_.EndThread(writer, last ? last.mapped() : output_.clock.NowPs());
+}
+
+GpuCounts ProcessConverter::gpu_counts() const {
+  GpuCounts counts = gpu_ ? gpu_->counts() : GpuCounts();
+  counts.unknown_records += unknown_records_;
+  return counts;
 }
 
 void ProcessConverter::EndRound() {

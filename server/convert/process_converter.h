@@ -16,7 +16,8 @@ class ProcessConverter {
   ProcessConverter(const PlaneOutput& output, std::span<const char> untrusted_names,
                    std::filesystem::path scratch_folder);
 
-  // A private copy of some whole records. Each writer's come in the order written.
+  // A private copy of some whole records. Each writer's come in the order written. A record of a
+  // type that a newer agent has added is counted and skipped.
   absl::Status Add(uint32_t writer, uint32_t thread_id, absl::string_view records);
   void EndWriter(uint32_t writer);
   // Must come before the scopes that device events are to be joined with.
@@ -29,7 +30,7 @@ class ProcessConverter {
   // Scopes that are still open end at `time_ps`.
   void Finish(int64_t time_ps);
 
-  GpuCounts gpu_counts() const { return gpu_ ? gpu_->counts() : GpuCounts(); }
+  GpuCounts gpu_counts() const;
 
  private:
   GpuEvents& Gpu();
@@ -42,6 +43,7 @@ class ProcessConverter {
   HostEvents host_;
   std::unique_ptr<GpuEvents> gpu_;
   WideRecord wide_;
+  uint64_t unknown_records_ = 0;
   // When the last record was written. A thread's very last one is written as it ends.
   absl::flat_hash_map<uint32_t, int64_t> last_ps_of_writer_;
 };

@@ -120,10 +120,20 @@ void ScopeHistory::EndThread(uint32_t thread_id) {
 
 void ScopeHistory::AddCollective(const Scope& scope, int64_t from_ps,
                                  std::optional<int64_t> to_ps) {
+  if (scope.thread_id == 0) return;
   const Node node = Store(scope);
+  const Context context = Append(&node, sizeof node);
   Changes& changes = threads_[scope.thread_id].collectives;
-  Record(changes, from_ps, Append(&node, sizeof node));
-  if (to_ps) Record(changes, *to_ps, 0);
+  Record(changes, from_ps, context);
+  if (to_ps) return Record(changes, *to_ps, 0);
+  // One that a CUDA callback reported can arrive after those that its thread launched later.
+  std::vector<Change>& recent = changes.recent;
+  if (from_ps == changes.last_ps || (from_ps < recent[0].time_ps && !changes.spilled.empty()))
+    return;
+  recent.pop_back();
+  const auto is_later = [](int64_t time, const Change& change) { return time < change.time_ps; };
+  recent.insert(std::upper_bound(recent.begin(), recent.end(), from_ps, is_later),
+                {from_ps, context});
 }
 
 ScopeHistory::Context ScopeHistory::At(const Changes& changes, int64_t time_ps) {

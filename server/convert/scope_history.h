@@ -43,7 +43,7 @@ class ScopeHistory {
   void EndThread(uint32_t thread_id);
 
   // The collective owns what `scope.thread_id` launches between those times, less what an earlier
-  // one owns. With no end, it lasts until the next.
+  // one owns. With no end, it lasts until the next. Thread 0 owns nothing.
   void AddCollective(const Scope& scope, int64_t from_ps, std::optional<int64_t> to_ps);
 
   Context ScopesAt(uint32_t thread_id, int64_t time_ps);

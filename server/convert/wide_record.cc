@@ -24,6 +24,20 @@ bool TakePadded(absl::string_view& rest, size_t size, absl::string_view& bytes) 
   return true;
 }
 
+// XLA calls every program "XlaModule:" and every instruction "Thunk:", and puts their real names
+// among the stats. An instruction's `name` is its op's path below the program's `prefix`.
+absl::string_view NameOfXlaScope(absl::string_view name, std::vector<NamedStat>& stats) {
+  absl::string_view path;
+  for (NamedStat& stat : stats) {
+    if (stat.key == "hlo_op") stat.key = stat::kHloInstruction;
+    if (!stat.value.is_text() || stat.value.text.empty()) continue;
+    if (stat.key == stat::kHloInstruction || stat.key == stat::kHloModule) name = stat.value.text;
+    if (stat.key == "name") path = stat.value.text;
+  }
+  std::erase_if(stats, [](const NamedStat& stat) { return stat.key == "name"; });
+  return path.empty() ? name : path;
+}
+
 }  // namespace
 
 void WideRecord::SetName(absl::string_view text) {
@@ -36,6 +50,7 @@ void WideRecord::SetName(absl::string_view text) {
     stats.clear();
     name = text;
   }
+  if (name == "Thunk:" || name == "XlaModule:") name = NameOfXlaScope(name, stats);
   bool is_root = false;
   for (const NamedStat& stat : stats) {
     is_step = is_step || (stat.key == stat::kStepNumber && stat.value.kind == StatKind::kInt64);

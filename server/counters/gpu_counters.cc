@@ -78,30 +78,61 @@ class GpuCollector final : public Collector {
       char uuid[nvml::kTextBytes + 1] = "";
       if (Get("nvmlDeviceGetHandleByIndex_v2", index, &device) &&
           Get("nvmlDeviceGetUUID", device, uuid, nvml::kTextBytes)) {
-        cards_.emplace_back(device, Card{index, uuid});
+        cards_.push_back({device, device, Card{index, uuid}});
       }
     }
+    card_count_ = cards_.size();
+    std::vector<nvml::Device> divided;
+    for (size_t i = 0; i < card_count_; ++i) {
+      const size_t before = cards_.size();
+      AddMigInstances(cards_[i].device, count);
+      if (cards_.size() > before) divided.push_back(cards_[i].device);
+    }
+    std::erase_if(cards_,
+                  [&](const Source& one) { return std::ranges::count(divided, one.device) != 0; });
     return cards_.empty() ? absl::NotFoundError("NVML shows no GPU") : absl::OkStatus();
   }
 
   std::string Describe() const {
     char driver[nvml::kTextBytes + 1] = "unknown";
     Call("nvmlSystemGetDriverVersion", driver, nvml::kTextBytes);
-    return absl::StrCat("NVML shows ", Plural(cards_.size(), "GPU"), ", driver ", driver);
+    return absl::StrCat("NVML shows ", Plural(card_count_, "GPU"), ", driver ", driver);
   }
 
   std::vector<Readings> Collect(const std::vector<SampledProcess>& processes) override {
     constexpr uint64_t kRoundsPerSurvey = 10;
     const bool is_survey = rounds_++ % kRoundsPerSurvey == 0;
     std::vector<Readings> all;
-    for (auto& [device, card] : cards_) {
+    for (auto& [device, whole_card, card] : cards_) {
       card.is_held = card.is_held || (is_survey && IsHeld(device, processes));
-      all.push_back({.card = card, .values = Read(device)});
+      all.push_back({.card = card, .values = Read(device, whole_card)});
     }
     return all;
   }
 
  private:
+  struct Source {
+    nvml::Device device;
+    nvml::Device whole_card;  // The same, but for a MIG instance.
+    Card card;
+  };
+
+  // A process under MIG sees an instance, with a UUID of its own, and never the card. The instances
+  // take the card's place here, and are numbered after all the cards.
+  void AddMigInstances(nvml::Device card, unsigned cards) {
+    unsigned slots = 0;
+    Call("nvmlDeviceGetMaxMigDeviceCount", card, &slots);
+    for (unsigned slot = 0; slot < slots; ++slot) {
+      nvml::Device instance = nullptr;
+      char uuid[nvml::kTextBytes + 1] = "";
+      if (Get("nvmlDeviceGetMigDeviceHandleByIndex", card, slot, &instance) &&
+          Get("nvmlDeviceGetUUID", instance, uuid, nvml::kTextBytes)) {
+        const auto index = static_cast<uint32_t>(cards + cards_.size() - card_count_);
+        cards_.push_back({instance, card, Card{index, uuid}});
+      }
+    }
+  }
+
   template <typename Function>
   Function* Find(const char* name) const {
     return reinterpret_cast<Function*>(dlsym(library_, name));
@@ -133,14 +164,15 @@ class GpuCollector final : public Collector {
                               }) != holders.end();
   }
 
-  std::vector<Reading> Read(nvml::Device device) const {
+  // An instance has memory of its own. Power, heat and clocks are those of the whole card.
+  std::vector<Reading> Read(nvml::Device part, nvml::Device device) const {
     std::vector<Reading> values;
     const auto add = [&](const char* name, double value) { values.push_back({name, value}); };
-    if (nvml::Utilization use{}; Get("nvmlDeviceGetUtilizationRates", device, &use)) {
+    if (nvml::Utilization use{}; Get("nvmlDeviceGetUtilizationRates", part, &use)) {
       add("utilization (%)", use.gpu_percent);
       add("memory activity (%)", use.memory_percent);
     }
-    if (nvml::Memory memory{}; Get("nvmlDeviceGetMemoryInfo", device, &memory)) {
+    if (nvml::Memory memory{}; Get("nvmlDeviceGetMemoryInfo", part, &memory)) {
       add("memory used (MiB)", static_cast<double>(memory.used >> 20));
     }
     unsigned number = 0;
@@ -168,7 +200,8 @@ class GpuCollector final : public Collector {
 
   void* library_ = nullptr;
   bool is_open_ = false;
-  std::vector<std::pair<nvml::Device, Card>> cards_;
+  std::vector<Source> cards_;
+  size_t card_count_ = 0;
   uint64_t rounds_ = 0;
 };
 

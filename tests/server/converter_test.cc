@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <cstring>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "server/convert/process_converter.h"
@@ -35,6 +36,18 @@ class Converter : public testing::Test {
     return Bytes(abi::RecordHead{type, abi::Track::kScopes, 0, size, ticks}) + Bytes(body) + name;
   }
 
+  static std::string Work(abi::GpuActivity work, uint64_t start, uint64_t end) {
+    work.head = {RecordType::kGpuActivity, abi::Track::kScopes, 0, sizeof work, start};
+    work.name_id = 1;
+    work.end_ns = end;
+    return Bytes(work);
+  }
+  static std::string Device(uint32_t id) {
+    const abi::RecordHead head{RecordType::kGpuDevice, abi::Track::kScopes, 0,
+                               sizeof(abi::GpuDevice)};
+    return Bytes(abi::GpuDevice{.head = head, .name_id = 1, .id = id, .is_visible = 1});
+  }
+
   void Add(const std::string& records, uint32_t writer = 0) {
     ASSERT_TRUE(converter_.Add(writer, 40 + writer, records).ok());
   }
@@ -44,6 +57,7 @@ class Converter : public testing::Test {
   }
 
   void Collect(const Chunk& chunk) {
+    planes_.insert(chunk.plane_name);
     for (const planetrace::Run& run : chunk.runs) {
       for (const Row& row : run.rows) {
         std::string text = absl::StrCat(chunk.types[row.type].name, " ", row.start_ps / 1000, "-",
@@ -57,6 +71,7 @@ class Converter : public testing::Test {
   }
 
   std::vector<std::string> rows_;
+  std::set<std::string> planes_;
   std::string names_ = std::string(64, '\0');
   PlaneOutput output_{{}, {100'000, 1'000'000}, [this](const Chunk& chunk) { Collect(chunk); }};
   ProcessConverter converter_{output_, names_, testing::TempDir()};
@@ -113,9 +128,45 @@ TEST_F(Converter, RefusesMalformedRecords) {
       Bytes(abi::RecordHead{RecordType::kEnd, static_cast<abi::Track>(abi::kTracks)}),
       Bytes(abi::RecordHead{RecordType::kInstant, abi::Track::kScopes, 0, 0}),
       Bytes(abi::RecordHead{RecordType::kGpuActivity, abi::Track::kScopes, 0, 16}),
-      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 16})};
+      Bytes(abi::RecordHead{}),
+      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 8}),
+      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 17}) + "x",
+      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 24})};
   for (const std::string& record : malformed) EXPECT_FALSE(converter_.Add(0, 1, record).ok());
   EXPECT_THAT(Finish(), ElementsAre());
+}
+
+TEST_F(Converter, SkipsAndCountsWhatANewerAgentAdds) {
+  Add(Short(RecordType::kBegin, 0, 200) + Short(static_cast<RecordType>(9), 0, 210) +
+      Wide(static_cast<RecordType>(27), 220, 0, "new") +
+      Wide(static_cast<RecordType>(200), 230, 0, "newer") +
+      Work({.kind = static_cast<abi::GpuKind>(77)}, 240, 250) + Short(RecordType::kEnd, 0, 300));
+  EXPECT_THAT(Finish(), ElementsAre("s 200-300"));
+  EXPECT_EQ(converter_.gpu_counts().unknown_records, 4);
+}
+
+TEST_F(Converter, WorkOnAnUnknownDeviceIsOnNoGpusPlane) {
+  Add(Device(0) + Device(1) +
+      Work({.device = abi::kNoId, .context = 5, .kind = abi::GpuKind::kWait}, 200, 300) +
+      Work({.device = 4000, .context = 6, .kind = abi::GpuKind::kKernel}, 400, 500));
+  EXPECT_THAT(Finish(), ElementsAre("s 200-300", "s 400-500"));
+  EXPECT_THAT(planes_, ElementsAre("/host:CPU"));
+  EXPECT_EQ(converter_.gpu_counts().without_device, 2);
+}
+
+TEST_F(Converter, AWaitIsOnTheDeviceOfItsContextsWork) {
+  Add(Device(0) + Device(1) +
+      Work({.device = abi::kNoId, .context = 5, .kind = abi::GpuKind::kWait}, 200, 300) +
+      Work({.device = 1, .context = 5, .kind = abi::GpuKind::kKernel}, 400, 500));
+  EXPECT_EQ(Finish().size(), 2);
+  EXPECT_THAT(planes_, ElementsAre("/device:GPU:1"));
+  EXPECT_EQ(converter_.gpu_counts().without_device, 0);
+}
+
+TEST_F(Converter, AProcessThatSeesOneDeviceCanOnlyMeanThatOne) {
+  Add(Device(3) + Work({.device = abi::kNoId, .kind = abi::GpuKind::kWait}, 200, 300));
+  EXPECT_EQ(Finish().size(), 1);
+  EXPECT_THAT(planes_, ElementsAre("/device:GPU:3"));
 }
 
 }  // namespace

@@ -1,12 +1,15 @@
 #include <cuda_occupancy.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "absl/strings/str_cat.h"
+#include "proto/xplane/op_name.h"
 #include "server/convert/cupti_clock.h"
 #include "server/convert/gpu_details.h"
 #include "server/convert/launch_cause.h"
+#include "server/convert/unseen_work.h"
 
 namespace planetrace {
 namespace {
@@ -76,6 +79,62 @@ TEST(Demangle, LeavesWhatIsNotMangled) {
   EXPECT_EQ(Demangle("_Znonsense"), "_Znonsense");
 }
 
+TEST(OwnOp, IsTheKernelsFunction) {
+  const auto op = [](absl::string_view name) { return OwnOpOf(abi::GpuKind::kKernel, name, ""); };
+  EXPECT_EQ(op("void at::native::reduce_kernel<512, 1, at::Op<float, (x)3> >(at::Op<float>)"),
+            "reduce_kernel:reduce_kernel");
+  EXPECT_EQ(op("void at::native::(anonymous namespace)::cunn_SoftMax<4>(float*)"),
+            "cunn_SoftMax:cunn_softmax");
+  EXPECT_EQ(op("std::enable_if<true, void>::type internal::gemvx::kernel<int>(int)"),
+            "kernel:kernel");
+  EXPECT_EQ(op("triton_poi_fused_add_12"), "triton_poi_fused_add_12:triton_poi_fused_add");
+  EXPECT_EQ(OwnOpOf(abi::GpuKind::kCopy, "MemcpyHToD", "a:b"), "MemcpyHToD");
+  EXPECT_EQ(OwnOpOf(abi::GpuKind::kMemset, "Memset", "a/b:b"), "a/b/Memset:memset");
+}
+
+TEST(OwnOp, IsAlwaysInAFormThatXProfKnows) {
+  constexpr absl::string_view kLetters = "aZ_9 :<>(),*./";
+  std::mt19937 random(1);
+  for (int i = 0; i < 20'000; ++i) {
+    std::string name(random() % 16, ' ');
+    for (char& letter : name) letter = kLetters[random() % kLetters.size()];
+    const std::string op = OwnOpOf(abi::GpuKind::kKernel, name, "");
+    ASSERT_NE(ParseOpName(op).kind, OpKind::kUnknown) << name << " gave " << op;
+  }
+}
+
+// Two streams run random kernels in order, one of them behind a backlog or not. The records come
+// shuffled.
+TEST(UnseenWork, EndsWhereTheBacklogDoes) {
+  struct Kernel {
+    uint32_t stream;
+    int64_t launched_ps;
+    CuptiClock::Span span;
+  };
+  std::mt19937 random(1);
+  for (int round = 0; round < 40; ++round) {
+    const int64_t backlog_ps = round % 2 * static_cast<int64_t>(100 + random() % 900) * kPsPerMs;
+    std::vector<Kernel> kernels = {{9, 0, {1000, kPsPerMs}}};
+    int64_t idle_at_ps = backlog_ps;
+    for (int64_t i = 0, count = round < 4 ? 40'000 : 100; i < count; ++i) {
+      const int64_t start_ps = std::max(idle_at_ps, i * kPsPerMs);
+      idle_at_ps = start_ps + static_cast<int64_t>(1 + random() % 30) * kPsPerMs;
+      kernels.push_back({7, i * kPsPerMs, {start_ps, idle_at_ps}});
+    }
+    // This stream's first kernel waits too, but for traced work.
+    kernels.push_back({8, backlog_ps, {kernels[90].span.end_ps, kernels[90].span.end_ps + 5}});
+    std::shuffle(kernels.begin(), kernels.end(), random);
+    UnseenWork unseen;
+    for (const Kernel& kernel : kernels) {
+      unseen.Add({.stream = kernel.stream, .kind = abi::GpuKind::kKernel}, "k", kernel.span,
+                 kernel.launched_ps);
+    }
+    const std::optional<UnseenWork::Backlog> found = unseen.Find();
+    ASSERT_EQ(found ? found->end_ps : 0, backlog_ps);
+    ASSERT_EQ(found ? found->stream : 7, 7);
+  }
+}
+
 constexpr int64_t kEpochNs = 1'800'000'000'000'000'000;
 constexpr int64_t kSecondNs = 1'000'000'000;
 constexpr int64_t kNowPs = 10'000 * kPsPerMs;
@@ -108,7 +167,7 @@ TEST(CuptiClock, RecognisesTheCounterAndRefusesNonsense) {
 }
 
 std::string CauseAt(LaunchCause& cause, uint32_t thread, int64_t time_ps) {
-  if (!cause.Find(thread, time_ps, false)) return "forgotten";
+  if (!cause.Find(thread, time_ps)) return "forgotten";
   std::string text;
   for (const auto& [key, value] : cause.stats())
     absl::StrAppend(&text, key, "=", value.ToString(), ";");
@@ -128,6 +187,31 @@ TEST(ScopeHistory, ScopesOfTwoSourcesNeedNotNest) {
   EXPECT_EQ(CauseAt(cause, 1, 35), "level 0=aten::mm;k=2;aten/mm:mm");
   EXPECT_EQ(CauseAt(cause, 1, 45), "");
   EXPECT_EQ(CauseAt(cause, 2, 25), "");
+}
+
+TEST(ScopeHistory, ACollectiveThatIsReportedLateKeepsItsPlace) {
+  ScopeHistory history(testing::TempDir());
+  for (const int64_t from_ps : {30, 10, 20}) {
+    history.AddCollective({LineKind::kNccl, 1, "AllReduce", {{"from", StatValue::Int(from_ps)}}},
+                          from_ps, std::nullopt);
+  }
+  LaunchCause cause(history);
+  for (const int64_t from_ps : {10, 20, 30}) {
+    ASSERT_TRUE(cause.Find(1, from_ps + 5, "ncclDevKernel_AllReduce_Sum"));
+    EXPECT_EQ(cause.stats().at(0).value.AsInt(), from_ps);
+  }
+}
+
+TEST(LaunchCause, ACompiledRegionIsNoOperator) {
+  ScopeHistory history(testing::TempDir());
+  history.Open({LineKind::kTorch, 1, "Torch-Compiled Region: 0/0"}, 1, 10, false);
+  history.Open({LineKind::kTorch, 1, "aten::mm"}, 2, 20, false);
+  LaunchCause cause(history);
+  cause.Find(1, 15);
+  EXPECT_TRUE(cause.is_compiled_region());
+  cause.Find(1, 25);
+  EXPECT_FALSE(cause.is_compiled_region());
+  EXPECT_EQ(cause.op(), "aten/mm:mm");
 }
 
 void OpenAndCloseMany(ScopeHistory& history, int count) {
