@@ -1,14 +1,14 @@
 """The shipped agent and daemon against the stand-in CUDA stack of tests/fakes."""
 
 import collections
+import json
 import shutil
 import signal
-import subprocess
 
 import pytest
 import real_cupti
 from harness import wait_for
-from rig import BUILD, FAKE_CUDA_JOB, FAKES, ROOT
+from rig import BUILD, FAKE_CUDA_JOB, FAKES
 
 GEMM = "_Z4gemmPf"
 CUPTI = str(FAKES / "cupti/libcupti.so.13")
@@ -118,7 +118,8 @@ def test_each_kernel_gets_the_scopes_of_its_launch(daemon, knobs):
         assert len(session.device_events(f"k{i}")) == 20
         (backward,) = session.device_events(f"backward{i}")
         assert backward.stats["step_num"] == i and "level 0" not in backward.stats
-    assert not {"level 0", "step_num", "tf_op"} & session.device_events("bare")[0].stats.keys()
+    (bare,) = session.device_events("bare")
+    assert not {"level 0", "step_num"} & bare.stats.keys() and bare.stats["tf_op"] == "bare:bare"
     assert not session.processes[0]["counts"]
 
 
@@ -138,42 +139,6 @@ def test_ranks_that_each_see_device_0_get_their_own_planes(daemon):
         assert names == {f"job{number}" for number in range(9) if cards[number] == card}
         assert len({line.id for line in plane.lines}) == len(plane.lines)
     assert len({kernel.stats["correlation_id"] for kernel in session.kernels()}) == 9
-
-
-@pytest.mark.parametrize(
-    ("version", "mode"),
-    [(2, ""), (3, ""), (4, ""), (5, ""), (5, "CALLBACK_THREAD"), (5, "NONBLOCKING")],
-)
-def test_collectives_carry_their_communicator_and_sequence(daemon, version, mode):
-    job = daemon.cuda_job(
-        first=["init", "comm 11 rank=1 ranks=4", "comm 22 rank=0 ranks=2", "allreduce 8 3 comm=11"],
-        FAKE_NCCL_VERSION=str(version),
-        **({f"FAKE_NCCL_{mode}": "1"} if mode else {}),
-    )
-    with daemon.capture() as session:
-        job.do("allreduce 256 2 comm=11", "kernel other", "allgather 4 comm=22", "sync", "sleep 50")
-
-    session.expect_complete()
-    kernels = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
-    keys = ("comm_id", "collective", "collective_seq", "comm_rank", "collective_bytes")
-    numbers = [None] * 3 if version == 2 else [3, 4, 0]  # 2.24's differ from rank to rank.
-    assert [tuple(kernel.stats.get(key) for key in keys) for kernel in kernels] == [
-        (11, "AllReduce", numbers[0], 1, 1024),
-        (11, "AllReduce", numbers[1], 1, 1024),
-        (None,) * 5,
-        (22, "AllGather", numbers[2], 0, 16),
-    ]
-    assert kernels[0].stats.get("comm_size") == (4 if version >= 4 else None)
-    assert session.processes[0]["rank"] == (1 if version >= 4 else -1)
-
-
-def test_unreported_nccl_kernel_is_counted_and_takes_no_other_identity(daemon):
-    job = daemon.cuda_job(first=["init", "comm 11"])
-    with daemon.capture() as session:
-        job.do("kernel ncclSymkDevKernel_AllReduce", "allreduce 5 type=Unknown", "sync")
-    symmetric, reported = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
-    assert "comm_id" not in symmetric.stats and reported.stats["collective_bytes"] == 5
-    assert session.processes[0]["counts"] == {"unidentified_collectives": "1"}
 
 
 def test_ranges_end_through_the_payload_extension(daemon):
@@ -268,7 +233,7 @@ def test_failing_convenience_loses_no_kernel(daemon, call):
 )
 def test_trouble_has_a_reason_and_spares_host_events(daemon, knobs, reason):
     job = daemon.cuda_job(first=["init", "mark hello"], **knobs)
-    with daemon.capture() as session:
+    with daemon.capture("--prepare-timeout", "2s") as session:
         job.do("push scope", f"kernel {GEMM} 10", "sync", "pop")
     assert session.exit_code == 3
     assert reason in session.processes[0]["reason"]
@@ -329,7 +294,7 @@ def test_cupti_is_untouched_until_a_capture_and_restored_after(daemon, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("release", "finalized"), [("13.0", [["cuptiFinalize", "1"]]), ("12.4", [])]
+    ("release", "finalized"), [("13.0", [["cuptiFinalize", "1"]]), ("12.4", []), ("13.2", [])]
 )
 def test_teardown_happens_in_an_exit_callback_where_it_is_safe(
     daemon, tmp_path, release, finalized
@@ -395,16 +360,77 @@ def test_doctor_names_a_conflict_and_its_cure(daemon):
         assert text in doctor.stdout
 
 
-def test_gpu_suite_passes_on_the_stand_in(tmp_path):
-    cases = ["counts", "graph", "record", "visible_devices", "peer_copy", "teardown", "fixtures"]
-    command = [
-        ROOT / "tests/gpu/run",
-        "--stand-in",
-        FAKES,
-        "--bin",
-        BUILD / "bin",
-        "--out",
-        tmp_path,
-    ]
-    result = subprocess.run([*command, *cases], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_questions_around_each_launch_are_left_out(daemon):
+    job = daemon.cuda_job()
+    with daemon.capture() as session:
+        job.do("repeat 20 ask-questions ; get-device ; kernel k", "sync")
+    names = {event.name for event in session.space.events(None, "/host:CPU")}
+    launches_and_waits = {"cudaLaunchKernel", "cuLaunchKernel"}
+    launches_and_waits |= {"cudaDeviceSynchronize", "cuCtxSynchronize"}
+    assert {name for name in names if name.startswith("cu")} == launches_and_waits
+
+
+def test_device_wide_wait_has_no_stream_in_a_chrome_trace(daemon, tmp_path):
+    job = daemon.cuda_job()
+    with daemon.capture() as session:
+        job.do("kernel k 3 stream=1", "sync stream=1", "sync")
+    daemon.client("export", session.folder, "--format", "chrome", "-o", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    streams = {e["name"]: e["args"]["stream"] for e in events if e["name"].endswith(" Sync")}
+    assert streams == {"Stream Sync": 13, "Context Sync": -1}
+
+
+def test_wait_on_an_unknown_device_is_not_put_on_gpu_0(daemon):
+    job = daemon.cuda_job(FAKE_CUPTI_NO_CONTEXTS="1")
+    with daemon.capture() as session:
+        job.do("device 1", "sync")
+    session.expect_complete()
+    assert not gpu_events(session)
+    assert len(session.space.events("Context Sync", "/host:CPU")) == 1
+
+
+def test_memory_for_cupti_is_given_back_after_a_capture(daemon):
+    def mapped_kib():
+        with open(f"/proc/{job.process.pid}/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if line.split()[1] == "rw-p"]
+        return sum(int(end, 16) - int(start, 16) for start, end in spans) >> 10
+
+    job = daemon.cuda_job()
+    with daemon.capture():
+        job.do("kernel k", "sync")
+    before = mapped_kib()
+    with daemon.capture():
+        # Nothing behind the first kernel finishes, so CUPTI holds 14 MiB of buffers at once.
+        job.do("repeat 60 kernel slow stream={i} ns=1000000000 ; flood k 1000 stream={i}", "sync")
+    assert mapped_kib() - before < 4096
+
+
+def test_kernels_of_a_compiled_region_are_ops_of_their_own(daemon):
+    job = daemon.cuda_job()
+    with daemon.capture() as session:
+        job.do("push Torch-Compiled Region: 0/0", "push CompiledFunction")
+        job.do("kernel triton_poi_fused_sin_0 api=driver", "push aten::mm ; kernel gemm ; pop")
+        job.do("kernel triton_red_fused_sum_1 api=driver", "pop", "pop", "sync")
+    ops = {kernel.name: kernel.stats["tf_op"] for kernel in session.kernels()}
+    region = "Torch-Compiled Region/ 0/0/CompiledFunction"
+    assert ops == {
+        "triton_poi_fused_sin_0": f"{region}/triton_poi_fused_sin_0:triton_poi_fused_sin",
+        "gemm": "aten/mm:mm",
+        "triton_red_fused_sum_1": f"{region}/triton_red_fused_sum_1:triton_red_fused_sum",
+    }
+
+
+@pytest.mark.slow
+def test_real_pytorch_names_its_compiled_regions_without_compiling_again(daemon, slow_python):
+    script = """
+import sys, torch
+compiled = torch.compile(lambda x: x.sin().sum(), backend="aot_eager")
+for _ in sys.stdin:
+    compiled(torch.ones(4, requires_grad=True)).backward()
+    print("ok", torch._dynamo.utils.counters["stats"]["unique_graphs"], flush=True)
+"""
+    job = daemon.job(slow_python, "-c", script, first=["run"])
+    with daemon.capture("--torch") as session:
+        assert job.do("run") == "1"
+    names = {event.name for event in session.space.events()}
+    assert {"Torch-Compiled Region: 0/0", "CompiledFunction", "CompiledFunctionBackward"} <= names

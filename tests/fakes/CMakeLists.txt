@@ -29,7 +29,8 @@ target_link_libraries(fake_nccl PRIVATE fake_cuda)
 add_fake_library(cupti_recorder librecorder.so ../gpu/recorder.cc)
 
 add_library(fake_cupti_objects OBJECT
-  cupti/api.cc cupti/buffers.cc cupti/config.cc cupti/names.cc cupti/records.cc cupti/tracer.cc)
+  cupti/api.cc cupti/buffers.cc cupti/config.cc cupti/entry.cc cupti/names.cc cupti/records.cc
+  cupti/scoped_api.cc cupti/tracer.cc)
 target_compile_options(fake_cupti_objects PRIVATE -fno-semantic-interposition)
 
 add_executable(fake_cuda_job
@@ -44,5 +45,18 @@ foreach(major 12 13)
   target_link_libraries(fake_cudart_${major} PRIVATE fake_cuda)
   add_fake_library(fake_cupti_${major} cupti/libcupti.so.${major}
     $<TARGET_OBJECTS:fake_cupti_objects>)
+  # As in the real one, each symbol's version is the library's name.
+  file(CONFIGURE OUTPUT cupti-${major}.map CONTENT "libcupti.so.${major} { global: *; };")
+  target_link_options(fake_cupti_${major} PRIVATE
+    LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/cupti-${major}.map)
   add_dependencies(fake_cuda_job fake_cudart_${major} fake_cupti_${major})
 endforeach()
+
+add_fake_library(fake_kineto frameworks/libkineto.so frameworks/profiler.cc)
+target_compile_definitions(fake_kineto PRIVATE FAKE_KINETO)
+target_link_libraries(fake_kineto PRIVATE fake_cupti_13)
+add_fake_library(fake_xla_old frameworks/old/xla_cuda_plugin.so frameworks/profiler.cc)
+add_fake_library(fake_xla_new frameworks/new/xla_cuda_plugin.so frameworks/profiler.cc)
+target_compile_definitions(fake_xla_new PRIVATE FAKE_XLA_SHARES_CUPTI)
+add_fake_library(fake_nccl_profiler frameworks/libnccl-profiler.so frameworks/nccl_profiler.cc)
+add_dependencies(fake_cuda_job fake_kineto fake_xla_old fake_xla_new fake_nccl_profiler)

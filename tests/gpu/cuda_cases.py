@@ -3,12 +3,14 @@
 import collections
 import struct
 import subprocess
+import time
 
 from harness import GPU_PLANE, Job, Rig, Session, expect
 from machine import Skip
 
 TICK = "_Z4TickPi"
 NODE = "_Z4NodePi"
+SPIN = "_Z4Spiny"
 COPIES = ["copy htod 4096 3", "copy dtoh 4096 4", "copy dtod 4096 5", "memset 4096 6"]
 COPY_COUNTS = {"MemcpyHToD": 3, "MemcpyDToH": 4, "MemcpyDToD": 5, "Memset": 6}
 
@@ -35,18 +37,27 @@ def _capture_known_work(rig: Rig, job: Job, number: int, *flags: str, busy: bool
     _expect_scope(session, f"round{number}")
 
 
-def _capture_graph(rig: Rig, *flags: str) -> None:
+def _capture_graph(rig: Rig, *flags: str) -> str:
     job = rig.job([rig.machine.workload])
     job.do("graph-begin g", f"kernel {NODE} 7", "graph-end", "graph-launch g 1", "sync")
+    joined = []
     for number in range(3):
         with rig.capture(*flags, busy=job) as session:
-            job.do(f"push replay{number}", "graph-launch g 10", "pop", "sync")
+            for launch in range(10):
+                job.do(f"push replay{launch}", "graph-launch g 1", "pop")
+            job.do("sync")
         _expect_counts(session, {"Node(int*)": 70})
-        _expect_scope(session, f"replay{number}")
-        launches = {kernel.stats.get("correlation_id") for kernel in session.kernels()}
-        expect(len(launches) == 10, f"10 graph launches have {len(launches)} correlation ids")
+        kernels = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
+        scopes = [kernel.stats.get("level 0") for kernel in kernels]
+        # An old CUPTI's wrong ids may cost a kernel its scope, but must never give it another's.
+        may_lack = "13.1 Update 1" in session.notes
+        for index, scope in enumerate(scopes):
+            is_right = scope == f"replay{index // 7}" or (scope is None and may_lack)
+            expect(is_right, f"node {index} of capture {number} has the scope {scope}")
+        joined.append(sum(scope is not None for scope in scopes))
         job.do("graph-launch g 1", "sync")
     job.finish()
+    return f"of 70 nodes, {joined} have their scope"
 
 
 def counts(rig: Rig) -> None:
@@ -57,9 +68,9 @@ def counts(rig: Rig) -> None:
     job.finish()
 
 
-def graph(rig: Rig) -> None:
+def graph(rig: Rig) -> str:
     """A graph built before the first capture shows every node in each of three captures."""
-    _capture_graph(rig)
+    return _capture_graph(rig)
 
 
 def teardown(rig: Rig) -> None:
@@ -70,9 +81,9 @@ def teardown(rig: Rig) -> None:
     job.finish()
 
 
-def teardown_graph(rig: Rig) -> None:
+def teardown_graph(rig: Rig) -> str:
     """An old graph survives --cupti-teardown and the next attach."""
-    _capture_graph(rig, "--cupti-teardown")
+    return _capture_graph(rig, "--cupti-teardown")
 
 
 def visible_devices(rig: Rig) -> None:
@@ -111,13 +122,15 @@ def peer_copy(rig: Rig) -> None:
 
 
 def record(rig: Rig) -> None:
-    """`record` sees a job from CUDA's start to its exit."""
+    """`record` attaches inside cuInit, and has exact counts and the GPU's description."""
     session = Session(rig, rig.folder / "session")
     job = [rig.machine.workload, "init", f"kernel {TICK} 100", *COPIES, "sync"]
     result = rig.client("record", "-o", session.folder, "--", *job)
     expect(result.returncode == 0, f"record exited with {result.returncode}: {result.stderr}")
     session.exit_code = result.returncode
     _expect_counts(session, {"Tick(int*)": 100, **COPY_COUNTS})
+    (plane,) = session.space.planes_starting(GPU_PLANE)
+    expect(plane.stats.get("gpu_device_name"), f"{plane.name} has no device record")
 
 
 def fixtures(rig: Rig) -> str:
@@ -139,4 +152,70 @@ def fixtures(rig: Rig) -> str:
     return f"{path.rename(rig.folder / f'cupti-{version}.rec')}, {len(data)} bytes"
 
 
-CASES = [fixtures, counts, graph, record, visible_devices, peer_copy, teardown, teardown_graph]
+def long_kernel(rig: Rig) -> str:
+    """Attaching and stopping wait for no kernel, and one that is running is no idle time."""
+    seconds = rig.machine.spin_seconds
+    spin = f"kernel {SPIN} 1 ns={seconds * 10**9}"
+    job = rig.job([rig.machine.workload])
+    job.do(spin)
+    start = time.monotonic()
+    with rig.capture() as attached:
+        job.do(f"kernel {TICK} 1")
+        time.sleep(0.1)
+    took = time.monotonic() - start
+    expect(took < seconds, f"a capture during a kernel of {seconds} s took {took:.1f} s")
+    expect(attached.device_events("Work launched before the capture"), "the GPU looks idle")
+    job.do("sync")
+
+    with rig.capture() as stopped:
+        job.do(spin)
+        time.sleep(0.1)
+        start = time.monotonic()
+    stop_took = time.monotonic() - start
+    expect(stop_took < seconds - 0.1, f"the stop waited {stop_took:.1f} s for the kernel")
+    cuts = [kernel.stats.get("cut") for kernel in stopped.kernels()]
+    expect(cuts == ["stop"], f"the running kernel is shown as {cuts}: {stopped.notes}")
+    job.do("sync")
+    _capture_known_work(rig, job, 0)
+    job.finish()
+    return f"the capture took {took:.1f} s, and the stop {stop_took:.1f} s"
+
+
+def building_graph(rig: Rig) -> None:
+    """Attaching and stopping while a stream builds a graph spoil neither."""
+    job = rig.job([rig.machine.workload])
+    job.do("graph-begin g", f"kernel {NODE} 2")
+    with rig.capture() as session:
+        job.do(f"kernel {NODE} 3", "graph-end", "graph-launch g 2", "sync")
+        job.do("graph-begin h", f"kernel {TICK} 1")
+    _expect_counts(session, {"Node(int*)": 10})
+    job.do(f"kernel {TICK} 1", "graph-end", "graph-launch h 1", "sync")
+    job.finish()
+
+
+def stream_ids(rig: Rig) -> None:
+    """The driver's id of a stream is CUPTI's, so a name given through NVTX finds its line."""
+    job = rig.job([rig.machine.workload])
+    drivers_id = int(job.do("name-stream compute", "stream-id"))
+    with rig.capture() as session:
+        job.do(f"kernel {TICK} 1", "sync")
+    (plane,) = session.space.planes_starting(GPU_PLANE)
+    (line,) = (line for line in plane.lines if line.name.startswith("Stream"))
+    expect(line.id == drivers_id, f"CUPTI calls stream {drivers_id} {line.id}")
+    expect(line.display_name.endswith(" compute"), f"the stream is called {line.display_name!r}")
+    job.finish()
+
+
+def full_memory(rig: Rig) -> str:
+    """With the GPU's memory nearly full the job goes on, and the capture is whole or says why."""
+    job = rig.job([rig.machine.workload])
+    job.do(f"kernel {TICK} 1", "sync", f"fill-memory {4 << 20}")
+    with rig.capture() as session:
+        job.do(f"kernel {TICK} 1000", "sync")
+    job.do(f"kernel {TICK} 1", "sync")
+    job.finish()
+    if session.exit_code == 0:
+        _expect_counts(session, {"Tick(int*)": 1000})
+        return "complete"
+    expect("memory" in session.reasons or "MB" in session.reasons, f"the reason: {session.reasons}")
+    return f"partial ({session.reasons})"

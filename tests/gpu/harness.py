@@ -40,14 +40,21 @@ class Job:
     def do(self, *lines: str) -> str:
         """Returns what followed the last `ok`."""
         for line in lines:
-            with contextlib.suppress(BrokenPipeError):  # Its last answer says why it left.
-                self.process.stdin.write(line.encode() + b"\n")
-            answer = self.process.stdout.readline().decode()
-            word, _, rest = answer.strip().partition(" ")
-            if word == "skip":
-                raise Skip(rest)
-            expect(answer, f"the job ended with {self.process.poll()} during {line!r}")
-            expect(word == "ok", f"the job answered {line!r} with {answer.strip()!r}")
+            self.send(line)
+            rest = self.await_answer(line)
+        return rest
+
+    def send(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # Its last answer says why it left.
+            self.process.stdin.write(line.encode() + b"\n")
+
+    def await_answer(self, line: str) -> str:
+        answer = self.process.stdout.readline().decode()
+        word, _, rest = answer.strip().partition(" ")
+        if word == "skip":
+            raise Skip(rest)
+        expect(answer, f"the job ended with {self.process.poll()} during {line!r}")
+        expect(word == "ok", f"the job answered {line!r} with {answer.strip()!r}")
         return rest
 
     def finish(self) -> None:
@@ -75,6 +82,10 @@ class Session:
     def reasons(self) -> str:
         parts = self.hosts + self.processes
         return "; ".join(part["reason"] for part in parts if part.get("reason"))
+
+    @property
+    def notes(self) -> str:
+        return "; ".join(note for process in self.processes for note in process.get("notes", []))
 
     @functools.cached_property
     def space(self) -> xspace_reader.Space:
@@ -115,11 +126,13 @@ class Rig:
             command, env=self.environment, capture_output=True, text=True, check=False
         )
 
-    def job(self, command: Sequence, agent: bool = True, **environment: str) -> Job:
+    def job(
+        self, command: Sequence, agent: bool = True, flags: Sequence = (), **environment: str
+    ) -> Job:
         """Starts a job and its CUDA; with the agent, also waits until the daemon lists it."""
         if agent:
             self._start_daemon()
-            command = [self.bin_dir / "planetrace", "run", "--", *command]
+            command = [self.bin_dir / "planetrace", "run", *flags, "--", *command]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         job = Job(self._start("job", command, environment, **pipes)[0])
         job.do("init")
@@ -159,7 +172,8 @@ class Rig:
         runtime = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="planetrace-"))
         self.environment["PLANETRACE_RUNTIME_DIR"] = runtime
         command = [self.bin_dir / "planetraced", "--runtime-dir", runtime]
-        self._daemon, _ = self._start("daemon", [*command, "--spool-dir", f"{runtime}/spool"], {})
+        command += ["--spool-dir", f"{runtime}/spool"]
+        self._daemon, _ = self._start("daemon", command, self.machine.daemon_environment)
         wait_for(lambda: self.client("ps").returncode == 0, "the daemon")
 
     def _listed_pids(self) -> set[int]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -22,6 +24,8 @@ class Machine:
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
+        self.spin_seconds = 20
+        self.daemon_environment: dict[str, str] = {}
         self.environment = {
             "NO_GCE_CHECK": "true",
             "TPU_SKIP_MDS_QUERY": "1",
@@ -39,6 +43,16 @@ class Machine:
         allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
         return uuids if allowed is None or not uuids else [g for g in allowed.split(",") if g]
 
+    def describe(self) -> str:
+        """What a reader of the results needs to know of this machine."""
+        lines = [platform.platform(), f"Python {platform.python_version()}"]
+        packages = {f"{d.name} {d.version}" for d in importlib.metadata.distributions()}
+        lines += sorted(p for p in packages if p.lower().startswith(("torch", "jax", "nvidia")))
+        for command in (["nvidia-smi"], ["nvcc", "--version"]):
+            if shutil.which(command[0]):
+                lines.append(subprocess.run(command, capture_output=True, text=True).stdout)
+        return "\n".join(lines)
+
     def need_gpus(self, count: int = 1) -> None:
         if len(self.gpus) < count:
             raise Skip(f"needs {count} GPU{'s' * (count > 1)}, found {len(self.gpus)}")
@@ -49,12 +63,24 @@ class Machine:
             raise Skip(f"{sys.executable} has no {module}")
         return [sys.executable, str(HERE / f"{module}_job.py")]
 
+    def python_job(self) -> list[str]:
+        self.need_gpus()
+        return [sys.executable, str(HERE / "python_job.py"), "libcuda.so.1"]
+
     @functools.cached_property
     def workload(self) -> Path:
         self.need_gpus()
+        return self.build_workload("native")
+
+    def build_workload(self, architecture: str) -> Path:
         # A shared runtime, since the agent looks for CUPTI beside it.
         folder = self._toolkit_library("libcudart.so.*").parent
-        flags = ["-arch=native", "-cudart=shared", f"-L{folder}", f"-Xlinker=-rpath={folder}"]
+        flags = [
+            f"-arch={architecture}",
+            "-cudart=shared",
+            f"-L{folder}",
+            f"-Xlinker=-rpath={folder}",
+        ]
         return self._compile("workload.cu", "workload", flags)
 
     @functools.cached_property
@@ -66,6 +92,12 @@ class Machine:
     @property
     def cupti(self) -> Path:
         return self._toolkit_library("libcupti.so.*")
+
+    @property
+    def nccl(self) -> str:
+        """The NCCL of this interpreter's wheels, or else whichever the loader finds."""
+        wheels = (Path(folder) / "nvidia/nccl/lib/libnccl.so.2" for folder in sys.path)
+        return str(next((path for path in wheels if path.exists()), "libnccl.so.2"))
 
     @property
     def _toolkit(self) -> Path:
@@ -93,6 +125,8 @@ class StandIn(Machine):
     def __init__(self, scratch: Path, fakes: Path) -> None:
         super().__init__(scratch)
         self.gpus = ["0", "1"]
+        self.spin_seconds = 4
+        self.daemon_environment = {"LD_LIBRARY_PATH": str(fakes / "nvml")}
         self.workload = fakes / "fake_cuda_job"
         self.recorder = fakes / "librecorder.so"
         shutil.copy(fakes / "cupti/libcupti.so.13", scratch)
@@ -104,3 +138,13 @@ class StandIn(Machine):
 
     def framework_job(self, module: str) -> list[str]:
         raise Skip(f"{module} does not run on the stand-in")
+
+    def python_job(self) -> list[str]:
+        driver = self.workload.parent / "libcuda.so.1"
+        return [
+            "env",
+            f"PLANETRACE_CUPTI={self.cupti}",
+            sys.executable,
+            str(HERE / "python_job.py"),
+            str(driver),
+        ]

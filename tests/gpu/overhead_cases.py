@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from cuda_cases import TICK
+from cuda_cases import NODE, TICK
 from harness import Job, Rig, expect
 
 ROUNDS = 9
@@ -15,9 +15,10 @@ TARGET_PERCENT = 1.0
 class Meter:
     """Times a job in turns with one that has no agent, so that drift in the machine cancels."""
 
-    def __init__(self, rig: Rig, command: Sequence, launches: int) -> None:
+    def __init__(self, rig: Rig, command: Sequence, launches: int, line: str = "") -> None:
         self.rig = rig
         self.launches = launches
+        self.line = line or f"flood {TICK} {launches}"
         self.results: dict[str, dict[str, float]] = {}
         self.baseline = rig.job(command, agent=False)
 
@@ -56,7 +57,7 @@ class Meter:
 
     def _seconds(self, job: Job) -> float:
         start = time.perf_counter()
-        job.do(f"flood {TICK} {self.launches}", "sync")
+        job.do(self.line, "sync")
         return time.perf_counter() - start
 
 
@@ -75,6 +76,20 @@ def launch_rate(rig: Rig) -> str:
     return meter.summary()
 
 
+def graph_launch_rate(rig: Rig) -> str:
+    """A graph of 1,000 nodes: within 1% of no agent when idle and afterwards."""
+    command = [rig.machine.workload]
+    meter = Meter(rig, command, launches=20_000, line="graph-launch g 20")
+    other, job = rig.job(command, agent=False), rig.job(command)
+    for each in (meter.baseline, other, job):
+        each.do("graph-begin g", f"flood {NODE} 1000", "graph-end")
+    meter.measure("no agent", other)
+    meter.measure_agent(job)
+    job.finish()
+    meter.expect_no_cost("idle", "after")
+    return meter.summary()
+
+
 def torch_launch_rate(rig: Rig) -> str:
     """PyTorch: within 1% when idle and afterwards, and cheaper than torch.profiler during."""
     command = rig.machine.framework_job("torch")
@@ -88,6 +103,3 @@ def torch_launch_rate(rig: Rig) -> str:
     cheaper = meter.slowdown("during") < meter.slowdown("torch.profiler")
     expect(cheaper, f"slower than torch.profiler: {meter.summary()}")
     return meter.summary()
-
-
-CASES = [launch_rate, torch_launch_rate]

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,16 +12,55 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import bundle
 import cuda_cases
+import feature_cases
 import framework_cases
 import overhead_cases
 from harness import Rig
 from machine import HERE, Machine, Skip, StandIn
 
-CASES = {
-    case.__name__: case for case in cuda_cases.CASES + framework_cases.CASES + overhead_cases.CASES
+# What the rest depends on comes first, in case the time on the GPU runs out.
+GROUPS = {
+    "exact counts": [cuda_cases.counts, cuda_cases.record, cuda_cases.fixtures],
+    "graphs and teardown": [cuda_cases.graph, cuda_cases.teardown_graph, cuda_cases.teardown],
+    "launch rates": [
+        overhead_cases.launch_rate,
+        overhead_cases.graph_launch_rate,
+        overhead_cases.torch_launch_rate,
+    ],
+    "awkward moments": [cuda_cases.long_kernel, cuda_cases.building_graph],
+    "NCCL": [feature_cases.nccl],
+    "frameworks and their profilers": [
+        framework_cases.jax_op_names,
+        framework_cases.jax_training,
+        framework_cases.jax_profiler_before_after,
+        framework_cases.jax_profiler_after,
+        framework_cases.jax_profiler_around,
+        framework_cases.jax_profiler_inside,
+        framework_cases.jax_pgle,
+        framework_cases.torch_training,
+        framework_cases.torch_profiler_before,
+        framework_cases.torch_profiler_after,
+        framework_cases.torch_profiler_around,
+        framework_cases.torch_profiler_inside,
+    ],
+    "streams, devices and memory": [
+        cuda_cases.stream_ids,
+        cuda_cases.visible_devices,
+        cuda_cases.peer_copy,
+        cuda_cases.full_memory,
+    ],
+    "the other features": [
+        feature_cases.nvml,
+        framework_cases.torch_operators,
+        framework_cases.torch_compiled,
+        feature_cases.python_calls,
+        feature_cases.report,
+    ],
 }
-SUITE_SECONDS = 520  # Leaves time to clean up within 9 minutes.
+CASES = {case.__name__: case for cases in GROUPS.values() for case in cases}
+CLEAN_UP_SECONDS = 20
 CASE_SECONDS = 150
 
 
@@ -27,7 +68,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tests/gpu/run",
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:22} {c.__doc__}" for name, c in CASES.items()),
+        epilog="\n".join(
+            f"{group}:\n" + "".join(f"  {case.__name__:26} {case.__doc__}\n" for case in cases)
+            for group, cases in GROUPS.items()
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
@@ -40,12 +84,25 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new temporary folder")
     parser.add_argument("--stand-in", type=Path, metavar="DIR", help="use build/tests/fakes")
+    parser.add_argument("--minutes", type=float, default=20, help="stop by then (default: 20)")
+    parser.add_argument(
+        "--bundle",
+        type=Path,
+        metavar="FILE",
+        help="only write the suite and the binaries to a .tar.gz that runs with an older glibc too",
+    )
     args = parser.parse_args()
     if unknown := [name for name in args.cases if name not in CASES]:
         parser.error(f"unknown cases: {' '.join(unknown)}")
     for program in ("planetrace", "planetraced"):
         if not (args.bin / program).exists():
             parser.error(f"no {program} in {args.bin}: build it, or pass --bin")
+        result = subprocess.run([args.bin / program, "--version"], capture_output=True, text=True)
+        if result.returncode != 0:
+            parser.error(
+                f"{program} does not run here ({result.stderr.strip()}): "
+                "copy the suite with --bundle, which takes its libraries along"
+            )
     if args.out and any((args.out / name).exists() for name in args.cases or CASES):
         parser.error(f"{args.out} holds an earlier run")
     return args
@@ -75,23 +132,36 @@ def run_case(case: Callable, rig: Rig, seconds: int) -> tuple[str, str]:
 
 def main() -> int:
     args = parse_arguments()
+    if args.bundle:
+        bundle.write(args.bundle, args.bin.resolve())
+        print(f"Unpack {args.bundle} on the GPU's machine, and run {bundle.FOLDER}/tests/gpu/run")
+        return 0
     out = (args.out or Path(tempfile.mkdtemp(prefix="planetrace-gpu-"))).resolve()
     print(f"Results go to {out}", flush=True)
     signal.signal(signal.SIGALRM, on_alarm)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the case's processes are ended.
-    deadline = time.monotonic() + SUITE_SECONDS
+    deadline = time.monotonic() + args.minutes * 60 - CLEAN_UP_SECONDS
     tally = collections.Counter()
+    out.mkdir(parents=True, exist_ok=True)
+
+    def say(line: str) -> None:
+        print(line, flush=True)
+        with open(out / "summary.txt", "a") as summary:
+            print(line, file=summary)
+
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         machine = StandIn(scratch, args.stand_in.resolve()) if args.stand_in else Machine(scratch)
-        for case in dict.fromkeys(args.cases or CASES):
+        (out / "machine.txt").write_text(machine.describe())
+        for case in (case for case in CASES if case in args.cases or not args.cases):
             start = time.monotonic()
             rig = Rig(machine, args.bin.resolve(), out / case)
             outcome, note = run_case(CASES[case], rig, min(CASE_SECONDS, int(deadline - start)))
             tally[outcome] += 1
-            print(f"{outcome} {case:22} {time.monotonic() - start:5.1f}s  {note}", flush=True)
-    print(f"{tally['PASS']} passed, {tally['FAIL']} failed, {tally['SKIP']} skipped")
-    return 1 if tally["FAIL"] else 0
+            say(f"{outcome} {case:26} {time.monotonic() - start:5.1f}s  {note}")
+    say(f"{tally['PASS']} passed, {tally['FAIL']} failed, {tally['SKIP']} skipped")
+    print(f"All results are in {shutil.make_archive(str(out), 'gztar', out.parent, out.name)}")
+    return 0 if tally["PASS"] and not tally["FAIL"] else 1
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ class Trainer:
         self.optimizer = torch.optim.Adam(self.model.parameters())
         self.counter = torch.zeros(1, device="cuda")
         self.profiler = None
+        self.compiled = None
 
     def init(self) -> None:
         self.train("3")
@@ -27,6 +28,12 @@ class Trainer:
             self.optimizer.step()
             if not math.isfinite(loss.item()):
                 raise ValueError("the loss is not finite")
+
+    def run_compiled(self) -> int:
+        """Returns how many graphs have been compiled so far."""
+        self.compiled = self.compiled or torch.compile(lambda x: (x.sin() * 2).sum())
+        self.compiled(torch.ones(4096, device="cuda")).item()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     def flood(self, _name: str, count: str) -> None:
         for _ in range(int(count)):

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExt.h>
+#include <nvtx3/nvToolsExtCudaRt.h>
 
 #include <cstdlib>
 #include <iostream>
@@ -10,11 +11,22 @@
 #include <sstream>
 #include <string>
 
+#include "workload_nccl.h"
+
 __global__ void Tick(int* counter) {
   if (threadIdx.x == 0) ++*counter;
 }
 __global__ void Node(int* counter) {
   if (threadIdx.x == 0) --*counter;
+}
+__global__ void Spin(unsigned long long nanoseconds) {
+  const auto now = [] {
+    unsigned long long time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+  };
+  for (const unsigned long long start = now(); now() - start < nanoseconds;) {
+  }
 }
 
 namespace {
@@ -27,10 +39,18 @@ void Check(cudaError_t result) {
   std::exit(1);
 }
 
+// What follows " KEY=" in the line, or nothing.
+std::string Option(const std::string& line, const std::string& key) {
+  const size_t at = line.find(" " + key + "=");
+  if (at == std::string::npos) return "";
+  const size_t start = at + key.size() + 2;
+  return line.substr(start, line.find(' ', start) - start);
+}
+
 class Workload {
  public:
-  // Returns false for an unknown command.
-  bool Run(const std::string& line) {
+  // Returns the answer.
+  std::string Run(const std::string& line) {
     std::istringstream words(line);
     std::string command, name;
     size_t bytes = 0;
@@ -38,6 +58,9 @@ class Workload {
     words >> command;
     if (command == "init") {
       Init();
+    } else if (command == "kernel" && !Option(line, "ns").empty()) {
+      Spin<<<1, 1, 0, stream_>>>(std::stoull(Option(line, "ns")));
+      Check(cudaGetLastError());
     } else if (command == "kernel" || command == "flood") {
       words >> name >> count;
       const auto kernel = name == "_Z4NodePi" ? Node : Tick;
@@ -71,10 +94,25 @@ class Workload {
       nvtxRangePushA(name.c_str());
     } else if (command == "pop") {
       nvtxRangePop();
+    } else if (command == "name-stream") {
+      words >> name;
+      nvtxNameCudaStreamA(stream_, name.c_str());
+    } else if (command == "stream-id") {
+      unsigned long long id = 0;
+      Check(cudaStreamGetId(stream_, &id));
+      return "ok " + std::to_string(id);
+    } else if (command == "fill-memory") {
+      words >> bytes;
+      FillMemory(bytes);
+    } else if (command == "comm") {
+      return nccl_.Join(Option(line, "file"), std::stoi(Option(line, "rank")),
+                        std::stoi(Option(line, "ranks")));
+    } else if (words >> bytes >> count) {
+      return nccl_.Run(command, device_, other_, bytes, count, stream_);
     } else {
-      return false;
+      return "error unknown command";
     }
-    return true;
+    return "ok";
   }
 
  private:
@@ -83,6 +121,23 @@ class Workload {
     Check(cudaMallocHost(&host_, kBufferBytes));
     Check(cudaMalloc(&device_, kBufferBytes));
     Check(cudaMalloc(&other_, kBufferBytes));
+    // Loading a kernel on its first use would wait for one that spins.
+    cudaFuncAttributes unused;
+    Check(cudaFuncGetAttributes(&unused, Tick));
+    Check(cudaFuncGetAttributes(&unused, Node));
+    Check(cudaFuncGetAttributes(&unused, Spin));
+  }
+
+  // Takes the GPU's memory, in ever smaller pieces, until about `spare_bytes` are left.
+  void FillMemory(size_t spare_bytes) {
+    for (size_t piece = size_t{1} << 34; piece >= size_t{2} << 20;) {
+      size_t free_bytes = 0;
+      size_t total_bytes = 0;
+      Check(cudaMemGetInfo(&free_bytes, &total_bytes));
+      void* memory = nullptr;
+      if (free_bytes < spare_bytes + piece || cudaMalloc(&memory, piece) != cudaSuccess) piece /= 2;
+    }
+    cudaGetLastError();
   }
 
   void Copy(const std::string& kind, size_t bytes) {
@@ -109,6 +164,7 @@ class Workload {
   void* other_ = nullptr;
   void* peer_ = nullptr;
   std::map<std::string, void*> allocations_;
+  Nccl nccl_;
 };
 
 }  // namespace
@@ -117,7 +173,7 @@ class Workload {
 int main(int argc, char** argv) {
   Workload workload;
   const auto answer = [&workload](const std::string& line) {
-    std::cout << (workload.Run(line) ? "ok" : "error unknown command") << std::endl;
+    std::cout << workload.Run(line) << std::endl;
   };
   for (int i = 1; i < argc; ++i) answer(argv[i]);
   for (std::string line; argc == 1 && std::getline(std::cin, line);) answer(line);

@@ -128,3 +128,15 @@ def test_a_hanging_nvml_costs_only_its_own_counters(rig):
 )
 def test_doctor_says_what_nvml_does(rig, knobs, finding):
     assert finding in nvml_daemon(rig, **knobs).client("doctor").stdout
+
+
+def test_mig_instance_has_its_own_memory_and_its_cards_power(rig):
+    daemon = nvml_daemon(rig, FAKE_CUDA_MIG="1")
+    job = daemon.cuda_job(FAKE_CUDA_CARDS="4", CUDA_VISIBLE_DEVICES="2", FAKE_CUDA_MIG="1")
+    session = capture(daemon, job, STEPS)
+    (plane,) = session.space.planes_starting("/device:")
+    assert plane.stats["gpu_uuid"] == "MIG-fa4ec0da-0000-4000-8000-000000020002"
+    assert len(session.kernels()) == 30
+    series = {name: set(values) for name, values in series_of(plane).items()}
+    assert (series["memory used (MiB)"], series["power (W)"]) == ({200}, {302})
+    assert "utilization (%)" not in series

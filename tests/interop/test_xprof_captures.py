@@ -68,3 +68,50 @@ def test_kernel_stats_op_stats_and_step_times_are_right(daemon, tmp_path):
         whole = session.space.events("train")[int(row["stepnum"])]
         assert span_ps / 1e9 - 0.001 <= row["stepTimeMs"] <= whole.duration_ps / 1e9
     assert run.overview()["device_type"] == "Nvidia GPU (Hopper)"
+
+
+# What a step launches, as each framework does it.
+STEPS = {
+    "pytorch": [
+        "kernel _ZN2at6native29vectorized_elementwise_kernelILi4EEEviPf ns=20000000",
+        "kernel nvjet_tst_128x64 ns=30000000",
+    ],
+    "jax": ["graph-launch g"],
+    "jax-with-op-paths": [
+        "xla-push XlaModule:#prefix=jit(step),hlo_module=jit_step,program_id=1#",
+        "xla-push Thunk:#name=mlp/tanh,hlo_op=fusion.1# ; kernel a ns=20000000 ; xla-pop",
+        "xla-push Thunk:#name=mlp/dot_general,hlo_op=gemm.2# ; kernel b ns=30000000 ; xla-pop",
+        "xla-pop",
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("framework", "short_op", "long_op"),
+    [
+        ("pytorch", "vectorized_elementwise_kernel", "nvjet_tst_128x64"),
+        ("jax", "loop_tanh_fusion", "gemm_fusion_dot"),
+        ("jax-with-op-paths", "tanh", "dot_general"),
+    ],
+)
+def test_frameworks_gpu_is_busy_with_named_ops(daemon, tmp_path, framework, short_op, long_op):
+    nodes = ["kernel loop_tanh_fusion_1 ns=20000000", "kernel gemm_fusion_dot_2 ns=30000000"]
+    job = daemon.cuda_job(
+        first=["init", "graph-begin g", *nodes, "graph-end"],
+        PLANETRACE_XLA_OPS="1" if framework == "jax-with-op-paths" else "",
+    )
+    with daemon.capture("--logdir", tmp_path / "logs") as session:
+        job.do("repeat 4 " + " ; ".join(STEPS[framework]), "sync")
+
+    run = XProfRun(tmp_path / "logs")
+    rows = [row for row in run.table("framework_op_stats") if row["host_or_device"] == "Device"]
+    times = {row["type"]: row["total_time"] for row in rows}
+    idle = times.pop("IDLE", 0)
+    assert times == pytest.approx({short_op: 80_000, long_op: 120_000})
+    # How long the GPU was idle depends on this machine's load, but none of the kernels' time is.
+    events = session.device_events()
+    span_us = (max(one.end_ps for one in events) - min(one.start_ps for one in events)) / 1e6
+    assert idle <= span_us - 200_000 + 1
+    assert sorted(row["occurrences"] for row in run.table("kernel_stats")) == [4, 4]
+    report = daemon.client("report", session.folder, "--view", "ops").stdout
+    assert short_op in report and long_op in report

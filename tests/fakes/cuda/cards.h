@@ -23,6 +23,16 @@ inline std::array<uint8_t, 16> CardUuid(int card) {
   return uuid;
 }
 
+// Under MIG each card is cut in two, and a job gets the second instance of its card.
+inline bool UsesMig() { return NumberKnob("FAKE_CUDA_MIG") != 0; }
+inline constexpr int kMigInstances = 2;
+
+inline std::array<uint8_t, 16> InstanceUuid(int card, int instance) {
+  std::array<uint8_t, 16> uuid = CardUuid(card);
+  uuid[13] = static_cast<uint8_t>(1 + instance);
+  return uuid;
+}
+
 }  // namespace fakes
 
 #endif  // TESTS_FAKES_CUDA_CARDS_H_

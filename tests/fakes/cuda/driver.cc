@@ -100,6 +100,7 @@ class SimulatedDriver final : public Driver {
 
   void LaunchGraph(const Graph& graph, Stream* stream) override {
     const ApiScope scope(tool(), false, CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch);
+    for (const auto& host_node : graph.host_nodes) host_node();
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
       Execution execution = Schedule(graph.nodes[i], stream);
       execution.graph_id = graph.id;
@@ -138,9 +139,8 @@ class SimulatedDriver final : public Driver {
     Wait(CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize, *NullStream(device)->context, nullptr);
   }
 
-  void GetDevice() override {
-    const ApiScope scope(tool(), false, CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice);
-  }
+  void Call(uint32_t callback_id) override { const ApiScope scope(tool(), false, callback_id); }
+  void GetDevice() override { Call(CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice); }
 
  private:
   void ChooseCards() {
@@ -199,7 +199,11 @@ class SimulatedDriver final : public Driver {
   void Wait(uint32_t callback_id, const Context& context, const Stream* stream) {
     const ApiScope scope(tool(), false, callback_id);
     const uint64_t start_ns = NowNs();
-    WaitUntil(IdleAt(&context, stream));
+    // The real driver spins by default, which would starve other tests of a core.
+    static const bool spins = NumberKnob("FAKE_CUDA_SPIN") != 0;
+    const uint64_t idle_at_ns = IdleAt(&context, stream);
+    while (spins && NowNs() < idle_at_ns) continue;
+    WaitUntil(idle_at_ns);
     if (scope.tool() != nullptr) scope.tool()->OnWait(context, stream, start_ns);
   }
 
@@ -279,7 +283,8 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   if (!TheDriver().InitFinished()) return CUDA_ERROR_NOT_INITIALIZED;
-  const bool is_on = stream != nullptr && reinterpret_cast<fakes::Stream*>(stream)->is_capturing;
+  const bool is_on =
+      stream != nullptr && reinterpret_cast<fakes::Stream*>(stream)->graph_being_built != nullptr;
   *status = is_on ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }

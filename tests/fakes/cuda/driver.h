@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <ctime>
+#include <functional>
 #include <vector>
 
 namespace fakes {
@@ -47,6 +48,7 @@ struct Work {
 struct Graph {
   uint32_t id = 0;
   std::vector<Work> nodes;
+  std::vector<std::function<void()>> host_nodes;  // They run at each launch.
 };
 
 // A CUcontext points to one of these, and a CUstream to a Stream. Neither is ever destroyed.
@@ -59,7 +61,7 @@ struct Context {
 struct Stream {
   uint32_t id = 0;
   Context* context = nullptr;
-  bool is_capturing = false;
+  Graph* graph_being_built = nullptr;
 };
 
 // When and where a Work runs.
@@ -124,6 +126,7 @@ class Driver : public Api {
   virtual std::vector<Stream*> Streams() = 0;
   virtual Context* CurrentContext() const = 0;
   virtual bool Busy() = 0;
+  virtual void Call(uint32_t callback_id) = 0;  // Any call that does no work.
   virtual void SetTool(Tool* tool) = 0;
   virtual Tool* tool() const = 0;
 

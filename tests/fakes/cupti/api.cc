@@ -1,12 +1,12 @@
-// The stand-in libcupti's exported functions.
+// The stand-in libcupti's exported functions, but for those of the scoped API.
 
 #include <cupti.h>
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <cstring>
 
 #include "tests/fakes/cupti/config.h"
+#include "tests/fakes/cupti/entry.h"
 #include "tests/fakes/cupti/names.h"
 #include "tests/fakes/cupti/records.h"
 #include "tests/fakes/cupti/tracer.h"
@@ -15,102 +15,44 @@
 namespace fakes::cupti {
 namespace {
 
-Tracer& State() {
-  static auto* const tracer = new Tracer;
-  return *tracer;
+Client& Global() { return State().all_clients[0]; }
+
+// Attach, for the global API, which is gone once the process has used the scoped one.
+CUptiResult AttachGlobally(const char* function, int64_t argument = 0, int since_release = 0) {
+  if (const CUptiResult error = Attach(function, argument, since_release)) return error;
+  return State().used_scoped_api ? CUPTI_ERROR_NOT_COMPATIBLE : CUPTI_SUCCESS;
 }
 
-// Null until cuInit has begun.
-Driver* FindDriver() {
-  if (Driver* known = State().driver) return known;
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  void* entry = library == nullptr ? nullptr : dlsym(library, "FakeCudaDriver");
-  Driver* driver = entry == nullptr ? nullptr : reinterpret_cast<Driver* (*)()>(entry)();
-  if (driver == nullptr || !driver->InitBegan()) return nullptr;
-  return State().driver = driver;
-}
-
-bool Strikes(const Fault& fault, const char* function, std::atomic<int64_t>& uses) {
-  if (fault.function.empty() || fault.function != function) return false;
-  return ++uses == fault.nth || fault.nth == 0;
-}
-
-// What every function does first. Returns the error to fail with, if any.
-CUptiResult Admit(const char* function) {
-  static std::atomic<int64_t> hang_uses = 0;
-  static std::atomic<int64_t> fail_uses = 0;
-  const Config& config = GetConfig();
-  if (!config.allow_early && FindDriver() == nullptr) {
-    Misuse(std::string(function) + " was called before cuInit began");
-  }
-  if (Strikes(config.hang, function, hang_uses)) {
-    if (config.hang.value == 0) Hang();
-    SleepMs(config.hang.value);
-  }
-  if (!Strikes(config.fail, function, fail_uses)) return CUPTI_SUCCESS;
-  Log("injected_failure", config.fail.value);
-  return static_cast<CUptiResult>(config.fail.value);
-}
-
-// For the log: negative when the call turns `id` off.
-int64_t Signed(int64_t id, uint32_t on) { return on != 0 ? id : -id; }
-
-CUptiResult Enter(const char* function, int64_t argument = 0) {
-  Log(function, argument);
-  return Admit(function);
-}
-
-// Enter, for the functions that attach CUPTI to the driver.
-CUptiResult Attach(const char* function, int64_t argument = 0, int since_release = 0) {
-  if (const CUptiResult error = Enter(function, argument)) return error;
-  if (GetConfig().release < since_release) return CUPTI_ERROR_API_NOT_IMPLEMENTED;
-  Driver* driver = FindDriver();
-  if (driver == nullptr) return CUPTI_ERROR_NOT_INITIALIZED;
-  if (driver->tool() == &State()) return CUPTI_SUCCESS;
-  if (driver->tool() != nullptr) Misuse("a second copy of libcupti attached to the driver");
-  SleepMs(GetConfig().attach_ms);
-  State().pid = getpid();
-  driver->SetTool(&State());
-  return CUPTI_SUCCESS;
-}
-
-CUptiResult Subscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback, void* data) {
+CUptiResult Subscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback, void* data,
+                      Policy wanted) {
   if (handle == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
-  auto* subscriber = new Subscriber{.callback = callback, .user_data = data};
-  Subscriber* none = nullptr;
-  if (GetConfig().held || !State().subscriber.compare_exchange_strong(none, subscriber)) {
-    delete subscriber;
-    return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  if (wanted == Policy::kShared && NumberKnob("FAKE_CUDA_DRIVER_VERSION", 13000) < 13030) {
+    return CUPTI_ERROR_NOT_SUPPORTED;
   }
-  *handle = reinterpret_cast<CUpti_SubscriberHandle>(subscriber);
-  return CUPTI_SUCCESS;
+  Policy decided = Policy::kUndecided;
+  const bool agrees = State().policy.compare_exchange_strong(decided, wanted) || decided == wanted;
+  auto* subscriber = new Subscriber{.callback = callback, .user_data = data};
+  for (Client& client : State().all_clients) {
+    Subscriber* none = nullptr;
+    if (GetConfig().held || !agrees) break;
+    if (client.subscriber.compare_exchange_strong(none, subscriber)) {
+      ++State().sessions;
+      *handle = reinterpret_cast<CUpti_SubscriberHandle>(subscriber);
+      return CUPTI_SUCCESS;
+    }
+    if (wanted == Policy::kAlone) break;
+  }
+  delete subscriber;
+  return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
 }
 
-// Null unless the handle is the current subscriber's and this release has the domain.
+// Null unless the handle is a current subscriber's and this release has the domain.
 Switches* FindDomain(CUpti_SubscriberHandle handle, CUpti_CallbackDomain domain) {
   auto* subscriber = reinterpret_cast<Subscriber*>(handle);
-  if (subscriber == nullptr || subscriber != State().subscriber) return nullptr;
+  if (FindClient(handle) == nullptr) return nullptr;
   if (domain == CUPTI_CB_DOMAIN_INVALID || domain >= CUPTI_CB_DOMAIN_SIZE) return nullptr;
   if (domain == CUPTI_CB_DOMAIN_STATE && GetConfig().release == 1201) return nullptr;
   return &subscriber->enabled[domain];
-}
-
-CUptiResult SetSwitch(Switches* switches, uint32_t id, bool on) {
-  if (switches == nullptr || id == 0 || id >= kMaxCallbackId) return CUPTI_ERROR_INVALID_PARAMETER;
-  (*switches)[id] = on;
-  return CUPTI_SUCCESS;
-}
-
-CUptiResult SetKind(CUpti_ActivityKind kind, bool on) {
-  if (on && kind == CUPTI_ACTIVITY_KIND_KERNEL) Misuse("the KERNEL kind serializes the job");
-  if (kind == CUPTI_ACTIVITY_KIND_INVALID || kind >= CUPTI_ACTIVITY_KIND_COUNT) {
-    return CUPTI_ERROR_INVALID_KIND;
-  }
-  State().kinds[kind] = on;
-  // The kind overrides what was set call by call.
-  if (kind == CUPTI_ACTIVITY_KIND_RUNTIME) SetAll(State().runtime_calls, on);
-  if (kind == CUPTI_ACTIVITY_KIND_DRIVER) SetAll(State().driver_calls, on);
-  return CUPTI_SUCCESS;
 }
 
 // Checks the arguments, and sets `size` to that of the attribute.
@@ -165,6 +107,7 @@ CUptiResult cuptiGetResultString(CUptiResult result, const char** text) {
 CUptiResult cuptiGetTimestamp(uint64_t* time_ns) {
   if (const CUptiResult error = Enter(__func__)) return error;
   if (time_ns == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
+  if (State().used_scoped_api) return CUPTI_ERROR_NOT_COMPATIBLE;
   *time_ns = Reported(NowNs());
   return CUPTI_SUCCESS;
 }
@@ -181,13 +124,20 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback,
                            void* data) {
   if (const CUptiResult error = Attach(__func__)) return error;
-  return Subscribe(handle, callback, data);
+  return Subscribe(handle, callback, data, Policy::kAlone);
 }
 
 CUptiResult cuptiSubscribe_v2(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback,
                               void* data, CUpti_SubscriberParams* params) {
   if (const CUptiResult error = Attach(__func__, 0, 1300)) return error;
-  const CUptiResult result = Subscribe(handle, callback, data);
+  // 13.2 added a byte that allows other subscribers, and padding.
+  constexpr size_t kAllowsOthersAt = 32;
+  const size_t size = params == nullptr ? 0 : params->structSize;
+  if (size > (GetConfig().release >= 1302 ? 40 : 32)) return CUPTI_ERROR_INVALID_PARAMETER;
+  const bool allows_others =
+      size > kAllowsOthersAt && reinterpret_cast<uint8_t*>(params)[kAllowsOthersAt] != 0;
+  const CUptiResult result =
+      Subscribe(handle, callback, data, allows_others ? Policy::kShared : Policy::kAlone);
   if (result != CUPTI_SUCCESS && params != nullptr && params->oldSubscriberName != nullptr) {
     std::snprintf(params->oldSubscriberName, params->oldSubscriberSize, "another profiler");
   }
@@ -196,10 +146,11 @@ CUptiResult cuptiSubscribe_v2(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc
 
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
   if (const CUptiResult error = Enter(__func__)) return error;
-  auto* subscriber = reinterpret_cast<Subscriber*>(handle);
-  const bool held =
-      handle != nullptr && State().subscriber.compare_exchange_strong(subscriber, nullptr);
-  return held ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+  Client* client = FindClient(handle);
+  if (client == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
+  if (State().used_scoped_api) client->Reset();
+  client->subscriber = nullptr;
+  return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle,
@@ -220,25 +171,26 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle,
 CUptiResult cuptiFinalize() {
   if (const CUptiResult error = Enter(__func__, Tracer::InExitCallback() ? 1 : 0)) return error;
   const bool in_flight =
-      State().buffers.HoldsAny() || (FindDriver() != nullptr && FindDriver()->Busy());
+      Global().buffers.HoldsAny() || (FindDriver() != nullptr && FindDriver()->Busy());
   if (in_flight && !Tracer::InExitCallback()) {
     Misuse("cuptiFinalize outside an exit callback, with work or buffers in flight");
   }
+  if (GetConfig().release >= 1302) Misuse("cuptiFinalize can leave CUPTI 13.2 and later deaf");
   State().Reset();
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) {
-  if (const CUptiResult error = Attach(__func__, type)) return error;
+  if (const CUptiResult error = AttachGlobally(__func__, type)) return error;
   if (type >= CUPTI_ACTIVITY_THREAD_ID_TYPE_SIZE) return CUPTI_ERROR_NOT_SUPPORTED;
-  State().thread_id_type = type;
+  Global().thread_id_type = type;
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType* type) {
-  if (const CUptiResult error = Attach(__func__)) return error;
+  if (const CUptiResult error = AttachGlobally(__func__)) return error;
   if (type == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
-  *type = State().thread_id_type;
+  *type = Global().thread_id_type;
   return CUPTI_SUCCESS;
 }
 
@@ -255,41 +207,43 @@ CUptiResult cuptiGetStreamIdEx(CUcontext context, CUstream stream, uint8_t /*per
 
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
                                            CUpti_BuffersCallbackCompleteFunc complete) {
-  if (const CUptiResult error = Attach(__func__)) return error;
+  if (const CUptiResult error = AttachGlobally(__func__)) return error;
   if (request == nullptr || complete == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
-  State().buffers.Register(request, complete);
-  if (GetConfig().foreign_buffer) State().buffers.AddForeignBuffer();
+  Global().buffers.Register(request, complete);
+  if (GetConfig().foreign_buffer) Global().buffers.AddForeignBuffer();
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
-  if (const CUptiResult error = Attach(__func__, kind)) return error;
-  return SetKind(kind, true);
+  if (const CUptiResult error = AttachGlobally(__func__, kind)) return error;
+  return SetKind(Global(), kind, true);
 }
 
 CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
-  if (const CUptiResult error = Attach(__func__, kind)) return error;
+  if (const CUptiResult error = AttachGlobally(__func__, kind)) return error;
   if (!FindDriver()->InitFinished()) return CUPTI_ERROR_NOT_INITIALIZED;
-  if (const CUptiResult error = SetKind(kind, true)) return error;
-  State().Dump(kind);
+  if (const CUptiResult error = SetKind(Global(), kind, true)) return error;
+  State().Dump(Global(), kind);
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
-  if (const CUptiResult error = Attach(__func__, kind)) return error;
-  return SetKind(kind, false);
+  if (const CUptiResult error = AttachGlobally(__func__, kind)) return error;
+  return SetKind(Global(), kind, false);
 }
 
-CUptiResult cuptiActivityEnableAllSyncRecords(uint8_t on) { return Attach(__func__, on, 1208); }
+CUptiResult cuptiActivityEnableAllSyncRecords(uint8_t on) {
+  return AttachGlobally(__func__, on, 1208);
+}
 
 CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t on) {
-  if (const CUptiResult error = Attach(__func__, Signed(id, on), 1205)) return error;
-  return SetSwitch(&State().runtime_calls, id, on != 0);
+  if (const CUptiResult error = AttachGlobally(__func__, Signed(id, on), 1205)) return error;
+  return SetSwitch(&Global().runtime_calls, id, on != 0);
 }
 
 CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId id, uint8_t on) {
-  if (const CUptiResult error = Attach(__func__, Signed(id, on), 1205)) return error;
-  return SetSwitch(&State().driver_calls, id, on != 0);
+  if (const CUptiResult error = AttachGlobally(__func__, Signed(id, on), 1205)) return error;
+  return SetSwitch(&Global().driver_calls, id, on != 0);
 }
 
 CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t* size,
@@ -302,8 +256,8 @@ CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t*
   State().attributes[attribute] = number;
   // The header asks for this one before the callbacks are registered.
   if (attribute == CUPTI_ACTIVITY_ATTR_PER_THREAD_ACTIVITY_BUFFER &&
-      !State().buffers.registered()) {
-    State().buffers.set_per_thread(number != 0);
+      !Global().buffers.registered()) {
+    Global().buffers.set_per_thread(number != 0);
   }
   return CUPTI_SUCCESS;
 }
@@ -320,38 +274,29 @@ CUptiResult cuptiActivityGetAttribute(CUpti_ActivityAttribute attribute, size_t*
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   if (const CUptiResult error = Attach(__func__, flags)) return error;
   if (State().pid != getpid()) Hang();  // It waits for a thread that fork did not copy.
-  Buffers& buffers = State().buffers;
-  if (!buffers.registered()) return CUPTI_ERROR_INVALID_OPERATION;
-  if (buffers.HoldsAny()) State().AddOverhead(CUPTI_ACTIVITY_OVERHEAD_CUPTI_BUFFER_FLUSH);
-  buffers.Flush((flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) != 0);
-  return CUPTI_SUCCESS;
+  CUptiResult result = CUPTI_ERROR_INVALID_OPERATION;
+  for (Client& client : State().all_clients) {
+    if (!client.buffers.registered()) continue;
+    if (client.buffers.HoldsAny())
+      Tracer::AddOverhead(client, CUPTI_ACTIVITY_OVERHEAD_CUPTI_BUFFER_FLUSH);
+    client.buffers.Flush((flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) != 0);
+    result = CUPTI_SUCCESS;
+  }
+  return result;
 }
 
 CUptiResult cuptiActivityGetNextRecord(uint8_t* buffer, size_t used, CUpti_Activity** record) {
   if (record != nullptr && *record == nullptr) Log(__func__);  // Once a buffer, for speed.
   if (const CUptiResult error = Admit(__func__)) return error;
-  if (const auto real = GetConfig().real_next_record) return real(buffer, used, record);
-  if (buffer == nullptr || record == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
-  size_t at = 0;
-  if (*record != nullptr) {
-    at = static_cast<size_t>(reinterpret_cast<uint8_t*>(*record) - buffer);
-    at += RecordSize((*record)->kind);
-  }
-  if (at + sizeof(CUpti_ActivityKind) > used) return CUPTI_ERROR_MAX_LIMIT_REACHED;
-  auto* next = reinterpret_cast<CUpti_Activity*>(buffer + at);
-  const size_t size = RecordSize(next->kind);
-  if (size == 0)
-    return GetConfig().release == 1201 ? CUPTI_ERROR_UNKNOWN : CUPTI_ERROR_INVALID_KIND;
-  if (at + size > used) return CUPTI_ERROR_MAX_LIMIT_REACHED;
-  *record = next;
-  return CUPTI_SUCCESS;
+  return State().used_scoped_api ? CUPTI_ERROR_NOT_COMPATIBLE : NextRecord(buffer, used, record);
 }
 
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t /*stream*/,
                                               size_t* dropped) {
   if (const CUptiResult error = Enter(__func__)) return error;
   if (dropped == nullptr) return CUPTI_ERROR_INVALID_PARAMETER;
-  *dropped = context == nullptr ? State().buffers.TakeDropped() : 0;
+  if (State().used_scoped_api) return CUPTI_ERROR_NOT_COMPATIBLE;
+  *dropped = context == nullptr ? Global().buffers.TakeDropped() : 0;
   return CUPTI_SUCCESS;
 }
 

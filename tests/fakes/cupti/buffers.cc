@@ -58,6 +58,12 @@ void Buffers::Register(CUpti_BuffersCallbackRequestFunc request,
   if (!std::exchange(worker_started_, true)) std::thread([this] { RunWorker(); }).detach();
 }
 
+void Buffers::Register(ScopedRequest request, ScopedComplete complete) {
+  Register(CUpti_BuffersCallbackRequestFunc{}, CUpti_BuffersCallbackCompleteFunc{});
+  scoped_request_ = request;
+  scoped_complete_ = complete;
+}
+
 void Buffers::Steal() { Register(OtherClientRequest, OtherClientComplete); }
 
 void Buffers::AddForeignBuffer() {
@@ -76,6 +82,8 @@ void Buffers::Reset() {
   const std::lock_guard lock(mutex_);
   request_ = nullptr;
   complete_ = nullptr;
+  scoped_request_ = nullptr;
+  scoped_complete_ = nullptr;
   open_.clear();
   retired_.clear();
 }
@@ -91,7 +99,7 @@ void Buffers::Append(const void* record, size_t size_built, uint64_t ready_ns) {
   const uint32_t kind = KindOf(record);
   const size_t size = RecordSize(kind);
   const std::lock_guard lock(mutex_);
-  if (request_ == nullptr) return;
+  if (!registered()) return;
   // With per-thread buffers, device records travel apart from the calls that caused them.
   Buffer& buffer = open_[per_thread_ && ready_ns == 0 ? pthread_self() : 0];
   const bool has_last_record = buffer.max_records != 0 && buffer.records == buffer.max_records;
@@ -113,7 +121,11 @@ void Buffers::Append(const void* record, size_t size_built, uint64_t ready_ns) {
 
 // Runs the client's callback on the job's thread and under the lock, as the real one may.
 bool Buffers::Request(Buffer& buffer, size_t needed) {
-  request_.load()(&buffer.data, &buffer.size, &buffer.max_records);
+  if (const ScopedRequest scoped = scoped_request_) {
+    scoped(&buffer.data, &buffer.size, &buffer.max_records, nullptr);
+  } else {
+    request_.load()(&buffer.data, &buffer.size, &buffer.max_records);
+  }
   Log("buffer_requested", buffer.data == nullptr ? 0 : static_cast<int64_t>(buffer.size));
   if (buffer.data == nullptr || buffer.size == 0) {
     if (GetConfig().release < 1209) Misuse("a declined buffer crashes CUPTI before 12.9");
@@ -189,13 +201,18 @@ void Buffers::Flush(bool forced) {
 void Buffers::Deliver(std::vector<Buffer> buffers) {
   const auto complete_one = [this](const Buffer& buffer) {
     const CUpti_BuffersCallbackCompleteFunc complete = complete_;
-    if (complete == nullptr) return;
+    const ScopedComplete scoped = scoped_complete_;
+    if (complete == nullptr && scoped == nullptr) return;
     if (buffer.head != 0) {
       std::rotate(buffer.data, buffer.data + RecordSize(KindOf(buffer.data)),
                   buffer.data + buffer.head);
     }
     Log("buffer_completed", static_cast<int64_t>(buffer.used));
-    complete(nullptr, 0, buffer.data, buffer.size, buffer.used);
+    if (scoped != nullptr) {
+      scoped(buffer.data, buffer.size, buffer.used, nullptr);
+    } else {
+      complete(nullptr, 0, buffer.data, buffer.size, buffer.used);
+    }
     const std::lock_guard lock(mutex_);
     for (const auto& [name, slot] : buffer.names) {
       std::strcpy(slot->text.data(), "SCRIBBLED");

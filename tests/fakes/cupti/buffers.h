@@ -14,10 +14,15 @@
 
 namespace fakes::cupti {
 
+// The callbacks of the scoped API, which the headers of 13.0 lack.
+using ScopedRequest = void (*)(uint8_t** buffer, size_t* size, size_t* max_records, void* info);
+using ScopedComplete = void (*)(uint8_t* buffer, size_t size, size_t used, void* info);
+
 class Buffers {
  public:
   void Register(CUpti_BuffersCallbackRequestFunc request,
                 CUpti_BuffersCallbackCompleteFunc complete);
+  void Register(ScopedRequest request, ScopedComplete complete);
   // Registers the callbacks of another client, which also gets the buffers now held.
   void Steal();
   // Takes in a buffer that another client gave, holding one kernel called "foreign_kernel".
@@ -32,7 +37,7 @@ class Buffers {
   }
   void Flush(bool forced);
 
-  bool registered() const { return complete_ != nullptr; }
+  bool registered() const { return complete_ != nullptr || scoped_complete_ != nullptr; }
   bool HoldsAny();
   void set_per_thread(bool per_thread) { per_thread_ = per_thread; }
   void CountDropped() { ++dropped_; }
@@ -67,6 +72,8 @@ class Buffers {
 
   std::atomic<CUpti_BuffersCallbackRequestFunc> request_ = nullptr;
   std::atomic<CUpti_BuffersCallbackCompleteFunc> complete_ = nullptr;
+  std::atomic<ScopedRequest> scoped_request_ = nullptr;
+  std::atomic<ScopedComplete> scoped_complete_ = nullptr;
   std::atomic<bool> per_thread_ = false;
   std::atomic<size_t> dropped_ = 0;
 

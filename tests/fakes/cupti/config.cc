@@ -25,7 +25,8 @@ constexpr Release kReleases[] = {
     {"12.1", 1201, 18},     {"12.2", 1202, 20},     {"12.3", 1203, 21},
     {"12.4", 1204, 22},     {"12.5", 1205, 23},     {"12.6", 1206, 24},
     {"12.8", 1208, 26},     {"12.9", 1209, 27},     {"13.0.0", 1300, 130000},
-    {"13.0", 1300, 130001}, {"13.1", 1301, 130100}, {"13.2", 1302, 130200}};
+    {"13.0", 1300, 130001}, {"13.1", 1301, 130100}, {"13.1.1", 1301, 130101},
+    {"13.2", 1302, 130200}, {"13.3", 1303, 130301}};
 
 std::atomic<int64_t> clock_step_ns = 0;
 
@@ -59,6 +60,8 @@ Config ReadConfig() {
   const std::string nested = TextKnob("FAKE_CUPTI_NESTED");
   if (nested == "own") config.nested = Config::Nested::kOwnId;
   if (nested == "hidden") config.nested = Config::Nested::kHidden;
+  config.has_borrowed_graph_ids = TextKnob("FAKE_CUPTI_GRAPH_IDS") == "borrowed";
+  config.lacks_contexts = NumberKnob("FAKE_CUPTI_NO_CONTEXTS") != 0;
   config.attach_ms = NumberKnob("FAKE_CUPTI_ATTACH_MS");
   config.late_ms = NumberKnob("FAKE_CUPTI_LATE_MS");
   config.reuse_names = NumberKnob("FAKE_CUPTI_REUSE_NAMES") != 0;

@@ -28,6 +28,8 @@ struct Config {
   int64_t attach_ms = 0;
   int64_t late_ms = 0;
   bool reuse_names = false;
+  bool has_borrowed_graph_ids = false;
+  bool lacks_contexts = false;
   bool held = false;
   bool foreign_buffer = false;
   bool allow_early = false;

@@ -51,6 +51,8 @@ size_t RecordSize(uint32_t kind) {
       return release >= 1301 ? 40 : release >= 1206 ? 32 : release >= 1204 ? 24 : 16;
     case CUPTI_ACTIVITY_KIND_STREAM:
       return 24;
+    case CUPTI_ACTIVITY_KIND_CUDA_EVENT:
+      return sizeof(CUpti_ActivityCudaEvent2);
     case kUnknownKind:
       return 72;
     default:
@@ -146,7 +148,10 @@ CUpti_ActivityDevice5 DeviceRecord(uint32_t ordinal, int card, bool visible) {
   // Only 13.0's header lets the client free the name, so before it free() crashes.
   record.name = GetConfig().release >= 1300 ? strdup(kCardName) : kCardName;
   record.isCudaVisible = visible ? 1 : 0;
-  record.gpuInstanceId = record.computeInstanceId = UINT32_MAX;
+  record.gpuInstanceId = record.computeInstanceId = UsesMig() ? 1 : UINT32_MAX;
+  record.isMigEnabled = UsesMig() ? 1 : 0;
+  if (UsesMig())
+    std::memcpy(record.migUuid.bytes, InstanceUuid(card, 1).data(), sizeof(record.migUuid));
   return record;
 }
 

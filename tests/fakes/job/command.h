@@ -69,6 +69,9 @@ Commands ProfilerCommands();
 // The stream that a command's `stream=` names on the current device, created on first use.
 Stream* FindStream(const Arguments& arguments);
 
+// Makes the answer to this line "ok NUMBER".
+void Reply(int64_t number);
+
 // The folder that holds this program.
 std::string ProgramFolder();
 

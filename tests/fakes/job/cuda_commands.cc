@@ -1,12 +1,14 @@
 // Commands that use the stand-in driver and runtime.
 
 #include <cuda.h>
+#include <cupti_driver_cbid.h>
 #include <dlfcn.h>
 
 #include <atomic>
 #include <mutex>
 #include <set>
 
+#include "tests/fakes/cuda/cards.h"
 #include "tests/fakes/job/command.h"
 
 namespace fakes::job {
@@ -120,16 +122,26 @@ void GetDevice(const Arguments& arguments) {
   for (uint64_t i = arguments.Number(0, 1); i > 0; --i) FindApi(arguments).GetDevice();
 }
 
+// What the runtime, cuBLAS and NCCL ask around each launch.
+void AskQuestions(const Arguments& /*arguments*/) {
+  for (const uint32_t id :
+       {CUPTI_DRIVER_TRACE_CBID_cuCtxGetDevice_v2, CUPTI_DRIVER_TRACE_CBID_cuPointerGetAttribute,
+        CUPTI_DRIVER_TRACE_CBID_cuPointerGetAttributes,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamGetCaptureInfo_v3}) {
+    FakeCudaDriver()->Call(id);
+  }
+}
+
 void BeginGraph(const Arguments& arguments) {
-  FindStream(arguments)->is_capturing = true;
+  Stream* stream = FindStream(arguments);
   const std::lock_guard lock(objects.mutex);
   const Graph empty = {.id = static_cast<uint32_t>(objects.graphs.size() + 1)};
-  graph_being_built = &objects.graphs.try_emplace(arguments.Word(0), empty).first->second;
+  stream->graph_being_built = graph_being_built =
+      &objects.graphs.try_emplace(arguments.Word(0), empty).first->second;
 }
 
 void EndGraph(const Arguments& arguments) {
-  FindStream(arguments)->is_capturing = false;
-  graph_being_built = nullptr;
+  FindStream(arguments)->graph_being_built = graph_being_built = nullptr;
 }
 
 void LaunchGraph(const Arguments& arguments) {
@@ -165,6 +177,10 @@ Commands CudaCommands() {
       {"free", Free},
       {"sync", Synchronize},
       {"get-device", GetDevice},
+      {"ask-questions", AskQuestions},
+      {"stream-id", [](const Arguments& a) { Reply(FindStream(a)->id); }},
+      {"fill-memory",
+       [](const Arguments& a) { FindApi(a).Allocate(device, kCardMemoryBytes - a.Number(0)); }},
       {"graph-begin", BeginGraph},
       {"graph-end", EndGraph},
       {"graph-launch", LaunchGraph},

@@ -12,6 +12,8 @@
 namespace fakes::job {
 namespace {
 
+std::string& reply = *new std::string;
+
 void Run(std::string_view line);
 
 std::pair<std::string_view, std::string_view> Cut(std::string_view text, std::string_view at) {
@@ -116,6 +118,8 @@ void Run(std::string_view line) {
 
 }  // namespace
 
+void Reply(int64_t number) { reply = " " + std::to_string(number); }
+
 std::string ProgramFolder() {
   char path[4096] = {};
   if (readlink("/proc/self/exe", path, sizeof(path) - 1) < 0) return ".";
@@ -131,7 +135,9 @@ int main(int argc, char** argv) {
   const auto answer = [&failed](std::string_view line) {
     const std::string error = fakes::job::TryRun(line);
     failed |= !error.empty();
-    std::cout << (error.empty() ? "ok" : "error " + error) << '\n' << std::flush;
+    std::cout << (error.empty() ? "ok" + std::exchange(fakes::job::reply, "") : "error " + error)
+              << '\n'
+              << std::flush;
   };
   if (argc > 1) {
     for (int i = 1; i < argc; ++i) answer(argv[i]);

@@ -30,7 +30,13 @@ void Enqueue(const char* function, const Arguments& arguments) {
       .root_or_peer = arguments.Option("peer", arguments.Option("root", 0)),
       .duration_ns = arguments.Option<uint64_t>("ns", 20'000),
       .stream = FindStream(arguments)};
-  for (uint64_t i = arguments.Number(1, 1); i > 0; --i) nccl::Enqueue(communicator, operation);
+  for (uint64_t i = arguments.Number(1, 1); i > 0; --i) {
+    if (operation.function == "AllToAll") {
+      nccl::EnqueueAllToAll(communicator, operation);
+    } else {
+      nccl::Enqueue(communicator, operation);
+    }
+  }
 }
 
 }  // namespace
@@ -46,6 +52,7 @@ Commands NcclCommands() {
       {"reducescatter", [](const Arguments& a) { Enqueue("ReduceScatter", a); }},
       {"reduce", [](const Arguments& a) { Enqueue("Reduce", a); }},
       {"broadcast", [](const Arguments& a) { Enqueue("Broadcast", a); }},
+      {"alltoall", [](const Arguments& a) { Enqueue("AllToAll", a); }},
       {"send", [](const Arguments& a) { Enqueue("Send", a); }},
       {"recv", [](const Arguments& a) { Enqueue("Recv", a); }},
   };

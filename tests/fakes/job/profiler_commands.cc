@@ -48,10 +48,32 @@ void StealBuffers(const Arguments& arguments) {
                                                  +request, +complete);
 }
 
+void* framework = nullptr;
+
+void LoadFramework(const Arguments& arguments) {
+  Load(arguments);
+  framework =
+      dlopen((ProgramFolder() + "/frameworks/" + arguments.Word(0)).c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (framework == nullptr) throw std::runtime_error(dlerror());
+}
+
+void StartProfiler(const Arguments& arguments) {
+  const auto start = reinterpret_cast<int (*)(const char*)>(dlsym(framework, "StartProfiler"));
+  if (const int error = start(arguments.text().c_str()))
+    throw std::runtime_error(std::to_string(error));
+}
+
+void StopProfiler(const Arguments& /*arguments*/) {
+  Reply(reinterpret_cast<int (*)()>(dlsym(framework, "StopProfiler"))());
+}
+
 }  // namespace
 
 Commands ProfilerCommands() {
   return {{"load-cupti", Load},
+          {"load-framework", LoadFramework},
+          {"profiler-start", StartProfiler},
+          {"profiler-stop", StopProfiler},
           {"subscribe", Subscribe},
           {"unsubscribe", Unsubscribe},
           {"steal-buffers", StealBuffers}};

@@ -1,5 +1,5 @@
 // The stand-in libnccl: launches and profiler events in the order of NCCL 2.24 (v2), 2.26 (v3),
-// 2.27 (v4) and 2.28 (v5).
+// 2.27 (v4), and 2.28 and later (v5).
 
 #include "tests/fakes/nccl/nccl.h"
 
@@ -40,6 +40,7 @@ struct Task {
 struct Plan {
   Communicator* communicator = nullptr;
   std::vector<Task> tasks;
+  bool is_in_graph = false;
 
   int Mask() const {
     for (const Task& task : tasks) {
@@ -58,11 +59,16 @@ struct Group {
 
 thread_local Group group;
 
-// Null unless task events run on a thread of their own, as CUDA host callbacks do.
+// Where CUDA runs host callbacks.
+SerialThread& HostThread() {
+  static auto* const thread = new SerialThread;
+  return *thread;
+}
+
+// Null unless task events run there.
 SerialThread* CallbackThread() {
-  static auto* const thread =
-      NumberKnob("FAKE_NCCL_CALLBACK_THREAD") != 0 ? new SerialThread : nullptr;
-  return thread;
+  static const bool uses_callbacks = NumberKnob("FAKE_NCCL_CALLBACK_THREAD") != 0;
+  return uses_callbacks ? &HostThread() : nullptr;
 }
 
 void RunTaskEvents(Plan plan) {
@@ -84,7 +90,8 @@ void RunTaskEvents(Plan plan) {
       handles.push_back(StartEvent(
           communicator.identity, {type, &task.operation, task.api_handle, group_handle, sequence}));
     }
-    if (wanted || Version() > 2) ++sequence;  // 2.24 counts only what it reports.
+    // 2.24 counts only what it reports, and later releases all but what is in a graph.
+    if (Version() == 2 ? wanted : !plan.is_in_graph) ++sequence;
   }
   for (void* handle : handles) StopEvent(handle);
   StopEvent(group_handle);
@@ -112,7 +119,14 @@ void Launch(Plan& plan, void* group_api_handle) {
                  .registers = 96,
                  .dynamic_shared = 82'240};
   for (const Task& task : plan.tasks) kernel.duration_ns += task.operation.duration_ns;
-  if (SerialThread* thread = CallbackThread()) {
+  Graph* graph = first.stream->graph_being_built;
+  plan.is_in_graph = graph != nullptr;
+  if (graph != nullptr) {
+    graph->host_nodes.emplace_back([plan] {
+      HostThread().Post([plan] { RunTaskEvents(plan); });
+      HostThread().WaitUntilIdle();
+    });
+  } else if (SerialThread* thread = CallbackThread()) {
     // The callback is queued before the launch, and the kernel waits for it.
     static const auto delay_us = static_cast<uint64_t>(NumberKnob("FAKE_NCCL_CALLBACK_US", 200));
     const uint64_t due_ns = NowNs() + delay_us * 1000;
@@ -127,9 +141,13 @@ void Launch(Plan& plan, void* group_api_handle) {
     launch_handle =
         StartEvent(plan.communicator->identity, {kKernelLaunch, &first, group_api_handle});
   }
-  FakeCudaDriver()->Submit(kernel, first.stream);
+  if (graph != nullptr) {
+    graph->nodes.push_back(kernel);
+  } else {
+    FakeCudaDriver()->Submit(kernel, first.stream);
+  }
   StopEvent(launch_handle);
-  if (CallbackThread() == nullptr) RunTaskEvents(plan);
+  if (graph == nullptr && CallbackThread() == nullptr) RunTaskEvents(plan);
 }
 
 }  // namespace
@@ -177,11 +195,32 @@ void Enqueue(Communicator* communicator, const Operation& operation) {
     task.api_handle = StartEvent(communicator->identity, {api_type, &operation, group.api_handle});
     StopEvent(task.api_handle);
   }
+  // These releases rebuild a Broadcast's task later, and leave out what the profiler needs.
+  if (operation.function == "Broadcast" && Release() >= 22902 && Release() <= 23007) {
+    task = {.operation = operation};
+  }
   auto plan = std::find_if(group.plans.begin(), group.plans.end(),
                            [&](const Plan& other) { return other.communicator == communicator; });
   if (plan == group.plans.end()) plan = group.plans.insert(plan, {communicator});
   plan->tasks.push_back(task);
   GroupEnd();
+}
+
+void EnqueueAllToAll(Communicator* communicator, Operation operation) {
+  GroupStart();
+  for (int peer = 0; peer < communicator->identity.ranks; ++peer) {
+    operation.root_or_peer = peer;
+    for (const char* function : {"Send", "Recv"}) {
+      operation.function = function;
+      Enqueue(communicator, operation);
+    }
+  }
+  GroupEnd();
+}
+
+extern "C" int ncclGetVersion(int* version) {
+  *version = Release();
+  return 0;
 }
 
 }  // namespace fakes::nccl

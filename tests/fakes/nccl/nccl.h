@@ -28,6 +28,8 @@ void DestroyCommunicator(Communicator* communicator);
 void GroupStart();
 void GroupEnd();
 void Enqueue(Communicator* communicator, const Operation& operation);
+// As in the real one, it is a group of sends and receives.
+void EnqueueAllToAll(Communicator* communicator, Operation operation);
 
 }  // namespace fakes::nccl
 

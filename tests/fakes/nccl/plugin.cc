@@ -78,7 +78,10 @@ void* OpenLibrary() {
 }
 
 void Load() {
+  const std::string network = TextKnob("NCCL_NET_PLUGIN", "libnccl-net.so");
+  void* network_plugin = dlopen(network.c_str(), RTLD_NOW | RTLD_LOCAL);
   library = OpenLibrary();
+  if (library == nullptr) library = network_plugin;
   for (int version = Version(); library != nullptr && version >= 2; --version) {
     const std::string symbol = "ncclProfiler_v" + std::to_string(version);
     if (const void* found = dlsym(library, symbol.c_str())) {
@@ -137,27 +140,33 @@ Descriptor Describe(const Identity& communicator, const Event& event) {
   const bool is_task = event.type == kCollective || event.type == kPointToPoint;
   out.Put(is_task ? communicator.rank : 0);
   out.StartUnion();
-  constexpr bool kGraphCaptured = false;
   const Operation* op = event.operation;
+  const bool is_in_graph = op != nullptr && op->stream->graph_being_built != nullptr;
   if (is_task) {
     DescribeTask(communicator, event, out);
   } else if (event.type == kGroupApi) {
-    out.Put(kGraphCaptured, event.group_depth);
+    out.Put(is_in_graph, event.group_depth);
   } else if (event.type == kKernelLaunch) {
     out.Put(op->stream);
   } else if (event.type != kGroup) {
     out.Put(op->function.c_str(), op->count, op->datatype.c_str());
     if (event.type == kCollectiveApi) out.Put(op->root_or_peer);
-    out.Put(op->stream, kGraphCaptured);
+    out.Put(op->stream, is_in_graph);
   }
   return out;
 }
 
 }  // namespace
 
+int Release() {
+  constexpr int kReleaseOfInterface[] = {0, 0, 22403, 22602, 22703, 22809};
+  static const auto release = static_cast<int>(
+      NumberKnob("FAKE_NCCL_RELEASE", kReleaseOfInterface[NumberKnob("FAKE_NCCL_VERSION", 5)]));
+  return release;
+}
+
 int Version() {
-  static const auto version = static_cast<int>(NumberKnob("FAKE_NCCL_VERSION", 5));
-  return version;
+  return Release() >= 22800 ? 5 : Release() >= 22700 ? 4 : Release() >= 22600 ? 3 : 2;
 }
 
 void AttachPlugin(Identity& communicator) {

@@ -47,7 +47,8 @@ struct Event {
   int group_depth = 0;
 };
 
-// The newest interface of the NCCL release being played.
+// The NCCL release being played, like 22809, and the newest interface of its that is played.
+int Release();
 int Version();
 
 // Each communicator holds a reference, and the last one to go unloads the plugin.

@@ -18,12 +18,18 @@ enum Result : int {
   kUninitialized = 1,
   kInvalidArgument = 2,
   kNotSupported = 3,
+  kNotFound = 6,
   kInsufficientSize = 7,
   kDriverNotLoaded = 9,
 };
 
 std::atomic<int> init_count = 0;
-char cards[256];  // A device handle points to one of these.
+// A device handle points to one of these: a card, or past kMaxCards an instance of one.
+constexpr unsigned kMaxCards = 256;
+char cards[kMaxCards * (1 + kMigInstances)];
+
+unsigned Index(const char* device) { return static_cast<unsigned>(device - cards) % kMaxCards; }
+int Instance(const char* device) { return static_cast<int>((device - cards) / kMaxCards) - 1; }
 
 bool Unsupported(const char* function) {
   while (std::string(TextKnob("FAKE_NVML_HANG")) == function) pause();
@@ -33,11 +39,17 @@ bool Unsupported(const char* function) {
 
 Result Check(const char* function, const char* device = cards) {
   if (init_count == 0) return kUninitialized;
-  if (device < cards || device >= cards + std::max(CardCount(), 1)) return kInvalidArgument;
+  if (device < cards || device >= std::end(cards) ||
+      Index(device) >= static_cast<unsigned>(std::max(CardCount(), 1))) {
+    return kInvalidArgument;
+  }
+  const std::string_view name = function;
+  const bool is_for_instances = name == "nvmlDeviceGetUUID" || name == "nvmlDeviceGetMemoryInfo" ||
+                                name == "nvmlDeviceGetComputeRunningProcesses_v2";
+  if (Instance(device) >= 0 && !is_for_instances) return kInvalidArgument;
+  if (UsesMig() && name == "nvmlDeviceGetUtilizationRates") return kNotSupported;
   return Unsupported(function) ? kNotSupported : kSuccess;
 }
-
-unsigned Index(const char* device) { return static_cast<unsigned>(device - cards); }
 
 Result CopyText(const std::string& text, char* out, unsigned size) {
   if (text.size() >= size) return kInsufficientSize;
@@ -116,11 +128,26 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, const char** device) {
   return kSuccess;
 }
 
+int nvmlDeviceGetMaxMigDeviceCount(const char* device, unsigned* count) {
+  if (const Result error = Check(__func__, device)) return error;
+  *count = 7;
+  return kSuccess;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(const char* device, unsigned slot, const char** instance) {
+  if (const Result error = Check(__func__, device)) return error;
+  if (!UsesMig() || slot >= kMigInstances) return kNotFound;
+  *instance = device + size_t{kMaxCards} * (1 + slot);
+  return kSuccess;
+}
+
 int nvmlDeviceGetUUID(const char* device, char* uuid, unsigned size) {
   if (const Result error = Check(__func__, device)) return error;
-  std::string text = "GPU";
+  const auto card = static_cast<int>(Index(device));
+  const int instance = Instance(device);
+  std::string text = instance < 0 ? "GPU" : "MIG";
   int position = 0;
-  for (const uint8_t byte : CardUuid(static_cast<int>(Index(device)))) {
+  for (const uint8_t byte : instance < 0 ? CardUuid(card) : InstanceUuid(card, instance)) {
     if (position == 0 || (position >= 4 && position <= 10 && position % 2 == 0)) text += '-';
     text += "0123456789abcdef"[byte >> 4];
     text += "0123456789abcdef"[byte & 15];
@@ -142,7 +169,9 @@ int nvmlDeviceGetUtilizationRates(const char* device, Utilization* utilization) 
 
 int nvmlDeviceGetMemoryInfo(const char* device, Memory* memory) {
   if (const Result error = Check(__func__, device)) return error;
-  const uint64_t used = uint64_t{1 + Index(device)} << 30;
+  const uint64_t used = Instance(device) < 0
+                            ? uint64_t{1 + Index(device)} << 30
+                            : static_cast<uint64_t>(1 + Instance(device)) * (100 << 20);
   *memory = {kCardMemoryBytes, kCardMemoryBytes - used, used};
   return kSuccess;
 }
