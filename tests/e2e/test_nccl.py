@@ -26,7 +26,8 @@ def test_collectives_carry_their_communicator_and_sequence(daemon, version, mode
     with daemon.capture() as session:
         job.do("allreduce 256 2 comm=11", "kernel other", "allgather 4 comm=22", "sync", "sleep 50")
 
-    session.expect_complete()
+    # The capture as a whole lacks the communicator's other ranks.
+    assert session.processes[0]["status"] == "complete"
     kernels = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
     keys = ("comm_id", "collective", "collective_seq", "comm_rank", "collective_bytes")
     numbers = [None] * 3 if version == 2 else [3, 4, 0]  # 2.24's differ from rank to rank.
