@@ -1,17 +1,19 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
-#include <atomic>
 #include <csignal>
 #include <memory>
 
-#include "absl/strings/match.h"
+#include "absl/time/clock.h"
 #include "client/cluster/cluster_capture.h"
 #include "client/commands/job_environment.h"
+#include "client/commands/leftover_processes.h"
 #include "client/commands/private_daemon.h"
 #include "client/commands/recording.h"
+#include "client/commands/signal_relay.h"
 #include "client/commands/terminal.h"
 #include "proto/common/contract.h"
+#include "proto/common/pending_files.h"
 #include "proto/common/status.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it.
@@ -24,41 +26,21 @@ struct RecordFlags {
   RecordingFlags recording;
 };
 
-std::atomic<pid_t> recorded_pid = 0;
-std::atomic<int> signal_without_job = 0;
+// A launcher's helpers often end just after it does.
+constexpr absl::Duration kLeftoverPatience = absl::Seconds(2);
+constexpr absl::Duration kLeftoverPoll = absl::Milliseconds(20);
 
-void PassSignalOn(int number, siginfo_t* info, void* /*context*/) {
-  const int saved_errno = errno;
-  const pid_t pid = recorded_pid;
-  // What the terminal sends, the command gets by itself.
-  const bool is_from_terminal =
-      info->si_pid == 0 && (number == SIGINT || number == SIGQUIT) && info->si_code != SI_USER;
-  if (pid == 0) signal_without_job = number;
-  if (pid != 0 && !is_from_terminal) kill(pid, number);
-  errno = saved_errno;
-}
-
-void PassSignalsOn() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
-    struct sigaction action {};
-    sigaction(number, nullptr, &action);
-    if (action.sa_handler == SIG_IGN) continue;  // The command inherits that.
-    action.sa_sigaction = PassSignalOn;
-    action.sa_flags = SA_SIGINFO | SA_RESTART;
-    sigaction(number, &action, nullptr);
-  }
-}
-
-// Starts the command once the window is open, and closes the window when it exits.
+// Starts the command once the window is open, and closes the window when it has exited.
 class RecordedJob final : public CaptureObserver {
  public:
   explicit RecordedJob(const std::vector<std::string>& command) : command_(command) {}
 
   Wish OnTick(const Moment& moment) override {
-    if (!has_started_ && signal_without_job != 0) return Wish::kStop;
-    if (!has_started_ && moment.phase == Phase::kRecording) Start();
+    if (pid_ == 0 && TakeUnrelayedSignal() != 0) is_over_ = true;
+    if (!is_over_ && !has_started_ && moment.phase == Phase::kRecording) Start();
     Reap(WNOHANG);
-    return has_started_ && recorded_pid == 0 ? Wish::kStop : Wish::kGoOn;
+    if (!is_over_ && has_started_ && pid_ == 0) AwaitLeftovers();
+    return is_over_ ? Wish::kStop : Wish::kGoOn;
   }
 
   // The command's exit code, as a shell gives it. It runs on if the capture has ended early.
@@ -68,47 +50,59 @@ class RecordedJob final : public CaptureObserver {
   }
 
   bool could_not_run() const { return could_not_run_; }
+  bool has_ended() const { return has_started_ && pid_ == 0; }
+  const std::set<pid_t>& leftovers() const { return leftovers_; }
 
  private:
   void Start() {
     has_started_ = true;
-    pid_t pid = 0;
-    const int error = posix_spawnp(&pid, command_[0].c_str(), nullptr, nullptr,
+    const int error = posix_spawnp(&pid_, command_[0].c_str(), nullptr, nullptr,
                                    ArgumentVector(command_).data(), environ);
     could_not_run_ = error != 0;
     if (could_not_run_) {
+      pid_ = 0;
       exit_code_ = CannotRun(command_[0], error);
       return;
     }
-    recorded_pid = pid;
-    if (const int missed = signal_without_job.exchange(0)) kill(pid, missed);
-    signal(SIGXFSZ, SIG_IGN);  // Only now, or the command would inherit it.
+    RelaySignalsTo(pid_);
+    if (const int missed = TakeUnrelayedSignal()) kill(pid_, missed);
   }
 
   void Reap(int options) {
     int outcome = 0;
-    if (recorded_pid == 0 || waitpid(recorded_pid, &outcome, options) == 0) return;
-    recorded_pid = 0;
+    if (pid_ == 0 || waitpid(pid_, &outcome, options) == 0) return;
+    RelaySignalsTo(pid_ = 0);
+    ended_ = absl::Now();
     exit_code_ = WIFSIGNALED(outcome) ? 128 + WTERMSIG(outcome) : WEXITSTATUS(outcome);
   }
 
+  // They are not waited for to their end, since one may be a server that has none.
+  void AwaitLeftovers() {
+    const std::string runtime_dir = Environment(kRuntimeDirVariable);
+    leftovers_ = FindLeftoverProcesses(runtime_dir);
+    // A process shows no environment while it is in the middle of an exec.
+    if (leftovers_.empty()) leftovers_ = FindLeftoverProcesses(runtime_dir);
+    is_over_ = leftovers_.empty() || absl::Now() - ended_ > kLeftoverPatience;
+    if (!is_over_) absl::SleepFor(kLeftoverPoll);
+  }
+
   const std::vector<std::string>& command_;
+  pid_t pid_ = 0;
   bool has_started_ = false;
   bool could_not_run_ = false;
+  bool is_over_ = false;
+  absl::Time ended_;
   int exit_code_ = 0;
+  std::set<pid_t> leftovers_;
 };
 
 // The daemon's own advice, to start the job with `run`, does not apply here.
-absl::Status ExplainIfNothingJoined(v1::Manifest& manifest, SessionFolder& folder) {
-  v1::Host& host = *manifest.mutable_hosts(0);
-  if (!host.processes().empty() || !host.has_stream() ||
-      !absl::StartsWith(host.reason(), "no process")) {
-    return absl::OkStatus();
-  }
+void ExplainIfNothingJoined(v1::Host& host) {
+  // With no filter, a host whose stream is whole has no other way to fail without a process.
+  if (!host.processes().empty() || host.status() != kFailed || host.stream().unfinished()) return;
   host.set_reason(
       "the command used no CUDA, NVTX, Python or tracing API, or it cannot take the agent: it is "
       "statically linked or setuid, or clears its environment");
-  return folder.Save(manifest);
 }
 
 absl::StatusOr<v1::Manifest> RecordInto(SessionFolder folder, const RecordFlags& flags,
@@ -131,13 +125,18 @@ absl::StatusOr<v1::Manifest> RecordInto(SessionFolder folder, const RecordFlags&
                          .outlives_client = false};
   ASSIGN_OR_RETURN(v1::Manifest manifest,
                    CaptureCluster(plan, (*dialer)->Dial({LocalTarget()}), folder, job));
-  RETURN_IF_ERROR(ExplainIfNothingJoined(manifest, folder));
+  if (!manifest.hosts(0).has_stream() || !job.has_ended()) return manifest;
+  ExplainIfNothingJoined(*manifest.mutable_hosts(0));
+  NoteLeftoverProcesses(job.leftovers(), manifest);
+  RETURN_IF_ERROR(folder.Save(manifest));
   return manifest;
 }
 
 int RecordCommand(const RecordFlags& flags) {
   signal(SIGCHLD, SIG_DFL);  // Were it ignored, there would be no exit code to wait for.
-  PassSignalsOn();
+  if (const absl::Status status = StartSignalRelay(flags.command); !status.ok()) {
+    return Failure(status);
+  }
   const absl::StatusOr<SessionFolder> folder = flags.recording.CreateFolder();
   if (!folder.ok()) return Failure(folder.status());
   RecordedJob job(flags.command);
@@ -148,7 +147,10 @@ int RecordCommand(const RecordFlags& flags) {
     SessionFolder(*folder).Discard();
     return job_code;
   }
+  // Standard output belongs to the command, whose results may be on their way to a file.
+  dup2(STDERR_FILENO, STDOUT_FILENO);
   for (const int number : {SIGINT, SIGTERM}) signal(number, SIG_DFL);
+  RemovePendingFilesOnSignals();
   const int own_code = manifest.ok()
                            ? ConcludeSession(*manifest, folder->path(), flags.recording.logdir)
                            : Failure(manifest.status());

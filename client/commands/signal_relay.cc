@@ -1,0 +1,136 @@
+#include "client/commands/signal_relay.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+#ifdef __linux__
+#include <sys/prctl.h>
+#endif
+
+#include <atomic>
+#include <csignal>
+#include <cstring>
+
+#include "absl/strings/str_join.h"
+#include "proto/common/file.h"
+#include "proto/common/status.h"
+
+namespace planetrace {
+namespace {
+
+constexpr int kRelayedSignals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
+// A scheduler signals a job's processes one by one, so the witness may get its signal a little
+// later.
+constexpr int kWitnessPatienceMs = 50;
+// Signals that follow each other this closely reach the witness as one.
+constexpr int64_t kSameSignalMs = 200;
+
+std::atomic<pid_t> relay_target = 0;
+std::atomic<int> unrelayed_signal = 0;
+int witness_socket = -1;
+std::atomic_flag witness_is_busy;
+int64_t last_witnessed_ms[NSIG];
+
+bool TakePendingSignal(int number) {
+  sigset_t signals;
+  for (int waited_ms = 0; waited_ms < kWitnessPatienceMs; ++waited_ms, usleep(1000)) {
+    if (sigpending(&signals) != 0 || sigismember(&signals, number) != 1) continue;
+    sigemptyset(&signals);
+    sigaddset(&signals, number);
+    return sigwait(&signals, &number) == 0;
+  }
+  return false;
+}
+
+// `pkill` should choose the witness only where it chooses the command. So of this program's name
+// and command line, the witness keeps just the command's words.
+void DisguiseWitness([[maybe_unused]] const std::vector<std::string>& command) {
+#ifdef __linux__
+  prctl(PR_SET_NAME, "signal-witness");
+  const size_t size = ReadFile("/proc/self/cmdline", 8 << 20).value_or("").size();
+  const size_t kept = absl::StrJoin(command, " ").size() + 1;
+  if (size > kept) memset(program_invocation_name, ' ', size - kept);
+#endif
+}
+
+// Answers each signal's number with whether it has had that signal.
+[[noreturn]] void RunWitness(int socket, const std::vector<std::string>& command) {
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) close(standard);
+  DisguiseWitness(command);
+  for (char number = 0; read(socket, &number, 1) == 1;) {
+    const char answer = TakePendingSignal(number) ? 1 : 0;
+    if (write(socket, &answer, 1) != 1) break;
+  }
+  _exit(0);
+}
+
+// Safe in a signal handler.
+bool WentToWholeGroup(int number) {
+  while (witness_is_busy.test_and_set()) usleep(1000);
+  const char question = static_cast<char>(number);
+  char answer = 0;
+  const bool is_witnessed = send(witness_socket, &question, 1, MSG_NOSIGNAL) == 1 &&
+                            read(witness_socket, &answer, 1) == 1 && answer != 0;
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+  if (is_witnessed) last_witnessed_ms[number] = now_ms;
+  const bool went_to_group = now_ms - last_witnessed_ms[number] < kSameSignalMs;
+  witness_is_busy.clear();
+  return went_to_group;
+}
+
+void RelaySignal(int number) {
+  const int saved_errno = errno;
+  const pid_t pid = relay_target;
+  if (pid == 0) unrelayed_signal = number;
+  const bool went_to_group = WentToWholeGroup(number);
+  // The command may have ended meanwhile, or have left the group.
+  if (pid != 0 && pid == relay_target && !(went_to_group && getpgid(pid) == getpgrp())) {
+    kill(pid, number);
+  }
+  errno = saved_errno;
+}
+
+absl::Status StartWitness(const std::vector<std::string>& command) {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0) return ErrnoError("cannot make a socket");
+  UniqueFd ours(ends[0]);
+  const UniqueFd theirs(ends[1]);
+  fcntl(ours.get(), F_SETFD, FD_CLOEXEC);
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const pid_t witness = fork();
+  if (witness == 0) {
+    close(ours.Release());
+    RunWitness(theirs.get(), command);
+  }
+  absl::Status status = witness < 0 ? ErrnoError("cannot fork") : absl::OkStatus();
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  witness_socket = ours.Release();
+  return status;
+}
+
+}  // namespace
+
+absl::Status StartSignalRelay(const std::vector<std::string>& command) {
+  RETURN_IF_ERROR(StartWitness(command));
+  for (const int number : kRelayedSignals) {
+    struct sigaction action {};
+    sigaction(number, nullptr, &action);
+    if (action.sa_handler == SIG_IGN) continue;  // The command inherits that.
+    action.sa_handler = RelaySignal;
+    action.sa_flags = SA_RESTART;
+    sigfillset(&action.sa_mask);  // A second handler on this thread would wait for the first.
+    sigaction(number, &action, nullptr);
+  }
+  return absl::OkStatus();
+}
+
+void RelaySignalsTo(pid_t pid) { relay_target = pid; }
+
+int TakeUnrelayedSignal() { return unrelayed_signal.exchange(0); }
+
+}  // namespace planetrace
