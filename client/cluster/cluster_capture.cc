@@ -280,6 +280,7 @@ class Conductor {
       if (!host.is_duplicate()) *manifest.add_hosts() = host.Outcome();
     }
     MakeHostNamesUnique(manifest);
+    JoinSplitJobs(manifest);
     if (expects_all_ranks_) AddMissingRankWarnings(manifest);
     return manifest;
   }

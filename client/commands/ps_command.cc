@@ -3,6 +3,7 @@
 #include "client/cluster/survey.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/terminal.h"
+#include "client/session/jobs.h"
 #include "client/session/manifest.h"
 #include "proto/common/outcome.h"
 
@@ -11,6 +12,7 @@ namespace {
 
 struct PsFlags {
   bool json = false;
+  bool arguments = false;
   ClusterFlags cluster;
 };
 
@@ -21,14 +23,15 @@ std::string RankCell(const v1::Process& process) {
 }
 
 void PrintProcesses(const v1::Manifest& listing) {
-  std::vector<std::vector<std::string>> rows = {{"HOST", "PID", "RANK", "UID", "COMMAND"}};
+  std::vector<std::vector<std::string>> rows = {
+      {"HOST", "PID", "JOB", "ROLE", "RANK", "UID", "COMMAND"}};
   for (const v1::Host& host : listing.hosts()) {
     for (const v1::Process& process : host.processes()) {
-      rows.push_back({host.name(), absl::StrCat(process.pid()), RankCell(process),
-                      absl::StrCat(process.uid()), process.command()});
+      rows.push_back({host.name(), absl::StrCat(process.pid()), process.job(), process.role(),
+                      RankCell(process), absl::StrCat(process.uid()), process.command()});
     }
   }
-  if (rows.size() > 1) PrintTable(rows, "lrrrl");
+  if (rows.size() > 1) PrintTable(rows, "lrllrrl");
 }
 
 int ListHosts(const PsFlags& flags) {
@@ -36,6 +39,7 @@ int ListHosts(const PsFlags& flags) {
   if (!cluster.ok()) return UsageErrorOrFailure(cluster.status());
   v1::ListProcessesRequest request;
   *request.mutable_filter() = cluster->filter;
+  request.set_arguments(flags.arguments);
   v1::Manifest listing;
   listing.set_format_version(kFormatVersion);
   listing.set_written_by("planetrace " PLANETRACE_VERSION);
@@ -51,8 +55,9 @@ int ListHosts(const PsFlags& flags) {
       for (const std::string& note : host.notes()) PrintDiagnostic(host.name() + ": " + note);
     }
   }
+  JoinSplitJobs(listing);
   if (flags.json) {
-    fputs(ToJson(listing).c_str(), stdout);
+    PrintVerbatim(ToJson(listing));
   } else {
     PrintProcesses(listing);
   }
@@ -66,7 +71,8 @@ void AddPsCommand(Program& program) {
   auto flags = std::make_shared<PsFlags>();
   Command command(program, "ps", "List the processes that can be captured",
                   "  planetrace ps\n  planetrace ps 'gpu[01-16]' --rank 0 --json");
-  command.Flag("--json", flags->json, "Print hosts[].processes[] as session.json has them");
+  command.Flag("--json", flags->json, "Print hosts[].processes[] as session.json has them")
+      .Flag("--arguments", flags->arguments, "Show whole command lines, which may hold secrets");
   flags->cluster.AddTo(command);
   command.Run([flags] { return ListHosts(*flags); });
 }

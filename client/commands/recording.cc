@@ -67,6 +67,7 @@ void RecordingFlags::AddTo(Command& command) {
       .Between(1, 255)
       .Flag("--no-gpu", no_gpu, "Leave CUPTI alone: host events only")
       .Flag("--no-counters", no_counters, "No GPU, process or network counters")
+      .Flag("--arguments", arguments, "Whole command lines, which may hold secrets")
       .Flag("--cupti-teardown", cupti_teardown, "Detach CUPTI fully afterwards")
       .Bytes("--buffer-size", buffer_bytes, "Shared memory for each process (up to 32MiB)");
 }
@@ -81,6 +82,7 @@ v1::CaptureOptions RecordingFlags::Options() const {
   options.set_torch_shapes(torch_shapes);
   options.set_buffer_bytes(buffer_bytes);
   options.set_no_counters(no_counters);
+  options.set_arguments(arguments);
   return options;
 }
 

@@ -19,6 +19,7 @@ struct RecordingFlags {
   bool torch = false;
   bool torch_shapes = false;
   bool no_counters = false;
+  bool arguments = false;
   uint64_t buffer_bytes = 0;
 
   void AddTo(Command& command);

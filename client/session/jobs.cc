@@ -93,6 +93,15 @@ std::string DescribeAbsent(std::set<int32_t> present, int32_t world_size) {
                       " of ", world_size);
 }
 
+void RenameJobs(const std::map<std::string, std::string>& new_names, v1::Manifest& manifest) {
+  for (v1::Host& host : *manifest.mutable_hosts()) {
+    for (v1::Process& process : *host.mutable_processes()) {
+      const auto renamed = new_names.find(process.job());
+      if (renamed != new_names.end()) process.set_job(renamed->second);
+    }
+  }
+}
+
 }  // namespace
 
 bool IsRank(const v1::Process& process) {
@@ -135,6 +144,34 @@ void AddMissingRankWarnings(v1::Manifest& manifest) {
   }
 }
 
+void JoinSplitJobs(v1::Manifest& manifest) {
+  // The forms that tracer/agent/launchers.cc writes.
+  static const LazyRE2 kLocalJob = {R"((.*/)?localhost(:\d*)@[^/]*)"};
+  static const LazyRE2 kRemoteJob = {R"((.*/)?[^/@]*(:\d*))"};
+  const std::map<std::string, JobRanks> jobs = RanksByJob(manifest);
+  // By all that the two parts have in common: the scheduler's job, the port and the world size.
+  std::map<std::string, std::vector<std::string>> local_names;
+  std::map<std::string, std::vector<std::string>> remote_names;
+  for (const auto& [name, job] : jobs) {
+    if (std::ssize(job.ranks) >= job.world_size) continue;
+    std::string prefix;
+    std::string port;
+    const bool is_local = RE2::FullMatch(name, *kLocalJob, &prefix, &port);
+    if (!is_local && !RE2::FullMatch(name, *kRemoteJob, &prefix, &port)) continue;
+    (is_local ? local_names : remote_names)[absl::StrCat(prefix, port, " ", job.world_size)]
+        .push_back(name);
+  }
+  std::map<std::string, std::string> new_names;
+  for (const auto& [common, local] : local_names) {
+    const std::vector<std::string>& remote = remote_names[common];
+    if (local.size() != 1 || remote.size() != 1) continue;
+    const auto& own = jobs.at(local[0]).ranks;
+    const auto is_own = [&](const auto& rank) { return own.contains(rank.first); };
+    if (std::ranges::none_of(jobs.at(remote[0]).ranks, is_own)) new_names[local[0]] = remote[0];
+  }
+  RenameJobs(new_names, manifest);
+}
+
 void KeepJobsApart(const v1::Manifest& known, v1::Manifest& added) {
   const std::map<std::string, JobRanks> added_jobs = RanksByJob(added);
   std::set<int32_t> added_ranks;
@@ -155,12 +192,7 @@ void KeepJobsApart(const v1::Manifest& known, v1::Manifest& added) {
       chosen = absl::StrCat(name, "#", suffix);
     }
   }
-  for (v1::Host& host : *added.mutable_hosts()) {
-    for (v1::Process& process : *host.mutable_processes()) {
-      const auto renamed = new_names.find(process.job());
-      if (renamed != new_names.end()) process.set_job(renamed->second);
-    }
-  }
+  RenameJobs(new_names, added);
 }
 
 }  // namespace planetrace

@@ -19,6 +19,10 @@ std::vector<std::string> MissingRankWarnings(const v1::Manifest& manifest);
 bool TakeMissingRankWarnings(v1::Manifest& manifest);
 void AddMissingRankWarnings(v1::Manifest& manifest);
 
+// A job is named after the address where its ranks meet, and the first host may know that as
+// localhost while the others use its name. This gives that host's processes the others' job.
+void JoinSplitJobs(v1::Manifest& manifest);
+
 // Two runs can have one name, such as the address that their launcher met at. A job of `added` is
 // renamed "NAME#2" if `known` has that job with another world size, or with another process as one
 // of its ranks. Parts of one job, and several captures of it, keep their name.

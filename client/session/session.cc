@@ -12,6 +12,7 @@
 #include "client/session/manifest.h"
 #include "client/session/progress.h"
 #include "client/session/stream_check.h"
+#include "proto/common/command_line.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
@@ -51,6 +52,15 @@ absl::Status CopyStream(const fs::path& from, const fs::path& to, PendingFiles& 
   return absl::OkStatus();
 }
 
+// A daemon that gives no roles stored whole command lines, which nobody had asked for. They stay in
+// that session's own file, but do not spread to its exports and reports.
+void LeaveOutUnaskedArguments(v1::Host& host) {
+  if (host.clock().method() == kRecordedClock) return;
+  for (v1::Process& process : *host.mutable_processes()) {
+    if (process.role().empty()) process.set_command(ProgramAndScriptOfText(process.command()));
+  }
+}
+
 }  // namespace
 
 std::string FolderName(const fs::path& folder) {
@@ -78,6 +88,7 @@ absl::StatusOr<Session> Session::Open(const fs::path& folder) {
   ASSIGN_OR_RETURN(session.manifest_, ReadManifest(folder));
   session.origin_ns_ = session.manifest_.start_ns();
   for (v1::Host& host : *session.manifest_.mutable_hosts()) {
+    LeaveOutUnaskedArguments(host);
     RETURN_IF_ERROR(session.IndexHost(folder, host));
   }
   return session;

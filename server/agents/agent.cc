@@ -1,9 +1,12 @@
 #include "server/agents/agent.h"
 
+#include <csignal>
 #include <cstring>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "proto/common/command_line.h"
 #include "proto/common/outcome.h"
 #include "proto/common/text.h"
 
@@ -13,14 +16,20 @@ namespace {
 enum class ProcessState { kRunning, kStopped, kEnding };
 
 ProcessState StateOfProcess(pid_t pid) {
+  // Counted from the field after the name. The flags are PF_EXITING, PF_DUMPCORE and PF_SIGNALED.
   constexpr size_t kFlagsField = 6;
-  constexpr uint64_t kExitingFlag = 4;
+  constexpr size_t kPendingSignalsField = 28;
+  constexpr uint64_t kEndingFlags = 0x4 | 0x200 | 0x400;
   const std::string line = ReadFile(absl::StrCat("/proc/", pid, "/stat"), 4096).value_or("");
   const std::vector<std::string> fields =
       absl::StrSplit(line.substr(line.rfind(')') + 1), ' ', absl::SkipEmpty());
   uint64_t flags = 0;
-  if (fields.size() <= kFlagsField || !absl::SimpleAtoi(fields[kFlagsField], &flags) ||
-      (flags & kExitingFlag) != 0) {
+  uint64_t pending = 0;
+  // The agent's thread, and with it the socket, may go before the main thread has begun to exit.
+  // The kernel has then queued SIGKILL for that thread, whatever ends the process.
+  if (fields.size() <= kPendingSignalsField || !absl::SimpleAtoi(fields[kFlagsField], &flags) ||
+      !absl::SimpleAtoi(fields[kPendingSignalsField], &pending) || (flags & kEndingFlags) != 0 ||
+      (pending & 1U << (SIGKILL - 1)) != 0) {
     return ProcessState::kEnding;
   }
   return fields[0] == "T" || fields[0] == "t" ? ProcessState::kStopped : ProcessState::kRunning;
@@ -30,18 +39,53 @@ std::string TextOf(const abi::Message& message, std::string_view key) {
   return ValidUtf8(std::string(message.Text(key)));
 }
 
+int32_t NumberOf(const abi::Message& message, std::string_view key, int absent) {
+  return static_cast<int32_t>(std::clamp<int64_t>(message.Number(key, absent), absent, INT32_MAX));
+}
+
+RankClaim ClaimOf(const abi::Message& message) {
+  namespace field = abi::field;
+  return {.rank = NumberOf(message, field::kRank, kNoRank),
+          .local_rank = NumberOf(message, field::kLocalRank, kNoRank),
+          .world_size = NumberOf(message, field::kWorldSize, 0),
+          .rank_is_own = message.Number(field::kRankIsOwn) != 0,
+          .launch = {.variable = TextOf(message, field::kLauncherVariable),
+                     .rank = NumberOf(message, field::kLauncherRank, kNoRank),
+                     .local_rank = NumberOf(message, field::kLauncherLocalRank, kNoRank),
+                     .world_size = NumberOf(message, field::kLauncherWorldSize, 0)},
+          .hands_out_ranks = message.Number(field::kHandsOutRanks) != 0,
+          .job = TextOf(message, field::kJob)};
+}
+
+std::string NameOfLoneProcess(int32_t pid) {
+  char host[256] = "";
+  gethostname(host, sizeof host - 1);
+  return ValidUtf8(absl::StrCat("pid-", pid, "@", host));
+}
+
+// The last argument ends in a separator, and a title is padded with them.
+std::vector<absl::string_view> ArgumentsOf(absl::string_view command_line) {
+  command_line = command_line.substr(0, command_line.find_last_not_of(abi::kArgumentSeparator) + 1);
+  return absl::StrSplit(command_line, abi::kArgumentSeparator);
+}
+
 }  // namespace
 
-Agent::Agent(UniqueFd socket, const ucred& peer, uint32_t id)
-    : socket_(std::move(socket)), peer_(peer), id_(id) {
+Agent::Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree)
+    : socket_(std::move(socket)), peer_(peer), id_(id), tree_(std::move(tree)) {
   process_.set_id(id);
   process_.set_uid(peer.uid);
   process_.set_status(kComplete);
 }
 
-v1::Process Agent::Describe() const {
+v1::Process Agent::Describe(bool with_arguments) const {
   const absl::MutexLock lock(&mutex_);
-  return process_;
+  v1::Process process = process_;
+  if (node_ != nullptr) tree_->Describe(*node_, process);
+  if (with_arguments) {
+    process.set_command(ValidUtf8(absl::StrJoin(ArgumentsOf(command_line_), " ")));
+  }
+  return process;
 }
 
 std::string Agent::release() const {
@@ -90,16 +134,30 @@ Agent::Departure Agent::departure() const {
 }
 
 void Agent::ReadIdentity(const abi::Message& message) {
-  const auto number = [&](std::string_view key, int absent) {
-    return static_cast<int32_t>(
-        std::clamp<int64_t>(message.Number(key, absent), absent, INT32_MAX));
-  };
-  process_.set_pid(number(abi::field::kPid, 0));
-  process_.set_rank(number(abi::field::kRank, kNoRank));
-  process_.set_local_rank(number(abi::field::kLocalRank, kNoRank));
-  process_.set_world_size(number(abi::field::kWorldSize, 0));
-  process_.set_command(TextOf(message, abi::field::kCommand));
+  process_.set_pid(NumberOf(message, abi::field::kPid, 0));
   release_ = TextOf(message, abi::field::kRelease);
+  const RankClaim claim = ClaimOf(message);
+  process_.set_rank(claim.rank);
+  process_.set_local_rank(claim.local_rank);
+  process_.set_world_size(claim.world_size);
+  if (node_ == nullptr && !message.Text(abi::field::kRankIsOwn).empty()) {
+    node_ = tree_->Place(
+        uid(), absl::StrSplit(TextOf(message, abi::field::kLineage), ' ', absl::SkipEmpty()));
+  }
+  if (node_ != nullptr) tree_->SetClaim(*node_, claim, NameOfLoneProcess(process_.pid()));
+
+  if (const std::string_view part = message.Text(abi::field::kArguments); !part.empty()) {
+    command_line_.clear();
+    AddArguments(part);
+    process_.set_command(ValidUtf8(ProgramAndScript(ArgumentsOf(command_line_))));
+  } else if (command_line_.empty() || node_ == nullptr) {
+    command_line_ = message.Text(abi::field::kCommand);
+    process_.set_command(ValidUtf8(ProgramAndScriptOfText(command_line_)));
+  }
+}
+
+void Agent::AddArguments(std::string_view part) {
+  command_line_ += part.substr(0, abi::kMaxCommandLineBytes - command_line_.size());
 }
 
 bool Agent::Receive(const abi::Message& message) {
@@ -122,6 +180,9 @@ bool Agent::Receive(const abi::Message& message) {
   }
   if (head.version != version_) return false;
   if (head.type == abi::MessageType::kHello) ReadIdentity(message);
+  if (head.type == abi::MessageType::kMoreArguments) {
+    AddArguments(message.Text(abi::field::kArguments));
+  }
   if (head.type == abi::MessageType::kPrepared || head.type == abi::MessageType::kStopped ||
       head.type == abi::MessageType::kFindings) {
     ReadIdentity(message);

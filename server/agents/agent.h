@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "proto/common/file.h"
 #include "proto/session.pb.h"
+#include "server/agents/process_tree.h"
 #include "tracer/abi/messages.h"
 
 namespace planetrace {
@@ -20,12 +21,12 @@ class Agent {
   enum class Departure {
     kNone,
     kDied,         // The process was ending when its socket closed.
-    kLivesOn,      // It was not: it called exec, or closed the socket.
+    kLivesOn,      // It was not: it called exec, or paused its agent.
     kUnknown,      // It is in a pid namespace that the daemon cannot see into.
     kSentGarbage,  // The daemon hung up on it.
   };
 
-  Agent(UniqueFd socket, const ucred& peer, uint32_t id);
+  Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree);
 
   // In the daemon's pid namespace, or 0 if it has none there.
   pid_t host_pid() const { return peer_.pid; }
@@ -34,7 +35,8 @@ class Agent {
   int socket() const { return socket_.get(); }
 
   // Its identity. The status is `failed` if it speaks a protocol that this daemon does not.
-  v1::Process Describe() const;
+  // The command is only the program and its script, unless `with_arguments`.
+  v1::Process Describe(bool with_arguments = false) const;
   std::string release() const;
   bool IsStoppedBySignal() const;
 
@@ -52,13 +54,18 @@ class Agent {
 
  private:
   void ReadIdentity(const abi::Message& message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AddArguments(std::string_view part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const UniqueFd socket_;
   const ucred peer_;
   const uint32_t id_;
+  const std::shared_ptr<ProcessTree> tree_;
   mutable absl::Mutex mutex_;
   uint32_t version_ ABSL_GUARDED_BY(mutex_) = 0;
   v1::Process process_ ABSL_GUARDED_BY(mutex_);
+  // Null for an agent that does not say who it descends from. Its role is then unknown.
+  std::shared_ptr<ProcessTree::Node> node_ ABSL_GUARDED_BY(mutex_);
+  std::string command_line_ ABSL_GUARDED_BY(mutex_);  // With abi::kArgumentSeparator.
   std::string release_ ABSL_GUARDED_BY(mutex_);
   std::map<abi::MessageType, std::shared_ptr<const abi::Message>> answers_ ABSL_GUARDED_BY(mutex_);
   Departure departure_ ABSL_GUARDED_BY(mutex_) = Departure::kNone;

@@ -92,7 +92,7 @@ bool AgentHub::Accept() {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return true;
-  const auto agent = std::make_shared<Agent>(std::move(socket), peer, ++last_id_);
+  const auto agent = std::make_shared<Agent>(std::move(socket), peer, ++last_id_, tree_);
   const absl::MutexLock lock(&mutex_);
   if (agents_.size() < kMaxAgents && Watch(agent->socket(), agent->id())) {
     agents_[agent->id()] = agent;

@@ -42,6 +42,7 @@ class AgentHub {
   UniqueFd epoll_;
   UniqueFd stop_event_;
   uint32_t last_id_ = 0;
+  const std::shared_ptr<ProcessTree> tree_ = std::make_shared<ProcessTree>();
   mutable absl::Mutex mutex_;
   std::map<uint32_t, std::shared_ptr<Agent>> agents_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;

@@ -25,9 +25,7 @@ absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(uint32_t byte
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return ErrnoError("cannot create shared memory");
   }
-  // Touching the pages here charges them to the daemon, not to the job.
-  void* memory =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd.get(), 0);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
   if (memory == MAP_FAILED) return ErrnoError("cannot map shared memory");
   std::unique_ptr<SharedBuffer> buffer(
       new SharedBuffer(std::move(fd), static_cast<char*>(memory), bytes));
@@ -45,6 +43,15 @@ SharedBuffer::SharedBuffer(UniqueFd fd, char* memory, uint32_t bytes)
     : fd_(std::move(fd)), memory_(memory), layout_(bytes), read_bytes_(layout_.chunks) {}
 
 SharedBuffer::~SharedBuffer() { munmap(memory_, layout_.total_bytes); }
+
+void SharedBuffer::Populate(uint32_t bytes) {
+  constexpr uint32_t kLeastPageBytes = 4096;
+  const uint32_t end = populated_bytes_ + std::min(bytes, layout_.total_bytes - populated_bytes_);
+  // The agent may be writing already, and a read allocates a page of shared memory just as well.
+  for (; populated_bytes_ < end; populated_bytes_ += kLeastPageBytes) {
+    std::atomic_ref(memory_[populated_bytes_]).load(std::memory_order_relaxed);
+  }
+}
 
 absl::Status SharedBuffer::FindChunks() {
   found_.clear();

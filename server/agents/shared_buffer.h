@@ -31,6 +31,10 @@ class SharedBuffer {
   static absl::StatusOr<std::unique_ptr<SharedBuffer>> Create(uint32_t bytes, abi::ClockKind clock);
   ~SharedBuffer();
 
+  // Has the kernel allocate the next `bytes` of it. A page is charged to whoever touches it first,
+  // which should not be the job.
+  void Populate(uint32_t bytes);
+
   // For the agent. It is sealed, so the agent cannot shrink it under the daemon.
   UniqueFd TakeFd() { return std::move(fd_); }
   abi::Header& untrusted_header() const { return *reinterpret_cast<abi::Header*>(memory_); }
@@ -66,6 +70,7 @@ class SharedBuffer {
   UniqueFd fd_;
   char* memory_;
   abi::Layout layout_;
+  uint32_t populated_bytes_ = 0;
   std::vector<uint32_t> read_bytes_;  // Of each chunk.
   absl::flat_hash_map<uint32_t, uint32_t> next_sequence_;
   std::vector<Found> found_;

@@ -64,7 +64,7 @@ class HostCoordinator : public Coordinator {
     host.set_name(options_.host_name);
     host.set_version(PLANETRACE_VERSION);
     host.set_status(kComplete);
-    for (const auto& agent : agents) *host.add_processes() = agent->Describe();
+    for (const auto& agent : agents) *host.add_processes() = agent->Describe(request.arguments());
     if (has_none) AddNote(host, kNoProcessesReason);
     if (const auto running = Running()) AddNote(host, running->Occupancy());
     return response;

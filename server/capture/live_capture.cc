@@ -18,6 +18,7 @@ constexpr absl::Duration kLongestAttachTimeout = absl::Minutes(10);
 constexpr absl::Duration kDefaultLease = absl::Seconds(30);
 constexpr absl::Duration kStartPatience = absl::Milliseconds(1500);
 constexpr absl::Duration kSupervisorPause = absl::Milliseconds(5);
+constexpr int64_t kReconsiderPs = 100 * kPsPerMs;
 constexpr int64_t kSaveReportPs = 1000 * kPsPerMs;
 
 absl::Duration DurationOr(int64_t ns, absl::Duration fallback) {
@@ -51,7 +52,8 @@ LiveCapture::LiveCapture(Setup& setup)
           setup.serial, request_.options(),
           std::min(DurationOr(request_.timeout_ns(), kDefaultAttachTimeout), kLongestAttachTimeout),
           CalibrateClock(*options_.clock, BestClockKind()), folder()},
-      buffer_bytes_left_(options_.buffer_budget_bytes) {
+      sign_(options_.runtime_dir),
+      budget_(options_.buffer_budget_bytes) {
   host_.set_name(options_.host_name);
   host_.set_version(PLANETRACE_VERSION);
   host_.set_status(kComplete);
@@ -66,7 +68,7 @@ bool LiveCapture::Add(const std::shared_ptr<Agent>& agent, uint64_t fair_bytes, 
   if (is_closing()) return false;
   if (agents_seen_.contains(agent->id())) return true;
   if (!filter_.Matches(*agent)) {
-    filtered_out_ += filter_.MaySee(*agent) ? 1 : 0;
+    if (filter_.MaySee(*agent) && candidates_.emplace(agent->id(), agent).second) ++filtered_out_;
     return false;
   }
   if (agents_seen_.size() == kMaxProcesses) {
@@ -76,12 +78,8 @@ bool LiveCapture::Add(const std::shared_ptr<Agent>& agent, uint64_t fair_bytes, 
     return false;
   }
   agents_seen_.insert(agent->id());
-  uint64_t bytes =
-      request_.options().buffer_bytes() != 0 ? request_.options().buffer_bytes() : fair_bytes;
-  bytes = std::min(std::clamp<uint64_t>(bytes, abi::kMinBufferBytes, abi::kMaxBufferBytes),
-                   buffer_bytes_left_);
-  bytes -= bytes % abi::kMinBufferBytes;
-  buffer_bytes_left_ -= bytes;
+  const uint64_t asked_bytes = request_.options().buffer_bytes();
+  const uint32_t bytes = budget_.Take(asked_bytes != 0 ? asked_bytes : fair_bytes);
   recordings_.push_back(std::make_unique<ProcessRecording>(plan_, agent, bytes, is_latecomer));
   return true;
 }
@@ -90,15 +88,23 @@ void LiveCapture::AddAll(const std::vector<std::shared_ptr<Agent>>& agents) {
   const auto wanted = std::count_if(agents.begin(), agents.end(),
                                     [this](const auto& agent) { return filter_.Matches(*agent); });
   const absl::MutexLock lock(&mutex_);
-  // One share is kept for processes that start in mid-capture.
-  const uint64_t fair_bytes = buffer_bytes_left_ / (wanted + 1);
+  const uint64_t fair_bytes = budget_.FirstShare(wanted);
   for (const auto& agent : agents) Add(agent, fair_bytes, false);
 }
 
 bool LiveCapture::AddLatecomer(const std::shared_ptr<Agent>& agent) {
   const absl::MutexLock lock(&mutex_);
-  // Each takes a smaller share of what is left, since nobody knows how many more will come.
-  return Add(agent, buffer_bytes_left_ / (4 + recordings_.size()), true);
+  return Add(agent, budget_.LateShare(recordings_.size()), true);
+}
+
+void LiveCapture::ReconsiderFilteredOut() {
+  const absl::MutexLock lock(&mutex_);
+  for (auto at = candidates_.begin(); at != candidates_.end();) {
+    const std::shared_ptr<Agent> agent = at->second;
+    const bool is_settled = agent->departure() != Agent::Departure::kNone ||
+                            Add(agent, budget_.LateShare(recordings_.size()), true);
+    at = is_settled ? candidates_.erase(at) : std::next(at);
+  }
 }
 
 bool LiveCapture::AnyIsAt(Stage stage) const {
@@ -204,7 +210,7 @@ bool LiveCapture::RetireFinished() {
   std::erase_if(recordings_, [this](const auto& recording) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (recording->stage() != Stage::kFinished) return false;
     retired_.push_back(recording->Report());
-    buffer_bytes_left_ += recording->buffer_bytes();
+    budget_.GiveBack(recording->buffer_bytes());
     return true;
   });
   return is_closing() && recordings_.empty();
@@ -241,15 +247,26 @@ void LiveCapture::FinishCounters() {
 
 void LiveCapture::Supervise() {
   const absl::Duration lease = DurationOr(request_.lease_ns(), kDefaultLease);
+  int64_t next_reconsider_ps = 0;
   for (int64_t next_save_ps = 0; !RetireFinished(); absl::SleepFor(kSupervisorPause)) {
     if (TimeUnused() > lease) {
       Interrupt(absl::StrCat("the capture ended early, because its client was gone for ",
                              absl::FormatDuration(lease)));
     }
     if (plan_.counters != nullptr) UpdateCounters();
+    if (plan_.clock.NowPs() >= next_reconsider_ps) {
+      ReconsiderFilteredOut();
+      next_reconsider_ps = plan_.clock.NowPs() + kReconsiderPs;
+    }
     if (plan_.clock.NowPs() < next_save_ps) continue;
+    sign_->Renew();
     SaveReport(BuildReport(false));
     next_save_ps = plan_.clock.NowPs() + kSaveReportPs;
+  }
+  sign_.reset();
+  {
+    const absl::MutexLock lock(&mutex_);
+    candidates_.clear();  // Each holds a socket open.
   }
   if (plan_.counters != nullptr) FinishCounters();
   const v1::CaptureReport report = BuildReport(true);

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <thread>
 #include <vector>
 
 #include "absl/synchronization/notification.h"
+#include "server/capture/buffer_budget.h"
+#include "server/capture/capture_sign.h"
 #include "server/capture/coordinator.h"
 #include "server/capture/process_filter.h"
 #include "server/capture/process_recording.h"
@@ -55,6 +59,7 @@ class LiveCapture : public SpooledCapture {
   explicit LiveCapture(Setup& setup);
   bool Add(const std::shared_ptr<Agent>& agent, uint64_t fair_bytes, bool is_latecomer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReconsiderFilteredOut();
   bool AnyIsAt(ProcessRecording::Stage stage) const;
   void AwaitNoneAt(ProcessRecording::Stage stage, absl::Duration patience);
   bool RetireFinished();
@@ -69,13 +74,16 @@ class LiveCapture : public SpooledCapture {
   const ProcessFilter filter_;
   const std::function<void(const v1::CaptureReport&)> on_finish_;
   CapturePlan plan_;
+  std::optional<CaptureSign> sign_;
 
   mutable absl::Mutex mutex_;
   std::vector<std::unique_ptr<ProcessRecording>> recordings_ ABSL_GUARDED_BY(mutex_);
   std::vector<v1::Process> retired_ ABSL_GUARDED_BY(mutex_);
   std::set<uint32_t> agents_seen_ ABSL_GUARDED_BY(mutex_);
   size_t filtered_out_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t buffer_bytes_left_ ABSL_GUARDED_BY(mutex_);
+  // Those of them that are still connected, by id. One may yet learn its rank or change its title.
+  std::map<uint32_t, std::shared_ptr<Agent>> candidates_ ABSL_GUARDED_BY(mutex_);
+  BufferBudget budget_ ABSL_GUARDED_BY(mutex_);
   v1::Host host_ ABSL_GUARDED_BY(mutex_);
 
   absl::Notification finished_;

@@ -18,7 +18,7 @@ absl::StatusOr<ProcessFilter> ProcessFilter::Create(const v1::ProcessFilter& wan
 }
 
 bool ProcessFilter::Matches(const Agent& agent) const {
-  const v1::Process process = agent.Describe();
+  const v1::Process process = agent.Describe(/*with_arguments=*/!wanted_.command_regex().empty());
   const auto lists = [](const auto& numbers, int32_t number) {
     return numbers.empty() || absl::c_linear_search(numbers, number);
   };

@@ -89,6 +89,11 @@ void DescribeEnd(const ProcessFacts& facts, const abi::Header& header, v1::Proce
     Degrade(process, status,
             facts.is_frozen ? "it is stopped by a signal or a debugger: let it go on (kill -CONT)"
                             : "its agent did not answer in time: it may be stopped or starved");
+  } else if (!has_begun && facts.left_in_window) {
+    Degrade(
+        process, kPartial,
+        "it ended inside the window before it could join the capture, so any events that it had "
+        "are missing");
   } else if (!has_begun) {
     Degrade(process, kSkipped, "it ended before it began to record");
   } else if (header.exited != 0) {

@@ -19,6 +19,7 @@ struct ProcessFacts {
   bool has_stopped = false;
   bool is_frozen = false;
   Agent::Departure departure = Agent::Departure::kNone;
+  bool left_in_window = false;
   uint64_t events = 0;
   uint64_t unspooled = 0;
   std::string spool_error;

@@ -12,12 +12,13 @@ namespace {
 constexpr uint32_t kDefaultLevel = 2;
 constexpr absl::Duration kDrainPause = absl::Milliseconds(4);
 constexpr size_t kPiecesWorthNoPause = 16;
+constexpr uint32_t kPopulatedEachRound = 512 << 10;
 constexpr int64_t kFlushPs = 500 * kPsPerMs;
 constexpr int64_t kPublishPs = 100 * kPsPerMs;
 // Longer than an agent waits for its tracers.
 constexpr int64_t kStopPatiencePs = 6000 * kPsPerMs;
 constexpr int64_t kFrozenPatiencePs = 500 * kPsPerMs;
-// A process that closed the socket itself says so in shared memory just afterwards.
+// A process that has lost its connection says so in shared memory just afterwards.
 constexpr int64_t kLastWordsPs = 100 * kPsPerMs;
 
 }  // namespace
@@ -29,7 +30,7 @@ ProcessRecording::ProcessRecording(const CapturePlan& plan, std::shared_ptr<Agen
       buffer_bytes_(buffer_bytes),
       output_{plan.clock, {}, [this](const Chunk& chunk) { Deliver(chunk); }},
       facts_{.buffer_bytes = buffer_bytes, .is_latecomer = is_latecomer},
-      report_(agent_->Describe()),
+      report_(agent_->Describe(plan.options.arguments())),
       thread_(&ProcessRecording::Run, this) {}
 
 ProcessRecording::~ProcessRecording() { thread_.join(); }
@@ -60,6 +61,7 @@ void ProcessRecording::SendPrepare(const UniqueFd& memfd) const {
                                       ? kDefaultLevel
                                       : std::min<uint32_t>(options.level(), INT16_MAX));
   message.Add(abi::field::kTimeoutMs, absl::ToInt64Milliseconds(plan_.attach_timeout));
+  message.Add(abi::field::kPopulate, !facts_.is_latecomer);
   message.Add(abi::field::kGpu, !options.no_gpu());
   message.Add(abi::field::kCuptiTeardown, options.cupti_teardown());
   message.Add(abi::field::kPython, options.python());
@@ -113,6 +115,7 @@ bool ProcessRecording::IsOver(const abi::Header& header) {
   if (departure != Agent::Departure::kNone) {
     facts_.departure = departure;
     departed_ps_ = std::min(departed_ps_, now_ps);
+    facts_.left_in_window = has_sent_start_ && departed_ps_ > plan_.start_ps;
     return departure != Agent::Departure::kLivesOn || header.exited != 0 ||
            now_ps - departed_ps_ > kLastWordsPs;
   }
@@ -142,11 +145,16 @@ void ProcessRecording::Record(SharedBuffer& buffer) {
   abi::Header& header = buffer.untrusted_header();
   auto converter =
       std::make_unique<ProcessConverter>(output_, buffer.untrusted_names(), plan_.scratch_folder);
+  // A latecomer is waiting for its buffer, and may be gone before it has used much of it.
+  if (!facts_.is_latecomer) buffer.Populate(buffer_bytes_);
   SendPrepare(buffer.TakeFd());
+  FollowWindow(header);
+  if (!has_sent_start_) agent_->Send(abi::Message(abi::MessageType::kIdle, 0));
   int64_t next_flush_ps = plan_.clock.NowPs() + kFlushPs;
   int64_t next_publish_ps = 0;
   for (FollowWindow(header); !IsOver(header); FollowWindow(header)) {
     const size_t pieces = Drain(buffer, *converter);
+    buffer.Populate(kPopulatedEachRound);
     const int64_t now_ps = plan_.clock.NowPs();
     if (now_ps >= next_flush_ps) {
       converter->Flush();
@@ -175,7 +183,7 @@ void ProcessRecording::Record(SharedBuffer& buffer) {
 }
 
 void ProcessRecording::Publish(const SharedBuffer* buffer) {
-  v1::Process process = agent_->Describe();
+  v1::Process process = agent_->Describe(plan_.options.arguments());
   DescribeOutcome(facts_, buffer, output_, process);
   const absl::MutexLock lock(&mutex_);
   report_ = std::move(process);

@@ -220,6 +220,21 @@ void HostEvents::EndRange(uint64_t id, int64_t time_ps) {
   early_range_ends_[id] = time_ps;
 }
 
+void HostEvents::ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ps,
+                              uint64_t id) {
+  CutFrom(thread, head.track, head.depth + 1, time_ps, kCutByLoss);
+  Track& track = TrackOf(thread, head.track);
+  if (track.open.empty() || track.open.back().depth != head.depth) return;
+  const uint32_t row = track.open.back().row;
+  track.open.pop_back();
+  if (history_ != nullptr) history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ps);
+  if (const auto early_end = early_range_ends_.extract(id)) {
+    SetEnd(RowOf(track.run, row), early_end.mapped());
+  } else {
+    ranges_[id] = {track.run, row};
+  }
+}
+
 void HostEvents::CutRanges(int64_t time_ps, absl::string_view why) {
   for (const auto& [id, range] : ranges_) Cut(RowOf(range.run, range.row), time_ps, why);
   ranges_.clear();

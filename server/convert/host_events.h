@@ -69,6 +69,8 @@ class HostEvents {
   void Counter(int64_t time_ps, const WideRecord& record);
   void StartRange(Thread& thread, int64_t time_ps, const WideRecord& record);
   void EndRange(uint64_t id, int64_t time_ps);
+  // The row stays on its line, where it will overlap the scope that was around it.
+  void ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ps, uint64_t id);
 
   // From now on scopes also go into `history`, starting with those that are open.
   void KeepHistory(ScopeHistory& history);

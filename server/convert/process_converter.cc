@@ -41,7 +41,7 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
   if (head.type >= RecordType::kApiCall && head.type <= RecordType::kGpuContext) {
     return Gpu().Add(head.type, record);
   }
-  if (head.type > RecordType::kClockPair) {
+  if (head.type > RecordType::kScopeToRange) {
     ++unknown_records_;
     return record.size() == abi::Padded(record.size());
   }
@@ -66,6 +66,9 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
       break;
     case RecordType::kRangeEnd:
       host_.EndRange(wide_.id, time_ps);
+      break;
+    case RecordType::kScopeToRange:
+      host_.ScopeToRange(thread, head, time_ps, wide_.id);
       break;
     case RecordType::kThreadName:
       thread_names_.Set(id, wide_.full_name, head.depth != 0);

@@ -46,6 +46,24 @@ Chunk ThreadChunk(const std::string& thread_name, int64_t start_ps) {
   return chunk.Finish();
 }
 
+TEST(SplitJobs, TheHostThatSaysLocalhostJoinsTheOthers) {
+  const auto job_of_first = [](const std::vector<JobMember>& members) {
+    v1::Manifest manifest = HostWith(members);
+    JoinSplitJobs(manifest);
+    return manifest.hosts(0).processes(0).job();
+  };
+  const std::string local = "slurm-7/localhost:29500@gpu1";
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/10.0.0.1:29500", 1, 2}}),
+            "slurm-7/10.0.0.1:29500");
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-8/gpu1:29500", 1, 2}}), local);
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/gpu1:29501", 1, 2}}), local);
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/gpu1:29500", 1, 3}}), local);
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/gpu1:29500", 0, 2}}), local);
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/localhost:29500@gpu2", 1, 2}}), local);
+  EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/a:29500", 1, 2}, {"slurm-7/b:29500", 1, 2}}),
+            local);
+}
+
 TEST(MissingRanks, TheRangesAreExactlyTheAbsentRanks) {
   std::mt19937 random(1);
   for (int round = 0; round < 300; ++round) {

@@ -4,9 +4,11 @@ With --slow this is the full stress run. --seed repeats one.
 """
 
 import collections
+import contextlib
 import os
 import random
 import signal
+import socket
 import struct
 import time
 from pathlib import Path
@@ -194,8 +196,9 @@ def test_job_closes_and_reuses_every_descriptor(daemon):
     with daemon.capture() as session:
         written = int(job.do("known 1 20"))
         job.do("reuse-descriptors")
+        written += int(job.do("known 1 20"))
+    session.expect_complete()
     assert int(session.processes[0]["events"]) == written
-    assert "closed the agent's socket" in session.processes[0]["reason"]
     expect_capturable(daemon, job)
     assert job.do("count-disturbed-descriptors") == "0"
     job.finish()
@@ -243,8 +246,7 @@ def test_restricted_job_runs_on_and_any_loss_has_a_reason(daemon, restriction):
     job.finish()
 
 
-@pytest.mark.parametrize("garbage", ["scribble", "babble"])
-def test_garbage_costs_only_its_own_process(daemon, chance, times, garbage):
+def test_a_scribble_costs_only_its_own_process(daemon, chance, times):
     bystander = daemon.job()
     for _ in times(1, 10):
         culprit = daemon.job()
@@ -252,7 +254,7 @@ def test_garbage_costs_only_its_own_process(daemon, chance, times, garbage):
             culprit.do("known 1 5")
             # Or the agent is told to unmap the memory while the job is still overwriting it.
             daemon.process.send_signal(signal.SIGSTOP)
-            assert int(culprit.do(f"{garbage} {chance.randrange(1 << 30)}")) > 0
+            assert int(culprit.do(f"scribble {chance.randrange(1 << 30)}")) > 0
             daemon.process.send_signal(signal.SIGCONT)
             culprit.do("known 2 500")
             written = int(bystander.do("known 2 50"))
@@ -262,11 +264,30 @@ def test_garbage_costs_only_its_own_process(daemon, chance, times, garbage):
         culprit.finish()
 
 
+def test_garbage_on_the_socket_costs_only_its_own_process(daemon, chance, times):
+    bystander = daemon.job()
+    for _ in times(1, 10):
+        # A job cannot reach its agent's socket, so the test itself says hello.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as culprit:
+            with daemon.capture() as session:
+                culprit.connect(str(daemon.runtime_dir / "agent.sock"))
+                culprit.send(struct.pack("IIQ", 1, 1, 0) + b"pid=1\0")
+                culprit.recv(8192)
+                culprit.send(chance.randbytes(100))
+                written = int(bystander.do("known 2 50"))
+        innocent, guilty = session.processes
+        assert (innocent["status"], int(innocent["events"])) == ("complete", written)
+        assert session.exit_code == 3 and "garbage" in guilty["reason"]
+
+
 @pytest.mark.unsanitized
-def test_process_ends_when_its_own_threads_have(daemon):
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_process_ends_when_its_own_threads_have(daemon, is_captured):
     job = daemon.job()
-    job.process.stdin.write(b"end-main-thread\n")
-    assert job.process.wait(30) == 0
+    with daemon.capture() if is_captured else contextlib.nullcontext():
+        job.process.stdin.write(b"end-main-thread\n")
+        assert job.process.wait(30) == 0
+    assert job.process.stdout.read() == b"left in the buffer"
 
 
 @pytest.mark.unsanitized
@@ -286,7 +307,7 @@ def test_unique_names_and_short_threads_do_not_grow_memory(daemon, times):
 
 
 def test_forked_child_connects_as_a_process_of_its_own(daemon):
-    job = daemon.job(PLANETRACE_WAIT_MS="20000")
+    job = daemon.job()
     with daemon.capture() as session:
         assert job.do("fork 4") == "0"
     session.expect_complete()

@@ -211,12 +211,14 @@ def test_agent_needs_only_libc_and_exports_the_pinned_names():
     assert set(needed) <= libc
     exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", AGENT).splitlines()}
     api = "active_level begin begin_named begin_with counter end end_with instant name_thread"
-    api += " new_flow range_end range_start start"
+    api += " new_flow range_end range_start scope_to_range start"
     assert exported >= {f"planetrace_{name}" for name in api.split()}
     assert {name for name in exported if not name.startswith("planetrace_")} == {
         "InitializeInjection",
         "InitializeInjectionNvtx2",
         "InitializeInjectionNvtxExtension",
         "_exit",
+        "setns",
+        "unshare",
         *(f"ncclProfiler_v{version}" for version in range(2, 6)),
     }

@@ -1,5 +1,6 @@
 """The `planetrace` package, with and without an agent."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -171,3 +172,87 @@ def test_values_that_cannot_be_converted_raise_nothing(rig):
     session.expect_complete()
     assert session.space.events("work")[0].stats["value"] == "(unreadable Shy: KeyError)"
     assert "NoneType" in session.space.events("loss")[0].stats["not_a_number"]
+
+
+def spans(rig, text):
+    """Each scope's start and end among the job's instants, which it names 0, 1, 2 and so on."""
+    session = rig.record(DEBIAN, script(rig, text), PYTHONPATH=PACKAGE_PATH)
+    session.expect_complete()
+    events = session.space.events(None, "/host:CPU")
+    marks = [event.start_ps for event in events if event.name.isdigit()]
+    assert not any("cut" in event.stats for event in events)
+    return sorted(
+        (e.name, sum(m < e.start_ps for m in marks), sum(m < e.end_ps for m in marks))
+        for e in events
+        if e.name.isalpha()
+    )
+
+
+def test_scopes_that_end_in_any_order_keep_their_lengths(rig):
+    text = """
+    import itertools, planetrace
+    for order in itertools.permutations(range(3)):
+        scopes = [planetrace.scope(name) for name in "abc"]
+        for scope in scopes:
+            scope.__enter__()
+        for index in order:
+            with planetrace.scope("between"):
+                planetrace.instant("0")
+            scopes[index].__exit__(None, None, None)
+    """
+    expected = [("between", mark, mark + 1) for mark in range(18)]
+    for turn, order in enumerate(itertools.permutations("abc")):
+        expected += [(name, 3 * turn, 3 * turn + place) for place, name in enumerate(order, 1)]
+    assert spans(rig, text) == sorted(expected)
+
+
+def test_threads_can_share_one_scope_object(rig):
+    text = """
+    import threading, planetrace
+    shared, entered, leave = planetrace.scope("shared"), threading.Event(), threading.Event()
+
+    def second():
+        with shared:
+            entered.set()
+            leave.wait()
+
+    with shared:
+        planetrace.instant("0")
+        threading.Thread(target=second).start()
+        entered.wait()
+        planetrace.instant("1")
+    planetrace.instant("2")
+    leave.set()
+    """
+    assert spans(rig, text) == [("shared", 0, 2), ("shared", 1, 3)]
+
+
+def test_tasks_can_share_one_scope_object_through_exit_stacks(rig):
+    text = """
+    import asyncio, contextlib, planetrace
+    shared = planetrace.scope("shared")
+
+    async def request(turns):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(shared)
+            for _ in range(turns):
+                planetrace.instant("0")
+                await asyncio.sleep(0)
+
+    async def main():
+        await asyncio.gather(request(1), request(3))
+
+    asyncio.run(main())
+    """
+    assert spans(rig, text) == [("shared", 0, 2), ("shared", 1, 4)]
+
+
+def test_a_thread_that_has_ended_keeps_its_python_name(rig):
+    text = """
+    import threading, planetrace
+    threading.Thread(target=planetrace.instant, args=("mark",), name="prefetcher").start()
+    """
+    session = rig.record(DEBIAN, script(rig, text), PYTHONPATH=PACKAGE_PATH)
+    lines = session.space.plane("/host:CPU").lines
+    [line] = [line for line in lines if any(event.name == "mark" for event in line.events)]
+    assert "prefetcher" in line.display_name

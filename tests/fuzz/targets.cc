@@ -70,7 +70,7 @@ void FuzzMessages(absl::string_view input) {
   abi::Message message;
   if (!message.SetReceivedSize(input.size())) return;
   memcpy(message.data(), input.data(), input.size());
-  Agent agent(UniqueFd(), {}, 1);
+  Agent agent(UniqueFd(), {}, 1, std::make_shared<ProcessTree>());
   if (!agent.Receive(message)) agent.Receive(abi::Message(abi::MessageType::kHello, 0));
   agent.Receive(message);
   v1::Process copy;

@@ -59,13 +59,13 @@ TEST(AgentAbi, NumbersStay) {
   const auto numbers = [](auto... values) { return std::vector<int>{static_cast<int>(values)...}; };
   using enum abi::RecordType;
   EXPECT_EQ(numbers(kBegin, kEnd, kGap, kWideBegin, kWideEnd, kInstant, kCounter, kRangeStart,
-                    kRangeEnd, kThreadName, kStreamName, kCollective, kClockPair, kApiCall,
-                    kGpuActivity, kGpuDevice, kGpuContext),
-            numbers(1, 2, 3, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 32, 33, 34, 35));
+                    kRangeEnd, kThreadName, kStreamName, kCollective, kClockPair, kScopeToRange,
+                    kApiCall, kGpuActivity, kGpuDevice, kGpuContext),
+            numbers(1, 2, 3, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 32, 33, 34, 35));
   using enum abi::MessageType;
   EXPECT_EQ(numbers(kHello, kIdle, kRefuse, kPrepare, kPrepared, kStart, kStop, kStopped, kInspect,
-                    kFindings),
-            numbers(1, 2, 3, 4, 5, 6, 7, 8, 9, 10));
+                    kFindings, kMoreArguments),
+            numbers(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11));
   using enum abi::Track;
   EXPECT_EQ(numbers(kScopes, kNvtx, kTorch, kPython, kSteps, kFirstNvtxDomain),
             numbers(0, 1, 2, 3, 4, 16));

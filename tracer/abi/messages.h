@@ -2,8 +2,10 @@
 //
 //   agent                       daemon
 //   kHello             ->
+//   kMoreArguments     ->       for the rest of a long command line
 //                      <-       kIdle if no capture wants it, or kRefuse
 //                      <-       kPrepare, with the memfd
+//                      <-       kIdle if kStart is not due yet, so that a new process need not wait
 //   kPrepared          ->
 //                      <-       kStart
 //                      <-       kStop
@@ -28,6 +30,13 @@ namespace planetrace::abi {
 inline constexpr char kAgentSocketName[] = "agent.sock";
 inline constexpr size_t kMaxMessageBytes = 8192;
 inline constexpr int kReconnectMs = 200;
+// A file beside the socket, which the daemon touches every second while it runs a capture. A
+// process that starts meanwhile waits to join. An older file is from a dead or frozen daemon.
+inline constexpr char kCaptureSignName[] = "capturing";
+inline constexpr int kCaptureSignLifeMs = 4000;
+// Between the arguments of a command line. An agent sends no more than the limit.
+inline constexpr char kArgumentSeparator = '\x1f';
+inline constexpr size_t kMaxCommandLineBytes = 1 << 20;
 
 enum class MessageType : uint32_t {
   kHello = 1,
@@ -40,6 +49,7 @@ enum class MessageType : uint32_t {
   kStopped = 8,
   kInspect = 9,
   kFindings = 10,
+  kMoreArguments = 11,
 };
 
 struct MessageHead {
@@ -55,9 +65,25 @@ inline constexpr std::string_view kPid = "pid";
 inline constexpr std::string_view kRank = "rank";
 inline constexpr std::string_view kLocalRank = "local_rank";
 inline constexpr std::string_view kWorldSize = "world_size";
-inline constexpr std::string_view kCommand = "command";
 inline constexpr std::string_view kRelease = "release";
+// The program. An agent that sends no kArguments has the arguments here too, between spaces.
+inline constexpr std::string_view kCommand = "command";
+// 1 if the rank is the framework's own, and not a variable that a helper would inherit.
+inline constexpr std::string_view kRankIsOwn = "rank_is_own";
+// The variable that holds a launcher's rank, and the numbers that the launcher gave.
+inline constexpr std::string_view kLauncherVariable = "launcher_variable";
+inline constexpr std::string_view kLauncherRank = "launcher_rank";
+inline constexpr std::string_view kLauncherLocalRank = "launcher_local_rank";
+inline constexpr std::string_view kLauncherWorldSize = "launcher_world_size";
+// 1 if the process has set that variable to one rank after another, as for its children.
+inline constexpr std::string_view kHandsOutRanks = "hands_out_ranks";
+inline constexpr std::string_view kJob = "job";
+// The process, its parent and so on, between spaces. Each is a text that no other process has.
+inline constexpr std::string_view kLineage = "lineage";
+// kHello, when the command line is new, and kMoreArguments.
+inline constexpr std::string_view kArguments = "arguments";
 // kPrepare.
+inline constexpr std::string_view kPopulate = "populate";  // 0: map pages only as they are used.
 inline constexpr std::string_view kLevel = "level";
 inline constexpr std::string_view kTimeoutMs = "timeout_ms";
 inline constexpr std::string_view kGpu = "gpu";

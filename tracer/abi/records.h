@@ -24,10 +24,11 @@ enum class RecordType : uint8_t {
   kCounter = 19,     // `id` holds the bits of a double.
   kRangeStart = 20,  // `id` pairs it with its end.
   kRangeEnd = 21,
-  kThreadName = 22,  // `id` is the thread's; `depth` is 1 if the job gave the name on purpose.
-  kStreamName = 23,  // `id` is the stream's.
-  kCollective = 24,  // An instant; `id` is a CollectiveLaunch.
-  kClockPair = 25,   // `id` is CUPTI's time at `ticks`.
+  kThreadName = 22,    // `id` is the thread's; `depth` is 1 if the job gave the name on purpose.
+  kStreamName = 23,    // `id` is the stream's.
+  kCollective = 24,    // An instant; `id` is a CollectiveLaunch.
+  kClockPair = 25,     // `id` is CUPTI's time at `ticks`.
+  kScopeToRange = 26,  // The track's scope at `depth` goes on as the range `id`.
 
   // See gpu_records.h.
   kApiCall = 32,

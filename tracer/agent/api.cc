@@ -87,6 +87,11 @@ planetrace_handle planetrace_range_start(int level, const char* name, size_t nam
 
 void planetrace_range_end(planetrace_handle range) { agent::EndRange(range); }
 
+planetrace_handle planetrace_scope_to_range(planetrace_handle scope) {
+  if (agent::IsInSink(scope)) scope = agent::EndInSink(scope);
+  return agent::ScopeToRange(Track::kScopes, scope);
+}
+
 void planetrace_instant(int level, const char* name, size_t name_size, const planetrace_arg* args,
                         size_t arg_count) {
   if (agent::SinkWants(level)) planetrace_end(agent::BeginInSink(TextOf(name, name_size), 0));

@@ -1,8 +1,6 @@
 #include "tracer/agent/connection.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -12,6 +10,8 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+
+#include "tracer/agent/system.h"
 
 namespace planetrace::agent {
 namespace {
@@ -24,18 +24,13 @@ uid_t named_daemon_uid;
 bool IsTrusted(int fd) {
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return false;
+  if (syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return false;
   return peer.uid == 0 || peer.uid == geteuid() || peer.uid == named_daemon_uid;
 }
 
-// Jobs and shells count on getting the low numbers, and select(2) on none above 1023.
-int MoveOutOfTheWay(int fd) {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  const int moved = fcntl(fd, F_DUPFD_CLOEXEC, std::min<rlim_t>(limit.rlim_cur, 1024) * 7 / 8);
-  if (moved < 0) return fd;
-  close(fd);
-  return moved;
+bool PathIn(const char* folder, const char* name, char (&path)[kMaxSocketPath]) {
+  return folder[0] != '\0' &&
+         snprintf(path, kMaxSocketPath, "%s/%s", folder, name) < static_cast<int>(kMaxSocketPath);
 }
 
 }  // namespace
@@ -59,57 +54,60 @@ void ReadDaemonSettingsFromEnvironment() {
   named_daemon_uid = uid == nullptr ? 0 : static_cast<uid_t>(strtoul(uid, nullptr, 10));
 }
 
+bool CaptureIsRunning() {
+  const int64_t now_ms = abi::ReadClockNs(CLOCK_REALTIME) / 1'000'000;
+  return std::ranges::any_of(runtime_folders, [now_ms](const char* folder) {
+    char path[kMaxSocketPath];
+    struct stat sign {};
+    return PathIn(folder, abi::kCaptureSignName, path) && stat(path, &sign) == 0 &&
+           llabs(now_ms - sign.st_mtime * 1000) < abi::kCaptureSignLifeMs;
+  });
+}
+
 bool Connection::Connect(const char* folder) {
   sockaddr_un address{.sun_family = AF_UNIX};
-  const int size =
-      snprintf(address.sun_path, kMaxSocketPath, "%s/%s", folder, abi::kAgentSocketName);
-  // With no daemon there, not even a descriptor is taken.
-  if (folder[0] == '\0' || size >= static_cast<int>(kMaxSocketPath) ||
+  if (!PathIn(folder, abi::kAgentSocketName, address.sun_path) ||
       access(address.sun_path, W_OK) != 0) {
     return false;
   }
-  int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  if (fd < 0) return false;
-  fd = MoveOutOfTheWay(fd);
-  struct stat file {};
-  if (fstat(fd, &file) != 0 || !S_ISSOCK(file.st_mode)) return false;
-  device_ = file.st_dev;
-  inode_ = file.st_ino;
-  fd_ = fd;
-  if (connect(fd, reinterpret_cast<sockaddr*>(&address), sizeof address) != 0 || !IsTrusted(fd)) {
+  fd_ = static_cast<int>(syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
+  if (fd_ >= 0 && (syscall(SYS_connect, fd_, &address, sizeof address) != 0 || !IsTrusted(fd_))) {
     Close();
   }
-  return is_open();
+  return fd_ >= 0;
 }
 
 bool Connection::Open() { return Connect(runtime_folders[0]) || Connect(runtime_folders[1]); }
 
-bool Connection::IsOurs() const {
-  struct stat file {};
-  return fstat(fd_, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_;
-}
-
 void Connection::Close() {
-  if (is_open() && IsOurs()) close(fd_);
+  if (fd_ >= 0) CloseOwnFile(fd_);
   fd_ = -1;
 }
 
-void Connection::Send(const abi::Message& message) {
-  if (IsOurs()) send(fd_, message.data(), message.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+bool Connection::Await(short event, int timeout_ms) const {
+  pollfd wanted{fd_, event, 0};
+  timespec patience{timeout_ms / 1000, timeout_ms % 1000 * 1'000'000L};
+  const long ready = syscall(SYS_ppoll, &wanted, 1, &patience, nullptr, 0);
+  // It fails under `ulimit -n 0`, and the caller must not spin then.
+  if (ready < 0 && errno != EINTR) usleep(timeout_ms * 1000);
+  return ready != 0;
 }
 
-Connection::Outcome Connection::Receive(abi::Message& message, int& fd, int timeout_ms) {
+bool Connection::Send(const abi::Message& message) const {
+  constexpr int kPatienceMs = 1000;
+  return Await(POLLOUT, kPatienceMs) &&
+         syscall(SYS_sendto, fd_, message.data(), message.size(), MSG_NOSIGNAL, nullptr, 0) > 0;
+}
+
+Connection::Outcome Connection::Receive(abi::Message& message, int& fd, int timeout_ms) const {
   fd = -1;
-  pollfd readable{fd_, POLLIN, 0};
-  const int ready = poll(&readable, 1, timeout_ms);
-  if (!IsOurs() || (ready < 0 && errno != EINTR)) return Outcome::kClosed;
-  if (ready <= 0) return Outcome::kNothing;
+  if (!Await(POLLIN, timeout_ms)) return Outcome::kNothing;
 
   iovec bytes{message.data(), abi::kMaxMessageBytes};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof fd)];
   msghdr received{
       .msg_iov = &bytes, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
-  const ssize_t size = recvmsg(fd_, &received, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  const long size = syscall(SYS_recvmsg, fd_, &received, 0);
   if (size < 0 && (errno == EINTR || errno == EAGAIN)) return Outcome::kNothing;
   if (size <= 0 || !message.SetReceivedSize(static_cast<size_t>(size))) return Outcome::kClosed;
   const cmsghdr* rights = CMSG_FIRSTHDR(&received);

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
-#include <atomic>
-
 #include "tracer/abi/messages.h"
 
 namespace planetrace::agent {
@@ -11,8 +7,10 @@ namespace planetrace::agent {
 // Where the daemon is and who may run it. Call it only where the job cannot be in setenv.
 void ReadDaemonSettingsFromEnvironment();
 
-// The socket to the daemon. The job may close its descriptor and reuse the number, so each use
-// first checks that it is still ours.
+// Whether a daemon says that it is running a capture. Takes no descriptor.
+bool CaptureIsRunning();
+
+// The socket to the daemon. Only the control thread may use it, in its own table of descriptors.
 class Connection {
  public:
   enum class Outcome { kMessage, kNothing, kClosed };
@@ -20,19 +18,17 @@ class Connection {
   // False if no daemon that this process trusts is listening.
   bool Open();
   void Close();
-  bool is_open() const { return fd_ >= 0; }
 
-  void Send(const abi::Message& message);
+  // False if the daemon has not made room for it within a second.
+  bool Send(const abi::Message& message) const;
   // `fd` is the descriptor that came with the message, or -1.
-  Outcome Receive(abi::Message& message, int& fd, int timeout_ms);
+  Outcome Receive(abi::Message& message, int& fd, int timeout_ms) const;
 
  private:
   bool Connect(const char* folder);
-  bool IsOurs() const;
+  bool Await(short event, int timeout_ms) const;
 
-  std::atomic<int> fd_{-1};
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  int fd_ = -1;
 };
 
 }  // namespace planetrace::agent

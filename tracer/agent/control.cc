@@ -1,15 +1,15 @@
 #include "tracer/agent/control.h"
 
-#include <poll.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <cstdio>
 
+#include "tracer/agent/command_line.h"
 #include "tracer/agent/connection.h"
 #include "tracer/agent/events.h"
 #include "tracer/agent/identity.h"
+#include "tracer/agent/keeper.h"
 #include "tracer/agent/lifecycle.h"
+#include "tracer/agent/lineage.h"
 #include "tracer/agent/names.h"
 #include "tracer/agent/system.h"
 #include "tracer/agent/tracers.h"
@@ -20,7 +20,12 @@ namespace {
 using abi::Message;
 using abi::MessageType;
 
-constexpr int kIdleWakeMs = 1000;
+// The job's threads cannot wake this one, since they share no descriptor with it. So it looks this
+// often for a new rank to announce, or an order to end.
+constexpr int kIdleWakeMs = 200;
+constexpr int kCapturingWakeMs = 20;
+// How long a process that starts in mid-capture waits to join it. A few milliseconds is usual.
+constexpr int64_t kJoinPatienceMs = 1000;
 constexpr int kRefusedRetryMs = 30'000;
 constexpr int64_t kDaemonSilenceMs = 30'000;
 
@@ -37,11 +42,30 @@ Capture capture;
 uint32_t last_generation;
 Watched<uint32_t> first_capture_is_settled;
 std::atomic<int64_t> first_capture_deadline_ms;
-int first_pause_ms;
+std::atomic<bool> job_gave_up_waiting;
+bool is_forked_child;
+
+Message Introduction(MessageType type, uint64_t serial) {
+  Message message(type, serial);
+  AddIdentity(message);
+  AddLineage(message);
+  AddProgram(message);
+  return message;
+}
+
+void SayHello(bool with_command_line) {
+  const uint32_t version = IdentityVersion();
+  Message hello = Introduction(MessageType::kHello, 0);
+  if (with_command_line) {
+    SendWithCommandLine(hello, connection);
+  } else {
+    connection.Send(hello);
+  }
+  MarkIdentitySent(version);
+}
 
 void Answer(MessageType type, const Message& request, const char* error = nullptr) {
-  Message answer(type, request.head().serial);
-  AddIdentity(answer);
+  Message answer = Introduction(type, request.head().serial);
   if (error != nullptr) answer.Add(abi::field::kError, error);
   if (type == MessageType::kFindings) {
     Findings findings(answer);
@@ -71,9 +95,10 @@ void PrepareCapture(const Message& request, int memfd) {
                   "it has no file descriptor to spare for the buffer: raise its `ulimit -n`");
   }
   last_generation = last_generation % kGenerations + 1;
-  Region* region = Region::Map(memfd, last_generation);
+  Region* region =
+      Region::Map(memfd, last_generation, request.Number(abi::field::kPopulate, 1) != 0);
   const int error = errno;
-  close(memfd);
+  CloseOwnFile(memfd);
   if (region == nullptr) {
     char text[160];
     errno = error;
@@ -91,7 +116,7 @@ void PrepareCapture(const Message& request, int memfd) {
 bool Obey(const Message& message, int fd) {
   const MessageType type = message.head().type;
   const bool is_current = capture.region != nullptr && message.head().serial == capture.serial;
-  if (type != MessageType::kPrepare && fd >= 0) close(fd);
+  if (type != MessageType::kPrepare && fd >= 0) CloseOwnFile(fd);
   if (type == MessageType::kPrepare) {
     PrepareCapture(message, fd);
   } else if (type == MessageType::kStart && is_current) {
@@ -99,6 +124,11 @@ bool Obey(const Message& message, int fd) {
     SetCaptureLevel(capture.level);
     StartTracers();
     capture.region->header().tracers_started = 1;
+    if (first_capture_is_settled.Get() == 0 && job_gave_up_waiting) {
+      ReportLoss(
+          "it started in mid-capture and was slow to join, so its first events are missing: give "
+          "the daemon more CPU");
+    }
   } else if (type == MessageType::kStop) {
     if (is_current) StopCapture(Ending::kAsOrdered);
     Answer(MessageType::kStopped, message);
@@ -116,37 +146,25 @@ void StopIfDaemonIsSilent() {
   const uint64_t heartbeat = capture.region->header().heartbeat;
   capture.silent_wakes = heartbeat == capture.heartbeat ? capture.silent_wakes + 1 : 0;
   capture.heartbeat = heartbeat;
-  if (capture.silent_wakes * kIdleWakeMs < kDaemonSilenceMs) return;
+  if (capture.silent_wakes * kCapturingWakeMs < kDaemonSilenceMs) return;
   ReportLoss("the daemon did not run for 30 s, so the process stopped recording: capture again");
   StopCapture();
 }
 
-// After main calls pthread_exit, a process ends with its last thread, which must not be this one.
-bool JobHasNoThreadsLeft() {
-  constexpr nlink_t kLinksOfDeadMainAndThisThread = 4;
-  struct stat tasks {};
-  char target = 0;
-  return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == kLinksOfDeadMainAndThisThread &&
-         readlink("/proc/self/cwd", &target, 1) < 0 && errno == ENOENT;
-}
-
-void SayHello() {
-  Message hello(MessageType::kHello, 0);
-  AddIdentity(hello);
-  connection.Send(hello);
-}
-
 // Returns how long to wait before the next connection.
 int ServeDaemon() {
-  SayHello();
+  SayHello(/*with_command_line=*/true);
   Message message;
-  while (!JobHasNoThreadsLeft()) {
-    if (IdentityHasChanged()) SayHello();
+  while (!AgentThreadsShouldEnd()) {
     int fd = -1;
-    const Connection::Outcome outcome = connection.Receive(message, fd, kIdleWakeMs);
+    const int wake_ms = capture.region != nullptr ? kCapturingWakeMs : kIdleWakeMs;
+    const Connection::Outcome outcome = connection.Receive(message, fd, wake_ms);
     if (outcome == Connection::Outcome::kClosed) break;
+    const bool has_new_title = CommandLineHasChanged();
+    if (has_new_title || !IdentityWasSent()) SayHello(has_new_title);
     if (outcome == Connection::Outcome::kNothing) {
       StopIfDaemonIsSilent();
+      UnmapLingeringRegions();
     } else if (!Obey(message, fd)) {
       return kRefusedRetryMs;
     }
@@ -154,43 +172,52 @@ int ServeDaemon() {
   return abi::kReconnectMs;
 }
 
-void* RunControl(void* /*unused*/) {
-  poll(nullptr, 0, first_pause_ms);
-  while (!JobHasNoThreadsLeft()) {
+void RunControl() {
+  // Many children only go on to exec or to enter a namespace, and need never meet the daemon.
+  constexpr int kChildPauseMs = 50;
+  ReadLineage();
+  if (is_forked_child && first_capture_deadline_ms == 0) PauseControlThread(kChildPauseMs);
+  while (!AgentThreadsShouldEnd()) {
     const int pause_ms = connection.Open() ? ServeDaemon() : abi::kReconnectMs;
     first_capture_is_settled.Set(1);
-    // A daemon that is still there reads this. It can only mean that the job closed the socket.
-    ReportLoss("the job closed the agent's socket, so its events end early");
-    StopCapture();
+    if (AgentThreadsShouldEnd()) {
+      Remark("it entered a namespace during the capture, and goes on as another process");
+      StopCapture(Ending::kAsOrdered);
+    } else {
+      ReportLoss("it lost its connection to the daemon, so its events end early");
+      StopCapture();
+    }
     connection.Close();
-    poll(nullptr, 0, pause_ms);
+    UnmapLingeringRegions();
+    PauseControlThread(pause_ms);
   }
-  return nullptr;
 }
 
 }  // namespace
 
 void StartControlThread(int64_t wait_ms) {
   constexpr int64_t kLongestWaitMs = 60'000;
-  pthread_t thread{};
-  if (!StartThread(thread, "planetrace", RunControl, nullptr)) return;
-  pthread_detach(thread);
-  first_capture_deadline_ms = NowMs() + std::clamp<int64_t>(wait_ms, 0, kLongestWaitMs);
+  if (wait_ms <= 0 && CaptureIsRunning()) wait_ms = kJoinPatienceMs;
+  first_capture_is_settled.Set(0);
+  job_gave_up_waiting = false;
+  first_capture_deadline_ms = wait_ms <= 0 ? 0 : NowMs() + std::min(wait_ms, kLongestWaitMs);
+  if (!StartAgentThreads(RunControl)) first_capture_is_settled.Set(1);
 }
 
 void AwaitFirstCapture() {
-  first_capture_is_settled.WaitUntil([](uint32_t settled) { return settled != 0; },
-                                     first_capture_deadline_ms);
+  const int64_t deadline_ms = first_capture_deadline_ms;
+  const auto is_settled = [](uint32_t settled) { return settled != 0; };
+  if (deadline_ms != 0 && !first_capture_is_settled.WaitUntil(is_settled, deadline_ms)) {
+    job_gave_up_waiting = true;
+  }
 }
 
 void ResetControlAfterFork() {
-  // A new child often rearranges its descriptors, and connecting takes a low one for a moment.
-  constexpr int kChildPauseMs = 100;
-  first_pause_ms = capture.region == nullptr ? kChildPauseMs : 0;
-  connection.Close();
+  is_forked_child = true;
+  connection = {};  // The socket was in the table of a thread that the child does not have.
   capture = {};
   first_capture_deadline_ms = 0;
-  first_capture_is_settled.Set(0);
+  ResetLineageAfterFork();
 }
 
 }  // namespace planetrace::agent

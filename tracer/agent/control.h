@@ -6,7 +6,8 @@
 namespace planetrace::agent {
 
 // For the next `wait_ms`, AwaitFirstCapture holds its callers until the daemon has either started
-// a capture of this process or shown that none is coming.
+// a capture of this process or shown that none is coming. With 0, it does so only while a capture
+// is running, so that a short-lived process does not come and go unseen.
 void StartControlThread(int64_t wait_ms);
 void AwaitFirstCapture();
 

@@ -157,6 +157,11 @@ void EndFrom(const Writer& writer, Track track, uint32_t depth, Args args) {
   thread.tracks_with_gaps |= bit;
 }
 
+planetrace_handle NewRange(const Writer& writer) {
+  const uint64_t count = ranges_started.fetch_add(1, std::memory_order_relaxed);
+  return uint64_t{writer.thread().generation} << 40 | (count << 24 >> 24);
+}
+
 void AddNote(abi::NoteKind kind, const char* format, va_list values) {
   char text[sizeof(abi::Note::text)];
   vsnprintf(text, sizeof text, format, values);
@@ -189,10 +194,36 @@ planetrace_handle BeginCachedSlowly(Track track, const char* text, uint64_t& cac
 void End(Track track, planetrace_handle scope, Args args) {
   if (scope == 0) return;
   const Writer writer(Writer::Purpose::kOther);
-  if (!writer || (scope & ~kHandleDepthMask) != writer.thread().tag) return;
+  if (!writer || scope >> kHandleGenerationShift != writer.thread().generation) return;
   const uint32_t open = writer.thread().depth[static_cast<size_t>(track)];
   const uint32_t depth = scope & kHandleDepthMask;
-  if (depth < open) EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, args);
+  if ((scope & ~kHandleDepthMask) == writer.thread().tag && depth < open) {
+    EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, args);
+  } else if (track == Track::kScopes) {
+    writer.region().AddNote(
+        abi::NoteKind::kLoss,
+        "some scopes have the wrong length, because they ended after the scope around them, twice "
+        "or on another thread: use ranges for work that does not nest");
+  }
+}
+
+planetrace_handle ScopeToRange(Track track, planetrace_handle scope) {
+  const Writer writer(Writer::Purpose::kOther);
+  if (!writer || (scope & ~kHandleDepthMask) != writer.thread().tag) return 0;
+  const uint32_t depth = scope & kHandleDepthMask;
+  uint32_t& open = writer.thread().depth[static_cast<size_t>(track)];
+  if (depth >= open) return 0;
+  const planetrace_handle range = NewRange(writer);
+  RecordHead head{RecordType::kScopeToRange, track, static_cast<uint16_t>(depth)};
+  if (depth < abi::kMaxDepth && WriteWide(writer, head, {}, range, {})) {
+    open = depth;
+    return range;
+  }
+  // Without that record the scope can only end here.
+  writer.region().AddNote(abi::NoteKind::kLoss,
+                          "some overlapping scopes end early, because the buffer was full");
+  EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, {});
+  return 0;
 }
 
 void EndSlowly(Track track, planetrace_handle scope) { End(track, scope, {}); }
@@ -207,8 +238,7 @@ void Pop(Track track) {
 planetrace_handle StartRange(const Name& name, Args args) {
   const Writer writer;
   if (!writer) return 0;
-  const uint64_t count = ranges_started.fetch_add(1, std::memory_order_relaxed);
-  const planetrace_handle range = uint64_t{writer.thread().generation} << 40 | (count << 24 >> 24);
+  const planetrace_handle range = NewRange(writer);
   RecordHead head{RecordType::kRangeStart};
   if (WriteWide(writer, head, Resolve(writer.region(), name), range, args)) return range;
   writer.region().CountDropAt(head.ticks);

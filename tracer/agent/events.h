@@ -32,16 +32,18 @@ struct Name {
 
 // A handle is 8 bits that are the caller's, the thread's tag, and 16 bits of depth.
 inline constexpr uint64_t kHandleDepthMask = 0xffff;
+inline constexpr int kHandleGenerationShift = 32;
 
 planetrace_handle Begin(Track track, const Name& name, Args args = {});
-// Also ends any scope inside it that was left open. A handle of another thread or an earlier
-// capture is passed over.
+// Also ends any scope inside it that was left open. A handle of an earlier capture is passed over.
 void End(Track track, planetrace_handle scope, Args args);
 // Ends the innermost scope, if it began in this capture.
 void Pop(Track track);
 
 planetrace_handle StartRange(const Name& name, Args args = {});
 void EndRange(planetrace_handle range);
+// Lets the thread's innermost scope go on as a range, so that the one around it can end first.
+planetrace_handle ScopeToRange(Track track, planetrace_handle scope);
 
 // Any wide record that stands alone. Instants, counters and collectives count as events.
 void Emit(abi::RecordType type, Track track, const Name& name, uint64_t id = 0, Args args = {},

@@ -1,81 +1,136 @@
 #include "tracer/agent/identity.h"
 
-#include <array>
-#include <cstdlib>
+#include <cstdio>
 
+#include "tracer/agent/launchers.h"
 #include "tracer/agent/system.h"
 
 namespace planetrace::agent {
 namespace {
 
-struct Launcher {
-  const char* rank;
-  const char* world_size;
-  const char* local_rank;
+struct OwnRank {
+  bool operator==(const OwnRank&) const = default;
+
+  int rank = -1;
+  int world_size = 0;
 };
 
-// The innermost launcher first: torchrun often runs under Slurm or in a Kubernetes Job.
-constexpr Launcher kLaunchers[] = {
-    {"RANK", "WORLD_SIZE", "LOCAL_RANK"},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
-    {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"},
-    {"JOB_COMPLETION_INDEX", "WORLD_SIZE", "LOCAL_RANK"},
+struct Identity {
+  bool operator==(const Identity&) const = default;
+
+  Launch launch;
+  bool was_read = false;
+  bool has_own_launch = false;  // False while `launch` may still be that of the parent.
+  bool hands_out_ranks = false;
+  OwnRank framework;
+  OwnRank nccl;
+  JobText rendezvous = "";
+  JobText job = "";
 };
 
-std::atomic<int> own_rank{-1};
-std::atomic<int> own_local_rank{-1};
-std::atomic<int> own_world_size{0};
-std::atomic<bool> rank_is_from_launcher;
+constinit Identity identity;
+Watched<uint32_t> identity_is_locked;
+std::atomic<uint32_t> identity_version;
+Watched<uint32_t> sent_identity_version;
 
-using Ranks = std::array<int, 3>;
-Ranks told_ranks;
-
-Ranks OwnRanks() { return {own_rank, own_local_rank, own_world_size}; }
-
-int NumberVariable(const char* name, int absent) {
-  const char* text = getenv(name);
-  if (text == nullptr) return absent;
-  const char* end = text + strlen(text);
-  int value = 0;
-  const std::from_chars_result result = std::from_chars(text, end, value);
-  return result.ec == std::errc() && result.ptr == end && value >= 0 ? value : absent;
+// The wait has a limit, since the child of a bare clone may inherit the lock from a thread that it
+// does not have.
+template <typename Use>
+void WithIdentity(Use use) {
+  constexpr int64_t kPatienceMs = 500;
+  for (const int64_t deadline_ms = NowMs() + kPatienceMs; !identity_is_locked.Replace(0, 1);) {
+    if (!identity_is_locked.WaitUntil([](uint32_t held) { return held == 0; }, deadline_ms)) return;
+  }
+  const Identity before = identity;
+  use();
+  if (identity != before) ++identity_version;
+  identity_is_locked.Set(0);
 }
 
 }  // namespace
 
 void ReadIdentityFromEnvironment() {
-  for (const Launcher& launcher : kLaunchers) {
-    const int rank = NumberVariable(launcher.rank, -1);
-    if (rank < 0) continue;
-    rank_is_from_launcher = true;
-    own_rank = rank;
-    own_world_size = NumberVariable(launcher.world_size, 0);
-    own_local_rank = NumberVariable(launcher.local_rank, -1);
-    return;
-  }
+  const KeepErrno keep_errno;
+  const Launch launch = ReadLaunch();
+  WithIdentity([&launch] {
+    if (launch.variable == identity.launch.variable && launch.rank != identity.launch.rank &&
+        identity.has_own_launch) {
+      identity.hands_out_ranks = true;
+    }
+    // The first change may only replace what the process has inherited.
+    if (launch.rank != identity.launch.rank && identity.was_read) identity.has_own_launch = true;
+    identity.was_read = true;
+    identity.launch = launch;
+    // Once the framework has its rank, the job is what it is.
+    if (identity.framework.rank < 0) NameJob(launch, identity.rendezvous, identity.job);
+  });
+}
+
+void SetRendezvous(std::string_view rendezvous) {
+  WithIdentity([rendezvous] {
+    snprintf(identity.rendezvous, sizeof identity.rendezvous, "%.*s",
+             static_cast<int>(rendezvous.size()), rendezvous.data());
+  });
+}
+
+void SetFrameworkRank(int rank, int world_size) {
+  const KeepErrno keep_errno;
+  WithIdentity([rank, world_size] {
+    identity.framework = {rank, world_size};
+    NameJob(identity.launch, identity.rendezvous, identity.job);
+  });
 }
 
 void SuggestRank(int rank, int world_size) {
-  if (rank_is_from_launcher || world_size <= own_world_size) return;
-  own_rank = rank;
-  own_world_size = world_size;
+  WithIdentity([rank, world_size] {
+    if (world_size > identity.nccl.world_size) identity.nccl = {rank, world_size};
+  });
 }
+
+uint32_t IdentityVersion() { return identity_version; }
 
 void AddIdentity(abi::Message& message) {
-  char command[1024];
-  size_t size = ReadSmallFile("/proc/self/cmdline", command, sizeof command);
-  while (size > 0 && command[size - 1] == '\0') --size;
-  message.Add(abi::field::kCommand,
-              size > 0 ? std::string_view(command, size) : program_invocation_name);
-  message.Add(abi::field::kPid, getpid());
-  told_ranks = OwnRanks();
-  message.Add(abi::field::kRank, own_rank);
-  message.Add(abi::field::kLocalRank, own_local_rank);
-  message.Add(abi::field::kWorldSize, own_world_size);
-  message.Add(abi::field::kRelease, PLANETRACE_VERSION);
+  namespace field = abi::field;
+  message.Add(field::kPid, getpid());
+  message.Add(field::kRelease, PLANETRACE_VERSION);
+  WithIdentity([&message] {
+    const Launch& launch = identity.launch;
+    // One process may hold many of NCCL's ranks, so a launcher knows better, unless it has started
+    // a single task, such as a batch script, and the ranks came from that.
+    const bool nccl_counts =
+        launch.rank < 0 || (launch.world_size == 1 && identity.nccl.world_size > 1);
+    OwnRank own = identity.framework;
+    if (own.rank < 0 && nccl_counts) own = identity.nccl;
+    const OwnRank best = own.rank >= 0 ? own : OwnRank{launch.rank, launch.world_size};
+    const bool launcher_agrees = best.rank == launch.rank &&
+                                 (launch.world_size == 0 || launch.world_size == best.world_size);
+    message.Add(field::kRank, best.rank);
+    message.Add(field::kWorldSize, best.world_size);
+    message.Add(field::kLocalRank, launcher_agrees ? launch.local_rank : -1);
+    message.Add(field::kRankIsOwn, own.rank >= 0);
+    message.Add(field::kLauncherVariable, launch.variable);
+    message.Add(field::kLauncherRank, launch.rank);
+    message.Add(field::kLauncherLocalRank, launch.local_rank);
+    message.Add(field::kLauncherWorldSize, launch.world_size);
+    message.Add(field::kHandsOutRanks, identity.hands_out_ranks);
+    message.Add(field::kJob, identity.job);
+  });
 }
 
-bool IdentityHasChanged() { return OwnRanks() != told_ranks; }
+void MarkIdentitySent(uint32_t version) { sent_identity_version.Set(version); }
+
+bool IdentityWasSent() { return sent_identity_version.Get() == identity_version; }
+
+void AwaitIdentitySent() {
+  constexpr int64_t kPatienceMs = 200;
+  sent_identity_version.WaitUntil([](uint32_t sent) { return sent == identity_version; },
+                                  NowMs() + kPatienceMs);
+}
+
+void ResetIdentityAfterFork() {
+  identity = {};
+  identity_version = 0;
+  identity_is_locked.Set(0);
+}
 
 }  // namespace planetrace::agent

@@ -7,6 +7,7 @@
 #include "tracer/agent/connection.h"
 #include "tracer/agent/control.h"
 #include "tracer/agent/identity.h"
+#include "tracer/agent/keeper.h"
 #include "tracer/agent/system.h"
 #include "tracer/agent/tracers.h"
 #include "tracer/platform/platform_sinks.h"
@@ -19,6 +20,7 @@ std::atomic<bool> restart_is_due;
 namespace {
 
 std::atomic<pid_t> started_in;
+int64_t join_wait_ms;
 pthread_once_t hooks_once = PTHREAD_ONCE_INIT;
 
 int WantedLevel() {
@@ -30,7 +32,9 @@ void AfterForkInChild() {
   const KeepErrno keep_errno;
   started_in = 0;
   ResetWritersAfterFork();
+  ResetKeeperAfterFork();
   ResetControlAfterFork();
+  ResetIdentityAfterFork();
   restart_is_due = true;
   PublishLevel();
   ResetTracersAfterFork();
@@ -61,11 +65,24 @@ void StartAgent() {
   if (started_in.compare_exchange_strong(nobody, getpid())) {
     if (restart_is_due.exchange(false)) PublishLevel();
     pthread_once(&hooks_once, InstallHooks);
+    WatchMainThread();
     ReadIdentityFromEnvironment();
     ReadDaemonSettingsFromEnvironment();
     const char* wait_ms = secure_getenv("PLANETRACE_WAIT_MS");
-    StartControlThread(wait_ms == nullptr ? 0 : strtol(wait_ms, nullptr, 10));
+    join_wait_ms = wait_ms == nullptr ? 0 : strtol(wait_ms, nullptr, 10);
+    StartControlThread(join_wait_ms);
   }
+  AwaitFirstCapture();
+}
+
+bool PauseAgent() {
+  // A child of vfork or of a bare clone has none of the threads that this memory speaks of.
+  return getpid() == started_in && EndAgentThreads();
+}
+
+void ResumeAgent() {
+  const KeepErrno keep_errno;
+  StartControlThread(join_wait_ms);
   AwaitFirstCapture();
 }
 
@@ -85,6 +102,7 @@ void BeforeExit() {
   // A child of vfork shares this memory.
   if (active.generation == 0 || getpid() != started_in) return;
   FlushTracersAtExit();
+  AwaitIdentitySent();
   if (const Writer writer(Writer::Purpose::kOther); writer) writer.region().header().exited = 1;
 }
 

@@ -13,8 +13,13 @@ namespace planetrace::agent {
 // The priority of constructors that copy settings from the environment, before the agent can start.
 inline constexpr int kSettingsFirst = 101;
 
-// Starts the control thread, once a process. Under `planetrace record` it waits for the capture.
+// Starts the agent's threads, once a process. If a capture is running, it waits briefly to join.
 void StartAgent();
+
+// Ends the agent's threads, and with them any capture of this process. If it returns true, call
+// ResumeAgent afterwards.
+bool PauseAgent();
+void ResumeAgent();
 
 // Set in a forked child until its first event, since most children only go on to exec.
 extern std::atomic<bool> restart_is_due;

@@ -1,11 +1,9 @@
 #include "tracer/agent/names.h"
 
-#include <dirent.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 
 #include "tracer/agent/events.h"
 #include "tracer/agent/system.h"
@@ -73,17 +71,13 @@ void NameStream(uint32_t stream_id, std::string_view name) { stream_names.Set(st
 void WriteAllNames() {
   thread_names.WriteAll();
   stream_names.WriteAll();
-  DIR* tasks = opendir("/proc/self/task");
-  if (tasks == nullptr) return;
-  while (const dirent* task = readdir(tasks)) {
-    const auto thread_id = static_cast<uint32_t>(strtoul(task->d_name, nullptr, 10));
+  ForEachNumberedEntry("/proc/self/task", [](uint32_t thread_id) {
     char path[64];
     char name[32];
     snprintf(path, sizeof path, "/proc/self/task/%u/comm", thread_id);
     const size_t size = ReadSmallFile(path, name, sizeof name);
     if (size > 1) WriteKernelName(thread_id, {name, size - 1});
-  }
-  closedir(tasks);
+  });
 }
 
 void WriteOwnThreadName() {

@@ -19,7 +19,7 @@ static_assert(sizeof(Region) <= kPrivateBytes);
 
 }  // namespace
 
-Region* Region::Map(int memfd, uint32_t generation) {
+Region* Region::Map(int memfd, uint32_t generation, bool populate) {
   struct stat file {};
   if (fstat(memfd, &file) != 0) return nullptr;
   if (file.st_size < abi::kMinBufferBytes || file.st_size > abi::kMaxBufferBytes) {
@@ -31,8 +31,8 @@ Region* Region::Map(int memfd, uint32_t generation) {
   if (memory == nullptr) return nullptr;
   madvise(memory, kPrivateBytes + bytes, MADV_DONTFORK);
   char* shared = memory + kPrivateBytes;
-  constexpr int kFlags = MAP_SHARED | MAP_FIXED | MAP_POPULATE;
-  if (mmap(shared, bytes, PROT_READ | PROT_WRITE, kFlags, memfd, 0) == MAP_FAILED) {
+  const int flags = MAP_SHARED | MAP_FIXED | (populate ? MAP_POPULATE : 0);
+  if (mmap(shared, bytes, PROT_READ | PROT_WRITE, flags, memfd, 0) == MAP_FAILED) {
     const KeepErrno keep_errno;
     munmap(memory, kPrivateBytes + bytes);
     return nullptr;

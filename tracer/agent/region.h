@@ -14,7 +14,8 @@ class Region {
   static constexpr uint32_t kNoChunk = ~0U;
 
   // Null, with errno set, on failure. `generation` is never 0 and fits 24 bits.
-  static Region* Map(int memfd, uint32_t generation);
+  // With `populate`, all pages are mapped now, so that no event waits for a page fault.
+  static Region* Map(int memfd, uint32_t generation, bool populate = true);
   // Swaps the shared pages for private ones, so that a writer that was preempted does no harm.
   void Detach();
   // Only once no thread can still be writing.

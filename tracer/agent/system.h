@@ -69,13 +69,20 @@ class Watched {
 
 inline constexpr int64_t kNeverMs = INT64_MAX / 2;
 
-// Starts a thread with every signal blocked, so that none meant for the job lands on it.
-bool StartThread(pthread_t& thread, const char* name, void* (*run)(void*), void* argument);
-
 // Zeroed memory that does not come from the job's heap. Null on failure.
 void* MapPrivate(size_t bytes);
 
-// Reads the start of a file. Returns the bytes read.
-size_t ReadSmallFile(const char* path, char* data, size_t capacity);
+// The control thread's descriptors have the same numbers as the job's. They never go through libc's
+// functions, where another preloaded library, such as an I/O tracer or a sanitizer, would take
+// them for the job's.
+inline void CloseOwnFile(int fd) { syscall(SYS_close, fd); }
+
+// These two take a descriptor, so they are for the control thread, which has a table of its own.
+// Neither uses the heap: a thread's first malloc makes glibc reserve 64 MiB of address space.
+
+// Reads the start of a file, or from `offset` on. Returns the bytes read.
+size_t ReadSmallFile(const char* path, char* data, size_t capacity, off_t offset = 0);
+// Visits the entries of a folder in /proc whose names are numbers. False if it cannot be opened.
+bool ForEachNumberedEntry(const char* folder, void (*visit)(uint32_t number));
 
 }  // namespace planetrace::agent

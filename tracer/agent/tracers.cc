@@ -1,10 +1,15 @@
 #include "tracer/agent/tracers.h"
 
+#include <malloc.h>
+#include <sys/resource.h>
+
 #include <cstdarg>
 #include <cstdio>
 
 #include "tracer/agent/events.h"
+#include "tracer/agent/keeper.h"
 #include "tracer/agent/system.h"
+#include "tracer/agent/threads.h"
 #include "tracer/cuda/cuda_tracer.h"
 #include "tracer/nccl/nccl_tracer.h"
 #include "tracer/python/python_tracer.h"
@@ -49,7 +54,7 @@ void Call(void (*step)()) {
   if (step != nullptr) step();
 }
 
-void* RunWorker(void* argument) {
+void RunWorker(void* argument) {
   Worker& worker = *static_cast<Worker*>(argument);
   const Tracer& tracer = *worker.tracer;
   Call(tracer.prepare);
@@ -63,7 +68,6 @@ void* RunWorker(void* argument) {
   }
   Call(tracer.stop);
   worker.progress.Set(Progress::kIdle);
-  return nullptr;
 }
 
 void Launch(Worker& worker, const abi::Message& options) {
@@ -74,14 +78,23 @@ void Launch(Worker& worker, const abi::Message& options) {
   if (!worker.tracer->wanted(options)) return;
   worker.order.Set(Order::kPrepare);
   worker.progress.Set(Progress::kPreparing);
-  pthread_t thread{};
-  worker.takes_part = StartThread(thread, "planetrace", RunWorker, &worker);
-  if (worker.takes_part) {
-    pthread_detach(thread);
-  } else {
-    worker.progress.Set(Progress::kIdle);
-    ReportLoss("the %s tracer could not start a thread: raise the job's limit on them", name);
-  }
+  RunOnKeeper([&worker] { worker.takes_part = StartThread(RunWorker, &worker); });
+  if (worker.takes_part) return;
+  worker.progress.Set(Progress::kIdle);
+  ReportLoss("the %s tracer could not start a thread: raise the job's limit on them", name);
+}
+
+// glibc reserves an arena of 64 MiB for each thread that uses the heap, as tracers and
+// pthread_create do, and never gives it back. A job that is near its `ulimit -v` would run out of
+// memory sooner, so there all threads that start from now on share the arenas that exist.
+void SpareAddressSpace() {
+  constexpr uint64_t kAmpleBytes = uint64_t{8} << 30;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return;
+  char text[32];
+  uint64_t pages = 0;
+  std::from_chars(text, text + ReadSmallFile("/proc/self/statm", text, sizeof text), pages);
+  if (pages * getpagesize() + kAmpleBytes > limit.rlim_cur) mallopt(M_ARENA_MAX, 1);
 }
 
 }  // namespace
@@ -96,6 +109,7 @@ void Findings::Add(std::string_view level, const char* format, ...) {
 }
 
 void PrepareTracers(const abi::Message& options, int64_t deadline_ms) {
+  SpareAddressSpace();
   for (Worker& worker : workers) Launch(worker, options);
   for (const Worker& worker : workers) {
     if (worker.takes_part) worker.Reaches(Progress::kPrepared, deadline_ms);
@@ -152,7 +166,7 @@ void InspectTracers(Findings& findings) {
       findings.Add(abi::field::kProblem, "%s: it hangs from an earlier capture: restart the job",
                    worker.tracer->name);
     } else if (worker.tracer->inspect != nullptr) {
-      worker.tracer->inspect(findings);
+      RunOnKeeper([&] { worker.tracer->inspect(findings); });
     }
   }
 }

@@ -35,7 +35,7 @@ struct Tracer {
   // Whether the process's exit waits briefly for `stop`, because events would be lost otherwise.
   bool (*must_stop_before_exit)();
 
-  // On the control thread, at any time. It must not block or change the job.
+  // On the keeper, at any time. It must not block or change the job.
   void (*inspect)(Findings& findings);
   // In the child, which has no capture and no thread but the calling one.
   void (*after_fork)();

@@ -3,10 +3,12 @@
 #include <linux/membarrier.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "tracer/agent/names.h"
 #include "tracer/agent/system.h"
@@ -24,6 +26,9 @@ constexpr size_t kThreadStatesPerMapping = 32;
 // States are never freed, only reused, so walking this list is always safe.
 std::atomic<ThreadState*> thread_states;
 pthread_key_t thread_exit_key;
+bool has_thread_exit_key;
+// Closed, but a thread was stopped in the middle of a record. Only the control thread uses these.
+Region* lingering_regions[16];
 
 ThreadState* ClaimThreadState() {
   for (ThreadState* state = thread_states.load(); state != nullptr; state = state->next) {
@@ -55,7 +60,7 @@ ThreadState* RegisterThread() {
     state->in_use = false;
     return earlier;
   }
-  pthread_setspecific(thread_exit_key, state);
+  if (has_thread_exit_key) pthread_setspecific(thread_exit_key, state);
   return state;
 }
 
@@ -158,8 +163,8 @@ ThreadState* NewStandIn(uint32_t thread_id) {
   return state;
 }
 
-void ReleaseStandIn(ThreadState& stand_in) {
-  if (stand_in.generation == active.generation.load()) {
+void ReleaseStandIn(ThreadState& stand_in, bool thread_has_ended) {
+  if (thread_has_ended && stand_in.generation == active.generation.load()) {
     const WritingAs writing_as(stand_in);
     SealLastChunk();
   }
@@ -167,7 +172,7 @@ void ReleaseStandIn(ThreadState& stand_in) {
 }
 
 void InitializeWriters() {
-  pthread_key_create(&thread_exit_key, OnThreadExit);
+  has_thread_exit_key = pthread_key_create(&thread_exit_key, OnThreadExit) == 0;
   madvise(&active, sizeof active, MADV_WIPEONFORK);
 }
 
@@ -175,6 +180,7 @@ void ResetWritersAfterFork() {
   active.level = 0;
   active.generation = 0;
   active.region = nullptr;
+  std::ranges::fill(lingering_regions, nullptr);  // A child does not inherit their pages.
   for (ThreadState* state = thread_states.load(); state != nullptr; state = state->next) {
     state->generation = kNoGeneration;
     state->writing = false;
@@ -205,9 +211,19 @@ void CloseRegion(Region& region) {
   syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0);
 #endif
   for (const int64_t deadline_ms = NowMs() + kPatienceMs; AnyThreadIsWriting(); usleep(500)) {
-    if (NowMs() > deadline_ms) return;  // The addresses stay reserved for good.
+    if (NowMs() <= deadline_ms) continue;
+    // With no free place, the addresses stay reserved for good.
+    Region** place = std::ranges::find(lingering_regions, nullptr);
+    if (place != std::end(lingering_regions)) *place = &region;
+    return;
   }
   region.Unmap();
+}
+
+void UnmapLingeringRegions() {
+  for (Region*& region : lingering_regions) {
+    if (region != nullptr && !AnyThreadIsWriting()) std::exchange(region, nullptr)->Unmap();
+  }
 }
 
 }  // namespace planetrace::agent

@@ -117,7 +117,7 @@ class Writer {
 // A second writer for a thread, through which another can record what that thread is too busy to.
 // It must have its tracks to itself, and one user at a time. Null if there is no memory.
 ThreadState* NewStandIn(uint32_t thread_id);
-void ReleaseStandIn(ThreadState& stand_in);
+void ReleaseStandIn(ThreadState& stand_in, bool thread_has_ended);
 
 // While it lives, what the calling thread records goes through `stand_in`.
 class WritingAs {
@@ -144,6 +144,8 @@ void ResetWritersAfterFork();
 void OpenRegion(Region& region);
 // Returns once the daemon's pages are out of the process.
 void CloseRegion(Region& region);
+// Gives back the addresses of closed regions that a slow writer has left since.
+void UnmapLingeringRegions();
 
 }  // namespace planetrace::agent
 

@@ -7,6 +7,7 @@
 #include "tracer/agent/identity.h"
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/system.h"
+#include "tracer/agent/threads.h"
 #include "tracer/cuda/activity_buffers.h"
 #include "tracer/cuda/activity_decoder.h"
 #include "tracer/cuda/cupti_library.h"
@@ -222,15 +223,12 @@ void OnCudaStart() {
 void GiveUpCupti(const char* reason) {
   if (attachment.Get() < Attachment::kInUse) return;
   const KeepErrno keep_errno;
-  const auto detach = [](void* why) -> void* {
+  const auto detach = [](void* why) {
     DetachIfAttached(/*teardown=*/false, static_cast<const char*>(why));
-    return nullptr;
   };
-  pthread_t thread{};
-  if (!StartThread(thread, "planetrace", detach, const_cast<char*>(reason))) {
+  if (!StartThread(detach, const_cast<char*>(reason))) {
     return DetachIfAttached(/*teardown=*/false, reason);
   }
-  pthread_detach(thread);
   attachment.WaitUntil([](Attachment now) { return now < Attachment::kInUse; },
                        NowMs() + kGiveUpPatienceMs);
 }

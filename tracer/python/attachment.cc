@@ -2,9 +2,11 @@
 
 #include "tracer/agent/gate.h"
 #include "tracer/agent/lifecycle.h"
+#include "tracer/agent/threads.h"
 #include "tracer/python/calls.h"
 #include "tracer/python/monitoring_hooks.h"
 #include "tracer/python/profile_hooks.h"
+#include "tracer/python/thread_names.h"
 
 namespace planetrace::agent {
 namespace {
@@ -28,29 +30,8 @@ bool HasMonitoring() { return python.layout.minor >= 12; }
 
 bool InterpreterLives() { return !interpreter_has_ended && python.is_initialized() != 0; }
 
-// The kernel does not know threading's names before 3.14.
-void NamePythonThreads() {
-  PyObject* threading = python.dict_item(python.modules(), "threading");
-  const Reference threads(threading == nullptr ? nullptr : python.attribute(threading, "_active"));
-  PyObject* thread = nullptr;
-  for (ssize_t at = 0; threads && python.next_dict_item(threads.get(), &at, nullptr, &thread);) {
-    python.incref(thread);
-    const Reference kept(thread);
-    const Reference name(python.attribute(thread, "_name"));
-    const Reference id(python.attribute(thread, "_native_id"));
-    const long thread_id = id ? python.as_long(id.get()) : 0;
-    const char* text = name && thread_id > 0 ? python.as_utf8(name.get()) : nullptr;
-    python.clear_error();
-    // The main thread's name is the process's.
-    if (text == nullptr || strcmp(text, "MainThread") == 0) continue;
-    Emit(abi::RecordType::kThreadName, Track::kScopes, Name::Copied(text), thread_id, {}, 1);
-  }
-}
-
 bool AddHooks() {
-  if (name_slot < 0) name_slot = python.request_code_slot(nullptr);
-  if (name_slot < 0 ||
-      FieldAt<pthread_t>(python.current_thread(), python.layout.pthread) != pthread_self()) {
+  if (FieldAt<pthread_t>(python.current_thread(), python.layout.pthread) != pthread_self()) {
     ReportLoss("no Python calls, because this build of Python %s differs from the usual ones",
                python.version);
     return false;
@@ -65,11 +46,12 @@ void UpdateHooks() {
   if (wanted && !hooks_are_in) {
     hooks_are_in = AddHooks();
     hooks_were_refused = !hooks_are_in;
-    NamePythonThreads();
+    WritePythonThreadNames();
   } else if (!wanted && hooks_are_in) {
     HasMonitoring() ? RemoveMonitoringHooks() : RemoveProfileHooks();
     hooks_are_in = false;
-    NamePythonThreads();
+    ForgetFunctions();
+    WritePythonThreadNames();
   } else if (wanted && !HasMonitoring()) {
     AddProfileHooks();
   }
@@ -121,12 +103,11 @@ void UpdateHooksWithGil() {
   interpreter_gate.Leave();
 }
 
-void* RunErrand(void* /*unused*/) {
+void RunErrand(void* /*unused*/) {
   do {
     errand.Set(Errand::kRunning);
     UpdateHooksWithGil();
   } while (!errand.Replace(Errand::kRunning, Errand::kNone));
-  return nullptr;
 }
 
 void StartErrand() {
@@ -134,11 +115,17 @@ void StartErrand() {
       !errand.Replace(Errand::kNone, Errand::kRunning)) {
     return;
   }
-  if (pthread_t thread{}; StartThread(thread, "planetrace", RunErrand, nullptr)) {
-    pthread_detach(thread);
-  } else {
-    errand.Set(Errand::kNone);
-    ReportLoss("the Python tracer could not start a thread: raise the job's limit on them");
+  if (StartThread(RunErrand, nullptr)) return;
+  errand.Set(Errand::kNone);
+  ReportLoss("the Python tracer could not start a thread: raise the job's limit on them");
+}
+
+pthread_t forking_thread;
+
+// The capsule is also destroyed by the interpreter's end, and by a fork on another thread.
+void OnForkingThreadEnd(PyObject* /*capsule*/) {
+  if (pthread_self() == forking_thread && InterpreterLives()) {
+    python.new_thread(python.main_interpreter());
   }
 }
 
@@ -179,7 +166,6 @@ void OnInterpreterStart() {
   // A program that embeds Python may start it again after it has ended.
   if (interpreter_has_ended.exchange(false)) interpreter_gate.Reopen();
   hooks_are_in = is_told_of_the_end = false;
-  name_slot = -1;
   AskToBeToldOfTheEnd();
   StartAgentHoldingGil();
 }
@@ -189,6 +175,14 @@ void StartAgentHoldingGil() {
   StartAgent();
   job_awaits_agent = false;
   UpdateHooks();
+}
+
+void KeepThreadStateAfterThisThread() {
+  forking_thread = pthread_self();
+  PyObject* dict = python.thread_dict();
+  if (dict == nullptr || python.dict_item(dict, "planetrace") != nullptr) return;
+  const Reference capsule(python.new_capsule(&forking_thread, nullptr, OnForkingThreadEnd));
+  if (capsule && python.set_dict_item(dict, "planetrace", capsule.get()) != 0) python.clear_error();
 }
 
 void BeforePythonForks() { CloseInterpreterGate(); }

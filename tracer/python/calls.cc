@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "tracer/agent/names.h"
@@ -12,7 +13,6 @@ namespace planetrace::agent {
 
 __thread PythonThread* this_python_thread __attribute__((tls_model("initial-exec")));
 std::atomic<uint32_t> call_epoch;
-ssize_t name_slot = -1;
 BuiltinName builtin_names[4096];
 
 namespace {
@@ -34,9 +34,31 @@ std::atomic<uint32_t> last_epoch;
 pthread_key_t python_thread_key;
 bool has_python_thread_key;
 
-void ReleaseRecord(PythonThread& thread) {
-  ReleaseStandIn(*thread.writer);
+void ShrinkCalls(PythonThread& thread) {
+  if (thread.capacity > std::size(thread.first_calls)) {
+    munmap(thread.calls, thread.capacity * sizeof(void*));
+  }
+  thread.calls = thread.first_calls;
+  thread.capacity = std::size(thread.first_calls);
+}
+
+// If there is no memory, deeper calls are recorded but no longer checked against their ends.
+void GrowCalls(PythonThread& thread) {
+  const KeepErrno keep_errno;
+  const uint32_t capacity = std::min(4 * thread.capacity, PythonThread::kMaxOpen);
+  if (capacity == thread.capacity) return;
+  auto* calls = static_cast<const void**>(MapPrivate(capacity * sizeof(void*)));
+  if (calls == nullptr) return;
+  std::copy_n(thread.calls, thread.capacity, calls);
+  ShrinkCalls(thread);
+  thread.calls = calls;
+  thread.capacity = capacity;
+}
+
+void ReleaseRecord(PythonThread& thread, bool thread_has_ended) {
+  ReleaseStandIn(*thread.writer, thread_has_ended);
   thread.writer = nullptr;
+  ShrinkCalls(thread);
 }
 
 void OnPythonThreadExit(void* value) {
@@ -46,7 +68,7 @@ void OnPythonThreadExit(void* value) {
     WriteOwnThreadName();
   }
   const RecordsLock lock;
-  ReleaseRecord(*this_python_thread);
+  ReleaseRecord(*this_python_thread, /*thread_has_ended=*/true);
   this_python_thread = nullptr;
 }
 
@@ -63,10 +85,11 @@ PythonThread* RecordOf(uint32_t thread_id) {
   if (spare == nullptr) {
     spare = static_cast<PythonThread*>(MapPrivate(sizeof(PythonThread)));
     if (spare == nullptr) return nullptr;
-    madvise(spare, sizeof *spare, MADV_NOHUGEPAGE);  // Few stacks need more than its first page.
     spare->next = python_threads;
     python_threads = spare;
   }
+  ShrinkCalls(*spare);
+  spare->open = 0;
   spare->epoch = ~0U;
   spare->generation = 0;
   spare->is_taken_over = false;
@@ -75,7 +98,8 @@ PythonThread* RecordOf(uint32_t thread_id) {
 }
 
 void BeginCall(PythonThread& thread, const void* call, const Name& name) {
-  if (thread.open < PythonThread::kMaxOpen) thread.calls[thread.open] = call;
+  if (thread.open == thread.capacity) GrowCalls(thread);
+  if (thread.open < thread.capacity) thread.calls[thread.open] = call;
   ++thread.open;
   const WritingAs writing_as(*thread.writer);
   Begin(Track::kPython, name);
@@ -91,7 +115,7 @@ void MatchStack(PythonThread& thread, std::span<const void*> stack, const FrameR
   }
   size_t unmatched = stack.size();
   uint32_t kept = 0;
-  for (; kept < thread.open && kept < PythonThread::kMaxOpen; ++kept) {
+  for (; kept < thread.open && kept < thread.capacity; ++kept) {
     if (thread.calls[kept] == PythonThread::kBuiltin) continue;
     if (unmatched == 0 || thread.calls[kept] != stack[unmatched - 1]) break;
     --unmatched;
@@ -119,9 +143,7 @@ void StopRecordingCalls() {
   const RecordsLock lock;
   for (PythonThread* thread = python_threads; thread != nullptr; thread = thread->next) {
     if (thread->writer == nullptr || thread->is_taken_over) continue;
-    // Its thread has not ended, so the daemon must not be told that it has.
-    thread->writer->generation = 0;
-    ReleaseRecord(*thread);
+    ReleaseRecord(*thread, /*thread_has_ended=*/false);
   }
 }
 
@@ -131,9 +153,14 @@ void RecheckStacks() {
 }
 
 bool RecordAllStacks() {
-  const FrameReader reader(FrameReader::Gil::kNotHeld);
-  if (reader.Field<int>(&python.layout.minor, 0) == 0) return false;
-  reader.ForEachThread([&reader](const PyThreadState* state) {
+  const FrameReader threads(FrameReader::Gil::kNotHeld);
+  if (threads.Field<int>(&python.layout.minor, 0) == 0) return false;
+  threads.ForEachThread([](const PyThreadState* state) {
+    if (!Recording()) {
+      return ReportLoss("the window closed before every Python stack was read: capture for longer");
+    }
+    FrameReader::Cache cache;
+    const FrameReader reader(cache);
     const uint32_t thread_id = reader.ThreadIdOf(state);
     const RecordsLock lock;
     const std::span<const void*> stack = reader.StackOf(state, stack_codes);
@@ -174,15 +201,15 @@ PythonThread* JoinCalls() {
   return thread;
 }
 
-void BeginFunctionSlowly(PythonThread& thread, const void* code, uint64_t cache) {
-  if (IsOfThisCapture(cache)) return BeginCall(thread, code, Name::Cached("", cache));
+void BeginFunctionSlowly(PythonThread& thread, const void* code) {
   const KeepErrno keep_errno;
+  uint64_t uncached = 0;
+  CachedFunction* function = CacheFunction(FunctionKey::Of(code));
+  uint64_t& cache = function != nullptr ? function->cache : uncached;
+  if (IsOfThisCapture(cache)) return BeginCall(thread, code, Name::Cached("", cache));
   FunctionName name;
   FrameReader(FrameReader::Gil::kHeld).NameOf(code, name);
   BeginCall(thread, code, Name::Cached(name, cache));
-  if (python.set_code_slot(code, name_slot, reinterpret_cast<void*>(cache)) != 0) {
-    python.clear_error();
-  }
 }
 
 void BeginBuiltinSlowly(PythonThread& thread, const PyMethodDef& definition) {
@@ -202,7 +229,7 @@ void EndCallsFrom(PythonThread& thread, uint32_t depth) {
 }
 
 void EndFunctionSlowly(PythonThread& thread, const void* code) {
-  if (thread.open > PythonThread::kMaxOpen) return EndCallsFrom(thread, thread.open - 1);
+  if (thread.open > thread.capacity) return EndCallsFrom(thread, thread.open - 1);
   for (uint32_t depth = thread.open; depth-- > 0;) {
     if (thread.calls[depth] == code) return EndCallsFrom(thread, depth);
   }

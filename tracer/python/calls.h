@@ -7,7 +7,7 @@
 #pragma once
 
 #include "tracer/agent/events.h"
-#include "tracer/python/interpreter.h"
+#include "tracer/python/function_names.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -26,14 +26,14 @@ struct PythonThread {
   PythonThread* next;
   // The code object of each open scope. Interpreters leave some events unmatched: the end of a call
   // that is older than the hooks, a debugger's own frames, a greenlet's switch.
-  const void* calls[kMaxOpen];
+  const void** calls;
+  uint32_t capacity;  // Of `calls`, which is `first_calls` until the stack outgrows that.
+  const void* first_calls[480];
 };
 
 extern __thread PythonThread* this_python_thread __attribute__((tls_model("initial-exec")));
 // 0 while calls are not recorded.
 extern std::atomic<uint32_t> call_epoch;
-// Where each code object keeps its name's id. It goes with the object, so it is never stale.
-extern ssize_t name_slot;
 
 // These four need no GIL.
 void StartRecordingCalls();
@@ -49,7 +49,7 @@ void RecheckStacks();
 
 // Null if nothing is being recorded.
 PythonThread* JoinCalls();
-void BeginFunctionSlowly(PythonThread& thread, const void* code, uint64_t cache);
+void BeginFunctionSlowly(PythonThread& thread, const void* code);
 void BeginBuiltinSlowly(PythonThread& thread, const PyMethodDef& definition);
 void EndCallsFrom(PythonThread& thread, uint32_t depth);
 void EndFunctionSlowly(PythonThread& thread, const void* code);
@@ -78,14 +78,15 @@ inline PythonThread* CallingThread() {
 }
 
 inline bool IsInnermost(const PythonThread& thread, const void* call) {
-  return thread.open - 1 < PythonThread::kMaxOpen && thread.calls[thread.open - 1] == call;
+  return thread.open - 1 < thread.capacity && thread.calls[thread.open - 1] == call;
 }
 
 inline bool TryBeginCall(PythonThread& thread, const void* call, uint64_t cache) {
   ThreadState* writer = Writer::TryEnter(thread.writer);
   if (writer == nullptr) return false;
   const uint32_t depth = thread.open;
-  const bool can = cache >> 32 == writer->generation && CanWriteShort(*writer, depth);
+  const bool can =
+      cache >> 32 == writer->generation && depth < thread.capacity && CanWriteShort(*writer, depth);
   if (can) [[likely]] {
     thread.calls[depth] = call;
     writer->depth[static_cast<size_t>(Track::kPython)] = thread.open = depth + 1;
@@ -113,11 +114,10 @@ inline void OnFunctionEntry(const void* code) {
     JoinCalls();  // It finds this frame on the stack.
     return;
   }
-  void* slot = nullptr;
-  python.get_code_slot(code, name_slot, &slot);
-  const auto cache = reinterpret_cast<uint64_t>(slot);
-  if (!TryBeginCall(*thread, code, cache)) [[unlikely]] {
-    BeginFunctionSlowly(*thread, code, cache);
+  const FunctionKey key = FunctionKey::Of(code);
+  const CachedFunction& function = cached_functions[FirstPlaceOf(key)];
+  if (function.key != key || !TryBeginCall(*thread, code, function.cache)) [[unlikely]] {
+    BeginFunctionSlowly(*thread, code);
   }
 }
 

@@ -25,6 +25,13 @@ char* AppendUtf8(uint32_t character, char* to) {
   return to;
 }
 
+bool ReadThroughKernel(const void* from, void* to, size_t size) {
+  const iovec local{to, size};
+  const iovec remote{const_cast<void*>(from), size};
+  return syscall(SYS_process_vm_readv, ThreadId(), &local, 1, &remote, 1, 0) ==
+         static_cast<long>(size);
+}
+
 }  // namespace
 
 bool FrameReader::Read(const void* from, void* to, size_t size) const {
@@ -32,10 +39,21 @@ bool FrameReader::Read(const void* from, void* to, size_t size) const {
     memcpy(to, from, size);
     return true;
   }
-  const iovec local{to, size};
-  const iovec remote{const_cast<void*>(from), size};
-  return process_vm_readv(static_cast<pid_t>(ThreadId()), &local, 1, &remote, 1, 0) ==
-         static_cast<ssize_t>(size);
+  const auto address = reinterpret_cast<uintptr_t>(from);
+  const size_t offset = address % Cache::kBlockBytes;
+  const uintptr_t block = address - offset;
+  if (cache_ == nullptr || block == 0 || offset + size > Cache::kBlockBytes) {
+    return ReadThroughKernel(from, to, size);
+  }
+  const size_t slot = block / Cache::kBlockBytes % Cache::kBlocks;
+  if (cache_->addresses[slot] != block) {
+    const bool was_read =
+        ReadThroughKernel(reinterpret_cast<void*>(block), cache_->blocks[slot], Cache::kBlockBytes);
+    cache_->addresses[slot] = was_read ? block : 0;
+    if (!was_read) return false;
+  }
+  memcpy(to, cache_->blocks[slot] + offset, size);
+  return true;
 }
 
 uint32_t FrameReader::ThreadIdOf(const PyThreadState* thread) const {

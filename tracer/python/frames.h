@@ -19,6 +19,16 @@ class FrameReader {
   enum class Gil { kHeld, kNotHeld };
   explicit FrameReader(Gil gil) : gil_(gil) {}
 
+  // Memory that was read without the GIL. Neighbouring fields and frames then cost one system call
+  // between them. It is never refreshed, so keep it for one stack only.
+  struct Cache {
+    static constexpr size_t kBlockBytes = 512;  // No block spans two pages.
+    static constexpr size_t kBlocks = 64;
+    uintptr_t addresses[kBlocks] = {};
+    char blocks[kBlocks][kBlockBytes];
+  };
+  explicit FrameReader(Cache& cache) : gil_(Gil::kNotHeld), cache_(&cache) {}
+
   // Zero where it cannot be read.
   template <typename Value = const void*>
   Value Field(const void* structure, int offset) const {
@@ -52,6 +62,7 @@ class FrameReader {
   char* AppendString(const void* string, char* to, const char* end) const;
 
   Gil gil_;
+  Cache* cache_ = nullptr;
 };
 
 }  // namespace planetrace::agent

@@ -45,14 +45,16 @@ bool FindPythonSymbols(void* library) {
          find("PyThreadState_Get", python.current_thread) &&
          find("PyInterpreterState_Main", python.main_interpreter) &&
          find("PyInterpreterState_ThreadHead", python.newest_thread) &&
-         (find("PyUnstable_Eval_RequestCodeExtraIndex", python.request_code_slot) ||
-          find("_PyEval_RequestCodeExtraIndex", python.request_code_slot)) &&
-         (find("PyUnstable_Code_GetExtra", python.get_code_slot) ||
-          find("_PyCode_GetExtra", python.get_code_slot)) &&
-         (find("PyUnstable_Code_SetExtra", python.set_code_slot) ||
-          find("_PyCode_SetExtra", python.set_code_slot)) &&
-         find("Py_IncRef", python.incref) && find("Py_DecRef", python.decref) &&
-         find("PyErr_Clear", python.clear_error) &&
+         find("PyThreadState_New", python.new_thread) &&
+         find("PyThreadState_GetDict", python.thread_dict) &&
+         find("PyObject_SetAttrString", python.set_attribute) &&
+         find("PyObject_Call", python.call) && find("PyInstanceMethod_New", python.new_method) &&
+         find("PyCapsule_New", python.new_capsule) &&
+         find("PyObject_GetBuffer", python.get_buffer) &&
+         find("PyBuffer_Release", python.release_buffer) &&
+         find("PyTuple_GetItem", python.tuple_item) &&
+         find("PyDict_SetItemString", python.set_dict_item) && find("Py_IncRef", python.incref) &&
+         find("Py_DecRef", python.decref) && find("PyErr_Clear", python.clear_error) &&
          find("PyImport_ImportModule", python.import_module) &&
          find("PyImport_GetModuleDict", python.modules) &&
          find("PySys_GetObject", python.sys_attribute) &&

@@ -36,6 +36,15 @@ struct PyCFunctionObject {
   void* unused[3];
   PyObject* (*vectorcall)(PyObject*, PyObject* const*, size_t, PyObject*);
 };
+struct PyBuffer {
+  void* data;
+  PyObject* owner;
+  ssize_t size;
+  void* unused[7];
+};
+inline constexpr int kBufferWritable = 0x1;
+inline constexpr int kMethodVarArgs = 0x1;
+inline constexpr int kMethodKeywords = 0x2;
 inline constexpr int kMethodNoArgs = 0x4;
 inline constexpr int kMethodFastCall = 0x80;
 inline constexpr int kDescriptorDefinitionAt = 40;
@@ -81,10 +90,8 @@ struct Interpreter {
   PyThreadState* (*current_thread)();
   PyInterpreterState* (*main_interpreter)();
   PyThreadState* (*newest_thread)(PyInterpreterState*);
-
-  ssize_t (*request_code_slot)(void (*)(void*));
-  int (*get_code_slot)(const void*, ssize_t, void**);
-  int (*set_code_slot)(const void*, ssize_t, void*);
+  PyThreadState* (*new_thread)(PyInterpreterState*);
+  PyObject* (*thread_dict)();
 
   void (*incref)(PyObject*);
   void (*decref)(PyObject*);  // Takes null.
@@ -93,9 +100,17 @@ struct Interpreter {
   PyObject* (*modules)();
   PyObject* (*sys_attribute)(const char*);
   PyObject* (*attribute)(PyObject*, const char*);
+  int (*set_attribute)(PyObject*, const char*, PyObject*);
+  PyObject* (*call)(PyObject*, PyObject*, PyObject*);
   PyObject* (*call_method)(PyObject*, const char*, const char*, ...);
   PyObject* (*build_value)(const char*, ...);
   PyObject* (*new_builtin)(PyMethodDef*, PyObject*, PyObject*, void*);
+  PyObject* (*new_method)(PyObject*);
+  PyObject* (*new_capsule)(void*, const char*, void (*)(PyObject*));
+  int (*get_buffer)(PyObject*, PyBuffer*, int);
+  void (*release_buffer)(PyBuffer*);
+  PyObject* (*tuple_item)(PyObject*, ssize_t);
+  int (*set_dict_item)(PyObject*, const char*, PyObject*);
   PyObject* (*dict_item)(PyObject*, const char*);
   int (*delete_dict_item)(PyObject*, const char*);
   int (*next_dict_item)(PyObject*, ssize_t*, PyObject**, PyObject**);

@@ -1,5 +1,6 @@
 #include "tracer/python/monitoring_hooks.h"
 
+#include "tracer/python/builtin_wrapper.h"
 #include "tracer/python/calls.h"
 
 namespace planetrace::agent {
@@ -7,7 +8,9 @@ namespace {
 
 // Python assigns the other ids to debuggers, coverage, profilers and optimizers.
 constexpr int kUnassignedToolIds[] = {4, 3};
-int tool_id;
+constexpr int kNoToolId = -1;
+int tool_id = kNoToolId;
+long id_wanted_by_job = kNoToolId;
 long function_event_bits;
 constexpr uint32_t kDeepestWithBuiltins = 1200;
 
@@ -89,10 +92,28 @@ long RegisterHook(PyObject* monitoring, const MonitoredEvent& event, PyObject* h
   return registered ? python.as_long(bit.get()) : 0;
 }
 
+PyObject* (*real_use_tool_id)(PyObject*, PyObject* const*, ssize_t);
+
+// A job that asks for the id that we hold would get a ValueError, so we move to the other one.
+PyObject* WrappedUseToolId(PyObject* module, PyObject* const* args, ssize_t count) {
+  if (tool_id != kNoToolId && count == 2) {
+    id_wanted_by_job = python.as_long(args[0]);
+    python.clear_error();
+    if (id_wanted_by_job == tool_id) {
+      RemoveMonitoringHooks();
+      AddMonitoringHooks();
+    }
+    id_wanted_by_job = kNoToolId;
+  }
+  return real_use_tool_id(module, args, count);
+}
+
 bool TakeToolId(PyObject* monitoring) {
+  WrapBuiltin(monitoring, "use_tool_id", kMethodFastCall, WrappedUseToolId, real_use_tool_id);
   for (const int id : kUnassignedToolIds) {
-    tool_id = id;
-    if (Reference(python.call_method(monitoring, "use_tool_id", "is", id, "planetrace"))) {
+    if (id != id_wanted_by_job &&
+        Reference(python.call_method(monitoring, "use_tool_id", "is", id, "planetrace"))) {
+      tool_id = id;
       return true;
     }
   }
@@ -126,10 +147,11 @@ bool AddMonitoringHooks() {
 
 void RemoveMonitoringHooks() {
   PyObject* monitoring = python.sys_attribute("monitoring");
-  if (monitoring == nullptr) return;
+  if (monitoring == nullptr || tool_id == kNoToolId) return;
   const Reference silenced(python.call_method(monitoring, "set_events", "ii", tool_id, 0));
   for (const MonitoredEvent& event : kMonitoredEvents) RegisterHook(monitoring, event, python.none);
   const Reference freed(python.call_method(monitoring, "free_tool_id", "i", tool_id));
+  tool_id = kNoToolId;
 }
 
 }  // namespace planetrace::agent

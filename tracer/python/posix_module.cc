@@ -1,14 +1,15 @@
 #include "tracer/python/posix_module.h"
 
-#include <dirent.h>
-
 #include <cstdio>
 #include <string_view>
 
 #include "tracer/agent/identity.h"
 #include "tracer/agent/system.h"
+#include "tracer/agent/threads.h"
 #include "tracer/python/attachment.h"
-#include "tracer/python/interpreter.h"
+#include "tracer/python/builtin_wrapper.h"
+#include "tracer/python/thread_names.h"
+#include "tracer/python/watched_modules.h"
 
 namespace planetrace::agent {
 namespace {
@@ -21,27 +22,12 @@ ForkFunction* real_fork;
 ForkFunction* real_forkpty;
 PutenvFunction* real_putenv;
 
-bool JobHasOneThread() {
-  DIR* tasks = opendir("/proc/self/task");
-  if (tasks == nullptr) return false;
-  int count = 0;
-  for (const dirent* task = nullptr; count < 2 && (task = readdir(tasks)) != nullptr;) {
-    char path[sizeof task->d_name + 32];
-    char name[32];
-    snprintf(path, sizeof path, "/proc/self/task/%s/comm", task->d_name);
-    const size_t size = task->d_name[0] == '.' ? 0 : ReadSmallFile(path, name, sizeof name);
-    count += size > 0 && std::string_view(name, size) != "planetrace\n";
-  }
-  closedir(tasks);
-  return count < 2;
-}
-
 // From 3.12 on, a fork warns if the kernel counts more than one thread. While this lives, that one
 // warning is ignored, if all the other threads are the agent's.
 class ForkWarningFilter {
  public:
   explicit ForkWarningFilter(const char* function) {
-    if (python.layout.minor < 12 || !JobHasOneThread()) return;
+    if (python.layout.minor < 12 || CountJobThreads() != 1) return;
     PyObject* warnings = python.dict_item(python.modules(), "warnings");
     if (warnings == nullptr) warnings = python.dict_item(python.modules(), "_warnings");
     if (warnings == nullptr) return;
@@ -76,6 +62,7 @@ class ForkWarningFilter {
 
 PyObject* ForkThrough(ForkFunction* fork, const char* name, PyObject* module) {
   const pid_t parent = getpid();
+  const bool is_main_thread = ThreadId() == static_cast<uint32_t>(parent);
   BeforePythonForks();
   PyObject* result = nullptr;
   {
@@ -85,6 +72,7 @@ PyObject* ForkThrough(ForkFunction* fork, const char* name, PyObject* module) {
   if (getpid() == parent) {
     AfterPythonForksInParent();
   } else if (result != nullptr) {
+    if (!is_main_thread) KeepThreadStateAfterThisThread();
     StartAgentHoldingGil();
   }
   return result;
@@ -108,10 +96,8 @@ PyObject* WrappedPutenv(PyObject* module, PyObject* const* args, ssize_t count) 
 template <typename Function>
 void Wrap(PyMethodDef* methods, std::string_view name, int flags, Function* wrapper,
           Function*& real) {
-  for (PyMethodDef* method = methods; real == nullptr && method->name != nullptr; ++method) {
-    if (method->name != name || method->flags != flags) continue;
-    real = reinterpret_cast<Function*>(method->function);
-    __atomic_store_n(&method->function, reinterpret_cast<void*>(wrapper), __ATOMIC_RELEASE);
+  for (PyMethodDef* method = methods; method->name != nullptr; ++method) {
+    if (method->name == name) WrapDefinition(*method, flags, wrapper, real);
   }
 }
 
@@ -128,7 +114,11 @@ PyObject* WrapPosixFunctions() {
 
 PyObject* CreatePosix() {
   // Otherwise this is a subinterpreter, or a reload.
-  if (python.is_initialized() == 0) OnInterpreterStart();
+  if (python.is_initialized() == 0) {
+    WatchModules();
+    WatchThreadStarts();
+    OnInterpreterStart();
+  }
   return WrapPosixFunctions();
 }
 

@@ -6,6 +6,7 @@
 #include "tracer/agent/gate.h"
 #include "tracer/agent/libraries.h"
 #include "tracer/agent/lifecycle.h"
+#include "tracer/agent/threads.h"
 #include "tracer/torch/operators.h"
 
 // glibc's side of a thread_local's destructor.
@@ -71,15 +72,12 @@ OwnedObservation OnOperatorStartInAnyProcess(const RecordFunction& function) {
   if (parents_callback_handle.load(std::memory_order_relaxed) == 0) [[likely]] {
     return OnOperatorStart(function);
   }
-  const auto remove = [](void* handle) -> void* {
+  const auto remove = [](void* handle) {
     InsideTorchGate([handle] { libtorch.remove_callback(reinterpret_cast<uint64_t>(handle)); });
-    return nullptr;
   };
   const KeepErrno keep_errno;
   void* handle = reinterpret_cast<void*>(parents_callback_handle.exchange(0));
-  if (pthread_t thread{}; handle != nullptr && StartThread(thread, "planetrace", remove, handle)) {
-    pthread_detach(thread);
-  }
+  if (handle != nullptr) StartThread(remove, handle);
   return {nullptr};
 }
 

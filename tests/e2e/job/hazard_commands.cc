@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -14,6 +15,7 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <random>
 #include <thread>
@@ -116,9 +118,11 @@ int64_t TraceUnderSignals(const Words& words) {
 
 // NAME. Makes that system call fail on every thread, and kills for some that no agent needs.
 int64_t Forbid(const Words& words) {
-  const std::map<std::string, uint32_t> calls = {{"socket", SYS_socket},   {"recvmsg", SYS_recvmsg},
-                                                 {"madvise", SYS_madvise}, {"prctl", SYS_prctl},
-                                                 {"clone3", SYS_clone3},   {"openat", SYS_openat}};
+  const std::map<std::string, uint32_t> calls = {
+      {"socket", SYS_socket},          {"recvmsg", SYS_recvmsg},
+      {"madvise", SYS_madvise},        {"prctl", SYS_prctl},
+      {"clone3", SYS_clone3},          {"openat", SYS_openat},
+      {"close_range", SYS_close_range}};
   std::vector<sock_filter> rules = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
   const auto add = [&](uint32_t call, uint32_t action) {
     rules.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1));
@@ -155,21 +159,62 @@ int64_t Scribble(const Words& words) {
   return 0;
 }
 
-// Sends garbage on the agent's socket, the only one of its type in this program.
-int64_t Babble(const Words& /*words*/) {
-  for (int fd = 3; fd < kDescriptors; ++fd) {
-    int type = 0;
-    socklen_t size = sizeof type;
-    if (getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_SEQPACKET) {
-      const std::string garbage(100, '\xa5');
-      return write(fd, garbage.data(), garbage.size());
-    }
+// ROUNDS. Closes all descriptors and writes to a new pipe, again and again. Returns how often the
+// pipe had other numbers than the lowest, or lost its data.
+int64_t ChurnDescriptors(const Words& words) {
+  int64_t disturbed = 0;
+  for (int64_t round = 0; round < words.Number(0); ++round) {
+    closefrom(3);
+    int ends[2] = {};
+    char byte = 0;
+    const bool is_lowest = pipe2(ends, O_NONBLOCK) == 0 && ends[0] == 3 && ends[1] == 4;
+    usleep(20);
+    disturbed += is_lowest && write(4, "x", 1) == 1 && read(3, &byte, 1) == 1 ? 0 : 1;
   }
+  closefrom(3);
+  return disturbed;
+}
+
+// Returns how many of a child's agent's doings show in its files: a pipe that stays open after the
+// child has closed it, or a record lock that is gone.
+int64_t StartAgentWithFilesOpen(const Words& /*words*/) {
+  const pid_t child = fork();
+  if (child != 0) return StatusOfChild(child);
+  int ends[2] = {};
+  const int locked = fileno(tmpfile());
+  struct flock lock = {.l_type = F_WRLCK};
+  if (pipe2(ends, O_NONBLOCK) != 0 || fcntl(locked, F_SETLK, &lock) != 0) _exit(100);
+  const int high_end = fcntl(ends[1], F_DUPFD, 500);
+  planetrace_start();
+  close(ends[1]);
+  close(high_end);
+  char byte = 0;
+  const bool is_held_open = read(ends[0], &byte, 1) != 0;
+  const bool is_unlocked = fcntl(locked, F_OFD_GETLK, &lock) != 0 || lock.l_type == F_UNLCK;
+  const bool is_started =
+      std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}) > 1;
+  _exit(is_held_open + is_unlocked + !is_started);
+}
+
+// Returns errno.
+int64_t EnterUserNamespace(const Words& /*words*/) {
+  return unshare(CLONE_NEWUSER) == 0 ? 0 : errno;
+}
+
+// The inner scope ends after the outer one.
+int64_t OverlapScopes(const Words& /*words*/) {
+  planetrace::Scope outer("outer");
+  planetrace::Scope inner("inner");
+  outer.End();
+  inner.End();
   return 0;
 }
 
 int64_t EndMainThread(const Words& /*words*/) {
-  std::thread([] { usleep(100'000); }).detach();
+  std::thread([] {
+    usleep(100'000);
+    printf("left in the buffer");
+  }).detach();
   pthread_exit(nullptr);
 }
 
@@ -187,7 +232,10 @@ Commands HazardCommands() {
       {"forbid", Forbid},
       {"limit-descriptors", LimitDescriptors},
       {"scribble", Scribble},
-      {"babble", Babble},
+      {"churn-descriptors", ChurnDescriptors},
+      {"start-agent-with-files-open", StartAgentWithFilesOpen},
+      {"enter-user-namespace", EnterUserNamespace},
+      {"overlap-scopes", OverlapScopes},
       {"end-main-thread", EndMainThread},
       {"trace-at-exit",
        [](const Words& /*words*/) -> int64_t { return traces_at_exit.is_armed = true; }},

@@ -1,7 +1,7 @@
 /* The tracing API of libplanetrace.so. C++ has shorter forms in scope.h.
  *
  * Every function may be called from any thread and from a signal handler. None blocks, allocates
- * from the heap or changes errno, except that a forked child's first call starts a thread: make
+ * from the heap or changes errno, except that a forked child's first call starts the agent: make
  * that one outside a handler. Text is copied; it need not end in a NUL or be UTF-8. */
 #ifndef PLANETRACE_PLANETRACE_H_
 #define PLANETRACE_PLANETRACE_H_
@@ -89,6 +89,9 @@ PLANETRACE_API planetrace_handle planetrace_range_start(int level, const char* n
                                                         const planetrace_arg* args,
                                                         size_t arg_count);
 PLANETRACE_API void planetrace_range_end(planetrace_handle range);
+/* Turns the calling thread's innermost scope into a range, for when a scope around it must end
+ * first. End the handle that it returns with planetrace_range_end. */
+PLANETRACE_API planetrace_handle planetrace_scope_to_range(planetrace_handle scope);
 
 PLANETRACE_API void planetrace_instant(int level, const char* name, size_t name_size,
                                        const planetrace_arg* args, size_t arg_count);
@@ -100,7 +103,7 @@ PLANETRACE_API uint64_t planetrace_new_flow(void);
 /* Names the calling thread in this capture and in later ones. */
 PLANETRACE_API void planetrace_name_thread(const char* name, size_t name_size);
 
-/* Starts the agent's thread, once. Including this header calls it, so only a program that loads
+/* Starts the agent's threads, once. Including this header calls it, so only a program that loads
  * the library at run time must. It is the one function that a signal handler may not call. */
 PLANETRACE_API void planetrace_start(void);
 

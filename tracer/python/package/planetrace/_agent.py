@@ -126,6 +126,17 @@ def end(is_range: bool, handle: int) -> None:
     (_library.planetrace_range_end if is_range else _library.planetrace_end)(handle)
 
 
+def scope_to_range(handle: int) -> int:
+    assert _library is not None
+    # Found only now, since a job may have an older agent, which lacks it.
+    convert = getattr(_library, "planetrace_scope_to_range", None)
+    if convert is None:
+        return 0
+    convert.restype, convert.argtypes = ctypes.c_uint64, (ctypes.c_uint64,)
+    range_handle: int = convert(handle)
+    return range_handle
+
+
 def instant(level: int, name: str, args: Mapping[str, object]) -> None:
     assert _library is not None
     text = _utf8(name)

@@ -5,20 +5,16 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import Any, SupportsIndex, TypeVar, cast
 
-from planetrace import _agent
+from planetrace import _open_scopes
 from planetrace._agent import is_recording
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-# inspect.CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR; inspect takes long to import.
-_CAN_BE_SUSPENDED = 0x20 | 0x80 | 0x200
 
 
 class Scope:
     """What `scope` and `step` return: a context manager, and a decorator.
 
-    Code that can be suspended overlaps whatever runs meanwhile, so there it records a range, which
-    need not nest.
+    Any number of threads and tasks may be inside the same one at once.
     """
 
     __slots__ = ("_args", "_level", "_name", "_open", "_step")
@@ -34,21 +30,17 @@ class Scope:
         self._level = level
         self._args = args
         self._step = step
-        self._open: tuple[tuple[bool, int], ...] = ()
+        self._open: list[_open_scopes.OpenScope] = []
 
     def __enter__(self) -> None:
         if is_recording(self._level):
-            code = sys._getframe(1).f_code
-            is_range = bool(code.co_flags & _CAN_BE_SUSPENDED)
-            name = code.co_name if self._name is None else self._name
-            handle = _agent.begin(is_range, self._level, name, self._args, self._step)
-            self._open += ((is_range, handle),)
+            caller = sys._getframe(1)
+            name = caller.f_code.co_name if self._name is None else self._name
+            self._open.append(_open_scopes.begin(caller, self._level, name, self._args, self._step))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._open:
-            *outer, innermost = self._open
-            self._open = tuple(outer)
-            _agent.end(*innermost)
+            _open_scopes.end(sys._getframe(1), self._open)
 
     def __call__(self, function: Function) -> Function:
         import inspect

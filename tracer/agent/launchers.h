@@ -1,0 +1,27 @@
+// What launchers and schedulers tell a process through its environment. Call these only where the
+// job cannot be in setenv.
+#pragma once
+
+#include <string_view>
+
+namespace planetrace::agent {
+
+using JobText = char[256];
+
+struct Launch {
+  bool operator==(const Launch&) const = default;
+
+  const char* variable = "";  // The one that gave the rank.
+  int rank = -1;
+  int local_rank = -1;
+  int world_size = 0;
+};
+
+Launch ReadLaunch();
+
+// Names the job in a way that all its ranks agree on, such as "slurm-4242/node1:29500". It is empty
+// if nothing tells this job from another. `rendezvous` is where the framework's ranks meet, as
+// "host:port" or a URL, if the framework was told so directly.
+void NameJob(const Launch& launch, std::string_view rendezvous, JobText& name);
+
+}  // namespace planetrace::agent

@@ -1,0 +1,149 @@
+#include "tracer/python/watched_modules.h"
+
+#include <climits>
+
+#include "tracer/agent/identity.h"
+#include "tracer/agent/namespaces.h"
+#include "tracer/python/builtin_wrapper.h"
+
+namespace planetrace::agent {
+namespace {
+
+// Null if there is no such argument.
+PyObject* ArgumentAt(PyObject* args, ssize_t index) {
+  PyObject* argument = python.tuple_item(args, index);
+  if (argument == nullptr) python.clear_error();
+  return argument;
+}
+
+// Empty unless `object` is a str. The text ends in a NUL, and lives as long as the object.
+std::string_view TextIn(PyObject* object) {
+  const bool is_string = object != nullptr && object->type == python.string_type;
+  const char* text = is_string ? python.as_utf8(object) : nullptr;
+  python.clear_error();
+  return text == nullptr ? "" : text;
+}
+
+// -1 unless `object` is a number that can be a rank.
+int RankIn(const Reference& object) {
+  const long number = object ? python.as_long(object.get()) : -1;
+  python.clear_error();
+  return number < 0 || number > INT_MAX ? -1 : static_cast<int>(number);
+}
+
+// _rendezvous_helper(url, ...)
+void AfterTorchRendezvous(PyObject* args, PyObject* /*result*/) {
+  SetRendezvous(TextIn(ArgumentAt(args, 0)));
+}
+
+// _update_default_pg(group). It gets None when the group is destroyed, and the rank then stays.
+void AfterTorchDefaultGroup(PyObject* args, PyObject* /*result*/) {
+  PyObject* group = ArgumentAt(args, 0);
+  if (group == nullptr || group == python.none) return;
+  const int rank = RankIn(Reference(python.call_method(group, "rank", nullptr)));
+  const int size = RankIn(Reference(python.call_method(group, "size", nullptr)));
+  if (rank >= 0 && rank < size) SetFrameworkRank(rank, size);
+}
+
+// State.initialize(self, ...)
+void AfterJaxInitialize(PyObject* args, PyObject* /*result*/) {
+  PyObject* state = ArgumentAt(args, 0);
+  if (state == nullptr) return;
+  const Reference address(python.attribute(state, "coordinator_address"));
+  const int rank = RankIn(Reference(python.attribute(state, "process_id")));
+  const int size = RankIn(Reference(python.attribute(state, "num_processes")));
+  if (rank < 0 || rank >= size) return;
+  SetRendezvous(TextIn(address.get()));
+  SetFrameworkRank(rank, size);
+}
+
+// CDLL.__getitem__(self, name). The result's buffer is the function's address.
+void AfterCtypesLookup(PyObject* args, PyObject* result) {
+  const std::string_view name = TextIn(ArgumentAt(args, 1));
+  if (name != "unshare" && name != "setns") return;
+  PyBuffer buffer{};
+  if (python.get_buffer(result, &buffer, kBufferWritable) != 0) return python.clear_error();
+  if (buffer.size == sizeof(void*)) {
+    void*& function = *static_cast<void**>(buffer.data);
+    function = NamespaceWrapperOf(name.data(), function);
+  }
+  python.release_buffer(&buffer);
+}
+
+using AfterCall = void(PyObject* args, PyObject* result);
+
+template <AfterCall kAfter>
+PyObject* CallThen(PyObject* original, PyObject* args, PyObject* keywords) {
+  PyObject* result = python.call(original, args, keywords);
+  if (result != nullptr) kAfter(args, result);
+  return result;
+}
+
+struct WatchedFunction {
+  std::string_view module;
+  const char* owning_class;  // Null for a function of the module itself.
+  const char* name;
+  PyObject* (*wrapper)(PyObject* original, PyObject* args, PyObject* keywords);
+  PyMethodDef definition;
+};
+
+constinit WatchedFunction watched_functions[] = {
+    {"torch.distributed.rendezvous", nullptr, "_rendezvous_helper", CallThen<AfterTorchRendezvous>},
+    {"torch.distributed.distributed_c10d", nullptr, "_update_default_pg",
+     CallThen<AfterTorchDefaultGroup>},
+    {"jax._src.distributed", "State", "initialize", CallThen<AfterJaxInitialize>},
+    {"ctypes", "CDLL", "__getitem__", CallThen<AfterCtypesLookup>},
+};
+
+// A module may call exec on its own globals before it has defined the function, or after that.
+void WrapWatchedFunction(PyObject* globals, WatchedFunction& watched) {
+  PyObject* owner = watched.owning_class != nullptr
+                        ? python.dict_item(globals, watched.owning_class)
+                        : python.dict_item(python.modules(), watched.module.data());
+  const Reference original(owner == nullptr ? nullptr : python.attribute(owner, watched.name));
+  if (!original || original.get()->type != python.function_type) return;
+  watched.definition = {watched.name, reinterpret_cast<void*>(watched.wrapper),
+                        kMethodVarArgs | kMethodKeywords, nullptr};
+  const Reference wrapper(
+      python.new_builtin(&watched.definition, original.get(), nullptr, nullptr));
+  if (!wrapper) return;
+  // A built-in function in a class is not given `self` unless it is made a method.
+  const Reference method(watched.owning_class ? python.new_method(wrapper.get()) : nullptr);
+  if (watched.owning_class != nullptr && !method) return;
+  python.set_attribute(owner, watched.name, method ? method.get() : wrapper.get());
+  python.clear_error();
+}
+
+// exec(code, globals)
+PyObject* AfterExec(PyObject* result, PyObject* const* args, ssize_t count) {
+  if (result == nullptr || count != 2 || args[0]->type != python.code_type) return result;
+  const std::string_view module = TextIn(python.dict_item(args[1], "__name__"));
+  for (WatchedFunction& watched : watched_functions) {
+    if (watched.module != module) continue;
+    WrapWatchedFunction(args[1], watched);
+    break;
+  }
+  return result;
+}
+
+// It takes keywords from 3.11 on.
+PyObject* (*real_exec_310)(PyObject*, PyObject* const*, ssize_t);
+PyObject* (*real_exec)(PyObject*, PyObject* const*, ssize_t, PyObject*);
+
+PyObject* WrappedExec310(PyObject* module, PyObject* const* args, ssize_t count) {
+  return AfterExec(real_exec_310(module, args, count), args, count);
+}
+
+PyObject* WrappedExec(PyObject* module, PyObject* const* args, ssize_t count, PyObject* keywords) {
+  return AfterExec(real_exec(module, args, count, keywords), args, count);
+}
+
+}  // namespace
+
+void WatchModules() {
+  PyObject* builtins = python.dict_item(python.modules(), "builtins");
+  WrapBuiltin(builtins, "exec", kMethodFastCall, WrappedExec310, real_exec_310);
+  WrapBuiltin(builtins, "exec", kMethodFastCall | kMethodKeywords, WrappedExec, real_exec);
+}
+
+}  // namespace planetrace::agent

@@ -1,0 +1,16 @@
+// Hears of a few rare calls in the job's libraries, at no cost to any other call.
+//
+//   torch.distributed, jax.distributed   the framework's own rank, and where its ranks meet
+//   ctypes                               a lookup of unshare or setns in libc (agent/namespaces.h)
+//
+// importlib runs each module's code through the built-in `exec`. The agent stands in front of that,
+// and when one of these modules has run, wraps a function of it. A wrapper adds no frame, and
+// passes on arguments, results and exceptions unchanged.
+#pragma once
+
+namespace planetrace::agent {
+
+// With the GIL, before the interpreter has imported any of them.
+void WatchModules();
+
+}  // namespace planetrace::agent
