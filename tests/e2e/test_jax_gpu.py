@@ -1,10 +1,13 @@
 """JAX on a GPU: XLA's annotations, its profiler and PGLE, against the stand-ins of tests/fakes."""
 
+import json
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from rig import FAKE_CUDA_JOB, FAKES, PLANETRACE, memory_mib
+from rig import BUILD, FAKE_CUDA_JOB, FAKES, PLANETRACE, memory_mib
 
 CUPTI = str(FAKES / "cupti/libcupti.so.13")
 SHARING = {"FAKE_CUPTI_VERSION": "13.3", "FAKE_CUDA_DRIVER_VERSION": "13030"}
@@ -63,6 +66,42 @@ def test_flag_gives_full_op_paths_however_large_the_program(daemon):
     stats = session.device_events("a")[0].stats
     assert (stats["level 0"], stats["level 1"]) == ("jit_step", "mlp/dot_general")
     assert stats["hlo_instruction"] == "gemm_fusion.1" and "hlo_op" not in stats
+
+
+@pytest.fixture
+def real_xla_plugin(slow_python):
+    """A folder with the CUDA plugin for the slow suite's JAX."""
+    if shutil.which("ptxas") is None:
+        pytest.skip("XLA needs a CUDA toolkit's ptxas")
+    ask = "from importlib.metadata import version; print(version('jaxlib'))"
+    version = subprocess.check_output([slow_python, "-c", ask], text=True).strip()
+    folder = BUILD / f"real-xla-{version}"
+    if not (folder / "jax_plugins").exists():
+        wheels = [f"jax-cuda13-{part}=={version}" for part in ("pjrt", "plugin")]
+        pip = [slow_python, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
+        subprocess.run([*pip, "--target", folder, *wheels], check=True)
+    return folder
+
+
+@pytest.mark.slow
+def test_real_xla_gives_titles_only_with_the_flag(daemon, slow_python, real_xla_plugin):
+    def kept_strings(*flags):
+        job = [slow_python, Path(__file__).with_name("xla_compile_job.py")]
+        settings = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(real_xla_plugin)}
+        result = daemon.client("run", *flags, "--", *job, **settings)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    assert not any(text.startswith("Thunk:") for text in kept_strings())
+    kept = kept_strings("--xla-ops")
+    assert not any("f32[256" in text for text in kept)
+
+    program = next(text for text in kept if text.startswith("XlaModule:") and "program_id" in text)
+    title = next(text for text in kept if text.startswith("Thunk:") and "tanh," in text)
+    job = daemon.cuda_job(PLANETRACE_XLA_OPS="1")
+    with daemon.capture() as session:
+        job.do(f"xla-push {program}", f"xla-push {title}", "kernel k", "sync")
+    assert ops_of(session)["k"].endswith("jit(step)/mlp/tanh:tanh")
 
 
 @pytest.mark.parametrize(
