@@ -247,6 +247,8 @@ def test_a_range_that_ends_out_of_order_closes_no_other(rig, python):
     [line] = lines_with(session, "aten::ones")
     [outer] = [outer for event, outer in with_parents(line) if event.name == "aten::ones"]
     assert [scope.name for scope in outer] == ["c", "d"]
+    [a], [b], [d], [ones] = map(session.space.events, ["a", "b", "d", "aten::ones"])
+    assert a.end_ps < d.start_ps < b.end_ps < ones.start_ps and "cut" not in b.stats
 
 
 def usual_step(operators):

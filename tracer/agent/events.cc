@@ -159,7 +159,7 @@ void EndFrom(const Writer& writer, Track track, uint32_t depth, Args args) {
 
 planetrace_handle NewRange(const Writer& writer) {
   const uint64_t count = ranges_started.fetch_add(1, std::memory_order_relaxed);
-  return uint64_t{writer.thread().generation} << 40 | (count << 24 >> 24);
+  return uint64_t{writer.thread().generation} << 40 | (count << 25 >> 25);
 }
 
 void AddNote(abi::NoteKind kind, const char* format, va_list values) {
@@ -207,13 +207,13 @@ void End(Track track, planetrace_handle scope, Args args) {
   }
 }
 
-planetrace_handle ScopeToRange(Track track, planetrace_handle scope) {
+planetrace_handle ScopeToRange(Track track, planetrace_handle scope, planetrace_handle range) {
   const Writer writer(Writer::Purpose::kOther);
   if (!writer || (scope & ~kHandleDepthMask) != writer.thread().tag) return 0;
   const uint32_t depth = scope & kHandleDepthMask;
   uint32_t& open = writer.thread().depth[static_cast<size_t>(track)];
   if (depth >= open) return 0;
-  const planetrace_handle range = NewRange(writer);
+  if (range == 0) range = NewRange(writer);
   RecordHead head{RecordType::kScopeToRange, track, static_cast<uint16_t>(depth)};
   if (depth < abi::kMaxDepth && WriteWide(writer, head, {}, range, {})) {
     open = depth;

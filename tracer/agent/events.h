@@ -43,7 +43,15 @@ void Pop(Track track);
 planetrace_handle StartRange(const Name& name, Args args = {});
 void EndRange(planetrace_handle range);
 // Lets the thread's innermost scope go on as a range, so that the one around it can end first.
-planetrace_handle ScopeToRange(Track track, planetrace_handle scope);
+// Returns the range's handle, which is `range` if that is given.
+planetrace_handle ScopeToRange(Track track, planetrace_handle scope, planetrace_handle range = 0);
+// A range handle that StartRange never gives, for a caller that must know it in advance. `number`
+// tells it from the others of that scope's thread.
+inline planetrace_handle RangeHandleFor(planetrace_handle scope, uint32_t number) {
+  const uint64_t writer = scope >> 16 & 0x7fff;
+  return scope >> kHandleGenerationShift << 40 | uint64_t{1} << 39 | writer << 24 |
+         number << 8 >> 8;
+}
 
 // Any wide record that stands alone. Instants, counters and collectives count as events.
 void Emit(abi::RecordType type, Track track, const Name& name, uint64_t id = 0, Args args = {},

@@ -1,6 +1,7 @@
 #include "tracer/torch/operators.h"
 
 #include <cstdlib>
+#include <utility>
 
 #include "tracer/agent/events.h"
 #include "tracer/torch/shapes.h"
@@ -18,7 +19,7 @@ struct Observation {
   virtual ~Observation() = default;
 
   Kind kind = Kind::kScope;
-  uint8_t turn = 0;
+  uint32_t number = 0;
   planetrace_handle handle = 0;
 };
 
@@ -32,8 +33,10 @@ struct OperatorThread {
   // The outermost one that is open: an optimizer that wraps another is still one step.
   planetrace_handle optimizer_step;
   OptimizerId optimizer;
-  // How many scopes have begun at each depth. A range around an `await` can end out of order.
-  uint8_t turns[32];
+  // A record_function range around an `await` can end out of order. So scopes are numbered, and
+  // this has the number of the latest at each depth.
+  uint32_t last_number;
+  uint32_t numbers[32];
 };
 __thread OperatorThread operator_thread __attribute__((tls_model("initial-exec")));
 
@@ -70,9 +73,19 @@ bool IsInsideOptimizerStep(planetrace_handle scope) {
 }
 
 // Null for a scope that is too deep to have one.
-uint8_t* TurnOf(planetrace_handle scope) {
+uint32_t* NumberSlotOf(planetrace_handle scope) {
   const uint32_t depth = scope & kHandleDepthMask;
-  return depth < std::size(operator_thread.turns) ? &operator_thread.turns[depth] : nullptr;
+  return depth < std::size(operator_thread.numbers) ? &operator_thread.numbers[depth] : nullptr;
+}
+
+// Those that are still open inside `scope` go on as ranges, and so keep their true ends.
+void ReleaseScopesInside(planetrace_handle scope) {
+  const uint32_t open = this_thread->depth[static_cast<size_t>(Track::kTorch)];
+  for (planetrace_handle inner = (scope & ~kHandleDepthMask) + open; --inner > scope;) {
+    if (uint32_t* number = NumberSlotOf(inner)) {
+      ScopeToRange(Track::kTorch, inner, RangeHandleFor(inner, std::exchange(*number, 0)));
+    }
+  }
 }
 
 }  // namespace
@@ -108,7 +121,8 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
     return {observation};
   }
   observation->handle = Begin(Track::kTorch, Name::Interned(name), {args, count});
-  if (uint8_t* turn = TurnOf(observation->handle)) observation->turn = ++*turn;
+  observation->number = ++operator_thread.last_number;
+  if (uint32_t* number = NumberSlotOf(observation->handle)) *number = observation->number;
   if (FieldAt<RecordScope>(&function, libtorch.scope_at) == RecordScope::kUser &&
       name.starts_with(kOptimizerStepPrefix) && !IsInsideOptimizerStep(observation->handle)) {
     observation->kind = Observation::Kind::kOptimizerStep;
@@ -122,16 +136,19 @@ void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
   using Kind = Observation::Kind;
   if (observation == nullptr) return;
   if (observation->kind == Kind::kRange) return EndRange(observation->handle);
-  if (const uint8_t* turn = TurnOf(observation->handle); turn && *turn != observation->turn) {
-    return Remark(
-        "record_function ranges overlap, as around an await, so some are shown shortened");
+  const planetrace_handle scope = observation->handle;
+  const uint32_t* number = NumberSlotOf(scope);
+  if (this_thread == nullptr || this_thread->tag != (scope & ~kHandleDepthMask) ||
+      (number != nullptr && *number != observation->number)) {
+    return EndRange(RangeHandleFor(scope, observation->number));
   }
+  ReleaseScopesInside(scope);
   if (observation->kind == Kind::kForward && MadeAutogradNode(SequenceOf(function))) {
     const planetrace_arg link =
         Link(PLANETRACE_ARG_FLOW_OUT, ThreadOf(function), SequenceOf(function));
-    return End(Track::kTorch, observation->handle, {&link, 1});
+    return End(Track::kTorch, scope, {&link, 1});
   }
-  End(Track::kTorch, observation->handle);
+  End(Track::kTorch, scope);
   if (observation->kind == Kind::kOptimizerStep) {
     operator_thread.optimizer_step = 0;
     if (records_operators && Recording()) OnOptimizerStepped(operator_thread.optimizer);
