@@ -6,6 +6,11 @@ from rig import BUILD, Rig
 
 # Or TensorFlow, JAX and XProf may ask a cloud metadata address where they are.
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
+# Or each job that imports PyTorch compiles it again, which takes ten seconds.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A sanitizer's runtime must be loaded first in an interpreter that is to load a sanitized agent.
+if runtime := os.environ.get("PLANETRACE_TEST_PRELOAD"):
+    os.environ["LD_PRELOAD"] = runtime
 
 
 def pytest_addoption(parser):
@@ -31,6 +36,8 @@ def daemon(rig):
 
 
 @pytest.fixture(scope="session")
-def slow_python():
-    """An interpreter that has tests/requirements-slow.txt."""
-    return Path(os.environ.get("PLANETRACE_SLOW_PYTHON", BUILD / "venv-slow/bin/python"))
+def frameworks_python():
+    """An interpreter that has PyTorch, and with --slow also tests/requirements-slow.txt."""
+    return Path(
+        os.environ.get("PLANETRACE_FRAMEWORKS_PYTHON", BUILD / "venv-frameworks/bin/python")
+    )

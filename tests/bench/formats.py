@@ -3,7 +3,7 @@
 
 tests/bench/formats.py export [EVENTS]   on EVENTS (3 million) and on ten times as many
 tests/bench/formats.py report [EVENTS]   the same for `planetrace report`
-tests/bench/formats.py size [STEPS]      needs JAX: run it with build/venv-slow/bin/python
+tests/bench/formats.py size [STEPS]      needs JAX: run it with build/venv-frameworks/bin/python
 """
 
 from __future__ import annotations

@@ -81,7 +81,7 @@ def main():
     flags = parser.parse_args()
     if not flags.python and not flags.torch:
         flags.python = ["/usr/bin/python3", *sorted(BUILD.glob("conda/python3.1?/bin/python"))]
-        flags.torch = list(BUILD.glob("venv-slow/bin/python"))
+        flags.torch = list(BUILD.glob("venv-frameworks/bin/python"))
     met = [compare(python, PYTHON_CASES, flags.rounds) for python in flags.python]
     met += [compare(python, TORCH_CASES, flags.rounds) for python in flags.torch]
     print("\nEvery ratio is at most 0.5." if all(met) else "\nA ratio is above the target of 0.5.")

@@ -30,7 +30,9 @@ from harness import Job  # noqa: E402
 from rig import BUILD, ROOT, SCRIPTED_JOB, Rig, cpu_seconds, memory_mib  # noqa: E402
 
 TRACY = Path(os.environ.get("PLANETRACE_TRACY", BUILD / "conda/tracy"))
-SLOW_PYTHON = os.environ.get("PLANETRACE_SLOW_PYTHON", BUILD / "venv-slow/bin/python")
+FRAMEWORKS_PYTHON = os.environ.get(
+    "PLANETRACE_FRAMEWORKS_PYTHON", BUILD / "venv-frameworks/bin/python"
+)
 ROUNDS = 40
 OURS = ["static", "dynamic", "nvtx"]
 PEERS = ["tracy-static", "tracy-dynamic", "lttng-static", "lttng-dynamic"]
@@ -147,7 +149,7 @@ def wait(rig, peers):
         ours = time.monotonic() - closed
     show(f"wait after the window, {expect_no_drops(session):,} events", f"{ours:.3f} s")
     if peers:
-        command = [SLOW_PYTHON, HERE / "jax_stop_job.py", rig.folder / "jax", "2000000"]
+        command = [FRAMEWORKS_PYTHON, HERE / "jax_stop_job.py", rig.folder / "jax", "2000000"]
         theirs, added_mib = map(float, subprocess.check_output(command).split())
         show("  JAX's profiler", f"{theirs:.1f} s, {theirs / ours:.0f} times ours")
         show("  memory that it added to the job", f"{added_mib:.0f} MiB")

@@ -421,7 +421,7 @@ def test_kernels_of_a_compiled_region_are_ops_of_their_own(daemon):
 
 
 @pytest.mark.slow
-def test_real_pytorch_names_its_compiled_regions_without_compiling_again(daemon, slow_python):
+def test_real_pytorch_names_its_compiled_regions_without_compiling_again(daemon, frameworks_python):
     script = """
 import sys, torch
 compiled = torch.compile(lambda x: x.sin().sum(), backend="aot_eager")
@@ -429,7 +429,7 @@ for _ in sys.stdin:
     compiled(torch.ones(4, requires_grad=True)).backward()
     print("ok", torch._dynamo.utils.counters["stats"]["unique_graphs"], flush=True)
 """
-    job = daemon.job(slow_python, "-c", script, first=["run"])
+    job = daemon.job(frameworks_python, "-c", script, first=["run"])
     with daemon.capture("--torch") as session:
         assert job.do("run") == "1"
     names = {event.name for event in session.space.events()}

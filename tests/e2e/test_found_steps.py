@@ -65,8 +65,10 @@ SHAPES = ["two_classes", "one_class", "alternating", "every_third", "wrapped", "
 @pytest.mark.parametrize(
     "version", ["pypi", *(pytest.param(v, marks=pytest.mark.slow) for v in ("3.10", "3.13"))]
 )
-def test_each_whole_step_holds_one_iteration(daemon, slow_python, version):
-    job = python_job(daemon, slow_python if version == "pypi" else interpreter(version), LOOPS)
+def test_each_whole_step_holds_one_iteration(daemon, frameworks_python, version):
+    job = python_job(
+        daemon, frameworks_python if version == "pypi" else interpreter(version), LOOPS
+    )
     for shape in [*SHAPES, "rare_one_first"]:
         with daemon.capture("--torch") as session:
             job.do(f"run({shape}, {ITERATIONS})")

@@ -138,7 +138,7 @@ def test_a_rank_learned_in_mid_capture_joins(daemon):
     assert [identity(process) for process in session.processes] == [("rank", 5, 0)]
 
 
-def test_pytorchs_own_rank_wins_over_the_schedulers(rig, slow_python):
+def test_pytorchs_own_rank_wins_over_the_schedulers(rig, frameworks_python):
     text = f"""
     import torch, torch.distributed as dist, torch.multiprocessing as mp
 
@@ -151,7 +151,7 @@ def test_pytorchs_own_rank_wins_over_the_schedulers(rig, slow_python):
     mp.start_processes(work, nprocs=2, start_method="fork")
     """
     environment = variables("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=1 GLOO_SOCKET_IFNAME=lo")
-    session = rig.record(slow_python, script(rig, text), **environment)
+    session = rig.record(frameworks_python, script(rig, text), **environment)
     assert "Traceback" not in session.result.stderr
     assert sorted(map(identity, session.processes)) == [
         ("launcher", -1, 0),
@@ -161,10 +161,10 @@ def test_pytorchs_own_rank_wins_over_the_schedulers(rig, slow_python):
 
 
 @pytest.mark.slow
-def test_jaxs_own_rank_is_seen(daemon, slow_python):
+def test_jaxs_own_rank_is_seen(daemon, frameworks_python):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-    jobs = [python_job(daemon, slow_python, "import jax", RANK="9") for _ in range(2)]
+    jobs = [python_job(daemon, frameworks_python, "import jax", RANK="9") for _ in range(2)]
     for rank, job in enumerate(jobs):
         call = f"initialize('{address}', 2, {rank}, [0], coordinator_bind_address='{address}')"
         job.process.stdin.write(f"jax.distributed.{call}\n".encode())

@@ -174,8 +174,8 @@ def test_pgle_that_python_turns_on_is_noticed(daemon, is_set_first):
 
 
 @pytest.mark.slow
-def test_pgle_is_noticed_in_the_real_jax(daemon, slow_python):
-    check_pgle_set_in_python(daemon, slow_python, "real", is_set_first=False)
+def test_pgle_is_noticed_in_the_real_jax(daemon, frameworks_python):
+    check_pgle_set_in_python(daemon, frameworks_python, "real", is_set_first=False)
 
 
 def test_advice_does_not_name_a_setting_that_the_jobs_own_cupti_overrules(daemon):

@@ -29,14 +29,14 @@ def test_plain_python(rig, slow_rank, expected):
     assert blamed(rig, session.folder) == expected
 
 
-def test_two_pytorch_ranks_that_accumulate_with_two_optimizers(rig, slow_python):
+def test_two_pytorch_ranks_that_accumulate_with_two_optimizers(rig, frameworks_python):
     both_ranks = 'RANK=1 "$@" & RANK=0 "$@" && wait $!'
     command = [
         "sh",
         "-c",
         both_ranks,
         "sh",
-        slow_python,
+        frameworks_python,
         JOBS / "accumulate.py",
         rig.folder,
         16,
@@ -84,8 +84,8 @@ def start_pytorch_job(rig, python, workers):
 
 
 @pytest.mark.slow
-def test_pytorch_with_gloo_on_two_hosts(rig, slow_python):
-    capture = start_pytorch_job(rig, slow_python, workers=0)
+def test_pytorch_with_gloo_on_two_hosts(rig, frameworks_python):
+    capture = start_pytorch_job(rig, frameworks_python, workers=0)
     even = capture("even")
     assert blamed(rig, even) == []
 
@@ -109,7 +109,7 @@ def test_pytorch_with_gloo_on_two_hosts(rig, slow_python):
 
 
 @pytest.mark.slow
-def test_a_delay_inside_a_loader_worker(rig, slow_python):
+def test_a_delay_inside_a_loader_worker(rig, frameworks_python):
     (rig.folder / "slow-1").touch()
-    capture = start_pytorch_job(rig, slow_python, workers=1)
+    capture = start_pytorch_job(rig, frameworks_python, workers=1)
     assert blamed(rig, capture("run1", duration="8s")) == [(1, "read_shard")]

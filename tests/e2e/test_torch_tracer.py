@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(params=["pypi", "3.10", "3.13"], ids=["pypi", "2.1", "2.8"])
-def python(request, slow_python):
-    return slow_python if request.param == "pypi" else interpreter(request.param)
+def python(request, frameworks_python):
+    return frameworks_python if request.param == "pypi" else interpreter(request.param)
 
 
 MODEL = """
@@ -167,7 +167,7 @@ def test_a_running_job_is_captured_again_and_again(daemon, python):
     session.expect_complete()
 
 
-def test_the_jobs_own_steps_replace_the_optimizers(rig, slow_python):
+def test_the_jobs_own_steps_replace_the_optimizers(rig, frameworks_python):
     text = """
     import planetrace
 
@@ -176,7 +176,9 @@ def test_the_jobs_own_steps_replace_the_optimizers(rig, slow_python):
             train(1)
     """
     path = str(ROOT / "tracer/python/package")
-    session = rig.record(slow_python, script(rig, MODEL + text), flags=["--torch"], PYTHONPATH=path)
+    session = rig.record(
+        frameworks_python, script(rig, MODEL + text), flags=["--torch"], PYTHONPATH=path
+    )
     numbers = [e.stats["step_num"] for e in session.space.events() if "step_num" in e.stats]
     assert numbers == [100, 101, 102]
 
@@ -206,7 +208,7 @@ def test_a_profiler_with_stacks_that_stops_in_mid_capture_is_left_whole(daemon, 
     job.finish()
 
 
-def test_a_capture_does_not_recompile_code_that_has_scopes(daemon, slow_python):
+def test_a_capture_does_not_recompile_code_that_has_scopes(daemon, frameworks_python):
     text = """
     import planetrace, torch
 
@@ -223,7 +225,9 @@ def test_a_capture_does_not_recompile_code_that_has_scopes(daemon, slow_python):
         with planetrace.scope("inside", n=1):
             return layer(x) + 1
     """
-    job = python_job(daemon, slow_python, text, PYTHONPATH=str(ROOT / "tracer/python/package"))
+    job = python_job(
+        daemon, frameworks_python, text, PYTHONPATH=str(ROOT / "tracer/python/package")
+    )
     run = "model(torch.ones(2)).sum().item(), len(graphs)"
     assert job.do(run) == "(6.0, 1)"
     with daemon.capture() as session:

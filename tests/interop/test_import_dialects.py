@@ -291,10 +291,10 @@ with jax.profiler.trace(out + "/jax", create_perfetto_trace=True):
 
 
 @pytest.mark.slow
-def test_what_the_installed_profilers_write(rig, slow_python, monkeypatch):
+def test_what_the_installed_profilers_write(rig, frameworks_python, monkeypatch):
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
-    subprocess.run([slow_python, "-c", REAL_PROFILERS, rig.folder], check=True)
+    subprocess.run([frameworks_python, "-c", REAL_PROFILERS, rig.folder], check=True)
 
     def steps(path):
         space = xspace_reader.load(export(rig, "xspace", path))

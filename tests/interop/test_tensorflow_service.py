@@ -72,8 +72,8 @@ def test_xprofs_capture_gets_a_profile(rig):
 
 
 @pytest.mark.slow
-def test_tensorflows_client_gets_a_profile(rig, slow_python):
-    expect_profile_of_beacon(rig, slow_python, TENSORFLOW_CAPTURE)
+def test_tensorflows_client_gets_a_profile(rig, frameworks_python):
+    expect_profile_of_beacon(rig, frameworks_python, TENSORFLOW_CAPTURE)
 
 
 def test_xprofs_capture_fails_when_there_is_no_job(rig):

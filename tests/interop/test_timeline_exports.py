@@ -212,7 +212,7 @@ def test_captured_gpu_job_has_an_arrow_to_each_kernel(rig):
 
 
 @pytest.mark.slow
-def test_holistic_trace_analysis_loads_a_capture(rig, slow_python):
+def test_holistic_trace_analysis_loads_a_capture(rig, frameworks_python):
     script = """if True:
         import json, sys
         from hta.trace_analysis import TraceAnalysis
@@ -222,7 +222,7 @@ def test_holistic_trace_analysis_loads_a_capture(rig, slow_python):
             float(analysis.get_temporal_breakdown(visualize=False)["compute_time(us)"][0]),
             analysis.get_memory_bw_summary(ranks=[3]).index.tolist()]))"""
     exported = export(rig, "chrome", record_cuda_job(rig), "--per-rank")
-    output = subprocess.check_output([slow_python, "-c", script, exported])
+    output = subprocess.check_output([frameworks_python, "-c", script, exported])
     steps, compute_us, copies = json.loads(output)
     assert (steps, copies) == ([0, 1, 2, 3], [[3, "Memcpy HtoD"]])
     assert compute_us == pytest.approx(4 * 3 * 2000, rel=0.01)
@@ -235,7 +235,7 @@ def test_full_disk_is_an_error(rig, format):
 
 
 @pytest.mark.slow
-def test_holistic_trace_analysis_finds_the_same_as_in_the_original(rig, slow_python):
+def test_holistic_trace_analysis_finds_the_same_as_in_the_original(rig, frameworks_python):
     script = """if True:
         import sys
         from hta.trace_analysis import TraceAnalysis
@@ -249,7 +249,9 @@ def test_holistic_trace_analysis_finds_the_same_as_in_the_original(rig, slow_pyt
     ranks = write_ranks(rig.folder / "ranks")
     exported = export(rig, "chrome", ranks, "--per-rank")
     original, ours = (
-        subprocess.check_output([slow_python, "-c", script, folder], text=True).replace(".0", "")
+        subprocess.check_output([frameworks_python, "-c", script, folder], text=True).replace(
+            ".0", ""
+        )
         for folder in (ranks, exported)
     )
     assert ours == original

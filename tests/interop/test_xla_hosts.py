@@ -101,8 +101,8 @@ def serve_alone(rig, python, script):
 
 
 @pytest.mark.slow
-def test_a_real_jax_server_gives_host_events_and_hlo(rig, slow_python):
-    network = serve_alone(rig, slow_python, JAX_JOB)
+def test_a_real_jax_server_gives_host_events_and_hlo(rig, frameworks_python):
+    network = serve_alone(rig, frameworks_python, JAX_JOB)
     daemon = rig.tcp_daemon("node", command=[*network.prefix, PLANETRACED])
     daemon.job(BEACON_JOB, first=["beat 5000"])
     logdir = rig.new_path("logdir")
@@ -120,8 +120,8 @@ def test_a_real_jax_server_gives_host_events_and_hlo(rig, slow_python):
 
 
 @pytest.mark.slow
-def test_a_real_tensorflow_server_returns_its_profile_or_the_reason(rig, slow_python):
-    network = serve_alone(rig, slow_python, TENSORFLOW_JOB)
+def test_a_real_tensorflow_server_returns_its_profile_or_the_reason(rig, frameworks_python):
+    network = serve_alone(rig, frameworks_python, TENSORFLOW_JOB)
     command = [PLANETRACE, "capture", "-d", "200ms", "-o", rig.new_path("session")]
     result = subprocess.run(
         [*network.prefix, *command, "xla://127.0.0.1:9999"], capture_output=True, text=True

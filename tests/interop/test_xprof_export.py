@@ -93,7 +93,7 @@ def test_more_than_500_gpus_need_a_file_per_host(rig):
 
 
 @pytest.mark.slow
-def test_jax_reads_the_export(rig, slow_python):
+def test_jax_reads_the_export(rig, frameworks_python):
     script = """if True:
         import json, sys, jax.profiler
         planes = jax.profiler.ProfileData.from_file(sys.argv[1]).planes
@@ -102,7 +102,7 @@ def test_jax_reads_the_export(rig, slow_python):
             for p in planes for l in p.lines for e in l.events)))"""
 
     def read(path):
-        return json.loads(subprocess.check_output([slow_python, "-c", script, path]))
+        return json.loads(subprocess.check_output([frameworks_python, "-c", script, path]))
 
     assert read(export(rig, "xspace", JAX_SAMPLE)) == read(JAX_SAMPLE) != []
     ranks = read(export(rig, "xspace", write_ranks(rig.folder / "ranks")))
