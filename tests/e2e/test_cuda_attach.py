@@ -48,8 +48,8 @@ def test_window_opens_once_earlier_work_has_drained(daemon):
 @pytest.mark.parametrize(
     ("before_s", "lines", "cut"),
     [
-        (2, ["kernel behind", "sync"], "start"),
-        (2, ["sync"], "start"),
+        (3, ["kernel behind", "sync"], "start"),
+        (3, ["sync"], "start"),
         (600, ["kernel behind", "sleep 50"], "start and stop"),
     ],
     ids=["kernel-behind-it", "wait-for-it", "hung"],

@@ -102,7 +102,7 @@ int64_t CpuTimeOfOtherThreadsNs() {
 // while it waits. XLA sleeps instead, so its silence tells nothing.
 void AwaitEarlierWork() {
   constexpr useconds_t kPauseUs = 10'000;
-  constexpr int kQuietPauses = 3;
+  constexpr int kQuietPauses = 5;
   constexpr int64_t kBusyNsPerPause = 1'000'000;
   const bool may_sleep = XlaIsLoaded();
   for (int quiet = 0; quiet < kQuietPauses && attachment.Get() == Attachment::kAttached;) {
