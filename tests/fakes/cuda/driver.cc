@@ -18,6 +18,7 @@ namespace fakes {
 namespace {
 
 constexpr uint64_t kLaunchLatencyNs = 4'000;
+constexpr uint64_t kGapNs = 20;  // No work begins in the very nanosecond in which the last ends.
 constexpr size_t kQueueDepth = 1024;
 
 struct Queue : Stream {
@@ -177,7 +178,7 @@ class SimulatedDriver final : public Driver {
     uint64_t& slot = queue.recent_ends_ns[queue.submitted++ % kQueueDepth];
     const uint64_t room_at_ns = slot;
     const uint64_t start_ns =
-        std::max({now_ns + kLaunchLatencyNs, queue.idle_at_ns, work.not_before_ns});
+        std::max({now_ns + kLaunchLatencyNs, queue.idle_at_ns + kGapNs, work.not_before_ns});
     const uint64_t end_ns = start_ns + work.duration_ns;
     slot = queue.idle_at_ns = end_ns;
     lock.unlock();
