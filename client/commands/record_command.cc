@@ -24,6 +24,7 @@ namespace {
 struct RecordFlags {
   std::vector<std::string> command;
   RecordingFlags recording;
+  JobFlags job;
 };
 
 // A launcher's helpers often end just after it does.
@@ -113,7 +114,7 @@ absl::StatusOr<v1::Manifest> RecordInto(SessionFolder folder, const RecordFlags&
   if (status.ok()) {
     setenv(kRuntimeDirVariable, (*daemon)->runtime_dir().c_str(), 1);
     setenv("PLANETRACE_WAIT_MS", "5000", 1);  // So that no process misses its first events.
-    status = EnterJobEnvironment();
+    status = EnterJobEnvironment(flags.job);
   }
   if (!status.ok()) {
     folder.Discard();
@@ -165,6 +166,7 @@ void AddRecordCommand(Program& program) {
                   "  planetrace record -o run1 -- ./my_job\n"
                   "  planetrace record -o run1 --logdir logs --torch -- python train.py");
   command.Rest("-- CMD...", flags->command);
+  flags->job.AddTo(command);
   flags->recording.AddTo(command);
   command.Run([flags] { return RecordCommand(*flags); });
 }

@@ -40,6 +40,20 @@ void DescribeLosses(const ProcessFacts& facts, const abi::Header& header, v1::Pr
   AddDrops(process, untimed, "CUPTI could not time them: it may need more free GPU memory");
   AddDrops(process, facts.gpu.off_clock,
            "their GPU times fit no clock: another profiler in the job may have set CUPTI's");
+  AddDrops(
+      process, facts.gpu.unknown_records,
+      "they are of a type that this daemon does not know: the job's agent is newer, so upgrade "
+      "the daemon");
+  if (facts.gpu.unseen_ps > 0) {
+    Degrade(
+        process, kPartial,
+        absl::StrCat("for the first ",
+                     FormatNanoseconds(static_cast<double>(facts.gpu.unseen_ps) / 1000),
+                     " its GPU ran work that was launched before the capture, which CUPTI cannot "
+                     "see, and which is shown as one event"));
+  }
+  AddCount(process, "device_events_without_gpu", facts.gpu.without_device,
+           "device events whose GPU is unknown, which are shown beside their thread");
   AddCount(process, "unjoined_device_events", facts.gpu.unjoined,
            "device events whose launch is unknown, and so have no scopes");
   AddCount(process, "unidentified_collectives", facts.gpu.unidentified_collectives,

@@ -387,6 +387,7 @@ def test_wait_on_an_unknown_device_is_not_put_on_gpu_0(daemon):
     session.expect_complete()
     assert not gpu_events(session)
     assert len(session.space.events("Context Sync", "/host:CPU")) == 1
+    assert session.processes[0]["counts"] == {"device_events_without_gpu": "1"}
 
 
 def test_memory_for_cupti_is_given_back_after_a_capture(daemon):

@@ -60,4 +60,5 @@ def test_work_from_before_the_capture_is_no_idle_time(daemon, before_s, lines, c
         job.do(*lines)
     (unseen,) = session.device_events("Work launched before the capture")
     assert unseen.stats["cut"] == cut
+    assert session.exit_code == 3 and "launched before the capture" in session.reasons
     assert all(kernel.start_ps == unseen.end_ps for kernel in session.kernels())

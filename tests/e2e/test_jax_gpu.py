@@ -68,6 +68,12 @@ def test_flag_gives_full_op_paths_however_large_the_program(daemon):
     assert stats["hlo_instruction"] == "gemm_fusion.1" and "hlo_op" not in stats
 
 
+def test_record_has_the_flag_too(rig):
+    lines = ["init", PROGRAM, thunk("name=mlp/tanh,hlo_op=fusion", "kernel k"), "sync"]
+    session = rig.record(FAKE_CUDA_JOB, *lines, flags=["--xla-ops"], PLANETRACE_CUPTI=CUPTI)
+    assert ops_of(session) == {"k": "jit(step)/jit(main)/mlp/tanh:tanh"}
+
+
 @pytest.fixture
 def real_xla_plugin(slow_python):
     """A folder with the CUDA plugin for the slow suite's JAX."""

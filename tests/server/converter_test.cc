@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "server/capture/process_outcome.h"
 #include "server/convert/process_converter.h"
 
 namespace planetrace {
@@ -142,7 +143,11 @@ TEST_F(Converter, SkipsAndCountsWhatANewerAgentAdds) {
       Wide(static_cast<RecordType>(200), 230, 0, "newer") +
       Work({.kind = static_cast<abi::GpuKind>(77)}, 240, 250) + Short(RecordType::kEnd, 0, 300));
   EXPECT_THAT(Finish(), ElementsAre("s 200-300"));
-  EXPECT_EQ(converter_.gpu_counts().unknown_records, 4);
+  const auto buffer = *SharedBuffer::Create(abi::kMinBufferBytes, abi::ClockKind::kCounter);
+  v1::Process process;
+  DescribeOutcome({.gpu = converter_.gpu_counts()}, buffer.get(), output_, process);
+  EXPECT_EQ(process.dropped(), 4);
+  EXPECT_EQ(process.status(), "partial");
 }
 
 TEST_F(Converter, WorkOnAnUnknownDeviceIsOnNoGpusPlane) {
