@@ -40,10 +40,11 @@ void AddCollectiveStats(absl::FunctionRef<std::optional<StatValue>(absl::string_
     if (value && !value->is_text() && value->AsInt() >= 0)
       stats.push_back({to, StatValue::Int(value->AsInt())});
   }
+  // The whole buffer, as in a live capture: an all-gather's input is only one rank's share.
+  const int64_t elements = std::max(find("In msg nelems").value_or(StatValue()).AsInt(),
+                                    find("Out msg nelems").value_or(StatValue()).AsInt());
   int64_t bytes = 0;
-  if (!__builtin_mul_overflow(find("In msg nelems").value_or(StatValue()).AsInt(),
-                              ElementBytes(text("dtype")), &bytes) &&
-      bytes > 0) {
+  if (!__builtin_mul_overflow(elements, ElementBytes(text("dtype")), &bytes) && bytes > 0) {
     stats.push_back({stat::kCollectiveBytes, StatValue::Int(bytes)});
   }
 }

@@ -75,24 +75,24 @@ def test_record_has_the_flag_too(rig):
 
 
 @pytest.fixture
-def real_xla_plugin(slow_python):
+def real_xla_plugin(frameworks_python):
     """A folder with the CUDA plugin for the slow suite's JAX."""
     if shutil.which("ptxas") is None:
         pytest.skip("XLA needs a CUDA toolkit's ptxas")
     ask = "from importlib.metadata import version; print(version('jaxlib'))"
-    version = subprocess.check_output([slow_python, "-c", ask], text=True).strip()
+    version = subprocess.check_output([frameworks_python, "-c", ask], text=True).strip()
     folder = BUILD / f"real-xla-{version}"
     if not (folder / "jax_plugins").exists():
         wheels = [f"jax-cuda13-{part}=={version}" for part in ("pjrt", "plugin")]
-        pip = [slow_python, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
+        pip = [frameworks_python, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
         subprocess.run([*pip, "--target", folder, *wheels], check=True)
     return folder
 
 
 @pytest.mark.slow
-def test_real_xla_gives_titles_only_with_the_flag(daemon, slow_python, real_xla_plugin):
+def test_real_xla_gives_titles_only_with_the_flag(daemon, frameworks_python, real_xla_plugin):
     def kept_strings(*flags):
-        job = [slow_python, Path(__file__).with_name("xla_compile_job.py")]
+        job = [frameworks_python, Path(__file__).with_name("xla_compile_job.py")]
         settings = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(real_xla_plugin)}
         result = daemon.client("run", *flags, "--", *job, **settings)
         assert result.returncode == 0, result.stderr
