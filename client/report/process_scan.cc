@@ -252,7 +252,8 @@ NameId ProcessScan::NameOfCollective(const Sighting& event, bool is_kernel) {
   const Meaning& own = names.MeaningOf(name);
   if (!is_kernel || !(own.is_point_to_point || own.is_generic_kernel)) return name;
   event.event->ForEachStat([&](const NamedStat& named) {
-    const bool is_scope = absl::StartsWith(named.key, stat::kLevelPrefix) || named.key == "hlo_op";
+    const bool is_scope = absl::StartsWith(named.key, stat::kLevelPrefix) ||
+                          named.key == "hlo_op" || named.key == stat::kHloInstruction;
     if (!is_scope || !named.value.is_text()) return;
     const NameId collective = names.MeaningOf(names.Intern(named.value.text)).collective;
     if (collective != kNoName) name = collective;

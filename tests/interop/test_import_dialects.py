@@ -263,6 +263,12 @@ def test_collective_has_the_group_that_only_its_operator_names(rig):
     assert first["comm_id"] == second["comm_id"]
 
 
+def test_an_all_gather_has_the_size_of_its_whole_buffer(rig):
+    sizes = dict(Collective_name="allgather", In_msg_nelems=8, Out_msg_nelems=32, dtype="Half")
+    [event] = load(rig, [kernel("ncclDevKernel", T, 5, 1, **sizes)]).events("ncclDevKernel")
+    assert event.stats["collective_bytes"] == 64
+
+
 def test_our_own_export_of_two_ranks_comes_back_as_two(rig):
     ranks = [write_trace(rig.folder / f"{rank}.json", rank=rank) for rank in range(2)]
     before, after = (merge(rig, *paths)[1] for paths in (ranks, [export(rig, "chrome", *ranks)]))
