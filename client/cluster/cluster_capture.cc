@@ -277,10 +277,12 @@ class Conductor {
     manifest.set_start_ns(window_.start_ns);
     manifest.set_stop_ns(window_.stop_ns != 0 ? window_.stop_ns : ClientNowNs());
     for (const HostCapture& host : hosts_) {
-      if (!host.is_duplicate()) *manifest.add_hosts() = host.Outcome();
+      if (host.is_duplicate()) continue;
+      v1::Host& outcome = *manifest.add_hosts() = host.Outcome();
+      if (!context_.plan.options.arguments()) LeaveOutUnaskedArguments(outcome);
     }
     MakeHostNamesUnique(manifest);
-    JoinSplitJobs(manifest);
+    ReconcileJobNames(manifest);
     if (expects_all_ranks_) AddMissingRankWarnings(manifest);
     return manifest;
   }

@@ -93,8 +93,9 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
   workers.join();
 
   const bool lacked_ranks = TakeMissingRankWarnings(manifest);
-  for (size_t i = 0; i < hosts.size(); ++i) *hosts[i] = downloads[i].Outcome();
-  JoinSplitJobs(manifest);
+  for (size_t i = 0; i < hosts.size(); ++i)
+    LeaveOutUnaskedArguments(*hosts[i] = downloads[i].Outcome());
+  ReconcileJobNames(manifest);
   if (lacked_ranks) AddMissingRankWarnings(manifest);
   RETURN_IF_ERROR(session.Finish(manifest));
   ForEachInParallel(hosts.size(), [&](size_t i) { downloads[i].ReleaseIfComplete(timeout); });

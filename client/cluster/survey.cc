@@ -3,6 +3,7 @@
 #include <set>
 
 #include "client/cluster/parallel.h"
+#include "client/session/jobs.h"
 #include "client/session/session.h"
 #include "proto/common/outcome.h"
 
@@ -17,6 +18,7 @@ std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>
     const auto answer = hosts[i].link->ListProcesses(request, timeout);
     if (answer.ok()) answers[i] = *answer;
     v1::Host& host = *answers[i].mutable_host();
+    if (!request.arguments()) LeaveOutUnaskedArguments(host);
     host.set_address(hosts[i].target.address);
     if (host.name().empty() || !hosts[i].target.name.empty()) {
       host.set_name(FallbackName(hosts[i].target));

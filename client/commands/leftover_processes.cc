@@ -4,6 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "proto/common/file.h"
 #include "proto/common/outcome.h"
+#include "proto/common/process_stat.h"
 
 namespace planetrace {
 namespace {
@@ -16,17 +17,30 @@ bool ProcFileHolds(pid_t pid, const char* name, absl::string_view text) {
   return content.ok() && absl::StrContains(*content, text);
 }
 
+// In clock ticks since the machine started, or 0.
+uint64_t StartTimeOf(pid_t pid) {
+  constexpr size_t kStartField = 19;
+  uint64_t start = 0;
+  const std::vector<std::string> fields = ReadProcessStat(pid);
+  return fields.size() > kStartField && absl::SimpleAtoi(fields[kStartField], &start) ? start : 0;
+}
+
 }  // namespace
 
-std::set<pid_t> FindLeftoverProcesses(const std::string& runtime_dir) {
-  const std::string variable = absl::StrCat(kRuntimeDirVariable, "=", runtime_dir) + '\0';
+std::set<pid_t> FindLeftoverProcesses(const PrivateDaemon& daemon) {
+  const std::string variable =
+      absl::StrCat(kRuntimeDirVariable, "=", daemon.runtime_dir().string()) + '\0';
+  const std::string buffer = absl::StrCat("memfd:", SharedMemoryName(daemon.pid()), " ");
+  // Reading a process's memory waits for its lock, so older ones, which may hang, are left alone.
+  const uint64_t daemon_start = StartTimeOf(daemon.pid());
   std::set<pid_t> found;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end;
        entry.increment(error)) {
     pid_t pid = 0;
-    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) &&
-        ProcFileHolds(pid, "environ", variable)) {
+    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) && pid != daemon.pid() &&
+        StartTimeOf(pid) >= daemon_start &&
+        (ProcFileHolds(pid, "environ", variable) || ProcFileHolds(pid, "maps", buffer))) {
       found.insert(pid);
     }
   }
@@ -36,14 +50,9 @@ std::set<pid_t> FindLeftoverProcesses(const std::string& runtime_dir) {
 void NoteLeftoverProcesses(std::set<pid_t> leftovers, v1::Manifest& manifest) {
   v1::Host& host = *manifest.mutable_hosts(0);
   // After an exec, a pid is in the list again, and only its last entry still runs.
-  std::set<pid_t> seen;
   for (int i = host.processes_size(); i-- > 0;) {
     v1::Process& process = *host.mutable_processes(i);
-    if (!seen.insert(process.pid()).second) continue;
-    if (leftovers.erase(process.pid()) == 0 &&
-        !ProcFileHolds(process.pid(), "maps", "libplanetrace.so")) {
-      continue;
-    }
+    if (leftovers.erase(process.pid()) == 0) continue;
     Degrade(
         process, kPartial,
         absl::StrCat("it outlived the command, so its later events are missing: ", kLeftoverCure));

@@ -4,17 +4,17 @@
 #include <sys/types.h>
 
 #include <set>
-#include <string>
 
+#include "client/commands/private_daemon.h"
 #include "proto/session.pb.h"
 
 namespace planetrace {
 
-// Those that have inherited the runtime folder of the command's private daemon.
-std::set<pid_t> FindLeftoverProcesses(const std::string& runtime_dir);
+// Those that have inherited the private daemon's runtime folder, or hold one of its buffers. A
+// process that sets its title overwrites the environment that would have given it away.
+std::set<pid_t> FindLeftoverProcesses(const PrivateDaemon& daemon);
 
-// Says that the recording ends before they do. It also finds any process of the manifest that still
-// runs, since one that sets its title overwrites the environment that would have given it away.
+// Says that the recording ends before they do.
 void NoteLeftoverProcesses(std::set<pid_t> leftovers, v1::Manifest& manifest);
 
 }  // namespace planetrace

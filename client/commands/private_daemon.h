@@ -19,6 +19,7 @@ class PrivateDaemon {
   ~PrivateDaemon();
 
   const std::filesystem::path& runtime_dir() const { return runtime_->path(); }
+  pid_t pid() const { return pid_; }
 
  private:
   PrivateDaemon() = default;

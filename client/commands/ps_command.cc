@@ -55,7 +55,7 @@ int ListHosts(const PsFlags& flags) {
       for (const std::string& note : host.notes()) PrintDiagnostic(host.name() + ": " + note);
     }
   }
-  JoinSplitJobs(listing);
+  ReconcileJobNames(listing);
   if (flags.json) {
     PrintVerbatim(ToJson(listing));
   } else {

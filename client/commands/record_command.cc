@@ -50,6 +50,9 @@ class RecordedJob final : public CaptureObserver {
     return exit_code_;
   }
 
+  // It must last as long as the capture.
+  void set_daemon(const PrivateDaemon& daemon) { daemon_ = &daemon; }
+
   bool could_not_run() const { return could_not_run_; }
   bool has_ended() const { return has_started_ && pid_ == 0; }
   const std::set<pid_t>& leftovers() const { return leftovers_; }
@@ -79,15 +82,15 @@ class RecordedJob final : public CaptureObserver {
 
   // They are not waited for to their end, since one may be a server that has none.
   void AwaitLeftovers() {
-    const std::string runtime_dir = Environment(kRuntimeDirVariable);
-    leftovers_ = FindLeftoverProcesses(runtime_dir);
+    leftovers_ = FindLeftoverProcesses(*daemon_);
     // A process shows no environment while it is in the middle of an exec.
-    if (leftovers_.empty()) leftovers_ = FindLeftoverProcesses(runtime_dir);
+    if (leftovers_.empty()) leftovers_ = FindLeftoverProcesses(*daemon_);
     is_over_ = leftovers_.empty() || absl::Now() - ended_ > kLeftoverPatience;
     if (!is_over_) absl::SleepFor(kLeftoverPoll);
   }
 
   const std::vector<std::string>& command_;
+  const PrivateDaemon* daemon_ = nullptr;
   pid_t pid_ = 0;
   bool has_started_ = false;
   bool could_not_run_ = false;
@@ -112,6 +115,7 @@ absl::StatusOr<v1::Manifest> RecordInto(SessionFolder folder, const RecordFlags&
   const auto dialer = Dialer::Create({});
   absl::Status status = daemon.ok() ? dialer.status() : daemon.status();
   if (status.ok()) {
+    job.set_daemon(**daemon);
     setenv(kRuntimeDirVariable, (*daemon)->runtime_dir().c_str(), 1);
     setenv("PLANETRACE_WAIT_MS", "5000", 1);  // So that no process misses its first events.
     status = EnterJobEnvironment(flags.job);

@@ -22,6 +22,8 @@ constexpr int kRelayedSignals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SI
 // A scheduler signals a job's processes one by one, so the witness may get its signal a little
 // later.
 constexpr int kWitnessPatienceMs = 50;
+// One that reached the witness longer ago did not reach `record`, and is not the one asked about.
+constexpr int64_t kRecentSignalMs = 1000;
 // Signals that follow each other this closely reach the witness as one.
 constexpr int64_t kSameSignalMs = 200;
 
@@ -31,15 +33,32 @@ int witness_socket = -1;
 std::atomic_flag witness_is_busy;
 int64_t last_witnessed_ms[NSIG];
 
-bool TakePendingSignal(int number) {
-  sigset_t signals;
+// In the witness: when each signal last came.
+std::atomic<int64_t> received_ms[NSIG];
+
+int64_t MonotonicMs() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+bool TakeRecentSignal(int number) {
   for (int waited_ms = 0; waited_ms < kWitnessPatienceMs; ++waited_ms, usleep(1000)) {
-    if (sigpending(&signals) != 0 || sigismember(&signals, number) != 1) continue;
-    sigemptyset(&signals);
-    sigaddset(&signals, number);
-    return sigwait(&signals, &number) == 0;
+    if (MonotonicMs() - received_ms[number].exchange(0) < kRecentSignalMs) return true;
   }
   return false;
+}
+
+void HandleSignals(void (*handler)(int)) {
+  for (const int number : kRelayedSignals) {
+    struct sigaction action {};
+    sigaction(number, nullptr, &action);
+    if (action.sa_handler == SIG_IGN) continue;  // The command inherits that.
+    action.sa_handler = handler;
+    action.sa_flags = SA_RESTART;
+    sigfillset(&action.sa_mask);  // A second handler on this thread would wait for the first.
+    sigaction(number, &action, nullptr);
+  }
 }
 
 // `pkill` should choose the witness only where it chooses the command. So of this program's name
@@ -57,8 +76,13 @@ void DisguiseWitness([[maybe_unused]] const std::vector<std::string>& command) {
 [[noreturn]] void RunWitness(int socket, const std::vector<std::string>& command) {
   for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) close(standard);
   DisguiseWitness(command);
+  HandleSignals([](int number) { received_ms[number] = MonotonicMs(); });
+  sigset_t relayed;
+  sigemptyset(&relayed);
+  for (const int number : kRelayedSignals) sigaddset(&relayed, number);
+  pthread_sigmask(SIG_UNBLOCK, &relayed, nullptr);
   for (char number = 0; read(socket, &number, 1) == 1;) {
-    const char answer = TakePendingSignal(number) ? 1 : 0;
+    const char answer = TakeRecentSignal(number) ? 1 : 0;
     if (write(socket, &answer, 1) != 1) break;
   }
   _exit(0);
@@ -71,9 +95,7 @@ bool WentToWholeGroup(int number) {
   char answer = 0;
   const bool is_witnessed = send(witness_socket, &question, 1, MSG_NOSIGNAL) == 1 &&
                             read(witness_socket, &answer, 1) == 1 && answer != 0;
-  timespec now{};
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  const int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+  const int64_t now_ms = MonotonicMs();
   if (is_witnessed) last_witnessed_ms[number] = now_ms;
   const bool went_to_group = now_ms - last_witnessed_ms[number] < kSameSignalMs;
   witness_is_busy.clear();
@@ -117,15 +139,7 @@ absl::Status StartWitness(const std::vector<std::string>& command) {
 
 absl::Status StartSignalRelay(const std::vector<std::string>& command) {
   RETURN_IF_ERROR(StartWitness(command));
-  for (const int number : kRelayedSignals) {
-    struct sigaction action {};
-    sigaction(number, nullptr, &action);
-    if (action.sa_handler == SIG_IGN) continue;  // The command inherits that.
-    action.sa_handler = RelaySignal;
-    action.sa_flags = SA_RESTART;
-    sigfillset(&action.sa_mask);  // A second handler on this thread would wait for the first.
-    sigaction(number, &action, nullptr);
-  }
+  HandleSignals(RelaySignal);
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/session/session.h"
+#include "proto/common/command_line.h"
 #include "proto/common/contract.h"
 #include "re2/re2.h"
 
@@ -102,6 +103,20 @@ void RenameJobs(const std::map<std::string, std::string>& new_names, v1::Manifes
   }
 }
 
+void PartWorlds(v1::Manifest& manifest) {
+  const std::map<std::string, JobRanks> jobs = RanksByJob(manifest);
+  for (v1::Host& host : *manifest.mutable_hosts()) {
+    for (v1::Process& process : *host.mutable_processes()) {
+      const auto job = jobs.find(process.job());
+      if (job == jobs.end() || process.job().empty() || process.world_size() == 0 ||
+          process.world_size() == job->second.world_size) {
+        continue;
+      }
+      process.set_job(absl::StrCat(process.job(), "/world-of-", process.world_size()));
+    }
+  }
+}
+
 }  // namespace
 
 bool IsRank(const v1::Process& process) {
@@ -144,7 +159,8 @@ void AddMissingRankWarnings(v1::Manifest& manifest) {
   }
 }
 
-void JoinSplitJobs(v1::Manifest& manifest) {
+void ReconcileJobNames(v1::Manifest& manifest) {
+  PartWorlds(manifest);
   // The forms that tracer/agent/launchers.cc writes.
   static const LazyRE2 kLocalJob = {R"((.*/)?localhost(:\d*)@[^/]*)"};
   static const LazyRE2 kRemoteJob = {R"((.*/)?[^/@]*(:\d*))"};
@@ -170,6 +186,13 @@ void JoinSplitJobs(v1::Manifest& manifest) {
     if (std::ranges::none_of(jobs.at(remote[0]).ranks, is_own)) new_names[local[0]] = remote[0];
   }
   RenameJobs(new_names, manifest);
+}
+
+void LeaveOutUnaskedArguments(v1::Host& host) {
+  if (host.clock().method() == kRecordedClock) return;
+  for (v1::Process& process : *host.mutable_processes()) {
+    if (process.role().empty()) process.set_command(ProgramAndScriptOfText(process.command()));
+  }
 }
 
 void KeepJobsApart(const v1::Manifest& known, v1::Manifest& added) {

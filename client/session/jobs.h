@@ -21,7 +21,13 @@ void AddMissingRankWarnings(v1::Manifest& manifest);
 
 // A job is named after the address where its ranks meet, and the first host may know that as
 // localhost while the others use its name. This gives that host's processes the others' job.
-void JoinSplitJobs(v1::Manifest& manifest);
+// Before that, it parts ranks that share a name but not a world size, such as a scheduler's task
+// and the ranks of a torchrun beside it: all but the largest world become "NAME/world-of-N".
+void ReconcileJobNames(v1::Manifest& manifest);
+
+// A daemon that gives no roles sends whole command lines, which may hold secrets, without being
+// asked. So do the sessions that it stored. This shortens them as a newer daemon would have.
+void LeaveOutUnaskedArguments(v1::Host& host);
 
 // Two runs can have one name, such as the address that their launcher met at. A job of `added` is
 // renamed "NAME#2" if `known` has that job with another world size, or with another process as one

@@ -12,7 +12,6 @@
 #include "client/session/manifest.h"
 #include "client/session/progress.h"
 #include "client/session/stream_check.h"
-#include "proto/common/command_line.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
@@ -50,15 +49,6 @@ absl::Status CopyStream(const fs::path& from, const fs::path& to, PendingFiles& 
     progress.Advance(count);
   }
   return absl::OkStatus();
-}
-
-// A daemon that gives no roles stored whole command lines, which nobody had asked for. They stay in
-// that session's own file, but do not spread to its exports and reports.
-void LeaveOutUnaskedArguments(v1::Host& host) {
-  if (host.clock().method() == kRecordedClock) return;
-  for (v1::Process& process : *host.mutable_processes()) {
-    if (process.role().empty()) process.set_command(ProgramAndScriptOfText(process.command()));
-  }
 }
 
 }  // namespace

@@ -72,14 +72,20 @@ std::vector<absl::string_view> WordsOf(absl::string_view text) {
 }  // namespace
 
 std::string ProgramAndScript(Arguments arguments) {
-  if (arguments.size() != 1) return ShortenArguments(arguments);
-  // Some programs make a title of their old command line.
+  if (arguments.empty()) return "";
+  // The first may be a title, and many titles quote a command line. It may also be a path with
+  // spaces, which none of this changes.
   const std::vector<absl::string_view> words = WordsOf(arguments[0]);
-  if (words.empty() || IsPython(words[0])) return ShortenArguments(words);
-  const auto is_option = [](absl::string_view word) {
-    return word.size() > 1 && (word[0] == '-' || absl::StrContains(word, '='));
-  };
-  return absl::StrJoin(words.begin(), std::find_if(words.begin() + 1, words.end(), is_option), " ");
+  for (size_t i = 0; i < words.size(); ++i) {
+    const auto head = [&] { return absl::StrJoin(words.begin(), words.begin() + i, " "); };
+    if (i > 0 && words[i].size() > 1 && (words[i][0] == '-' || absl::StrContains(words[i], '='))) {
+      return head();
+    }
+    if (i + 1 < words.size() && IsPython(words[i])) {
+      return absl::StrCat(head(), i > 0 ? " " : "", ShortenArguments(Arguments(words).subspan(i)));
+    }
+  }
+  return ShortenArguments(arguments);
 }
 
 std::string ProgramAndScriptOfText(absl::string_view command_line) {

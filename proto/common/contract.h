@@ -42,4 +42,7 @@ inline std::string Environment(const char* name) {
 // Not XDG_RUNTIME_DIR, which a batch job and a login shell of one user do not share.
 inline std::string UserRuntimeDir() { return "/tmp/planetrace-" + std::to_string(geteuid()); }
 
+// What a daemon's buffers are called in the memory maps of the processes that it records.
+inline std::string SharedMemoryName(pid_t daemon) { return "planetrace-" + std::to_string(daemon); }
+
 }  // namespace planetrace

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "proto/common/command_line.h"
 #include "proto/common/outcome.h"
+#include "proto/common/process_stat.h"
 #include "proto/common/text.h"
 
 namespace planetrace {
@@ -20,9 +21,7 @@ ProcessState StateOfProcess(pid_t pid) {
   constexpr size_t kFlagsField = 6;
   constexpr size_t kPendingSignalsField = 28;
   constexpr uint64_t kEndingFlags = 0x4 | 0x200 | 0x400;
-  const std::string line = ReadFile(absl::StrCat("/proc/", pid, "/stat"), 4096).value_or("");
-  const std::vector<std::string> fields =
-      absl::StrSplit(line.substr(line.rfind(')') + 1), ' ', absl::SkipEmpty());
+  const std::vector<std::string> fields = ReadProcessStat(pid);
   uint64_t flags = 0;
   uint64_t pending = 0;
   // The agent's thread, and with it the socket, may go before the main thread has begun to exit.
@@ -39,6 +38,10 @@ std::string TextOf(const abi::Message& message, std::string_view key) {
   return ValidUtf8(std::string(message.Text(key)));
 }
 
+std::vector<std::string> WordsIn(const abi::Message& message, std::string_view key) {
+  return absl::StrSplit(TextOf(message, key), ' ', absl::SkipEmpty());
+}
+
 int32_t NumberOf(const abi::Message& message, std::string_view key, int absent) {
   return static_cast<int32_t>(std::clamp<int64_t>(message.Number(key, absent), absent, INT32_MAX));
 }
@@ -49,10 +52,7 @@ RankClaim ClaimOf(const abi::Message& message) {
           .local_rank = NumberOf(message, field::kLocalRank, kNoRank),
           .world_size = NumberOf(message, field::kWorldSize, 0),
           .rank_is_own = message.Number(field::kRankIsOwn) != 0,
-          .launch = {.variable = TextOf(message, field::kLauncherVariable),
-                     .rank = NumberOf(message, field::kLauncherRank, kNoRank),
-                     .local_rank = NumberOf(message, field::kLauncherLocalRank, kNoRank),
-                     .world_size = NumberOf(message, field::kLauncherWorldSize, 0)},
+          .launch = TextOf(message, field::kLaunch),
           .hands_out_ranks = message.Number(field::kHandsOutRanks) != 0,
           .job = TextOf(message, field::kJob)};
 }
@@ -141,15 +141,18 @@ void Agent::ReadIdentity(const abi::Message& message) {
   process_.set_local_rank(claim.local_rank);
   process_.set_world_size(claim.world_size);
   if (node_ == nullptr && !message.Text(abi::field::kRankIsOwn).empty()) {
-    node_ = tree_->Place(
-        uid(), absl::StrSplit(TextOf(message, abi::field::kLineage), ' ', absl::SkipEmpty()));
+    node_ = tree_->Place(uid(), WordsIn(message, abi::field::kLineage));
   }
-  if (node_ != nullptr) tree_->SetClaim(*node_, claim, NameOfLoneProcess(process_.pid()));
+  if (node_ != nullptr) {
+    tree_->SetClaim(*node_, claim, WordsIn(message, abi::field::kAllLaunches),
+                    NameOfLoneProcess(process_.pid()));
+  }
 
   if (const std::string_view part = message.Text(abi::field::kArguments); !part.empty()) {
     command_line_.clear();
     AddArguments(part);
-    process_.set_command(ValidUtf8(ProgramAndScript(ArgumentsOf(command_line_))));
+    const size_t shown = NumberOf(message, abi::field::kFirstArgumentAt, -1);
+    process_.set_command(ValidUtf8(ProgramAndScript(ArgumentsOf(command_line_.substr(0, shown)))));
   } else if (command_line_.empty() || node_ == nullptr) {
     command_line_ = message.Text(abi::field::kCommand);
     process_.set_command(ValidUtf8(ProgramAndScriptOfText(command_line_)));

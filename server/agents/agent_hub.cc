@@ -113,9 +113,8 @@ void AgentHub::ReadFrom(uint32_t id) {
   abi::Message message;
   const ssize_t size = recv(agent->socket(), message.data(), abi::kMaxMessageBytes, MSG_TRUNC);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  const bool is_new = !agent->has_said_hello();
   if (size > 0 && message.SetReceivedSize(size) && agent->Receive(message)) {
-    if (is_new) on_hello_(agent);
+    if (message.head().type == abi::MessageType::kHello) on_hello_(agent);
     return;
   }
   if (size > 0) {

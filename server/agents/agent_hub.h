@@ -19,7 +19,8 @@ class AgentHub {
   static constexpr size_t kMaxAgents = 4096;
   using OnHello = std::function<void(const std::shared_ptr<Agent>&)>;
 
-  // `on_hello` runs on the hub's thread, once the agent is listed.
+  // `on_hello` runs on the hub's thread, once the agent is listed and whenever it has a new rank or
+  // title.
   static absl::StatusOr<std::unique_ptr<AgentHub>> Create(const std::filesystem::path& runtime_dir,
                                                           OnHello on_hello);
   ~AgentHub();

@@ -14,7 +14,7 @@ struct ProcessTree::Node {
   std::optional<RankClaim> claim;  // Empty for a process with no agent, such as a shell.
   std::string name;
   // Every launch that it has had. A child may have inherited an earlier one.
-  std::vector<RankClaim::Launch> launches;
+  std::vector<std::string> launches;
   // The latest claims to a rank among its descendants, also of those that have ended.
   std::vector<RankClaim> descendants;
 };
@@ -31,6 +31,10 @@ void RememberLatest(std::vector<Value>& values, const Value& value) {
   std::erase(values, value);
   if (values.size() == kMostRemembered) values.erase(values.begin());
   values.push_back(value);
+}
+
+std::string VariableOf(const RankClaim& claim) {
+  return claim.launch.substr(0, claim.launch.find(','));
 }
 
 const Node* NearestAncestorWithClaim(const Node& node) {
@@ -59,7 +63,7 @@ const RankClaim* RankLaunchedBy(const Node& node) {
     if (!IsNewRank(claim, node)) continue;
     launched = &claim;
     is_their_peer = is_their_peer && claim.rank != own.rank && claim.world_size == own.world_size &&
-                    (claim.rank_is_own || claim.launch.variable == own.launch.variable);
+                    (claim.rank_is_own || VariableOf(claim) == VariableOf(own));
   }
   return is_their_peer ? nullptr : launched;
 }
@@ -119,11 +123,12 @@ std::shared_ptr<Node> ProcessTree::Place(uid_t uid, const std::vector<std::strin
   return node != nullptr ? node : std::make_shared<Node>();
 }
 
-void ProcessTree::SetClaim(Node& node, const RankClaim& claim, const std::string& name) {
+void ProcessTree::SetClaim(Node& node, const RankClaim& claim,
+                           const std::vector<std::string>& launches, const std::string& name) {
   const absl::MutexLock lock(&mutex_);
   node.claim = claim;
   node.name = name;
-  RememberLatest(node.launches, claim.launch);
+  for (const std::string& launch : launches) RememberLatest(node.launches, launch);
   if (claim.rank == kNoRank) return;
   for (Node* ancestor = node.parent.get(); ancestor != nullptr; ancestor = ancestor->parent.get()) {
     RememberLatest(ancestor->descendants, claim);

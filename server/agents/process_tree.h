@@ -25,21 +25,13 @@ namespace planetrace {
 
 // What a process says of itself. The fields are those of kHello in tracer/abi/messages.h.
 struct RankClaim {
-  struct Launch {
-    bool operator==(const Launch&) const = default;
-
-    std::string variable;
-    int32_t rank = kNoRank;
-    int32_t local_rank = kNoRank;
-    int32_t world_size = 0;
-  };
   bool operator==(const RankClaim&) const = default;
 
   int32_t rank = kNoRank;
   int32_t local_rank = kNoRank;
   int32_t world_size = 0;
   bool rank_is_own = false;
-  Launch launch;
+  std::string launch;
   bool hands_out_ranks = false;
   std::string job;
 };
@@ -52,8 +44,10 @@ class ProcessTree {
 
   // `lineage` names the process, its parent and so on. One user's are never another's.
   std::shared_ptr<Node> Place(uid_t uid, const std::vector<std::string>& lineage);
-  // `name` names the job of a process that belongs to no other.
-  void SetClaim(Node& node, const RankClaim& claim, const std::string& name);
+  // `launches` are those that a child could inherit from it. `name` names the job of a process that
+  // belongs to no other.
+  void SetClaim(Node& node, const RankClaim& claim, const std::vector<std::string>& launches,
+                const std::string& name);
 
   // Sets the job, role, rank, local rank and world size.
   void Describe(const Node& node, v1::Process& process) const;

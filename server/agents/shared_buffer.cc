@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "proto/common/contract.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
 #include "tracer/abi/ticks.h"
@@ -20,7 +21,7 @@ constexpr size_t kMaxWriters = 1 << 18;
 
 absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(uint32_t bytes,
                                                                    abi::ClockKind clock) {
-  UniqueFd fd(memfd_create("planetrace", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  UniqueFd fd(memfd_create(SharedMemoryName(getpid()).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd.valid() || ftruncate(fd.get(), bytes) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return ErrnoError("cannot create shared memory");

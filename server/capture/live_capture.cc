@@ -101,8 +101,8 @@ void LiveCapture::ReconsiderFilteredOut() {
   const absl::MutexLock lock(&mutex_);
   for (auto at = candidates_.begin(); at != candidates_.end();) {
     const std::shared_ptr<Agent> agent = at->second;
-    const bool is_settled = agent->departure() != Agent::Departure::kNone ||
-                            Add(agent, budget_.LateShare(recordings_.size()), true);
+    const bool is_settled = Add(agent, budget_.LateShare(recordings_.size()), true) ||
+                            agent->departure() != Agent::Departure::kNone;
     at = is_settled ? candidates_.erase(at) : std::next(at);
   }
 }

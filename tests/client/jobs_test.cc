@@ -49,7 +49,7 @@ Chunk ThreadChunk(const std::string& thread_name, int64_t start_ps) {
 TEST(SplitJobs, TheHostThatSaysLocalhostJoinsTheOthers) {
   const auto job_of_first = [](const std::vector<JobMember>& members) {
     v1::Manifest manifest = HostWith(members);
-    JoinSplitJobs(manifest);
+    ReconcileJobNames(manifest);
     return manifest.hosts(0).processes(0).job();
   };
   const std::string local = "slurm-7/localhost:29500@gpu1";
@@ -62,6 +62,8 @@ TEST(SplitJobs, TheHostThatSaysLocalhostJoinsTheOthers) {
   EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/localhost:29500@gpu2", 1, 2}}), local);
   EXPECT_EQ(job_of_first({{local, 0, 2}, {"slurm-7/a:29500", 1, 2}, {"slurm-7/b:29500", 1, 2}}),
             local);
+  EXPECT_EQ(job_of_first({{"gpu1:5", 1, 2}, {"gpu1:5", 1, 16}}), "gpu1:5/world-of-2");
+  EXPECT_EQ(job_of_first({{"gpu1:5", 1, 16}, {"gpu1:5", 1, 2}}), "gpu1:5");
 }
 
 TEST(MissingRanks, TheRangesAreExactlyTheAbsentRanks) {

@@ -1,7 +1,9 @@
 """A Python job with the stand-in CUDA and XLA, which turns PGLE on when a line of stdin says so."""
 
 import ctypes
+import os
 import sys
+import tempfile
 import time
 import types
 
@@ -26,4 +28,8 @@ for line in sys.stdin:
         time.sleep(0.5)
     elif line == "profile\n":
         answer = xla.StartProfiler(b"")
+    elif line == "trace\n":
+        # The real profiler finds no GPU here, so the stand-in takes its place at CUPTI.
+        with jax.profiler.trace(tempfile.mkdtemp(dir=os.environ["TRACE_FOLDER"])):
+            answer = xla.StartProfiler(b"")
     print("ok", answer, flush=True)

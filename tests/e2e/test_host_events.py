@@ -218,10 +218,15 @@ def test_agent_needs_only_libc_and_exports_the_pinned_names():
         "InitializeInjectionNvtx2",
         "InitializeInjectionNvtxExtension",
         "_exit",
-        "cuptiActivityDisable",
-        "cuptiActivityEnable",
-        "cuptiActivityRegisterCallbacks",
-        "cuptiSubscribe",
+        *(
+            f"cupti{call}@libcupti.so.{major}"
+            for call in "ActivityDisable ActivityEnable ActivityRegisterCallbacks Subscribe".split()
+            for major in (12, 13)
+        ),
+        # Each version's own name is a symbol too.
+        *("PLANETRACE", "libcupti.so.12", "libcupti.so.13"),
+        "capset",
+        "close_range",
         "setns",
         "unshare",
         *(f"ncclProfiler_v{version}" for version in range(2, 6)),

@@ -4,10 +4,11 @@ import json
 import socket
 import subprocess
 import sys
+import textwrap
 
 import pytest
 from harness import wait_for
-from pythons import DEBIAN, python_job, script
+from pythons import ANSWER_LINES, DEBIAN, python_job, script
 from rig import SCRIPTED_JOB
 
 HOST = socket.gethostname()
@@ -129,13 +130,45 @@ def test_a_rank_that_starts_its_peers_stays_a_rank(daemon):
     assert identities(daemon, *pids) == [("rank", 0, 2), ("rank", 1, 2), ("worker", 0, 2)]
 
 
-def test_a_rank_learned_in_mid_capture_joins(daemon):
-    job = python_job(daemon, DEBIAN, "import os")
+def test_a_helper_that_has_only_an_outer_launchers_rank_is_a_worker(daemon):
+    job = python_job(daemon, DEBIAN, FAMILY, **variables("SLURM_PROCID=1 RANK=11 WORLD_SIZE=16"))
+    pids = [job.process.pid, *start_child(job, "RANK=''")]
+    assert identities(daemon, *pids) == [("rank", 11, 16), ("worker", 11, 16)]
+
+
+def test_a_helper_from_before_its_parent_set_a_rank_is_a_worker_to_a_later_daemon(daemon):
+    job = python_job(daemon, DEBIAN, FAMILY, **variables("SLURM_PROCID=1 SLURM_NTASKS=2"))
+    pids = [job.process.pid, *start_child(job)]
+    job.do("os.environ.update(RANK='1', WORLD_SIZE='2')")
+    daemon.process.kill()
+    daemon.process.wait()
+    daemon.start()
+    assert identities(daemon, *pids) == [("rank", 1, 2), ("worker", 1, 2)]
+
+
+def test_a_variable_that_is_taken_back_gives_no_rank(daemon):
+    job = python_job(daemon, DEBIAN, "import os", SLURM_PROCID="1", RANK="0")
+    job.do("os.environ.pop('RANK')")
+    wait_for(lambda: daemon.processes()[0]["rank"] == 1, "Slurm's rank")
+
+
+def test_ranks_learned_in_mid_capture_join_and_miss_nothing(daemon):
+    text = """
+    import os
+    def work(): pass
+    def start(rank):
+        if os.fork() == 0:
+            os.environ.update(WORLD_SIZE="8", RANK=str(rank))
+            work()
+            os._exit(0)
+        os.wait()
+    """
+    job = python_job(daemon, DEBIAN, text)
     with daemon.capture("--rank", "5", "--python") as session:
-        job.do("os.environ.update(RANK='5')")
-        maps = f"'memfd:planetrace' in open('/proc/{job.process.pid}/maps').read()"
-        wait_for(lambda: job.do(maps) == "True", "the job to join")
-    assert [identity(process) for process in session.processes] == [("rank", 5, 0)]
+        job.do("[start(rank) for rank in (5, 4, 5, 5)]")
+    session.expect_complete()
+    assert [identity(process) for process in session.processes] == [("rank", 5, 8)] * 3
+    assert sum(event.name.endswith(" work") for event in session.space.events()) == 3
 
 
 def test_pytorchs_own_rank_wins_over_the_schedulers(rig, frameworks_python):
@@ -183,7 +216,10 @@ def test_a_new_title_is_listed_and_can_be_chosen(daemon):
         size = len(open("/proc/self/cmdline", "rb").read())
         ctypes.memmove(start, title.ljust(size, b"\\0"), size)
     """
-    job = python_job(daemon, DEBIAN, text)
+    path = script(daemon.rig, textwrap.dedent(text) + ANSWER_LINES)
+    job = daemon.job(DEBIAN, path, "made-up-secret")
+    job.do("set_title(b'engine: main [made-up-secret]')")
+    wait_for(lambda: daemon.processes()[0]["command"] == "engine: main [", "the title's start")
     job.do("set_title(b'engine: worker 3')")
     wait_for(lambda: daemon.processes()[0]["command"] == "engine: worker 3", "the title")
     assert "engine: worker 3" in daemon.client("ps", "--command", "worker 3$").stdout

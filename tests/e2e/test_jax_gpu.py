@@ -202,3 +202,13 @@ def test_client_that_traces_without_subscribing_keeps_its_kernels(daemon, releas
         job.do("mark hello", "kernel own 2", "sync")
     assert job.do("kernel own", "sync", "profiler-stop") == "5"
     assert session.exit_code == 3 and "another profiler holds CUPTI" in session.reasons
+
+
+@pytest.mark.slow
+def test_the_real_jax_profiler_gets_cupti_in_mid_capture(daemon, frameworks_python):
+    command = [frameworks_python, Path(__file__).with_name("pgle_job.py"), FAKES, "real"]
+    settings = {"JAX_PLATFORMS": "cpu", "TRACE_FOLDER": str(daemon.rig.folder)}
+    job = daemon.job(*command, first=["wait"], **settings)
+    with daemon.capture(*BRIEFLY) as session:
+        assert job.do("trace") == "0"
+    assert session.exit_code == 3 and "jax.profiler" in session.reasons

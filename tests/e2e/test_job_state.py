@@ -91,6 +91,44 @@ def test_python_can_enter_namespaces_in_a_child_and_by_ctypes(rig, python, libra
     """
     session = rig.record(python, script(rig, text), flags=["--python"])
     assert output_of(session) == ["0", "0", "0", "-1", "22"]
+    assert session.exit_code == 3 and "namespaces" in session.reasons
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("call", ["unshare(0x400)", "close_range(999, 999, 2)"])
+@pytest.mark.parametrize("caller", ["main", "thread"])
+def test_a_job_that_unshares_its_descriptors_can_still_close_a_pipe(daemon, call, caller):
+    text = f"""
+    import ctypes, os, select, threading
+    reader, writer = os.pipe()
+    call = lambda: print("ok", ctypes.CDLL("libc.so.6").{call}, flush=True)
+    if "{caller}" == "main":
+        call()
+    else:
+        (thread := threading.Thread(target=call)).start()
+        thread.join()
+    os.close(writer)
+    print("ok", select.select([reader], [], [], 20)[0] == [reader])
+    """
+    result = daemon.client("run", "--", DEBIAN, script(daemon.rig, text))
+    assert result.stdout == "ok 0\nok True\n"
+
+
+@pytest.mark.unsanitized
+def test_a_job_can_drop_its_user_and_keep_a_capability(daemon):
+    if os.geteuid() != 0:
+        pytest.skip("only root can change its user")
+    text = """
+    import ctypes, os, struct
+    libc, KEEP_CAPABILITIES, SETGID = ctypes.CDLL(None), 8, 1 << 6
+    libc.prctl(KEEP_CAPABILITIES, 1, 0, 0, 0)
+    os.setresuid(65534, 65534, 65534)
+    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+    print(libc.capset(header, struct.pack("6I", SETGID, SETGID, 0, 0, 0, 0)))
+    os.setresgid(65534, 65534, 65534)
+    """
+    result = daemon.client("run", "--", DEBIAN, script(daemon.rig, text))
+    assert (result.returncode, result.stdout) == (0, "0\n")
 
 
 @pytest.mark.unsanitized

@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 
-from pythons import DEBIAN, script, with_parents
+import pytest
+from pythons import DEBIAN, SUPPORTED, interpreter, python_job, script, with_parents
 from rig import ROOT
 
 PACKAGE_PATH = str(ROOT / "tracer/python/package")
@@ -174,9 +175,9 @@ def test_values_that_cannot_be_converted_raise_nothing(rig):
     assert "NoneType" in session.space.events("loss")[0].stats["not_a_number"]
 
 
-def spans(rig, text):
+def spans(rig, text, python=DEBIAN):
     """Each scope's start and end among the job's instants, which it names 0, 1, 2 and so on."""
-    session = rig.record(DEBIAN, script(rig, text), PYTHONPATH=PACKAGE_PATH)
+    session = rig.record(python, script(rig, text), PYTHONPATH=PACKAGE_PATH)
     session.expect_complete()
     events = session.space.events(None, "/host:CPU")
     marks = [event.start_ps for event in events if event.name.isdigit()]
@@ -227,7 +228,8 @@ def test_threads_can_share_one_scope_object(rig):
     assert spans(rig, text) == [("shared", 0, 2), ("shared", 1, 3)]
 
 
-def test_tasks_can_share_one_scope_object_through_exit_stacks(rig):
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_tasks_can_share_one_scope_object_through_exit_stacks(rig, version):
     text = """
     import asyncio, contextlib, planetrace
     shared = planetrace.scope("shared")
@@ -244,7 +246,58 @@ def test_tasks_can_share_one_scope_object_through_exit_stacks(rig):
 
     asyncio.run(main())
     """
-    assert spans(rig, text) == [("shared", 0, 2), ("shared", 1, 4)]
+    assert spans(rig, text, interpreter(version)) == [("shared", 0, 2), ("shared", 1, 4)]
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_a_block_entered_before_the_capture_ends_no_other_threads_scope(daemon, version):
+    text = """
+    import threading, planetrace
+    shared = planetrace.scope("shared")
+
+    def enter():
+        entered, leave = threading.Event(), threading.Event()
+        def block():
+            with shared:
+                entered.set()
+                leave.wait()
+        thread = threading.Thread(target=block)
+        thread.start()
+        entered.wait()
+        leavers.append(lambda: (leave.set(), thread.join()))
+
+    leavers = []
+    enter()
+    """
+    job = python_job(daemon, interpreter(version), text, PYTHONPATH=PACKAGE_PATH)
+    with daemon.capture() as session:
+        job.do("enter()", "leavers[0]()", "planetrace.instant('mark')", "leavers[1]()")
+    session.expect_complete()
+    [scope], [mark] = session.space.events("shared"), session.space.events("mark")
+    assert scope.end_ps > mark.start_ps
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_a_signal_handler_may_open_a_scope_at_any_moment(rig, version):
+    text = """
+    import signal, planetrace
+    handled = 0
+
+    @planetrace.scope("handler")
+    def handle(*arguments):
+        global handled
+        handled += 1
+        signal.setitimer(signal.ITIMER_REAL, 0.0002 if handled < 2000 else 0)
+
+    signal.signal(signal.SIGALRM, handle)
+    handle()
+    while handled < 2000:
+        with planetrace.scope("loop"):
+            pass
+    """
+    session = rig.record(interpreter(version), script(rig, text), PYTHONPATH=PACKAGE_PATH)
+    session.expect_complete()
+    assert len(session.space.events("handler")) == 2000
 
 
 def test_a_thread_that_has_ended_keeps_its_python_name(rig):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 from pythons import DEBIAN, python_job, script
@@ -73,6 +74,20 @@ def test_record_waits_a_moment_for_a_child_that_outlives_the_command(rig):
     assert len(session.space.events("outer")) == 3
 
 
+def test_record_also_waits_for_a_child_that_has_overwritten_its_environment(rig):
+    text = """
+    import ctypes, os, time
+    def last(): pass
+    start, end = map(int, open("/proc/self/stat").read().split()[49:51])
+    if os.fork() == 0:
+        ctypes.memset(start, 0, end - start)
+        time.sleep(0.5)
+        last()
+    """
+    session = rig.record(DEBIAN, script(rig, text), flags=["--python"])
+    assert sum(event.name.endswith(" last") for event in session.space.events()) == 1
+
+
 @pytest.mark.parametrize(
     ("child", "said"),
     [(f"{DEBIAN} -c 'input()'", "it outlived the command"), ("cat", "the command left pid")],
@@ -122,3 +137,15 @@ def test_a_signal_reaches_the_recorded_command_once(rig, send, number, habit):
     record.stdout.readline()
     send(record.pid, number)
     assert (record.stdout.readline(), record.wait()) == (b"1\n", 0)
+
+
+def test_an_old_signal_to_the_witness_alone_swallows_no_later_one(rig):
+    command = [PLANETRACE, "record", "--python", "-o", rig.new_path("session"), "--"]
+    command += [DEBIAN, script(rig, COUNTS_SIGNALS), "stays"]
+    record, _ = rig.start("record", command, stdout=subprocess.PIPE)
+    record.stdout.readline()
+    witness = subprocess.check_output(["pgrep", "-P", str(record.pid), "signal-witness"])
+    os.kill(int(witness), signal.SIGUSR1)
+    time.sleep(1.5)
+    record.send_signal(signal.SIGUSR1)
+    assert record.stdout.readline() == b"1\n"

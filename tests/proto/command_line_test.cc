@@ -28,6 +28,8 @@ TEST(CommandLine, KeepsTheProgramAndWhatItRuns) {
       {{"ray::Trainer.step"}, "ray::Trainer.step"},
       {{"gunicorn: worker [app]"}, "gunicorn: worker [app]"},
       {{"serve: main --key secret"}, "serve: main"},
+      {{"train --key secret", "more"}, "train"},
+      {{"rank0: python t.py secret"}, "rank0: python t.py"},
       {{"python t.py secret"}, "python t.py"},
   };
   for (const auto& [arguments, kept] : cases) EXPECT_EQ(ProgramAndScript(arguments), kept);

@@ -17,7 +17,9 @@ struct Relative {
 };
 
 RankClaim Launched(const char* variable, int rank, int world_size) {
-  return {.rank = rank, .world_size = world_size, .launch = {variable, rank, kNoRank, world_size}};
+  return {.rank = rank,
+          .world_size = world_size,
+          .launch = absl::StrCat(variable, ",", rank, ",-1,", world_size)};
 }
 
 // A scheduler's task starts ranks through a shell, and each rank has workers of any depth.
@@ -51,7 +53,8 @@ TEST(ProcessTree, RolesDoNotDependOnWhoConnectsFirst) {
     ProcessTree tree;
     std::vector<std::shared_ptr<ProcessTree::Node>> nodes;
     for (const Relative& relative : family) {
-      tree.SetClaim(*nodes.emplace_back(tree.Place(1000, relative.lineage)), relative.claim, "");
+      tree.SetClaim(*nodes.emplace_back(tree.Place(1000, relative.lineage)), relative.claim,
+                    {relative.claim.launch}, "");
     }
     for (size_t i = 0; i < family.size(); ++i) {
       v1::Process process;
@@ -64,9 +67,9 @@ TEST(ProcessTree, RolesDoNotDependOnWhoConnectsFirst) {
 TEST(ProcessTree, AnotherUserCannotChangeARoleAndNoLineageMakesACircle) {
   ProcessTree tree;
   const auto parent = tree.Place(1000, {"a"});
-  tree.SetClaim(*parent, Launched("RANK", 0, 2), "");
+  tree.SetClaim(*parent, Launched("RANK", 0, 2), {}, "");
   const auto stranger = tree.Place(1001, {"b", "a", "b", "a"});
-  tree.SetClaim(*stranger, Launched("PMI_RANK", 0, 8), "");
+  tree.SetClaim(*stranger, Launched("PMI_RANK", 0, 8), {}, "");
   for (const auto& node : {parent, stranger}) {
     v1::Process process;
     tree.Describe(*node, process);

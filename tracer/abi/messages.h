@@ -70,18 +70,19 @@ inline constexpr std::string_view kRelease = "release";
 inline constexpr std::string_view kCommand = "command";
 // 1 if the rank is the framework's own, and not a variable that a helper would inherit.
 inline constexpr std::string_view kRankIsOwn = "rank_is_own";
-// The variable that holds a launcher's rank, and the numbers that the launcher gave.
-inline constexpr std::string_view kLauncherVariable = "launcher_variable";
-inline constexpr std::string_view kLauncherRank = "launcher_rank";
-inline constexpr std::string_view kLauncherLocalRank = "launcher_local_rank";
-inline constexpr std::string_view kLauncherWorldSize = "launcher_world_size";
-// 1 if the process has set that variable to one rank after another, as for its children.
+// What launchers have told it, each as "VARIABLE,RANK,LOCAL_RANK,WORLD_SIZE", between spaces: the
+// one that counts, and then all that it has or was started with, which a child may inherit.
+inline constexpr std::string_view kLaunch = "launch";
+inline constexpr std::string_view kAllLaunches = "all_launches";
+// 1 if the process has set its variable to one rank after another, as for its children.
 inline constexpr std::string_view kHandsOutRanks = "hands_out_ranks";
 inline constexpr std::string_view kJob = "job";
 // The process, its parent and so on, between spaces. Each is a text that no other process has.
 inline constexpr std::string_view kLineage = "lineage";
 // kHello, when the command line is new, and kMoreArguments.
 inline constexpr std::string_view kArguments = "arguments";
+// With kArguments, for a title: where the first of the process's original arguments shows in it.
+inline constexpr std::string_view kFirstArgumentAt = "first_argument_at";
 // kPrepare.
 inline constexpr std::string_view kPopulate = "populate";  // 0: map pages only as they are used.
 inline constexpr std::string_view kLevel = "level";

@@ -113,7 +113,7 @@ void PrepareCapture(const Message& request, int memfd) {
 }
 
 // False if the daemon will not have this agent.
-bool Obey(const Message& message, int fd) {
+bool Obey(const Message& message, int fd, bool follows_latest_hello) {
   const MessageType type = message.head().type;
   const bool is_current = capture.region != nullptr && message.head().serial == capture.serial;
   if (type != MessageType::kPrepare && fd >= 0) CloseOwnFile(fd);
@@ -135,6 +135,8 @@ bool Obey(const Message& message, int fd) {
   } else if (type == MessageType::kInspect) {
     Answer(MessageType::kFindings, message);
   }
+  // A kIdle that answers an earlier hello says nothing of the rank that the job is waiting with.
+  if (type == MessageType::kIdle && !follows_latest_hello) return true;
   if (type != MessageType::kPrepare || capture.region == nullptr) first_capture_is_settled.Set(1);
   return type != MessageType::kRefuse;
 }
@@ -157,15 +159,18 @@ int ServeDaemon() {
   Message message;
   while (!AgentThreadsShouldEnd()) {
     int fd = -1;
-    const int wake_ms = capture.region != nullptr ? kCapturingWakeMs : kIdleWakeMs;
+    // A capture that has passed this process over may want it under its next rank or title.
+    const bool is_watched = capture.region != nullptr || CaptureIsRunning();
+    const int wake_ms = is_watched ? kCapturingWakeMs : kIdleWakeMs;
     const Connection::Outcome outcome = connection.Receive(message, fd, wake_ms);
     if (outcome == Connection::Outcome::kClosed) break;
-    const bool has_new_title = CommandLineHasChanged();
-    if (has_new_title || !IdentityWasSent()) SayHello(has_new_title);
+    const bool has_new_title = CommandLineHasChanged(is_watched && capture.region == nullptr);
+    const bool has_news = has_new_title || !IdentityWasSent();
+    if (has_news) SayHello(has_new_title);
     if (outcome == Connection::Outcome::kNothing) {
       StopIfDaemonIsSilent();
       UnmapLingeringRegions();
-    } else if (!Obey(message, fd)) {
+    } else if (!Obey(message, fd, !has_news)) {
       return kRefusedRetryMs;
     }
   }
@@ -176,12 +181,15 @@ void RunControl() {
   // Many children only go on to exec or to enter a namespace, and need never meet the daemon.
   constexpr int kChildPauseMs = 50;
   ReadLineage();
+  RememberFirstCommandLine();
   if (is_forked_child && first_capture_deadline_ms == 0) PauseControlThread(kChildPauseMs);
   while (!AgentThreadsShouldEnd()) {
     const int pause_ms = connection.Open() ? ServeDaemon() : abi::kReconnectMs;
     first_capture_is_settled.Set(1);
     if (AgentThreadsShouldEnd()) {
-      Remark("it entered a namespace during the capture, and goes on as another process");
+      ReportLoss(
+          "it changed its namespaces, descriptors or capabilities, which the agent must step aside "
+          "for; its later events are another process's, or missing if that could not connect");
       StopCapture(Ending::kAsOrdered);
     } else {
       ReportLoss("it lost its connection to the daemon, so its events end early");
@@ -202,6 +210,17 @@ void StartControlThread(int64_t wait_ms) {
   job_gave_up_waiting = false;
   first_capture_deadline_ms = wait_ms <= 0 ? 0 : NowMs() + std::min(wait_ms, kLongestWaitMs);
   if (!StartAgentThreads(RunControl)) first_capture_is_settled.Set(1);
+}
+
+bool ExpectCaptureOfNewRank() {
+  const KeepErrno keep_errno;
+  if (!TakeRankChange() || active.generation != 0 || IdentityWasSent() || !CaptureIsRunning()) {
+    return false;
+  }
+  first_capture_is_settled.Set(0);
+  job_gave_up_waiting = false;
+  first_capture_deadline_ms = NowMs() + kJoinPatienceMs;
+  return true;
 }
 
 void AwaitFirstCapture() {

@@ -10,6 +10,9 @@ namespace planetrace::agent {
 // is running, so that a short-lived process does not come and go unseen.
 void StartControlThread(int64_t wait_ms);
 void AwaitFirstCapture();
+// If the process has just got a new rank, a running capture may now want it. This then returns
+// true, and AwaitFirstCapture waits again.
+bool ExpectCaptureOfNewRank();
 
 void ResetControlAfterFork();
 

@@ -9,10 +9,6 @@
 namespace planetrace::agent {
 namespace {
 
-// close_range(2), from Linux 5.9. It has this number on every architecture.
-constexpr long kCloseRange = 436;
-constexpr unsigned kCloseRangeUnshare = 1U << 1;
-
 enum class Table : uint32_t { kPending, kOwn, kRefused };
 
 struct OwnTableStart {
@@ -24,7 +20,7 @@ struct OwnTableStart {
 void UnshareAndRun(void* pointer) {
   auto& start = *static_cast<OwnTableStart*>(pointer);
   const auto run = start.run;
-  const bool is_own = syscall(kCloseRange, 0U, ~0U, kCloseRangeUnshare) == 0;
+  const bool is_own = syscall(kCloseRangeCall, 0U, ~0U, kCloseRangeUnshare) == 0;
   start.table.Set(is_own ? Table::kOwn : Table::kRefused);
   if (is_own) run();
 }
@@ -74,7 +70,7 @@ bool StartByClone(OwnTableStart& start) {
 
 bool StartThreadWithOwnDescriptors(void (*run)(), pthread_t& thread) {
   OwnTableStart start{run, &thread};
-  const bool has_close_range = syscall(kCloseRange, ~0U, ~0U, 0U) == 0;  // That range is empty.
+  const bool has_close_range = syscall(kCloseRangeCall, ~0U, ~0U, 0U) == 0;  // That range is empty.
   return (has_close_range && StartByCloseRange(start)) || StartByClone(start);
 }
 

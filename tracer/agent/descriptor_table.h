@@ -10,6 +10,10 @@
 
 namespace planetrace::agent {
 
+// close_range(2), from Linux 5.9. It has this number on every architecture.
+inline constexpr long kCloseRangeCall = 436;
+inline constexpr int kCloseRangeUnshare = 1 << 1;
+
 // Starts a joinable thread whose table is empty. When this returns, that table holds none of the
 // job's files open. Threads that the new one starts would share its table.
 bool StartThreadWithOwnDescriptors(void (*run)(), pthread_t& thread);

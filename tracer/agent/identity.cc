@@ -19,6 +19,8 @@ struct Identity {
   bool operator==(const Identity&) const = default;
 
   Launch launch;
+  LaunchesText first_launches = "";
+  LaunchesText launches = "";
   bool was_read = false;
   bool has_own_launch = false;  // False while `launch` may still be that of the parent.
   bool hands_out_ranks = false;
@@ -31,6 +33,7 @@ struct Identity {
 constinit Identity identity;
 Watched<uint32_t> identity_is_locked;
 std::atomic<uint32_t> identity_version;
+std::atomic<bool> rank_has_changed;
 Watched<uint32_t> sent_identity_version;
 
 // The wait has a limit, since the child of a bare clone may inherit the lock from a thread that it
@@ -58,7 +61,12 @@ void ReadIdentityFromEnvironment() {
       identity.hands_out_ranks = true;
     }
     // The first change may only replace what the process has inherited.
-    if (launch.rank != identity.launch.rank && identity.was_read) identity.has_own_launch = true;
+    if (launch.rank != identity.launch.rank && identity.was_read) {
+      identity.has_own_launch = true;
+      rank_has_changed = true;
+    }
+    DescribeAllLaunches(identity.launches);
+    if (!identity.was_read) DescribeAllLaunches(identity.first_launches);
     identity.was_read = true;
     identity.launch = launch;
     // Once the framework has its rank, the job is what it is.
@@ -76,6 +84,7 @@ void SetRendezvous(std::string_view rendezvous) {
 void SetFrameworkRank(int rank, int world_size) {
   const KeepErrno keep_errno;
   WithIdentity([rank, world_size] {
+    if (rank != identity.framework.rank) rank_has_changed = true;
     identity.framework = {rank, world_size};
     NameJob(identity.launch, identity.rendezvous, identity.job);
   });
@@ -86,6 +95,8 @@ void SuggestRank(int rank, int world_size) {
     if (world_size > identity.nccl.world_size) identity.nccl = {rank, world_size};
   });
 }
+
+bool TakeRankChange() { return rank_has_changed.exchange(false); }
 
 uint32_t IdentityVersion() { return identity_version; }
 
@@ -108,10 +119,12 @@ void AddIdentity(abi::Message& message) {
     message.Add(field::kWorldSize, best.world_size);
     message.Add(field::kLocalRank, launcher_agrees ? launch.local_rank : -1);
     message.Add(field::kRankIsOwn, own.rank >= 0);
-    message.Add(field::kLauncherVariable, launch.variable);
-    message.Add(field::kLauncherRank, launch.rank);
-    message.Add(field::kLauncherLocalRank, launch.local_rank);
-    message.Add(field::kLauncherWorldSize, launch.world_size);
+    LaunchesText one = "";
+    AppendLaunch(launch, one);
+    message.Add(field::kLaunch, one);
+    char all[2 * sizeof(LaunchesText)];
+    snprintf(all, sizeof all, "%s %s", identity.first_launches, identity.launches);
+    message.Add(field::kAllLaunches, all);
     message.Add(field::kHandsOutRanks, identity.hands_out_ranks);
     message.Add(field::kJob, identity.job);
   });

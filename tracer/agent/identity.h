@@ -18,6 +18,9 @@ void SetFrameworkRank(int rank, int world_size);
 // NCCL's, for a process that has no other. The largest group that it joins counts.
 void SuggestRank(int rank, int world_size);
 
+// Whether the job has set a new rank since the last call.
+bool TakeRankChange();
+
 // For the control thread. The version rises with each change.
 uint32_t IdentityVersion();
 void AddIdentity(abi::Message& message);

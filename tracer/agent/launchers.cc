@@ -162,25 +162,42 @@ std::string_view IndexedJobName(std::string_view own_host, int index) {
   return own_host.ends_with(suffix) ? Before(own_host, own_host.size() - size) : "";
 }
 
+// Its rank is -1 if that launcher did not start this process.
+Launch ReadLaunchOf(const Launcher& launcher) {
+  Launch launch{launcher.rank, NumberIn(TextVariable(launcher.rank), -1)};
+  if (launch.rank < 0) return {};
+  launch.local_rank = NumberIn(FirstVariable(launcher.local_rank), -1);
+  launch.world_size = NumberIn(FirstVariable(launcher.world_size), 0);
+  if (launcher.rank != kSlurmRank) return launch;
+  // Both are set under srun. If they differ, another launcher runs inside Slurm's allocation.
+  if (NumberIn(TextVariable(kPmixRank), launch.rank) != launch.rank) return {};
+  // A batch script is one task, however many the job has reserved for srun.
+  if (TextVariable("ENVIRONMENT") == "BATCH" && TextVariable("SLURM_STEP_ID").empty()) {
+    if (!TextVariable(kPmixRank).empty()) return {};
+    launch.world_size = 1;
+  }
+  return launch;
+}
+
 }  // namespace
 
 Launch ReadLaunch() {
   for (const Launcher& launcher : kLaunchers) {
-    Launch launch{launcher.rank, NumberIn(TextVariable(launcher.rank), -1),
-                  NumberIn(FirstVariable(launcher.local_rank), -1),
-                  NumberIn(FirstVariable(launcher.world_size), 0)};
-    if (launch.rank < 0) continue;
-    if (launcher.rank != kSlurmRank) return launch;
-    // Both are set under srun. If they differ, another launcher runs inside Slurm's allocation.
-    if (NumberIn(TextVariable(kPmixRank), launch.rank) != launch.rank) continue;
-    // A batch script is one task, however many the job has reserved for srun.
-    if (TextVariable("ENVIRONMENT") == "BATCH" && TextVariable("SLURM_STEP_ID").empty()) {
-      if (!TextVariable(kPmixRank).empty()) continue;
-      launch.world_size = 1;
-    }
-    return launch;
+    if (const Launch launch = ReadLaunchOf(launcher); launch.rank >= 0) return launch;
   }
   return {};
+}
+
+void AppendLaunch(const Launch& launch, LaunchesText& text) {
+  if (launch.rank < 0) return;
+  const size_t size = strlen(text);
+  snprintf(text + size, sizeof text - size, "%s%s,%d,%d,%d", size == 0 ? "" : " ", launch.variable,
+           launch.rank, launch.local_rank, launch.world_size);
+}
+
+void DescribeAllLaunches(LaunchesText& text) {
+  text[0] = '\0';
+  for (const Launcher& launcher : kLaunchers) AppendLaunch(ReadLaunchOf(launcher), text);
 }
 
 void NameJob(const Launch& launch, std::string_view rendezvous, JobText& text) {

@@ -17,7 +17,14 @@ struct Launch {
   int world_size = 0;
 };
 
+// The innermost launcher's.
 Launch ReadLaunch();
+
+// These two write what abi::field::kLaunch and kAllLaunches describe, and leave out what does not
+// fit.
+using LaunchesText = char[256];
+void AppendLaunch(const Launch& launch, LaunchesText& text);
+void DescribeAllLaunches(LaunchesText& text);
 
 // Names the job in a way that all its ranks agree on, such as "slurm-4242/node1:29500". It is empty
 // if nothing tells this job from another. `rendezvous` is where the framework's ranks meet, as

@@ -24,32 +24,19 @@ uint64_t BitOfKind(CUpti_ActivityKind kind) {
   return IsTracingKind(kind) ? uint64_t{1} << kind : 0;
 }
 
-bool IsInsideTheAgent(const void* address) {
-  Dl_info own{};
-  Dl_info other{};
-  return dladdr(&saw_linked_client, &own) != 0 && dladdr(address, &other) != 0 &&
-         own.dli_fbase == other.dli_fbase;
-}
-
-// What the loader would have bound the call to without the agent: the next definition in the global
-// scope, or else one among the caller's dependencies. A tail call hides the caller, and then the
-// CUPTI that is loaded is the one.
-void* FindRealFunction(const char* name, const void* caller) {
-  const KeepErrno keep_errno;
-  if (void* next = dlsym(RTLD_NEXT, name)) return next;
-  Dl_info from{};
-  void* library =
-      dladdr(caller, &from) != 0 ? dlopen(from.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
-  void* function = library != nullptr ? dlsym(library, name) : nullptr;
-  if (library != nullptr) dlclose(library);
-  if (function != nullptr && !IsInsideTheAgent(function)) return function;
-  library = OpenLoadedLibrary(kCuptiLibrary);
-  return library != nullptr ? dlsym(library, name) : nullptr;
-}
-
+// Calls what the loader would have bound the call to without the agent. Each of CUPTI's symbols has
+// the library's name as its version, so a job with two CUPTIs reaches the one that it was linked
+// to.
 template <typename... Arguments>
-CUptiResult PassOn(const char* name, const void* caller, Arguments... arguments) {
-  auto* real = reinterpret_cast<CUptiResult (*)(Arguments...)>(FindRealFunction(name, caller));
+CUptiResult PassOn(const char* name, const char* library_name, Arguments... arguments) {
+  void* function = nullptr;
+  {
+    const KeepErrno keep_errno;
+    function = dlvsym(RTLD_NEXT, name, library_name);
+    void* library = function == nullptr ? dlopen(library_name, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+    if (library != nullptr) function = dlsym(library, name);
+  }
+  auto* real = reinterpret_cast<CUptiResult (*)(Arguments...)>(function);
   return real != nullptr ? real(arguments...) : CUPTI_ERROR_NOT_INITIALIZED;
 }
 
@@ -58,6 +45,41 @@ void MakeWayForClient() {
   GiveUpCupti(
       "the job started a profiler of its own, such as torch.profiler, which comes first: capture "
       "when it has stopped");
+}
+
+CUptiResult SubscribeClient(const char* name, const char* library,
+                            CUpti_SubscriberHandle* subscriber, CUpti_CallbackFunc callback,
+                            void* userdata) {
+  MakeWayForClient();
+  return PassOn(name, library, subscriber, callback, userdata);
+}
+
+CUptiResult RegisterClientCallbacks(const char* name, const char* library,
+                                    CUpti_BuffersCallbackRequestFunc request,
+                                    CUpti_BuffersCallbackCompleteFunc complete) {
+  MakeWayForClient();
+  const CUptiResult result = PassOn(name, library, request, complete);
+  if (result == CUPTI_SUCCESS) {
+    clients_complete = complete;
+    clients_request = request;
+  }
+  return result;
+}
+
+// The bit is set first, so that a capture which starts right now either sees it or is ended here.
+CUptiResult EnableForClient(const char* name, const char* library, CUpti_ActivityKind kind) {
+  const uint64_t bit = BitOfKind(kind) & ~kinds_of_clients.fetch_or(BitOfKind(kind));
+  MakeWayForClient();
+  const CUptiResult result = PassOn(name, library, kind);
+  if (result != CUPTI_SUCCESS) kinds_of_clients &= ~bit;
+  return result;
+}
+
+CUptiResult DisableForClient(const char* name, const char* library, CUpti_ActivityKind kind) {
+  MakeWayForClient();
+  const CUptiResult result = PassOn(name, library, kind);
+  kinds_of_clients &= ~BitOfKind(kind);
+  return result;
 }
 
 }  // namespace
@@ -70,44 +92,28 @@ bool LinkedClientIsTracing() { return kinds_of_clients != 0; }
 
 BufferCallbacks LinkedClientCallbacks() { return {clients_request, clients_complete}; }
 
-// C linkage makes these the functions that cupti.h declares, whatever the namespace.
-extern "C" {
-#pragma GCC visibility push(default)
+// Defines NAME@libcupti.so.12 and NAME@libcupti.so.13 as calls of FUNCTION. With a single @, only a
+// library that was linked to that CUPTI binds to them. A job that asks dlsym whether it has CUPTI
+// does not find them. exports.map hides the other names that this makes.
+#define PLANETRACE_DEFINE_VERSION(name, function, major, parameters, ...) \
+  extern "C" __attribute__((visibility("default")))                       \
+  CUptiResult versioned_##name##major parameters {                        \
+    return function(#name, "libcupti.so." #major, __VA_ARGS__);           \
+  }                                                                       \
+  __asm__(".symver versioned_" #name #major "," #name "@libcupti.so." #major)
+#define PLANETRACE_DEFINE(name, function, ...)                \
+  PLANETRACE_DEFINE_VERSION(name, function, 12, __VA_ARGS__); \
+  PLANETRACE_DEFINE_VERSION(name, function, 13, __VA_ARGS__)
 
-CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFunc callback,
-                           void* userdata) {
-  MakeWayForClient();
-  return PassOn(__func__, __builtin_return_address(0), subscriber, callback, userdata);
-}
-
-CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
-                                           CUpti_BuffersCallbackCompleteFunc complete) {
-  MakeWayForClient();
-  const CUptiResult result = PassOn(__func__, __builtin_return_address(0), request, complete);
-  if (result == CUPTI_SUCCESS) {
-    clients_complete = complete;
-    clients_request = request;
-  }
-  return result;
-}
-
-// The bit is set first, so that a capture which starts right now either sees it or is ended here.
-CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
-  const uint64_t bit = BitOfKind(kind) & ~kinds_of_clients.fetch_or(BitOfKind(kind));
-  MakeWayForClient();
-  const CUptiResult result = PassOn(__func__, __builtin_return_address(0), kind);
-  if (result != CUPTI_SUCCESS) kinds_of_clients &= ~bit;
-  return result;
-}
-
-CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
-  MakeWayForClient();
-  const CUptiResult result = PassOn(__func__, __builtin_return_address(0), kind);
-  kinds_of_clients &= ~BitOfKind(kind);
-  return result;
-}
-
-#pragma GCC visibility pop
-}
+PLANETRACE_DEFINE(cuptiSubscribe, SubscribeClient,
+                  (CUpti_SubscriberHandle * subscriber, CUpti_CallbackFunc callback,
+                   void* userdata),
+                  subscriber, callback, userdata);
+PLANETRACE_DEFINE(cuptiActivityRegisterCallbacks, RegisterClientCallbacks,
+                  (CUpti_BuffersCallbackRequestFunc request,
+                   CUpti_BuffersCallbackCompleteFunc complete),
+                  request, complete);
+PLANETRACE_DEFINE(cuptiActivityEnable, EnableForClient, (CUpti_ActivityKind kind), kind);
+PLANETRACE_DEFINE(cuptiActivityDisable, DisableForClient, (CUpti_ActivityKind kind), kind);
 
 }  // namespace planetrace::agent

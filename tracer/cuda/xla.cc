@@ -119,6 +119,11 @@ void CheckForPgle(int64_t deadline_ms) {
 
 bool JobUsesPgle() { return uses_pgle; }
 
+void MakeWayForXlaProfiler() {
+  if (SubscriptionIsShared()) return;
+  GiveUpCupti("the job started jax.profiler, which comes first: capture when it has stopped");
+}
+
 void ResetXlaAfterFork() { pgle_check.Set(PgleCheck::kAnswered); }
 
 }  // namespace planetrace::agent

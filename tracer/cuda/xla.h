@@ -23,6 +23,9 @@ bool XlaUsesScopedCupti();
 void CheckForPgle(int64_t deadline_ms);
 bool JobUsesPgle();
 
+// For a thread of the job that is about to start jax.profiler.
+void MakeWayForXlaProfiler();
+
 void ResetXlaAfterFork();
 
 }  // namespace planetrace::agent

@@ -1,5 +1,6 @@
 #include "tracer/python/attachment.h"
 
+#include "tracer/agent/control.h"
 #include "tracer/agent/gate.h"
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/threads.h"
@@ -175,6 +176,10 @@ void StartAgentHoldingGil() {
   StartAgent();
   job_awaits_agent = false;
   UpdateHooks();
+}
+
+void JoinCaptureIfRankIsNew() {
+  if (ExpectCaptureOfNewRank()) StartAgentHoldingGil();
 }
 
 void KeepThreadStateAfterThisThread() {

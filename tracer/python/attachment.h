@@ -26,6 +26,8 @@ bool IsWaitingForGil();
 void OnInterpreterStart();
 // Under `planetrace record`, it returns with the hooks in.
 void StartAgentHoldingGil();
+// After the rank may have changed: lets a capture of that rank miss none of its events.
+void JoinCaptureIfRankIsNew();
 // For the child of a fork that was not made by the main thread. When that thread returns, the
 // interpreter may be left with no thread state, and CPython 3.11 and 3.12 then abort if anyone asks
 // for the GIL. This leaves an unused state behind at that moment.

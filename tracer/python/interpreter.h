@@ -46,6 +46,7 @@ inline constexpr int kBufferWritable = 0x1;
 inline constexpr int kMethodVarArgs = 0x1;
 inline constexpr int kMethodKeywords = 0x2;
 inline constexpr int kMethodNoArgs = 0x4;
+inline constexpr int kMethodOneArg = 0x8;
 inline constexpr int kMethodFastCall = 0x80;
 inline constexpr int kDescriptorDefinitionAt = 40;
 inline constexpr int kBoundMethodFunctionAt = 16;

@@ -21,6 +21,7 @@ PyObject* (*real_create_posix)();
 ForkFunction* real_fork;
 ForkFunction* real_forkpty;
 PutenvFunction* real_putenv;
+PyObject* (*real_unsetenv)(PyObject* module, PyObject* name);
 
 // From 3.12 on, a fork warns if the kernel counts more than one thread. While this lives, that one
 // warning is ignored, if all the other threads are the agent's.
@@ -90,6 +91,13 @@ PyObject* WrappedForkpty(PyObject* module, PyObject* /*unused*/) {
 PyObject* WrappedPutenv(PyObject* module, PyObject* const* args, ssize_t count) {
   PyObject* result = real_putenv(module, args, count);
   ReadIdentityFromEnvironment();
+  if (result != nullptr) JoinCaptureIfRankIsNew();
+  return result;
+}
+
+PyObject* WrappedUnsetenv(PyObject* module, PyObject* name) {
+  PyObject* result = real_unsetenv(module, name);
+  ReadIdentityFromEnvironment();
   return result;
 }
 
@@ -109,6 +117,7 @@ PyObject* WrapPosixFunctions() {
   Wrap(methods, "fork", kMethodNoArgs, WrappedFork, real_fork);
   Wrap(methods, "forkpty", kMethodNoArgs, WrappedForkpty, real_forkpty);
   Wrap(methods, "putenv", kMethodFastCall, WrappedPutenv, real_putenv);
+  Wrap(methods, "unsetenv", kMethodOneArg, WrappedUnsetenv, real_unsetenv);
   return definition;
 }
 

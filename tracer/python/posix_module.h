@@ -2,10 +2,10 @@
 // could have its own of, and nothing on the path of its calls.
 //
 // Every interpreter imports the built-in `posix` before it runs any of the job's code. The agent
-// stands in front of that module's initialisation, and of three of its functions:
+// stands in front of that module's initialisation, and of four of its functions:
 //
-//   fork, forkpty   the child starts an agent; subprocess's children, which only exec, do not
-//   putenv          a worker that sets RANK itself gets its rank
+//   fork, forkpty      the child starts an agent; subprocess's children, which only exec, do not
+//   putenv, unsetenv   a worker that sets RANK itself gets its rank
 #pragma once
 
 namespace planetrace::agent {

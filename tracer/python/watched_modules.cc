@@ -3,7 +3,9 @@
 #include <climits>
 
 #include "tracer/agent/identity.h"
-#include "tracer/agent/namespaces.h"
+#include "tracer/agent/single_thread_calls.h"
+#include "tracer/cuda/xla.h"
+#include "tracer/python/attachment.h"
 #include "tracer/python/builtin_wrapper.h"
 
 namespace planetrace::agent {
@@ -43,6 +45,7 @@ void AfterTorchDefaultGroup(PyObject* args, PyObject* /*result*/) {
   const int rank = RankIn(Reference(python.call_method(group, "rank", nullptr)));
   const int size = RankIn(Reference(python.call_method(group, "size", nullptr)));
   if (rank >= 0 && rank < size) SetFrameworkRank(rank, size);
+  JoinCaptureIfRankIsNew();
 }
 
 // State.initialize(self, ...)
@@ -55,20 +58,24 @@ void AfterJaxInitialize(PyObject* args, PyObject* /*result*/) {
   if (rank < 0 || rank >= size) return;
   SetRendezvous(TextIn(address.get()));
   SetFrameworkRank(rank, size);
+  JoinCaptureIfRankIsNew();
 }
 
 // CDLL.__getitem__(self, name). The result's buffer is the function's address.
 void AfterCtypesLookup(PyObject* args, PyObject* result) {
   const std::string_view name = TextIn(ArgumentAt(args, 1));
-  if (name != "unshare" && name != "setns") return;
+  if (name.empty()) return;
   PyBuffer buffer{};
   if (python.get_buffer(result, &buffer, kBufferWritable) != 0) return python.clear_error();
   if (buffer.size == sizeof(void*)) {
     void*& function = *static_cast<void**>(buffer.data);
-    function = NamespaceWrapperOf(name.data(), function);
+    function = SingleThreadWrapperOf(name.data(), function);
   }
   python.release_buffer(&buffer);
 }
+
+// clear_metadata(), the first thing that start_trace calls.
+void AfterJaxProfilerBegins(PyObject* /*args*/, PyObject* /*result*/) { MakeWayForXlaProfiler(); }
 
 using AfterCall = void(PyObject* args, PyObject* result);
 
@@ -92,6 +99,7 @@ constinit WatchedFunction watched_functions[] = {
     {"torch.distributed.distributed_c10d", nullptr, "_update_default_pg",
      CallThen<AfterTorchDefaultGroup>},
     {"jax._src.distributed", "State", "initialize", CallThen<AfterJaxInitialize>},
+    {"jax._src.profiler", nullptr, "clear_metadata", CallThen<AfterJaxProfilerBegins>},
     {"ctypes", "CDLL", "__getitem__", CallThen<AfterCtypesLookup>},
 };
 

@@ -1,7 +1,8 @@
 // Hears of a few rare calls in the job's libraries, at no cost to any other call.
 //
 //   torch.distributed, jax.distributed   the framework's own rank, and where its ranks meet
-//   ctypes                               a lookup of unshare or setns in libc (agent/namespaces.h)
+//   ctypes                               a lookup in libc of one of agent/single_thread_calls.h
+//   jax.profiler                         its start, before which a capture must give up CUPTI
 //
 // importlib runs each module's code through the built-in `exec`. The agent stands in front of that,
 // and when one of these modules has run, wraps a function of it. A wrapper adds no frame, and

@@ -7,6 +7,7 @@ an ExitStack, so a scope also becomes a range when the one around it ends first.
 
 from __future__ import annotations
 
+import opcode
 import sys
 from _thread import get_native_id
 from collections.abc import Mapping
@@ -19,20 +20,37 @@ from planetrace import _agent
 _CAN_BE_SUSPENDED = 0x20 | 0x80 | 0x200
 
 # Each thread's open scopes, outermost first. gevent would make a threading.local one a greenlet.
+# A signal handler or a finalizer can open a scope between any two lines here, so a thread's list
+# stays when it is empty, until there are too many.
 _stacks: dict[int, list[OpenScope]] = {}
+_MOST_IDLE_STACKS = 4096
+
+# The instruction that calls __enter__ for a `with`, or from 3.14 on the one before the call.
+_WITH_OPCODES = {opcode.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")}
+_WITH_OFFSET = 2 if "LOAD_SPECIAL" in opcode.opmap else 0
 
 
 class OpenScope:
-    __slots__ = ("frame", "handle", "is_range", "task", "thread")
+    __slots__ = ("frame", "handle", "is_range", "stack", "task", "thread")
 
     def __init__(self, caller: FrameType) -> None:
         self.thread = get_native_id()
         # A `with` exits in the frame that entered. Code that calls __enter__ itself may exit
         # anywhere, most likely in the same task. Only ids are kept, so that nothing lives longer.
         self.frame = id(caller)
-        self.task = _current_task() if "__enter__" in caller.f_code.co_names else None
+        is_with = caller.f_code.co_code[caller.f_lasti - _WITH_OFFSET] in _WITH_OPCODES
+        self.task = None if is_with else _current_task()
         self.is_range = bool(caller.f_code.co_flags & _CAN_BE_SUSPENDED)
         self.handle = 0
+        self.stack = _stack_of(self.thread)
+
+
+def _stack_of(thread: int) -> list[OpenScope]:
+    if thread not in _stacks and len(_stacks) >= _MOST_IDLE_STACKS:
+        for other, stack in _stacks.copy().items():
+            if not stack:
+                _stacks.pop(other, None)
+    return _stacks.setdefault(thread, [])
 
 
 def _current_task() -> tuple[int, int, int]:
@@ -51,7 +69,7 @@ def begin(
     scope = OpenScope(caller)
     scope.handle = _agent.begin(scope.is_range, level, name, args, step)
     if not scope.is_range:
-        _stacks.setdefault(scope.thread, []).append(scope)
+        scope.stack.append(scope)
     return scope
 
 
@@ -79,9 +97,6 @@ def end(caller: FrameType, scopes: list[OpenScope]) -> None:
         return
     # On any other thread the agent reports that the scope cannot end there.
     if not scope.is_range and scope.thread == get_native_id():
-        stack = _stacks[scope.thread]
-        while (inner := stack.pop()) is not scope:
+        while scope.stack and (inner := scope.stack.pop()) is not scope:
             inner.is_range, inner.handle = True, _agent.scope_to_range(inner.handle)
-        if not stack:
-            del _stacks[scope.thread]
     _agent.end(scope.is_range, scope.handle)
