@@ -3,6 +3,7 @@
 #include <map>
 
 #include "client/export/chrome_writer.h"
+#include "client/session/imported_host.h"
 #include "client/session/jobs.h"
 #include "proto/common/outcome.h"
 #include "proto/common/status.h"
@@ -102,6 +103,7 @@ std::optional<ChromeWriter::Rank> OnlyRankOf(const Session& session, const Sessi
     return std::nullopt;
   }
   const v1::Process& process = *groups.jobs[0].ranks.begin()->second.first;
+  if (HasRankFromName(process)) return std::nullopt;  // Its world size would be a guess.
   return ChromeWriter::Rank{process.rank(), groups.jobs[0].WorldSizeOf(process)};
 }
 

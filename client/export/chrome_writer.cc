@@ -4,6 +4,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "client/session/imported_host.h"
 #include "proto/common/contract.h"
 #include "proto/common/status.h"
 #include "proto/xplane/vocabulary.h"
@@ -58,6 +60,7 @@ ChromeWriter::ChromeWriter(Session& session, OutputFile& output, std::optional<R
 }
 
 absl::Status ChromeWriter::AddProcess(int host, uint32_t process_id) {
+  hosts_.insert(host);
   process_ = {};
   correlation_offset_.reset();
   EventStream stream(session_, host, process_id);
@@ -77,6 +80,14 @@ absl::Status ChromeWriter::Finish() {
   for (const std::string& caveat : CaveatsOf(session_)) json_.String(caveat.data(), caveat.size());
   json_.EndArray();
   Flush();
+  if (const FileShortfalls shortfalls = ShortfallsOfFile(session_, hosts_);
+      !shortfalls.own.empty()) {
+    const std::string text = absl::StrJoin(shortfalls.own, "; ");
+    output_.Write(absl::StrCat(",\n\"", kShortfallsKey, "\": "));
+    json_.Reset(buffer_);
+    json_.String(text.data(), text.size());
+    Flush();
+  }
   output_.Write("}\n");
   return output_.Commit();
 }

@@ -69,6 +69,7 @@ class ChromeWriter {
 
   Session& session_;
   OutputFile& output_;
+  std::set<int> hosts_;  // Those that have been added.
   const bool as_pytorch_;
   rapidjson::StringBuffer buffer_;
   rapidjson::Writer<rapidjson::StringBuffer> json_;

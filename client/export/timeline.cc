@@ -38,6 +38,31 @@ std::vector<std::string> CaveatsOf(const Session& session) {
   return caveats;
 }
 
+// A host that has no events may get no file, so every file answers for it.
+FileShortfalls ShortfallsOfFile(const Session& session, const std::set<int>& hosts) {
+  std::vector<std::string> lines = session.Shortfalls();
+  if (lines.empty()) return {};
+  std::set<std::string> other_subjects;
+  for (int i = 0; i < session.host_count(); ++i) {
+    const v1::Host& host = session.host(i);
+    const std::vector<FrameLocation>& frames = session.stream(i).frames;
+    const auto has_events = [](const FrameLocation& frame) {
+      return frame.header.rows() > 0 && frame.header.process_id() != 0;
+    };
+    if (hosts.contains(i) || std::none_of(frames.begin(), frames.end(), has_events)) continue;
+    other_subjects.insert(host.name());
+    for (const v1::Process& process : host.processes()) {
+      other_subjects.insert(absl::StrCat(host.name(), " ", ProcessLabel(process)));
+    }
+  }
+  FileShortfalls shortfalls;
+  for (std::string& line : lines) {
+    const bool is_of_other = other_subjects.contains(line.substr(0, line.find(": ")));
+    (is_of_other ? shortfalls.of_other_files : shortfalls.own).push_back(std::move(line));
+  }
+  return shortfalls;
+}
+
 std::vector<uint32_t> ProcessIdsOf(const v1::Host& host) {
   std::vector<uint32_t> ids = {0};
   for (const v1::Process& process : host.processes()) ids.push_back(process.id());

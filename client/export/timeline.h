@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <queue>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,13 @@ absl::StatusOr<std::vector<int>> HostsWithData(const Session& session);
 
 // The session's shortfalls and notes, for a viewer to show.
 std::vector<std::string> CaveatsOf(const Session& session);
+
+// The session's shortfalls, as a file with only some of its hosts tells them.
+struct FileShortfalls {
+  std::vector<std::string> own;  // These make the file partial when it is read again.
+  std::vector<std::string> of_other_files;
+};
+FileShortfalls ShortfallsOfFile(const Session& session, const std::set<int>& hosts);
 
 // The ids of a host's processes, after 0 for the host as a whole.
 std::vector<uint32_t> ProcessIdsOf(const v1::Host& host);

@@ -91,7 +91,9 @@ class PartWriter {
     constexpr size_t kMaxWarnings = 100;
     tensorflow::profiler::XSpace header;
     for (const std::string& name : host_names_) header.add_hostnames(name);
-    std::vector<std::string> warnings = session_.Shortfalls();
+    auto [warnings, of_other_files] = ShortfallsOfFile(session_, {hosts_.begin(), hosts_.end()});
+    for (std::string& warning : warnings) warning.insert(0, kShortfallMark);
+    warnings.insert(warnings.end(), of_other_files.begin(), of_other_files.end());
     warnings.resize(std::min(warnings.size(), kMaxWarnings));
     for (const std::string& warning : warnings) header.add_warnings(ValidUtf8(warning));
     if (const std::string note = session_.ClockNote(); !note.empty()) header.add_warnings(note);

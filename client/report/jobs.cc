@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/session/imported_host.h"
 
 namespace planetrace::report {
 namespace {
@@ -17,6 +18,11 @@ bool TakesPart(const ProcessProfile& process) {
 
 bool WasCaptured(const v1::Process& process) {
   return process.events() > 0 || (process.status() != kSkipped && process.status() != kFailed);
+}
+
+// A rank that only a file's name gives says nothing of how many others there are.
+int64_t LeastWorldSizeOf(const v1::Process& process) {
+  return HasRankFromName(process) ? 0 : int64_t{process.rank()} + 1;
 }
 
 // The usual time from the start of one step to that of the next, which ranks in lockstep share.
@@ -186,7 +192,7 @@ class JobFinder {
     for (const int i : group) {
       ProcessProfile& process = processes_[i];
       const bool may_be_rank =
-          process.role.empty() ||
+          process.role.empty() || process.role == kRankRole ||
           (process.role == kOtherRole && (process.is_imported || !process.collectives.empty()));
       if (may_be_rank) job.members.push_back(i);
       MarkAsHelper(process, nullptr);
@@ -198,24 +204,25 @@ class JobFinder {
     job.is_ambiguous = RepeatsARank(ranks);
     std::set<int> captured;
     for (const int i : ranks) {
-      job.world_size = std::max<int64_t>(
-          {job.world_size, record(i).world_size(), int64_t{processes_[i].rank} + 1});
+      job.world_size =
+          std::max<int64_t>({job.world_size, record(i).world_size(), LeastWorldSizeOf(record(i))});
       if (!WasCaptured(record(i))) continue;
       captured.insert(processes_[i].rank);
       if (!job.is_ambiguous) job.members.push_back(i);
     }
-    job.is_whole = std::ssize(job.members) == job.world_size;
+    job.is_whole = job.world_size == 0 || std::ssize(job.members) == job.world_size;
     for (const v1::Process* other : unselected_) {
       if (other->job() != job.name || other->rank() < 0 || other->role() == kWorkerRole ||
           (job.name.empty() && other->world_size() != record(ranks[0]).world_size())) {
         continue;
       }
       job.is_whole = job.is_whole && captured.contains(other->rank());
-      job.world_size = std::max(job.world_size, int64_t{other->rank()} + 1);
+      job.world_size = std::max(job.world_size, LeastWorldSizeOf(*other));
       if (WasCaptured(*other)) captured.insert(other->rank());
     }
     int64_t next = 0;
     for (const int rank : captured) {
+      if (rank >= job.world_size) break;
       if (rank > next) job.uncaptured_ranks.emplace_back(next, rank - 1);
       next = std::max(next, int64_t{rank} + 1);
     }
@@ -246,8 +253,11 @@ void OrderProcessesByJob(Profile& profile) {
 
 void NameJobs(Profile& profile) {
   std::map<std::string, int> uses;
-  const auto with_ranks = std::count_if(profile.jobs.begin(), profile.jobs.end(),
-                                        [](const Job& job) { return job.world_size > 0; });
+  const auto has_ranks = [&](const Job& job) {
+    return job.world_size > 0 ||
+           (!job.members.empty() && profile.processes[job.members[0]].rank != kNoRank);
+  };
+  const auto with_ranks = std::count_if(profile.jobs.begin(), profile.jobs.end(), has_ranks);
   const auto at_work = std::count_if(profile.jobs.begin(), profile.jobs.end(), [&](const Job& job) {
     return std::any_of(job.processes.begin(), job.processes.end(), [&](int i) {
       return TakesPart(profile.processes[i]) || !profile.processes[i].gpus.empty();
@@ -260,7 +270,7 @@ void NameJobs(Profile& profile) {
     if (const int use = ++uses[job.name]; use > 1) absl::StrAppend(&job.name, " #", use);
     if (with_ranks < 2 && at_work < 2) continue;
     job.label =
-        job.world_size > 0 ? numbered : "the job of " + profile.processes[job.processes[0]].label;
+        has_ranks(job) ? numbered : "the job of " + profile.processes[job.processes[0]].label;
     for (const int i : job.processes) {
       ProcessProfile& process = profile.processes[i];
       if (with_ranks > 1 && process.rank != kNoRank)

@@ -52,6 +52,7 @@ void ProcessScan::Run(EventStream& stream) {
         AddScope(lane, sighting);
         break;
       case Role::kDevice:
+        if (sighting.ps() > 0) process_.gpus[lane.gpu].has_timed_work = true;
         if (sighting.is_selected) AddDeviceEvent(lane, sighting);
         break;
       case Role::kSteps:
@@ -112,6 +113,7 @@ ProcessScan::Lane ProcessScan::Classify(const Track& track, int64_t now_ps) {
   }
   const int gpu = gpu_of_plane_.try_emplace(track.plane->index, gpu_of_plane_.size()).first->second;
   process_.gpus.resize(gpu_of_plane_.size());
+  process_.gpus[gpu].name = track.plane->name;
   return {.role = Role::kDevice, .gpu = gpu};
 }
 

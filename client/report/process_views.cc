@@ -1,5 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "client/report/views.h"
+#include "proto/common/units.h"
 
 namespace planetrace::report {
 namespace {
@@ -58,20 +59,12 @@ struct GpuSums {
   SumPs compute_or_communication_ps = 0;
   SumPs busy_ps = 0;
 
-  void AddTraining(const ProcessProfile& process, int gpu_count) {
-    const TimeUse& use = process.in_training;
-    gpus += gpu_count;
-    wall_ps += SumPs(use.wall_ps) * gpu_count;
-    compute_ps += use.compute_ps;
-    compute_or_communication_ps += use.compute_or_communication_ps;
-    busy_ps += use.busy_ps;
-  }
-  void Add(const GpuUse& gpu, int64_t ps) {
+  void Add(const GpuTimes& times, int64_t ps) {
     ++gpus;
     wall_ps += ps;
-    compute_ps += gpu.compute.ps();
-    compute_or_communication_ps += gpu.compute_or_communication.ps();
-    busy_ps += gpu.busy.ps();
+    compute_ps += times.compute_ps;
+    compute_or_communication_ps += times.compute_or_communication_ps;
+    busy_ps += times.busy_ps;
   }
   GpuSplit Mean() const {
     if (gpus == 0) return {};
@@ -80,37 +73,64 @@ struct GpuSums {
   }
 };
 
-}  // namespace
+// In training, or without steps in all that was selected.
+GpuTimes TimesOfGpu(const ProcessProfile& process, size_t index) {
+  if (process.in_training.wall_ps > 0) return process.in_training.OfGpu(index);
+  const GpuUse& gpu = process.gpus[index];
+  return {gpu.compute.ps(), gpu.compute_or_communication.ps(), gpu.busy.ps()};
+}
 
-GpuSplit SplitGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
+GpuSplit SplitCountedGpus(const Profile& profile, std::span<const ProcessProfile> processes,
+                          bool leaves_out_idle_ends) {
   GpuSums sums;
   for (const ProcessProfile& process : processes) {
-    if (process.in_training.wall_ps > 0) {
-      sums.AddTraining(process, static_cast<int>(process.gpus.size()));
-      continue;
-    }
-    for (const GpuUse& gpu : process.gpus) {
-      sums.Add(gpu, RecordedPs(profile, process));
+    for (size_t i = 0; i < process.gpus.size(); ++i) {
+      const GpuUse& gpu = process.gpus[i];
+      if (!gpu.is_counted) continue;
+      const GpuTimes times = TimesOfGpu(process, i);
+      if (process.in_training.wall_ps > 0) {
+        sums.Add(times, process.in_training.wall_ps);
+      } else if (process.is_imported || !leaves_out_idle_ends) {
+        sums.Add(times, RecordedPs(profile, process));
+      } else if (times.busy_ps > 0) {
+        sums.Add(times, gpu.active.ps());
+      }
     }
   }
   return sums.Mean();
 }
 
-GpuSplit SplitWorkingGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
-  GpuSums sums;
-  for (const ProcessProfile& process : processes) {
-    int working = 0;
-    for (const GpuUse& gpu : process.gpus) {
-      if (gpu.busy.ps() == 0) continue;
-      if (process.in_training.wall_ps == 0) {
-        sums.Add(gpu, process.is_imported ? RecordedPs(profile, process) : gpu.active.ps());
-      } else if (process.training.OverlapPs(gpu.active.start_ps, gpu.active.end_ps) > 0) {
-        ++working;
-      }
+}  // namespace
+
+void ChooseCountedGpus(Profile& profile) {
+  constexpr int64_t kNegligiblePart = 100;
+  uint64_t left_out = 0;
+  std::string example;
+  for (ProcessProfile& process : profile.processes) {
+    int64_t most_ps = 0;
+    for (size_t i = 0; i < process.gpus.size(); ++i) {
+      most_ps = std::max(most_ps, TimesOfGpu(process, i).busy_ps);
     }
-    if (working > 0) sums.AddTraining(process, working);
+    for (size_t i = 0; i < process.gpus.size(); ++i) {
+      GpuUse& gpu = process.gpus[i];
+      if (!gpu.has_timed_work) continue;
+      gpu.is_counted = TimesOfGpu(process, i).busy_ps >= most_ps / kNegligiblePart;
+      if (!gpu.is_counted && ++left_out == 1)
+        example = absl::StrCat(gpu.name, " of ", process.label);
+    }
   }
-  return sums.Mean();
+  if (left_out == 0) return;
+  profile.notes.push_back(absl::StrCat("GPU time leaves out ", Plural(left_out, "GPU"),
+                                       " with under 1% of the work of the same process's busiest",
+                                       left_out > 1 ? ", such as " : ": ", example, "."));
+}
+
+GpuSplit SplitGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
+  return SplitCountedGpus(profile, processes, /*leaves_out_idle_ends=*/false);
+}
+
+GpuSplit SplitWorkingGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
+  return SplitCountedGpus(profile, processes, /*leaves_out_idle_ends=*/true);
 }
 
 double CountSteps(const Profile& profile) {

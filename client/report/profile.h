@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "client/report/durations.h"
 #include "client/report/names.h"
 #include "client/report/tree.h"
@@ -47,17 +48,26 @@ struct GpuUse {
   Coverage compute_or_communication;
   Coverage busy;
   Interval active{INT64_MAX, 0};  // From its first event to the end of its last.
+  std::string name;
+  bool has_timed_work = false;  // At any time, selected or not.
+  bool is_counted = false;      // In the shares of GPU time, for tables and findings alike.
 };
 
-// Where a stretch of one process's time went. The GPU times are sums over its GPUs, and each takes
-// in the one before it.
+// How long one GPU worked. Each time takes in the one before it.
+struct GpuTimes {
+  int64_t compute_ps = 0;
+  int64_t compute_or_communication_ps = 0;
+  int64_t busy_ps = 0;
+};
+
+// Where a stretch of one process's time went.
 struct TimeUse {
   int64_t wall_ps = 0;
   int64_t loader_ps = 0;
   int64_t loader_calls = 0;
-  int64_t compute_ps = 0;
-  int64_t compute_or_communication_ps = 0;
-  int64_t busy_ps = 0;
+  absl::InlinedVector<GpuTimes, 8> gpus;  // It lacks those that were first seen later.
+
+  GpuTimes OfGpu(size_t index) const { return index < gpus.size() ? gpus[index] : GpuTimes(); }
 };
 
 // How long some threads of one process spent in each node of a tree itself, longest first.

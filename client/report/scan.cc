@@ -5,6 +5,7 @@
 #include "client/report/jobs.h"
 #include "client/report/matching.h"
 #include "client/report/process_scan.h"
+#include "client/report/views.h"
 #include "client/session/imported_host.h"
 #include "proto/common/status.h"
 #include "proto/common/units.h"
@@ -127,9 +128,9 @@ void LeaveOutPauses(const v1::Process& record, const Selection& selection,
   const auto seen_ns = static_cast<uint64_t>(std::max<int64_t>(process.seen.ps(), 0) / 1000);
   process.unrecorded_ps = static_cast<int64_t>(std::min(count->second, seen_ns)) * 1000;
   TimeUse& use = process.in_training;
-  const auto gpus = std::max<int64_t>(std::ssize(process.gpus), 1);
-  if (use.wall_ps == process.training.ps() &&
-      use.wall_ps - process.unrecorded_ps >= std::max(use.busy_ps / gpus, use.loader_ps)) {
+  int64_t busy_ps = use.loader_ps;
+  for (const GpuTimes& gpu : use.gpus) busy_ps = std::max(busy_ps, gpu.busy_ps);
+  if (use.wall_ps == process.training.ps() && use.wall_ps - process.unrecorded_ps >= busy_ps) {
     use.wall_ps -= process.unrecorded_ps;
   }
 }
@@ -156,7 +157,8 @@ void NoteIdleEnds(Profile& profile) {
   const auto has_idle_ends = [&](const ProcessProfile& process) {
     return !process.is_imported && process.in_training.wall_ps == 0 &&
            std::any_of(process.gpus.begin(), process.gpus.end(), [&](const GpuUse& gpu) {
-             return gpu.busy.ps() > 0 && gpu.active.ps() < profile.window.ps() / 4 * 3;
+             return gpu.is_counted && gpu.busy.ps() > 0 &&
+                    gpu.active.ps() < profile.window.ps() / 4 * 3;
            });
   };
   if (std::none_of(profile.processes.begin(), profile.processes.end(), has_idle_ends)) return;
@@ -245,8 +247,9 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   }
   NoteLimits(*profile);
   NoteTrainingTime(*profile);
-  NoteIdleEnds(*profile);
   AssignJobs(records, UnselectedProcesses(session, subjects), *profile);
+  ChooseCountedGpus(*profile);
+  NoteIdleEnds(*profile);
   LineUpProcesses(*profile);
   return profile;
 }

@@ -52,7 +52,7 @@ void StepScan::AddStep(const Sighting& step) {
 
   // After its last optimizer step a job saves and shuts down, which is no step at all.
   if (profile_.names[reader_.TextOf(step, kCutField)] == "exit") {
-    process_.exits_after_steps = true;
+    process_.exits_after_steps = follows_exit_ = true;
     return;
   }
   const int64_t number = step.Int(kStepField);
@@ -66,7 +66,8 @@ void StepScan::AddStep(const Sighting& step) {
   constexpr int64_t kMinPausePs = 1'000'000'000;
   const bool is_next = number > latest_number_ && number - 1 == latest_number_;
   const bool follows_pause =
-      is_profiler_step && (!is_next || step.start_ps - steps_end_ps_ >= kMinPausePs);
+      std::exchange(follows_exit_, false) ||
+      (is_profiler_step && (!is_next || step.start_ps - steps_end_ps_ >= kMinPausePs));
   const int64_t start_ps = std::max(step.start_ps, reader_.selected().start_ps);
   training_.AddStep({start_ps, start_ps + step.selected_ps}, follows_pause);
   steps_end_ps_ = std::max(steps_end_ps_, step.end_ps);

@@ -67,6 +67,7 @@ class StepScan {
   uint8_t signs_ = 0;  // Since the last found step began.
   int64_t steps_end_ps_ = 0;
   int64_t latest_number_ = 0;
+  bool follows_exit_ = false;  // Any further step is then in another window of a profiler.
   bool hit_limit_ = false;
 };
 

@@ -4,13 +4,17 @@ namespace planetrace::report {
 namespace {
 
 TimeUse operator-(const TimeUse& a, const TimeUse& b) {
-  return {
-      .wall_ps = a.wall_ps - b.wall_ps,
-      .loader_ps = a.loader_ps - b.loader_ps,
-      .loader_calls = a.loader_calls - b.loader_calls,
-      .compute_ps = a.compute_ps - b.compute_ps,
-      .compute_or_communication_ps = a.compute_or_communication_ps - b.compute_or_communication_ps,
-      .busy_ps = a.busy_ps - b.busy_ps};
+  TimeUse rest{.wall_ps = a.wall_ps - b.wall_ps,
+               .loader_ps = a.loader_ps - b.loader_ps,
+               .loader_calls = a.loader_calls - b.loader_calls};
+  for (size_t i = 0; i < std::max(a.gpus.size(), b.gpus.size()); ++i) {
+    const GpuTimes all = a.OfGpu(i);
+    const GpuTimes part = b.OfGpu(i);
+    rest.gpus.push_back({all.compute_ps - part.compute_ps,
+                         all.compute_or_communication_ps - part.compute_or_communication_ps,
+                         all.busy_ps - part.busy_ps});
+  }
+  return rest;
 }
 
 }  // namespace
@@ -19,9 +23,9 @@ TimeUse TrainingTime::TotalsAt(int64_t time_ps) const {
   TimeUse totals{
       .wall_ps = time_ps, .loader_ps = loading_.PsBefore(time_ps), .loader_calls = loader_calls_};
   for (const GpuUse& gpu : process_.gpus) {
-    totals.compute_ps += gpu.compute.PsBefore(time_ps);
-    totals.compute_or_communication_ps += gpu.compute_or_communication.PsBefore(time_ps);
-    totals.busy_ps += gpu.busy.PsBefore(time_ps);
+    totals.gpus.push_back({gpu.compute.PsBefore(time_ps),
+                           gpu.compute_or_communication.PsBefore(time_ps),
+                           gpu.busy.PsBefore(time_ps)});
   }
   return totals;
 }

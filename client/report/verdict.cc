@@ -4,6 +4,7 @@
 #include "client/report/hangs.h"
 #include "client/report/jobs.h"
 #include "client/report/step_scan.h"
+#include "client/report/views.h"
 #include "proto/common/units.h"
 
 namespace planetrace::report {
@@ -78,9 +79,8 @@ void AddTimeChecks(const Profile& profile, Verdict& verdict) {
       verdict.not_checked.push_back(absl::StrCat(subject, ": ", why_not));
     }
   };
-  const auto uses_gpu = [](const ProcessProfile& process) {
-    return std::any_of(process.gpus.begin(), process.gpus.end(),
-                       [](const GpuUse& gpu) { return gpu.busy.ps() > 0; });
+  const auto uses_gpu = [&](const ProcessProfile& process) {
+    return SplitWorkingGpuTime(profile, {&process, 1}).gpus > 0;
   };
   add("Idle GPUs, and exposed communication and copies", CountProcesses(profile, uses_gpu),
       "no GPU work was recorded.");

@@ -22,6 +22,10 @@ Table StepsTable(const Profile& profile);
 Table EachStepTable(const Profile& profile);
 Table StragglersTable(const Profile& profile, const std::vector<Stragglers>& stragglers);
 
+// Sets GpuUse::is_counted, and notes the GPUs that are left out. A process often touches GPU 0 by
+// accident while it works on another.
+void ChooseCountedGpus(Profile& profile);
+
 // The mean over some GPUs. The four parts add up to the training time, or without steps to the
 // time that was recorded.
 struct GpuSplit {
@@ -34,8 +38,8 @@ struct GpuSplit {
   double total_ns() const { return compute_ns + communication_ns + copy_ns + idle_ns; }
 };
 GpuSplit SplitGpuTime(const Profile& profile, std::span<const ProcessProfile> processes);
-// The same for findings. A GPU that does no work is not counted. In a capture without steps, which
-// may hold the job's start-up and shutdown, a GPU counts from its first work to its last.
+// The same for findings. In a capture without steps, which may hold the job's start-up and
+// shutdown, a GPU counts from its first work to its last.
 GpuSplit SplitWorkingGpuTime(const Profile& profile, std::span<const ProcessProfile> processes);
 
 // Whole steps, and cut ones by their length.

@@ -4,6 +4,7 @@
 
 #include "client/session/manifest.h"
 #include "proto/common/contract.h"
+#include "proto/common/outcome.h"
 #include "proto/common/status.h"
 #include "proto/common/text.h"
 
@@ -53,6 +54,13 @@ absl::Status ImportedHost::FlushIfFull(ChunkBuilder& plane, uint32_t process_id)
 void ImportedHost::Cover(int64_t time_ns) {
   start_ns_ = std::min(start_ns_, time_ns);
   stop_ns_ = std::max(stop_ns_, time_ns);
+}
+
+void ImportedHost::AddExportedShortfall(absl::string_view text) {
+  constexpr size_t kMaxReasonBytes = 1 << 14;
+  if (host_.reason().size() >= kMaxReasonBytes) return;
+  Degrade(host_, kPartial, "it was exported from a partial capture");
+  Degrade(host_, kPartial, ValidUtf8(text.substr(0, kMaxReasonBytes)));
 }
 
 absl::Status ImportedHost::Flush() {

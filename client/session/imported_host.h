@@ -22,6 +22,20 @@ inline constexpr char kXlaJobName[] = "imported-xla";
 // In Process.counts: how long nothing was recorded between the windows of one process.
 inline constexpr char kUnrecordedNsCount[] = "nanoseconds between its windows";
 
+// In Process.counts: only the name of its file or folder gives its rank.
+inline constexpr char kRankFromNameCount[] = "ranks taken from a name";
+inline bool HasRankFromName(const v1::Process& process) {
+  return process.counts().contains(kRankFromNameCount);
+}
+
+// In Process.counts: the steps that were added to a trace which marks none.
+inline constexpr char kFoundStepsCount[] = "steps found by the optimizer";
+
+// How planetrace's exports say what their capture lacks: an XSpace by warnings that begin with the
+// mark, and trace JSON under the key.
+inline constexpr char kShortfallMark[] = "planetrace's capture is partial: ";
+inline constexpr char kShortfallsKey[] = "planetraceShortfalls";
+
 // Writes what one process of another tool recorded as a session in a temporary folder.
 class ImportedHost {
  public:
@@ -40,6 +54,9 @@ class ImportedHost {
 
   // The end that the profile gives itself, though its last events may end a little later.
   void SetStop(int64_t time_ns) { recorded_stop_ns_ = time_ns; }
+
+  // Makes the host partial, for something that the capture lacked before it was exported.
+  void AddExportedShortfall(absl::string_view text);
 
   // Writes what the planes hold, which frees their memory. References to them stay valid.
   absl::Status Flush();

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "client/session/imported_host.h"
 
 namespace planetrace {
 namespace {
@@ -83,7 +84,7 @@ bool IsTopLevelKey(absl::string_view key) {
       "traceEvents",     "schemaVersion", "deviceProperties", "distributedInfo",
       "displayTimeUnit", "traceName",     "host_name",        "baseTimeNanoseconds"};
   return std::find(std::begin(kKeys), std::end(kKeys), key) != std::end(kKeys) ||
-         absl::StartsWith(key, "PT_PROFILER_JOB_");
+         key == kShortfallsKey || absl::StartsWith(key, "PT_PROFILER_JOB_");
 }
 
 size_t CountEventsIn(absl::string_view text) {

@@ -111,6 +111,7 @@ struct StagedTrace {
   std::map<std::string, uint64_t> counts;
   TraceFaults faults;
   std::string gzip_fault;
+  std::string shortfalls;  // Of the capture that planetrace exported it from.
 };
 
 }  // namespace planetrace

@@ -104,6 +104,7 @@ void AccountForLosses(const TraceWindow& window, ImportedHost& output) {
             "XLA's JSON holds only the first million events: name the .xplane.pb file instead");
   }
   if (!window.is_first_in_trace) return;
+  if (!trace.shortfalls.empty()) output.AddExportedShortfall(trace.shortfalls);
   const auto drop = [&](uint64_t count, absl::string_view why) {
     process.set_dropped(process.dropped() + count);
     if (count > 0) Degrade(process, kPartial, absl::StrCat(Plural(count, "event"), why));
@@ -219,6 +220,7 @@ absl::StatusOr<std::vector<TraceWindow>> StageTraceFile(InputFile& input) {
 
 std::vector<std::vector<TraceWindow>> GroupWindowsByProcess(std::vector<TraceWindow> windows) {
   RestoreLostBaseTimes(windows);
+  TakeRanksFromNames(windows);
   std::stable_sort(windows.begin(), windows.end(),
                    [](const auto& a, const auto& b) { return StartOf(a) < StartOf(b); });
   std::vector<std::vector<TraceWindow>> processes;
@@ -249,6 +251,7 @@ absl::StatusOr<ImportedHost> ConvertWindows(const std::vector<TraceWindow>& wind
   process.set_pid(first.pid);
   process.set_command(first.command);
   process.set_rank(first.rank);
+  if (first.has_rank_from_name) (*process.mutable_counts())[kRankFromNameCount] = 1;
   process.set_world_size(first.trace->world_size);
   output.clues() = CluesOf(first);
   DescribeUsedDevices(windows, output);

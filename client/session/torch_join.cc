@@ -4,6 +4,7 @@
 #include "client/session/staged_stream.h"
 #include "client/session/torch_collective.h"
 #include "client/session/torch_frames.h"
+#include "client/session/torch_steps.h"
 #include "proto/common/recent_map.h"
 #include "proto/common/status.h"
 #include "proto/xplane/annotation.h"
@@ -36,12 +37,18 @@ class TorchJoiner {
     for (size_t i = 0; i < kMaxLaunchLevels; ++i) {
       level_keys_.push_back(absl::StrCat(stat::kLevelPrefix, i));
     }
+    if (window.steps.empty()) {
+      const auto& counts = output.process().counts();
+      const auto earlier = counts.find(kFoundStepsCount);
+      found_steps_.emplace(earlier == counts.end() ? 0 : static_cast<int64_t>(earlier->second));
+    }
   }
 
   absl::Status Join() {
     next_host_ = host_.Next();
     while (const Item* event = devices_.Next()) RETURN_IF_ERROR(AddDeviceEvent(*event));
     while (next_host_ != nullptr) RETURN_IF_ERROR(AddNextHostEvent());
+    RETURN_IF_ERROR(FinishSteps());
     advance_(written_ % kEventsPerAdvance);
     return output_.Flush();
   }
@@ -69,6 +76,15 @@ class TorchJoiner {
     ChunkBuilder* plane = nullptr;
     LineInfo line;
   };
+  // A ProfilerStep waits to be written until it is known whether it is the last.
+  struct HeldStep {
+    Target target;
+    int64_t start_ps = 0;
+    int64_t duration_ps = 0;
+    std::string name;
+    std::vector<std::tuple<std::string, StatValue, std::string>> stats;  // Each with its text.
+    bool is_cut = false;
+  };
 
   absl::Status AddNextHostEvent() {
     RETURN_IF_ERROR(AddHostEvent(*next_host_));
@@ -89,6 +105,10 @@ class TorchJoiner {
     if (kind == LineKind::kSteps) {
       step_ = event.FindStat(stat::kStepNumber).value_or(StatValue()).AsInt();
       step_end_ps_ = event.end_ps();
+      if (absl::StartsWith(event.name(), "ProfilerStep#")) return HoldStep(target, event);
+    }
+    if (kind == LineKind::kTorch || kind == LineKind::kScopes || kind == LineKind::kCudaApi) {
+      RETURN_IF_ERROR(FollowSteps(event));
     }
     if (kind == LineKind::kTorch || kind == LineKind::kScopes) {
       OpenScopeOf(event, ScopesAt(event, target));
@@ -96,6 +116,56 @@ class TorchJoiner {
     }
     if (kind == LineKind::kCudaApi) RememberLaunch(event, ScopesAt(event, target));
     return Write(target, event, event.name());
+  }
+
+  absl::Status HoldStep(const Target& target, const Item& step) {
+    RETURN_IF_ERROR(WriteHeldStep(/*is_shutdown=*/false));
+    step_contents_.BeginStep(step.end_ps());
+    HeldStep held{target, step.start_ps, step.duration_ps, step.name()};
+    for (const NamedStat& stat : stats_)
+      held.stats.emplace_back(stat.key, stat.value, stat.value.text);
+    held.is_cut = step.FindStat(stat::kCut).has_value();
+    held_step_ = std::move(held);
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteHeldStep(bool is_shutdown) {
+    if (!held_step_) return absl::OkStatus();
+    const HeldStep& held = *held_step_;
+    std::vector<NamedStat> stats;
+    stats.reserve(held.stats.size() + 1);
+    for (const auto& [key, value, text] : held.stats)
+      stats.push_back({key, {value.kind, value.bits, text}});
+    if (is_shutdown && !held.is_cut) stats.push_back({stat::kCut, StatValue::Text("exit")});
+    return Write(held.target, held.start_ps, held.duration_ps, held.name, stats);
+  }
+
+  absl::Status FollowSteps(const Item& event) {
+    step_contents_.Add(event);
+    if (!found_steps_) return absl::OkStatus();
+    if (found_steps_->Add(event)) found_steps_target_ = TargetOf(event, LineKind::kSteps);
+    return WriteFoundSteps(*found_steps_);
+  }
+
+  absl::Status WriteFoundSteps(OptimizerSteps& steps) {
+    for (const OptimizerSteps::Step& step : steps.TakeEnded()) {
+      std::vector<NamedStat> stats = {{stat::kIsRoot, StatValue::Int(1)},
+                                      {stat::kStepNumber, StatValue::Int(step.number)}};
+      if (step.cut != nullptr) stats.push_back({stat::kCut, StatValue::Text(step.cut)});
+      ++(*output_.process().mutable_counts())[kFoundStepsCount];
+      RETURN_IF_ERROR(
+          Write(found_steps_target_, step.start_ps, step.end_ps - step.start_ps, "step", stats));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status FinishSteps() {
+    if (found_steps_ && !window_.time_ns.empty()) {
+      found_steps_->Finish((window_.time_ns.max - StagedStream::OriginNs(trace_)) * 1000);
+      return WriteFoundSteps(*found_steps_);
+    }
+    // In a file that is cut short, what the last step lacks may only be lost.
+    return WriteHeldStep(!trace_.faults.is_cut && step_contents_.IsLatestUnfinished());
   }
 
   // CUPTI sets itself up before the job's first event, and empties its buffers after the last.
@@ -182,6 +252,7 @@ class TorchJoiner {
     }
     // The step is the process's: the backward pass launches from a thread of its own.
     if (event.start_ps < step_end_ps_) launch.step = step_;
+    if (found_steps_) launch.step = found_steps_->open_number();
     launch.is_of_graph = absl::StrContains(event.name(), "GraphLaunch");
     launches_.Put(id->bits, std::move(launch));
   }
@@ -274,8 +345,13 @@ class TorchJoiner {
   }
 
   absl::Status Write(const Target& target, const Item& event, absl::string_view name) {
+    return Write(target, event.start_ps, event.duration_ps, name, stats_);
+  }
+
+  absl::Status Write(const Target& target, int64_t start_ps, int64_t duration_ps,
+                     absl::string_view name, const std::vector<NamedStat>& stats) {
     ChunkBuilder& plane = *target.plane;
-    plane.Add(plane.RunOf(target.line), event.start_ps, event.duration_ps, name, stats_);
+    plane.Add(plane.RunOf(target.line), start_ps, duration_ps, name, stats);
     if (++written_ % kEventsPerAdvance == 0) advance_(kEventsPerAdvance);
     return output_.FlushIfFull(plane);
   }
@@ -297,6 +373,10 @@ class TorchJoiner {
   std::map<int64_t, int64_t> legacy_ends_ps_;  // By device.
   int64_t step_ = 0;
   int64_t step_end_ps_ = INT64_MIN;
+  std::optional<HeldStep> held_step_;
+  ProfilerStepContents step_contents_;
+  std::optional<OptimizerSteps> found_steps_;  // Only if the window marks no steps.
+  Target found_steps_target_;
   std::vector<std::string> level_keys_;
   std::vector<NamedStat> stats_;
   std::string op_;

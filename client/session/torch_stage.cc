@@ -67,6 +67,7 @@ void TraceStager::AddTopLevel(const JsonRecord& record) {
         fields.Text("backend"), " ", fields.Text("nccl_version"), " ", fields.Text("pg_count")));
   } else if (record.section == TraceSection::kValue && !fields.empty()) {
     const auto& [key, text, is_number] = *fields.begin();
+    if (key == kShortfallsKey) trace_.shortfalls = std::string(text);
     if (key == "host_name") trace_.host_name = ShortName(text);
     if (key == "PT_PROFILER_JOB_NAME" || key == "PT_PROFILER_JOB_VERSION" ||
         key == "PT_PROFILER_JOB_ATTEMPT_INDEX") {
@@ -120,8 +121,9 @@ absl::Status TraceStager::AddTimedEvent(const JsonRecord& record, char phase, in
   // Chrome leaves out the duration of an event that had not ended, and Kineto made it negative.
   const std::optional<absl::int128> duration_ps =
       duration.empty() && !record.was_repaired ? -1 : ParsePicoseconds(duration);
+  // A device reports only work that has ended, so there such a duration is simply wrong.
   const bool is_untimed_work = event_.kind() == LineKind::kStream && phase == 'X' &&
-                               start_ps == 0 && duration_ps.value_or(0) <= 0;
+                               (duration_ps < 0 || (start_ps == 0 && duration_ps == 0));
   if (!start_ps || !duration_ps || is_untimed_work ||
       !IsDeviceNumber(event_.device().value_or(0))) {
     ++trace_.untimed_events;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/session/input_file.h"
@@ -190,11 +191,7 @@ class TraceLayout {
 
   void AssignRanks() {
     if (windows_.size() == 1) {
-      const std::filesystem::path& path = trace_->path;
-      const std::string folder = FolderName(path.parent_path() / ".");
-      std::optional<int32_t> rank = RankInText(uses_[windows_[0].main_pid].label);
-      if (!rank) rank = RankInText(ProfileStem(path));
-      if (!rank && absl::StartsWith(folder, "rank")) rank = RankInText(folder);
+      const std::optional<int32_t> rank = RankInText(uses_[windows_[0].main_pid].label);
       windows_[0].rank = trace_->rank != kNoRank ? trace_->rank : rank.value_or(kNoRank);
       return;
     }
@@ -240,7 +237,58 @@ class TraceLayout {
   std::vector<TraceWindow> windows_;
 };
 
+struct RankInName {
+  TraceWindow* window = nullptr;
+  int32_t rank = 0;
+  std::string name;          // Of the file or the folder.
+  std::string other_text;    // The path without that number.
+  std::string path_pattern;  // These have no digits at all.
+  std::string folder_pattern;
+};
+
+std::optional<RankInName> FindRankInName(TraceWindow& window) {
+  static const LazyRE2 kNumbered = {R"((?i)(rank[ _:=-]?|TP-?)\d+)"};
+  const std::filesystem::path& path = window.trace->path;
+  std::string name = ProfileStem(path);
+  if (!RankInText(name)) {
+    name = FolderName(path.parent_path() / ".");
+    if (!absl::StartsWith(name, "rank")) return std::nullopt;
+  }
+  const std::optional<int32_t> rank = RankInText(name);
+  if (!rank) return std::nullopt;
+  RankInName found{&window, *rank, name, path, path, path.parent_path()};
+  RE2::GlobalReplace(&found.other_text, *kNumbered, "\\1");
+  std::erase_if(found.path_pattern, absl::ascii_isdigit);
+  std::erase_if(found.folder_pattern, absl::ascii_isdigit);
+  return found;
+}
+
 }  // namespace
+
+void TakeRanksFromNames(std::vector<TraceWindow>& windows) {
+  static const LazyRE2 kOnlyRank = {R"((?i)(?:trace[._-])?rank[ _-]?\d+(?:[._-]trace)?)"};
+  static const LazyRE2 kLora = {"(?i)lora"};
+  std::vector<RankInName> names;
+  std::map<std::string, std::set<int32_t>> ranks_of_siblings;
+  std::set<std::string> patterns_with_zero;  // Processes count from 0, and sizes do not.
+  for (TraceWindow& window : windows) {
+    std::optional<RankInName> found = window.shares_trace ? std::nullopt : FindRankInName(window);
+    if (!found) continue;
+    ranks_of_siblings[found->other_text].insert(found->rank);
+    if (found->rank == 0) patterns_with_zero.insert({found->path_pattern, found->folder_pattern});
+    names.push_back(*std::move(found));
+  }
+  for (const RankInName& found : names) {
+    const bool is_rank = RE2::PartialMatch(found.name, *kLora)
+                             ? patterns_with_zero.contains(found.path_pattern)
+                             : RE2::FullMatch(found.name, *kOnlyRank) ||
+                                   ranks_of_siblings[found.other_text].size() > 1 ||
+                                   patterns_with_zero.contains(found.folder_pattern);
+    if (!is_rank || found.window->rank != kNoRank) continue;
+    found.window->rank = found.rank;
+    found.window->has_rank_from_name = true;
+  }
+}
 
 std::vector<TraceWindow> FindTraceProcesses(const std::shared_ptr<StagedTrace>& trace) {
   return TraceLayout(trace).Find();

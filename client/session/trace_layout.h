@@ -32,6 +32,7 @@ struct TraceWindow {
   int32_t pid = 0;
   std::string command;
   int32_t rank = -1;
+  bool has_rank_from_name = false;
   bool is_worker = false;
   bool is_from_xla = false;
   bool shares_trace = false;
@@ -47,5 +48,9 @@ struct TraceWindow {
 
 // Never empty.
 std::vector<TraceWindow> FindTraceProcesses(const std::shared_ptr<StagedTrace>& trace);
+
+// Gives the traces that state no rank the one in the name of their file or folder, if that number
+// can mean nothing else. In "qlora_rank64.json" it is the size of a matrix.
+void TakeRanksFromNames(std::vector<TraceWindow>& windows);
 
 }  // namespace planetrace

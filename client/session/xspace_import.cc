@@ -2,6 +2,7 @@
 
 #include <google/protobuf/stubs/logging.h>
 
+#include "absl/strings/strip.h"
 #include "client/session/imported_host.h"
 #include "client/session/stored_plane.h"
 #include "client/session/xspace_salvage.h"
@@ -109,6 +110,8 @@ class XSpaceImporter {
     if (field == XSpace::kHostnamesFieldNumber) {
       has_many_hosts_ = has_many_hosts_ || (!host_name_.empty() && host_name_ != text);
       host_name_ = text;
+    } else if (field == XSpace::kWarningsFieldNumber && absl::StartsWith(text, kShortfallMark)) {
+      imported_.AddExportedShortfall(absl::StripPrefix(text, kShortfallMark));
     } else if (host.notes_size() < kMaxProfilerNotes) {
       if (field == XSpace::kErrorsFieldNumber) AddNote(host, kProfilerErrorNote + text);
       if (field == XSpace::kWarningsFieldNumber) AddNote(host, kProfilerWarningNote + text);
