@@ -131,8 +131,9 @@ COUNTS_SIGNALS = """
     ],
 )
 def test_a_signal_reaches_the_recorded_command_once(rig, send, number, habit):
-    command = [PLANETRACE, "record", "--python", "-o", rig.new_path("session"), "--"]
-    command += [DEBIAN, script(rig, COUNTS_SIGNALS), habit]
+    # A shell starts background jobs with SIGINT ignored, and `record` would leave it so.
+    command = ["env", "--default-signal", PLANETRACE, "record", "--python"]
+    command += ["-o", rig.new_path("session"), "--", DEBIAN, script(rig, COUNTS_SIGNALS), habit]
     record, _ = rig.start("record", command, stdout=subprocess.PIPE, start_new_session=True)
     record.stdout.readline()
     send(record.pid, number)
