@@ -189,7 +189,8 @@ void ReconcileJobNames(v1::Manifest& manifest) {
 }
 
 void LeaveOutUnaskedArguments(v1::Host& host) {
-  if (host.clock().method() == kRecordedClock) return;
+  // An imported host, or an XLA server, which has no version, has a label in place of a command.
+  if (host.clock().method() == kRecordedClock || host.version().empty()) return;
   for (v1::Process& process : *host.mutable_processes()) {
     if (process.role().empty()) process.set_command(ProgramAndScriptOfText(process.command()));
   }
