@@ -51,8 +51,10 @@ TEST(PublicAbi, ANameThatIsBuiltEagerlyDoesNotCompile) {
   EXPECT_TRUE((std::is_constructible_v<Scope, const std::string&>));
   int built = 0;
   const Scope scope([&] { return std::to_string(++built); });
-  PLANETRACE_DYNAMIC_SCOPE(std::to_string(++built), {"n", ++built});
+  int evaluated = 0;
+  PLANETRACE_DYNAMIC_SCOPE(std::to_string(++built), {"n", ++evaluated});
   EXPECT_EQ(built, 0);
+  EXPECT_EQ(evaluated, 0);
 }
 
 TEST(AgentAbi, NumbersStay) {
