@@ -35,6 +35,6 @@ target_link_libraries(proto_tensorflow PUBLIC base_libraries)
 add_proto_library(proto_services grpc profiler tensorflow_profiler)
 target_link_libraries(proto_services PUBLIC proto_messages proto_tensorflow grpc_libraries)
 
-file(GLOB sources CONFIGURE_DEPENDS common/*.cc xplane/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS base/*.cc xplane/*.cc)
 add_library(proto STATIC ${sources})
 target_link_libraries(proto PUBLIC proto_messages)

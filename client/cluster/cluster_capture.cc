@@ -12,9 +12,9 @@
 #include "client/cluster/parallel.h"
 #include "client/session/jobs.h"
 #include "client/session/session.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "client/session/common_clock.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 
 namespace planetrace {
 namespace {

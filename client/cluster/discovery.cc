@@ -6,8 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "client/cluster/host_list.h"
 #include "client/cluster/subprocess.h"
-#include "proto/common/address.h"
-#include "proto/common/status.h"
+#include "proto/base/address.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cluster/dialer.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 
 namespace planetrace {
 

@@ -8,10 +8,10 @@
 #include "absl/time/clock.h"
 #include "client/cluster/client_clock.h"
 #include "client/session/stream_check.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "proto/xplane/frame.h"
 
 namespace planetrace {

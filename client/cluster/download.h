@@ -8,7 +8,7 @@
 #include <set>
 
 #include "client/cluster/host_link.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

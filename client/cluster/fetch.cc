@@ -10,7 +10,7 @@
 #include "client/cluster/parallel.h"
 #include "client/session/common_clock.h"
 #include "client/session/jobs.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

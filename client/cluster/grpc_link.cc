@@ -4,8 +4,8 @@
 
 #include "client/cluster/client_clock.h"
 #include "client/cluster/grpc_route.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 #include "proto/profiler.grpc.pb.h"
 
 namespace planetrace {

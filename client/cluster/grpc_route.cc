@@ -15,12 +15,12 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "client/cluster/dialer.h"
-#include "proto/common/address.h"
-#include "proto/common/contract.h"
-#include "proto/common/secrets.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
+#include "proto/base/secrets.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "proto/profiler.grpc.pb.h"
 
 namespace planetrace {

@@ -13,8 +13,8 @@
 #include "absl/time/time.h"
 #include "client/cluster/host_link.h"
 #include "client/cluster/target.h"
-#include "proto/common/address.h"
-#include "proto/common/contract.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
 
 namespace planetrace {
 

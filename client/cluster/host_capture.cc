@@ -6,8 +6,8 @@
 #include "absl/time/clock.h"
 #include "client/session/common_clock.h"
 #include "client/session/manifest.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

@@ -9,9 +9,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/cluster/target.h"
-#include "proto/common/address.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/address.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -9,9 +9,9 @@
 #include "client/cluster/pod_list.h"
 #include "client/cluster/port_forward.h"
 #include "client/cluster/subprocess.h"
-#include "proto/common/secrets.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/secrets.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "re2/re2.h"
 
 namespace planetrace {

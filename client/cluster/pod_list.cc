@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

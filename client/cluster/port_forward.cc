@@ -9,9 +9,9 @@
 #include "absl/time/clock.h"
 #include "client/cluster/client_clock.h"
 #include "client/cluster/subprocess.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -9,9 +9,9 @@
 #include <thread>
 
 #include "client/cluster/grpc_route.h"
-#include "proto/common/address.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 #include "proto/profiler.grpc.pb.h"
 
 namespace planetrace {

@@ -12,9 +12,9 @@
 
 #include "absl/strings/str_split.h"
 #include "client/cluster/client_clock.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it.
 

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

@@ -5,7 +5,7 @@
 #include "client/cluster/parallel.h"
 #include "client/session/jobs.h"
 #include "client/session/session.h"
-#include "proto/common/outcome.h"
+#include "proto/base/outcome.h"
 
 namespace planetrace {
 

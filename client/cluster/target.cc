@@ -6,9 +6,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "proto/common/address.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

@@ -3,7 +3,7 @@
 #include "absl/strings/match.h"
 #include "client/cluster/grpc_route.h"
 #include "client/cluster/xla_server.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "proto/tensorflow_profiler.grpc.pb.h"
 
 namespace planetrace {

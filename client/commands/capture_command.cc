@@ -6,7 +6,7 @@
 #include "client/commands/progress_view.h"
 #include "client/commands/recording.h"
 #include "client/commands/terminal.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

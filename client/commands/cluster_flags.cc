@@ -3,9 +3,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "client/commands/terminal.h"
-#include "proto/common/address.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/address.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -6,10 +6,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "client/commands/terminal.h"
-#include "proto/common/contract.h"
-#include "proto/common/file.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/file.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "client/commands/command.h"
 #include "client/commands/terminal.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 
 namespace planetrace {
 namespace {

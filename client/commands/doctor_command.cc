@@ -4,9 +4,9 @@
 #include "client/commands/cluster_flags.h"
 #include "client/commands/job_environment.h"
 #include "client/commands/terminal.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

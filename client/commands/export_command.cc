@@ -12,9 +12,9 @@
 #include "client/export/xspace_export.h"
 #include "client/report/pprof.h"
 #include "client/session/inputs.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -12,8 +12,8 @@
 #include "absl/strings/strip.h"
 #include "client/commands/command.h"
 #include "client/commands/terminal.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

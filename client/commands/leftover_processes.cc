@@ -2,9 +2,9 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "proto/common/file.h"
-#include "proto/common/outcome.h"
-#include "proto/common/process_stat.h"
+#include "proto/base/file.h"
+#include "proto/base/outcome.h"
+#include "proto/base/process_stat.h"
 
 namespace planetrace {
 namespace {

@@ -4,8 +4,8 @@
 #include "client/commands/terminal.h"
 #include "client/session/inputs.h"
 #include "client/session/manifest.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

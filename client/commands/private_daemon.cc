@@ -10,8 +10,8 @@
 #include "absl/time/clock.h"
 #include "client/cluster/target.h"
 #include "client/commands/job_environment.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it.
 

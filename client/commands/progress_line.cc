@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/session/progress.h"
-#include "proto/common/contract.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

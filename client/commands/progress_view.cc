@@ -7,9 +7,9 @@
 #include "absl/strings/str_format.h"
 #include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
-#include "proto/common/contract.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

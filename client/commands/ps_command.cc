@@ -5,7 +5,7 @@
 #include "client/commands/terminal.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
-#include "proto/common/outcome.h"
+#include "proto/base/outcome.h"
 
 namespace planetrace {
 namespace {

@@ -12,9 +12,9 @@
 #include "client/commands/recording.h"
 #include "client/commands/signal_relay.h"
 #include "client/commands/terminal.h"
-#include "proto/common/contract.h"
-#include "proto/common/pending_files.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/pending_files.h"
+#include "proto/base/status.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it.
 

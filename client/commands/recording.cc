@@ -4,9 +4,9 @@
 #include "client/commands/export_command.h"
 #include "client/commands/terminal.h"
 #include "client/session/session.h"
-#include "proto/common/outcome.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -8,7 +8,7 @@
 #include "client/report/formats.h"
 #include "client/report/scan.h"
 #include "client/session/inputs.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "re2/re2.h"
 
 namespace planetrace {

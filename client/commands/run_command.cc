@@ -3,9 +3,9 @@
 #include "client/commands/command.h"
 #include "client/commands/job_environment.h"
 #include "client/commands/terminal.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

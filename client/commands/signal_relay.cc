@@ -12,8 +12,8 @@
 #include <cstring>
 
 #include "absl/strings/str_join.h"
-#include "proto/common/file.h"
-#include "proto/common/status.h"
+#include "proto/base/file.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

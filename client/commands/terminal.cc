@@ -8,10 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "client/commands/progress_line.h"
 #include "client/session/session.h"
-#include "proto/common/columns.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/columns.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

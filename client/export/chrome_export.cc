@@ -5,8 +5,8 @@
 #include "client/export/chrome_writer.h"
 #include "client/session/imported_host.h"
 #include "client/session/jobs.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -6,8 +6,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "client/session/imported_host.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 #include "proto/xplane/vocabulary.h"
 #include "re2/re2.h"
 

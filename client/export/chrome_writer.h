@@ -9,7 +9,7 @@
 
 #include "client/export/output_file.h"
 #include "client/export/timeline.h"
-#include "proto/common/recent_map.h"
+#include "proto/base/recent_map.h"
 
 namespace planetrace {
 

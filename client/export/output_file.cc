@@ -6,10 +6,10 @@
 #include "absl/strings/match.h"
 #include "client/session/input_file.h"
 #include "client/session/manifest.h"
-#include "proto/common/contract.h"
-#include "proto/common/protection.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/protection.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -5,10 +5,10 @@
 
 #include "client/export/perfetto_writer.h"
 #include "client/export/timeline.h"
-#include "proto/common/contract.h"
-#include "proto/common/recent_map.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/recent_map.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {

@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 

@@ -7,7 +7,7 @@
 
 #include "client/export/output_file.h"
 #include "client/session/progress.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

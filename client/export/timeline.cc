@@ -3,7 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "proto/common/outcome.h"
+#include "proto/base/outcome.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {

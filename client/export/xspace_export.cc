@@ -7,8 +7,8 @@
 #include "client/export/timeline.h"
 #include "client/export/xspace_folder.h"
 #include "client/session/xspace_import.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -2,8 +2,8 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

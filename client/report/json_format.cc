@@ -5,7 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "client/report/formats.h"
 #include "generated_report_page.h"
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 
 namespace planetrace::report {
 namespace {

@@ -1,6 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "client/report/views.h"
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 namespace {

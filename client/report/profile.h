@@ -10,7 +10,7 @@
 #include "client/report/durations.h"
 #include "client/report/names.h"
 #include "client/report/tree.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 
 namespace planetrace::report {
 

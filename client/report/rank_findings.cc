@@ -4,7 +4,7 @@
 #include "client/report/findings.h"
 #include "client/report/hangs.h"
 #include "client/report/jobs.h"
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 namespace {

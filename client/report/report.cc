@@ -4,7 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "client/report/baseline.h"
 #include "client/report/views.h"
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 namespace {

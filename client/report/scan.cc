@@ -7,8 +7,8 @@
 #include "client/report/process_scan.h"
 #include "client/report/views.h"
 #include "client/session/imported_host.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 

@@ -3,9 +3,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "client/report/formats.h"
-#include "proto/common/columns.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/columns.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 namespace {

@@ -5,7 +5,7 @@
 #include "client/report/findings.h"
 #include "client/report/step_scan.h"
 #include "client/report/views.h"
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
 namespace {

@@ -7,7 +7,7 @@
 #include "client/session/chunk_prefetcher.h"
 #include "client/session/common_clock.h"
 #include "client/session/stream_check.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 
 #include "client/session/manifest.h"
-#include "proto/common/contract.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 
 namespace planetrace {
 

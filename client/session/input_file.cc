@@ -10,8 +10,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

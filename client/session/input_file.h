@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/session/progress.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 struct gzFile_s;
 

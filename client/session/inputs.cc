@@ -10,9 +10,9 @@
 #include "client/session/profile_search.h"
 #include "client/session/torch_import.h"
 #include "client/session/xspace_import.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

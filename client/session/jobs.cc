@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/session/session.h"
-#include "proto/common/command_line.h"
-#include "proto/common/contract.h"
+#include "proto/base/command_line.h"
+#include "proto/base/contract.h"
 #include "re2/re2.h"
 
 namespace planetrace {

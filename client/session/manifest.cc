@@ -4,10 +4,10 @@
 #include <google/protobuf/util/json_util.h>
 
 #include "absl/strings/strip.h"
-#include "proto/common/contract.h"
-#include "proto/common/file.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/file.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/common/pending_files.h"
+#include "proto/base/pending_files.h"
 #include "proto/session.pb.h"
 
 namespace planetrace {

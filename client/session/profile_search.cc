@@ -8,8 +8,8 @@
 #include "absl/time/time.h"
 #include "client/session/input_file.h"
 #include "client/session/manifest.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -12,9 +12,9 @@
 #include "client/session/manifest.h"
 #include "client/session/progress.h"
 #include "client/session/stream_check.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

@@ -6,8 +6,8 @@
 #include <queue>
 
 #include "client/session/imported_host.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 #include "proto/xplane/chunk_codec.h"
 
 namespace planetrace {

@@ -3,9 +3,9 @@
 #include <set>
 
 #include "client/session/progress.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "client/session/event_stream.h"
-#include "proto/common/recent_map.h"
+#include "proto/base/recent_map.h"
 
 namespace planetrace {
 

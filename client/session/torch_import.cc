@@ -9,10 +9,10 @@
 #include "client/session/progress.h"
 #include "client/session/torch_join.h"
 #include "client/session/torch_stage.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/match.h"
 #include "client/session/json_landmarks.h"
 #include "client/session/json_window.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/session/input_file.h"
 #include "client/session/torch_event.h"
-#include "proto/common/contract.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/text.h"
 #include "proto/xplane/vocabulary.h"
 #include "re2/re2.h"
 

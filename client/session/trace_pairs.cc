@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

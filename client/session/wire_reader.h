@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

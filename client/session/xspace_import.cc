@@ -6,10 +6,10 @@
 #include "client/session/imported_host.h"
 #include "client/session/stored_plane.h"
 #include "client/session/xspace_salvage.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {

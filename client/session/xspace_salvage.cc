@@ -8,7 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "client/session/imported_host.h"
 #include "client/session/wire_reader.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "proto/xplane.pb.h"
 #include "proto/xplane/chunk_codec.h"
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 

@@ -14,10 +14,10 @@
 
 #include <memory>
 
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "proto/chunk.pb.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
 
 namespace planetrace {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 #include "proto/xplane/chunk_codec.h"
 
 namespace planetrace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/base/file.h"
 #include "proto/chunk.pb.h"
-#include "proto/common/file.h"
 #include "proto/xplane/chunk.h"
 
 namespace planetrace {

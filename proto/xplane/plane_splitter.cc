@@ -1,6 +1,6 @@
 #include "proto/xplane/plane_splitter.h"
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "proto/xplane/plane_splitter.h"
 
 namespace planetrace {

@@ -6,10 +6,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "proto/common/command_line.h"
-#include "proto/common/outcome.h"
-#include "proto/common/process_stat.h"
-#include "proto/common/text.h"
+#include "proto/base/command_line.h"
+#include "proto/base/outcome.h"
+#include "proto/base/process_stat.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/synchronization/mutex.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 #include "proto/session.pb.h"
 #include "server/agents/process_tree.h"
 #include "tracer/abi/messages.h"

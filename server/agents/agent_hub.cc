@@ -5,8 +5,8 @@
 
 #include <chrono>
 
-#include "proto/common/address.h"
-#include "proto/common/status.h"
+#include "proto/base/address.h"
+#include "proto/base/status.h"
 #include "server/agents/descriptors.h"
 #include "server/log.h"
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "proto/common/file.h"
-#include "proto/common/status.h"
+#include "proto/base/file.h"
+#include "proto/base/status.h"
 #include "server/log.h"
 
 namespace planetrace {

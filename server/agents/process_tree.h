@@ -18,7 +18,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 #include "proto/session.pb.h"
 
 namespace planetrace {

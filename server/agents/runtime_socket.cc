@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "proto/common/address.h"
-#include "proto/common/status.h"
+#include "proto/base/address.h"
+#include "proto/base/status.h"
 #include "server/log.h"
 
 namespace planetrace {

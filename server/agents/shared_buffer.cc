@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "tracer/abi/ticks.h"
 
 namespace planetrace {

@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 #include "tracer/abi/shared_memory.h"
 
 namespace planetrace {

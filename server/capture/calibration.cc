@@ -2,8 +2,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
-#include "proto/common/contract.h"
-#include "proto/common/file.h"
+#include "proto/base/contract.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 namespace {

@@ -5,9 +5,9 @@
 #include <map>
 
 #include "absl/time/clock.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "server/agents/agent_hub.h"
 #include "server/capture/diagnosis.h"
 #include "server/capture/live_capture.h"

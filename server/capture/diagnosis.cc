@@ -2,9 +2,9 @@
 
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "proto/common/contract.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "server/capture/calibration.h"
 #include "server/counters/gpu_counters.h"
 

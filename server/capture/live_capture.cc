@@ -1,10 +1,10 @@
 #include "server/capture/live_capture.h"
 
 #include "absl/time/clock.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "proto/xplane/frame.h"
 #include "server/capture/calibration.h"
 

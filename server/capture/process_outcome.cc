@@ -1,7 +1,7 @@
 #include "server/capture/process_outcome.h"
 
-#include "proto/common/outcome.h"
-#include "proto/common/units.h"
+#include "proto/base/outcome.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

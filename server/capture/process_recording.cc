@@ -1,9 +1,9 @@
 #include "server/capture/process_recording.h"
 
 #include "absl/time/clock.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "proto/xplane/frame.h"
 
 namespace planetrace {

@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 

@@ -1,9 +1,9 @@
 #include "server/capture/spooled_capture.h"
 
 #include "absl/time/clock.h"
-#include "proto/common/outcome.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "proto/spool.pb.h"
 #include "tracer/abi/ticks.h"
 

@@ -3,7 +3,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 #include "proto/xplane/vocabulary.h"
 #include "server/convert/gpu_details.h"
 

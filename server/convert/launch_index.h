@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "proto/common/recent_map.h"
+#include "proto/base/recent_map.h"
 #include "server/convert/cupti_clock.h"
 #include "server/convert/paged_file.h"
 #include "tracer/abi/gpu_records.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "server/agents/descriptors.h"
 
 namespace planetrace {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "proto/common/address.h"
+#include "proto/base/address.h"
 #include "server/capture/coordinator.h"
 
 namespace planetrace {

@@ -6,8 +6,8 @@
 #include <array>
 
 #include "absl/strings/strip.h"
-#include "proto/common/secrets.h"
-#include "proto/common/status.h"
+#include "proto/base/secrets.h"
+#include "proto/base/status.h"
 #include "server/rpc/socket_owner.h"
 
 namespace planetrace {

@@ -10,9 +10,9 @@
 #include <map>
 
 #include "absl/time/clock.h"
-#include "proto/common/secrets.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/secrets.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "server/agents/descriptors.h"
 #include "server/log.h"
 #include "server/metrics/metrics_server.h"

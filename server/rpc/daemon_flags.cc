@@ -3,9 +3,9 @@
 #include <CLI/CLI.hpp>
 
 #include "absl/strings/str_split.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
-#include "proto/common/units.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
 
 namespace planetrace {
 namespace {

@@ -5,8 +5,8 @@
 #include <variant>
 #include <vector>
 
-#include "proto/common/address.h"
-#include "proto/common/contract.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
 #include "server/capture/coordinator.h"
 
 namespace planetrace {

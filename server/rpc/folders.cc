@@ -4,7 +4,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "server/log.h"
 
 namespace planetrace {

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 #include "server/agents/runtime_socket.h"
 #include "server/rpc/daemon_flags.h"
 

@@ -13,8 +13,8 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/common/address.h"
+#include "proto/base/address.h"
 #include "server/capture/coordinator.h"
 
 namespace planetrace {

@@ -6,9 +6,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_replace.h"
-#include "proto/common/secrets.h"
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/secrets.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "proto/profiler.grpc.pb.h"
 #include "proto/xplane/frame.h"
 #include "server/agents/descriptors.h"

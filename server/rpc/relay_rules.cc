@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
 #include "server/rpc/socket_owner.h"
 
 namespace planetrace {

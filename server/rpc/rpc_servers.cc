@@ -13,8 +13,8 @@
 #include <map>
 #include <tuple>
 
-#include "proto/common/status.h"
-#include "proto/common/text.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "server/log.h"
 #include "server/rpc/profiler_service.h"
 #include "server/rpc/socket_owner.h"

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 #include "server/capture/coordinator.h"
 #include "server/rpc/access.h"
 #include "server/rpc/peer_clock.h"

@@ -15,8 +15,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "proto/common/address.h"
-#include "proto/common/status.h"
+#include "proto/base/address.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

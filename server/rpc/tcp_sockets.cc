@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

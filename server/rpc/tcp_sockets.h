@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/common/address.h"
+#include "proto/base/address.h"
 
 namespace planetrace {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "absl/cleanup/cleanup.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "proto/tensorflow_profiler.grpc.pb.h"
 #include "server/agents/descriptors.h"
 #include "server/log.h"

@@ -5,9 +5,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
-#include "proto/common/contract.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 #include "proto/xplane/frame.h"
 #include "server/log.h"
 #include "server/tensorflow/reply_space.h"

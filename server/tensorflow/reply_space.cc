@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "proto/common/outcome.h"
+#include "proto/base/outcome.h"
 #include "proto/xplane/chunk_builder.h"
 #include "proto/xplane/folding.h"
 #include "proto/xplane/op_name.h"

@@ -8,7 +8,7 @@
 
 #include "client/cluster/cluster_clock.h"
 #include "client/session/common_clock.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 
 namespace planetrace {
 namespace {

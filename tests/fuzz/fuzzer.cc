@@ -1,5 +1,5 @@
 // libFuzzer's entry point. FUZZ_TARGET names the target.
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 #include "tests/fuzz/targets.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -7,7 +7,7 @@
 #include "client/session/event_stream.h"
 #include "client/session/inputs.h"
 #include "client/session/manifest.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 #include "tests/fuzz/targets.h"
 
 namespace planetrace {

@@ -6,9 +6,9 @@
 
 #include "absl/strings/strip.h"
 #include "client/cluster/host_list.h"
-#include "proto/common/address.h"
-#include "proto/common/contract.h"
-#include "proto/common/text.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
+#include "proto/base/text.h"
 #include "proto/xplane/annotation.h"
 #include "proto/xplane/chunk_codec.h"
 #include "proto/xplane/op_name.h"

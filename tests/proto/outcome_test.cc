@@ -1,4 +1,4 @@
-#include "proto/common/outcome.h"
+#include "proto/base/outcome.h"
 
 #include <gtest/gtest.h>
 

@@ -1,8 +1,8 @@
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 #include <gmock/gmock.h>
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 #include "proto/xplane/vocabulary.h"
 #include "server/counters/counter_sampler.h"
 #include "server/counters/machine_counters.h"

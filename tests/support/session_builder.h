@@ -6,8 +6,8 @@
 
 #include "client/session/manifest.h"
 #include "client/session/session.h"
-#include "proto/common/contract.h"
-#include "proto/common/text.h"
+#include "proto/base/contract.h"
+#include "proto/base/text.h"
 #include "proto/xplane/chunk_builder.h"
 
 namespace planetrace {

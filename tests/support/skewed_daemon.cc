@@ -5,7 +5,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 #include "server/rpc/daemon.h"
 
 namespace planetrace {

@@ -1,4 +1,4 @@
-#include "proto/common/pending_files.h"
+#include "proto/base/pending_files.h"
 
 #include <fcntl.h>
 
@@ -8,8 +8,8 @@
 #include <set>
 #include <thread>
 
-#include "proto/common/file.h"
-#include "proto/common/status.h"
+#include "proto/base/file.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

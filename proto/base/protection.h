@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 namespace planetrace {
 

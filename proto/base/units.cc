@@ -1,4 +1,4 @@
-#include "proto/common/units.h"
+#include "proto/base/units.h"
 
 #include <cmath>
 #include <optional>

@@ -1,4 +1,4 @@
-#include "proto/common/command_line.h"
+#include "proto/base/command_line.h"
 
 #include <vector>
 

@@ -1,4 +1,4 @@
-#include "proto/common/file.h"
+#include "proto/base/file.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>
@@ -7,10 +7,10 @@
 #include <cstdlib>
 
 #include "absl/strings/ascii.h"
-#include "proto/common/contract.h"
-#include "proto/common/protection.h"
-#include "proto/common/status.h"
-#include "proto/common/units.h"
+#include "proto/base/contract.h"
+#include "proto/base/protection.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
 #include "re2/re2.h"
 
 namespace planetrace {

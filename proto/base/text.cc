@@ -1,4 +1,4 @@
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 
 #include <utf8.h>
 

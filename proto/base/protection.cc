@@ -1,9 +1,9 @@
-#include "proto/common/protection.h"
+#include "proto/base/protection.h"
 
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 namespace {

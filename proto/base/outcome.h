@@ -5,7 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "proto/common/contract.h"
+#include "proto/base/contract.h"
 #include "proto/session.pb.h"
 
 namespace planetrace {

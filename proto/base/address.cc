@@ -1,4 +1,4 @@
-#include "proto/common/address.h"
+#include "proto/base/address.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -12,7 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "proto/common/status.h"
+#include "proto/base/status.h"
 #include "re2/re2.h"
 
 namespace planetrace {

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "proto/common/pending_files.h"
+#include "proto/base/pending_files.h"
 
 namespace planetrace {
 

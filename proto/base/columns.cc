@@ -1,4 +1,4 @@
-#include "proto/common/columns.h"
+#include "proto/base/columns.h"
 
 #include <utf8.h>
 
@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "proto/common/text.h"
+#include "proto/base/text.h"
 
 namespace planetrace {
 namespace {

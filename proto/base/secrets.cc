@@ -1,13 +1,13 @@
-#include "proto/common/secrets.h"
+#include "proto/base/secrets.h"
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "proto/common/contract.h"
-#include "proto/common/file.h"
-#include "proto/common/status.h"
+#include "proto/base/contract.h"
+#include "proto/base/file.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 
