@@ -16,9 +16,8 @@ add_server_library(tensorflow server_capture proto_tensorflow)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(HTTP REQUIRED libevent_extra libevent_core)
 add_dependency_group(http_libraries HTTP)
-add_server_library(metrics server_capture http_libraries)
-
-add_server_library(rpc server_metrics server_tensorflow proto_services)
+add_server_library(rpc server_tensorflow proto_services)
+add_server_library(daemon server_rpc http_libraries)
 
 add_executable(planetraced main.cc)
-target_link_libraries(planetraced PRIVATE server_rpc)
+target_link_libraries(planetraced PRIVATE server_daemon)

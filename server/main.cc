@@ -1,4 +1,4 @@
-#include "server/rpc/daemon.h"
+#include "server/daemon/daemon.h"
 
 int main(int argc, char** argv) {
   return planetrace::RunDaemon(argc, argv, planetrace::MachineClock());

@@ -42,7 +42,7 @@ add_unit_tests(tracer agent_objects server_agents)
 add_subdirectory(fuzz)
 
 add_executable(skewed_daemon support/skewed_daemon.cc)
-target_link_libraries(skewed_daemon PRIVATE server_rpc)
+target_link_libraries(skewed_daemon PRIVATE server_daemon)
 add_executable(synthetic_session bench/synthetic_session.cc)
 target_link_libraries(synthetic_session PRIVATE client_session)
 add_executable(scope_cost bench/scope_cost.cc)

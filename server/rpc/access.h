@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "server/capture/coordinator.h"
-#include "server/metrics/metrics_server.h"
-#include "server/rpc/daemon_flags.h"
+#include "server/daemon/daemon_flags.h"
+#include "server/daemon/metrics_server.h"
 
 namespace planetrace {
 

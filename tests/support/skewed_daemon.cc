@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "proto/base/contract.h"
-#include "server/rpc/daemon.h"
+#include "server/daemon/daemon.h"
 
 namespace planetrace {
 namespace {

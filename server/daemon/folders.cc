@@ -1,4 +1,4 @@
-#include "server/rpc/folders.h"
+#include "server/daemon/folders.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

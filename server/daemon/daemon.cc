@@ -1,4 +1,4 @@
-#include "server/rpc/daemon.h"
+#include "server/daemon/daemon.h"
 
 #include <malloc.h>
 #include <poll.h>
@@ -14,11 +14,11 @@
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "server/agents/descriptors.h"
+#include "server/daemon/folders.h"
+#include "server/daemon/metrics_server.h"
+#include "server/daemon/tcp_sockets.h"
 #include "server/log.h"
-#include "server/metrics/metrics_server.h"
-#include "server/rpc/folders.h"
 #include "server/rpc/rpc_servers.h"
-#include "server/rpc/tcp_sockets.h"
 
 namespace planetrace {
 namespace {

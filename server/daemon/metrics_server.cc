@@ -1,4 +1,4 @@
-#include "server/metrics/metrics_server.h"
+#include "server/daemon/metrics_server.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>

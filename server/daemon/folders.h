@@ -5,7 +5,7 @@
 #include "absl/status/statusor.h"
 #include "proto/base/file.h"
 #include "server/agents/runtime_socket.h"
-#include "server/rpc/daemon_flags.h"
+#include "server/daemon/daemon_flags.h"
 
 namespace planetrace {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/daemon_flags.h"
+#include "server/daemon/daemon_flags.h"
 
 #include <CLI/CLI.hpp>
 

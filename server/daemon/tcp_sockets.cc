@@ -1,4 +1,4 @@
-#include "server/rpc/tcp_sockets.h"
+#include "server/daemon/tcp_sockets.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
