@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/capture/capture.h"
-#include "server/capture/machine_clock.h"
+#include "server/recording/machine_clock.h"
 
 namespace planetrace {
 

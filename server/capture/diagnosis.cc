@@ -5,8 +5,8 @@
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
-#include "server/capture/calibration.h"
 #include "server/counters/gpu_counters.h"
+#include "server/recording/calibration.h"
 
 namespace planetrace {
 namespace {

@@ -6,7 +6,7 @@
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "proto/xplane/frame.h"
-#include "server/capture/calibration.h"
+#include "server/recording/calibration.h"
 
 namespace planetrace {
 namespace {

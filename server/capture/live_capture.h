@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "absl/synchronization/notification.h"
-#include "server/capture/buffer_budget.h"
 #include "server/capture/capture_sign.h"
 #include "server/capture/coordinator.h"
 #include "server/capture/process_filter.h"
-#include "server/capture/process_recording.h"
 #include "server/capture/spooled_capture.h"
+#include "server/recording/buffer_budget.h"
+#include "server/recording/process_recording.h"
 
 namespace planetrace {
 

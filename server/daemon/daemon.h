@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/capture/machine_clock.h"
+#include "server/recording/machine_clock.h"
 
 namespace planetrace {
 

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "server/capture/process_outcome.h"
 #include "server/convert/process_converter.h"
+#include "server/recording/process_outcome.h"
 
 namespace planetrace {
 namespace {

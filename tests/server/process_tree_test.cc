@@ -5,7 +5,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
-#include "server/capture/buffer_budget.h"
+#include "server/recording/buffer_budget.h"
 
 namespace planetrace {
 namespace {

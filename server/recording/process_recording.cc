@@ -1,4 +1,4 @@
-#include "server/capture/process_recording.h"
+#include "server/recording/process_recording.h"
 
 #include "absl/time/clock.h"
 #include "proto/base/contract.h"

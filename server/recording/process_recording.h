@@ -8,10 +8,10 @@
 #include "proto/profiler.pb.h"
 #include "server/agents/agent.h"
 #include "server/agents/shared_buffer.h"
-#include "server/capture/process_outcome.h"
 #include "server/capture/spool.h"
 #include "server/convert/process_converter.h"
 #include "server/counters/counter_sampler.h"
+#include "server/recording/process_outcome.h"
 
 namespace planetrace {
 

@@ -1,4 +1,4 @@
-#include "server/capture/calibration.h"
+#include "server/recording/calibration.h"
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "server/capture/machine_clock.h"
 #include "server/convert/timeline.h"
+#include "server/recording/machine_clock.h"
 
 namespace planetrace {
 

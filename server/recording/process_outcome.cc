@@ -1,4 +1,4 @@
-#include "server/capture/process_outcome.h"
+#include "server/recording/process_outcome.h"
 
 #include "proto/base/outcome.h"
 #include "proto/base/units.h"
