@@ -15,6 +15,7 @@
 #include "proto/base/text.h"
 #include "server/agents/descriptors.h"
 #include "server/daemon/folders.h"
+#include "server/daemon/listeners.h"
 #include "server/daemon/metrics_server.h"
 #include "server/daemon/tcp_sockets.h"
 #include "server/log.h"
@@ -103,7 +104,7 @@ absl::Status ServeOnTcp(const TcpListener& listener, Protocol protocol, RpcServe
   } else if (!listener.has_credentials()) {
     Log(Severity::kWarning,
         absl::StrCat("no token: anyone who reaches it can capture ",
-                     listener.door.only_uid ? "the jobs of this user" : "all jobs", " through ",
+                     listener.policy.only_uid ? "the jobs of this user" : "all jobs", " through ",
                      address, "; give --token-file to prevent that"));
   }
   return absl::OkStatus();

@@ -100,8 +100,8 @@ void CarryConnection(RelayStream& stream, int target) {
 
 class ProfilerService final : public v1::Profiler::Service {
  public:
-  ProfilerService(const Backend& backend, Door door)
-      : backend_(backend), coordinator_(*backend.coordinator), door_(std::move(door)) {}
+  ProfilerService(const Backend& backend, AccessPolicy policy)
+      : backend_(backend), coordinator_(*backend.coordinator), policy_(std::move(policy)) {}
 
   grpc::Status ListProcesses(ServerContext* context, const v1::ListProcessesRequest* request,
                              v1::ListProcessesResponse* response) override {
@@ -197,7 +197,7 @@ class ProfilerService final : public v1::Profiler::Service {
       v1::RelayRequest request;
       if (!stream->Read(&request)) return absl::OkStatus();
       ASSIGN_OR_RETURN(const UniqueFd target,
-                       backend_.relay.Connect(request.address(), door_.is_owner));
+                       backend_.relay.Connect(request.address(), policy_.is_owner));
       Log(Severity::kInfo, "relaying", {{"caller", caller.description}, {"to", request.address()}});
       if (SendAll(target.get(), request.data())) CarryConnection(*stream, target.get());
       return absl::OkStatus();
@@ -217,7 +217,7 @@ class ProfilerService final : public v1::Profiler::Service {
  private:
   grpc::Status Admit(const ServerContext& context,
                      absl::FunctionRef<absl::Status(const Caller&)> serve) const {
-    return AdmitAt(door_, context, serve);
+    return AdmitUnder(policy_, context, serve);
   }
 
   // A capture that outlived a restart of the daemon has lost its clock.
@@ -237,29 +237,29 @@ class ProfilerService final : public v1::Profiler::Service {
 
   const Backend& backend_;
   Coordinator& coordinator_;
-  const Door door_;
+  const AccessPolicy policy_;
 };
 
 }  // namespace
 
-grpc::Status AdmitAt(const Door& door, const ServerContext& context,
-                     absl::FunctionRef<absl::Status(const Caller&)> serve) {
+grpc::Status AdmitUnder(const AccessPolicy& policy, const ServerContext& context,
+                        absl::FunctionRef<absl::Status(const Caller&)> serve) {
   const auto header = context.client_metadata().find(kTokenHeader);
   absl::Status status =
-      door.Check(header == context.client_metadata().end()
-                     ? absl::string_view()
-                     : absl::string_view(header->second.data(), header->second.size()));
+      policy.Check(header == context.client_metadata().end()
+                       ? absl::string_view()
+                       : absl::string_view(header->second.data(), header->second.size()));
   if (status.ok()) {
-    status =
-        serve({door.only_uid, door.description.empty() ? DescribePeer(context) : door.description});
+    status = serve(
+        {policy.only_uid, policy.description.empty() ? DescribePeer(context) : policy.description});
   } else {
     LogRefusal(context, status);
   }
   return {static_cast<grpc::StatusCode>(status.code()), MessageOf(status)};
 }
 
-std::unique_ptr<grpc::Service> NewProfilerService(const Backend& backend, Door door) {
-  return std::make_unique<ProfilerService>(backend, std::move(door));
+std::unique_ptr<grpc::Service> NewProfilerService(const Backend& backend, AccessPolicy policy) {
+  return std::make_unique<ProfilerService>(backend, std::move(policy));
 }
 
 }  // namespace planetrace

@@ -12,10 +12,10 @@
 namespace planetrace {
 
 // Runs `serve` if the caller has the credentials. Every call goes through here.
-grpc::Status AdmitAt(const Door& door, const grpc::ServerContext& context,
-                     absl::FunctionRef<absl::Status(const Caller&)> serve);
+grpc::Status AdmitUnder(const AccessPolicy& policy, const grpc::ServerContext& context,
+                        absl::FunctionRef<absl::Status(const Caller&)> serve);
 
-// v1::Profiler for the callers of one door. `backend` must outlive it.
-std::unique_ptr<grpc::Service> NewProfilerService(const Backend& backend, Door door);
+// v1::Profiler for the callers that one policy covers. `backend` must outlive it.
+std::unique_ptr<grpc::Service> NewProfilerService(const Backend& backend, AccessPolicy policy);
 
 }  // namespace planetrace

@@ -34,7 +34,7 @@ struct RunningServer {
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;  // For TCP.
 };
 
-// A listener, then the description and the refusal of a door.
+// A listener, then the description and the refusal of an access policy.
 using ServerKey = std::tuple<const TcpListener*, std::string, std::string>;
 
 // A stranger can cause these, so there is at most one a second.
@@ -60,7 +60,7 @@ class GrpcServers final : public RpcServers {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     // gRPC opens its own descriptors with its first server, and aborts if there are none by then.
-    ServerFor(nullptr, DoorForUser(geteuid()), Protocol::kPlanetrace);
+    ServerFor(nullptr, PolicyForUser(geteuid()), Protocol::kPlanetrace);
   }
 
   ~GrpcServers() override {
@@ -84,12 +84,12 @@ class GrpcServers final : public RpcServers {
 
   void AdoptTcp(UniqueFd connection, Protocol protocol) override {
     const TcpListener& listener = listeners_.at(protocol);
-    Door door = listener.door;
+    AccessPolicy policy = listener.policy;
     if (listener.asks_kernel) {
       const absl::StatusOr<uid_t> uid = UserOfPeer(connection.get());
-      door = uid.ok() ? DoorForUser(*uid) : Door{.refusal = uid.status()};
+      policy = uid.ok() ? PolicyForUser(*uid) : AccessPolicy{.refusal = uid.status()};
     }
-    if (const RunningServer* running = ServerFor(&listener, door, protocol)) {
+    if (const RunningServer* running = ServerFor(&listener, policy, protocol)) {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
       parameters.fd = connection.Release();
       running->acceptor->HandleNewConnection(&parameters);
@@ -98,7 +98,7 @@ class GrpcServers final : public RpcServers {
 
   void AdoptUnix(UniqueFd connection, uid_t uid) override {
     if (const RunningServer* running =
-            ServerFor(nullptr, DoorForUser(uid), Protocol::kPlanetrace)) {
+            ServerFor(nullptr, PolicyForUser(uid), Protocol::kPlanetrace)) {
       grpc::AddInsecureChannelFromFd(running->server.get(), connection.Release());
     }
   }
@@ -106,10 +106,11 @@ class GrpcServers final : public RpcServers {
  private:
   // A call cannot learn its connection's user from gRPC, so each user of each listener has a
   // server. `listener` is null for the Unix socket.
-  const RunningServer* ServerFor(const TcpListener* listener, const Door& door, Protocol protocol) {
-    const ServerKey key(listener, door.description, door.refusal.message());
+  const RunningServer* ServerFor(const TcpListener* listener, const AccessPolicy& policy,
+                                 Protocol protocol) {
+    const ServerKey key(listener, policy.description, policy.refusal.message());
     if (const auto found = servers_.find(key); found != servers_.end()) return &found->second;
-    const bool is_other_user = door.only_uid && door.only_uid != geteuid();
+    const bool is_other_user = policy.only_uid && policy.only_uid != geteuid();
     grpc::ServerBuilder builder;
     decltype(RunningServer::acceptor) acceptor;
     if (listener != nullptr) {
@@ -122,13 +123,13 @@ class GrpcServers final : public RpcServers {
     }
     RunningServer made;
     if (!is_other_user || other_users_[listener] < kMaxLocalUsers) {
-      made = Build(builder, door, protocol);
+      made = Build(builder, policy, protocol);
     }
     if (made.server == nullptr) {
       static LogLimiter limiter(absl::Seconds(1));
       if (!limiter.IsDue()) return nullptr;
       Log(Severity::kWarning, "cannot serve one more user",
-          {{"uid", absl::StrCat(door.only_uid.value_or(geteuid()))}});
+          {{"uid", absl::StrCat(policy.only_uid.value_or(geteuid()))}});
       return nullptr;
     }
     made.acceptor = std::move(acceptor);
@@ -136,10 +137,10 @@ class GrpcServers final : public RpcServers {
     return &(servers_[key] = std::move(made));
   }
 
-  RunningServer Build(grpc::ServerBuilder& builder, Door door, Protocol protocol) const {
+  RunningServer Build(grpc::ServerBuilder& builder, AccessPolicy policy, Protocol protocol) const {
     const bool is_own = protocol == Protocol::kPlanetrace;
-    RunningServer running{
-        .service = (is_own ? NewProfilerService : NewTensorFlowService)(backend_, std::move(door))};
+    RunningServer running{.service = (is_own ? NewProfilerService : NewTensorFlowService)(
+                              backend_, std::move(policy))};
     builder.RegisterService(running.service.get());
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxCallsAtOnce));
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);

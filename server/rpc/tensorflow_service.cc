@@ -18,12 +18,12 @@ namespace {
 
 class TensorFlowService final : public tensorflow::ProfilerService::Service {
  public:
-  TensorFlowService(const Backend& backend, Door door)
-      : backend_(backend), door_(std::move(door)) {}
+  TensorFlowService(const Backend& backend, AccessPolicy policy)
+      : backend_(backend), policy_(std::move(policy)) {}
 
   grpc::Status Profile(grpc::ServerContext* context, const tensorflow::ProfileRequest* request,
                        tensorflow::ProfileResponse* response) override {
-    return AdmitAt(door_, *context, [&](const Caller& caller) {
+    return AdmitUnder(policy_, *context, [&](const Caller& caller) {
       absl::StatusOr<tensorflow::ProfileResponse> answer = Answer(*context, caller, *request);
       malloc_trim(0);
       if (answer.ok()) {
@@ -39,7 +39,7 @@ class TensorFlowService final : public tensorflow::ProfilerService::Service {
 
   grpc::Status Terminate(grpc::ServerContext* context, const tensorflow::TerminateRequest* request,
                          tensorflow::TerminateResponse* /*response*/) override {
-    return AdmitAt(door_, *context, [&](const Caller& /*caller*/) {
+    return AdmitUnder(policy_, *context, [&](const Caller& /*caller*/) {
       const std::lock_guard lock(mutex_);
       for (RunningCall& call : running_) {
         if (call.session_id == request->session_id()) call.is_terminated = true;
@@ -76,15 +76,15 @@ class TensorFlowService final : public tensorflow::ProfilerService::Service {
   }
 
   const Backend& backend_;
-  const Door door_;
+  const AccessPolicy policy_;
   std::mutex mutex_;
   std::list<RunningCall> running_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewTensorFlowService(const Backend& backend, Door door) {
-  return std::make_unique<TensorFlowService>(backend, std::move(door));
+std::unique_ptr<grpc::Service> NewTensorFlowService(const Backend& backend, AccessPolicy policy) {
+  return std::make_unique<TensorFlowService>(backend, std::move(policy));
 }
 
 }  // namespace planetrace

@@ -9,7 +9,7 @@
 
 namespace planetrace {
 
-// tensorflow.ProfilerService for the callers of one door. `backend` must outlive it.
-std::unique_ptr<grpc::Service> NewTensorFlowService(const Backend& backend, Door door);
+// tensorflow.ProfilerService for the callers that one policy covers. `backend` must outlive it.
+std::unique_ptr<grpc::Service> NewTensorFlowService(const Backend& backend, AccessPolicy policy);
 
 }  // namespace planetrace

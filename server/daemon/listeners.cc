@@ -1,0 +1,55 @@
+#include "server/daemon/listeners.h"
+
+#include "proto/base/secrets.h"
+#include "proto/base/status.h"
+#include "server/rpc/socket_owner.h"
+
+namespace planetrace {
+namespace {
+
+absl::Status CheckExposure(const TcpListener& listener, const DaemonFlags& flags) {
+  const std::string address = listener.address.ToString();
+  if (flags.all_users && !listener.has_credentials()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("with --all-users, anyone who reaches ", address,
+                     " could capture other people's jobs: give --token-file or --tls-client-ca"));
+  }
+  if (IsLoopback(listener.address)) return absl::OkStatus();
+  const bool has_tls = !listener.certificate.empty();
+  if (!has_tls && !listener.policy.token.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(address, " is not a loopback address, and clients never send a token in ",
+                     "clear: give --tls-cert and --tls-key, or --insecure and no token"));
+  }
+  if (flags.insecure || (has_tls && listener.has_credentials())) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      address, " is not a loopback address: give ", has_tls ? "" : "--tls-cert and --tls-key with ",
+      "--token-file or --tls-client-ca, or --insecure to serve anyone who can reach it"));
+}
+
+}  // namespace
+
+absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const DaemonFlags& flags) {
+  TcpListener listener{.address = address};
+  RETURN_IF_ERROR(Resolve(listener.address).status());
+  ASSIGN_OR_RETURN(listener.policy.token, LoadToken(flags.token_file));
+  ASSIGN_OR_RETURN(listener.certificate, LoadPem(flags.tls_cert));
+  ASSIGN_OR_RETURN(listener.key, LoadPem(flags.tls_key));
+  ASSIGN_OR_RETURN(listener.client_ca, LoadPem(flags.tls_client_ca));
+  RETURN_IF_ERROR(CheckExposure(listener, flags));
+  listener.asks_kernel = !listener.has_credentials() && IsLoopback(address);
+  if (!listener.has_credentials() && !flags.sidecar) listener.policy.only_uid = geteuid();
+  return listener;
+}
+
+MetricsServer::Identify MetricsAccess(const Address& address, std::string token) {
+  return [is_loopback = IsLoopback(address), policy = AccessPolicy{.token = std::move(token)}](
+             int connection, absl::string_view authorization) -> absl::StatusOr<Caller> {
+    if (!is_loopback || (!policy.token.empty() && policy.Check(authorization).ok()))
+      return Caller{};
+    ASSIGN_OR_RETURN(const uid_t uid, UserOfPeer(connection));
+    return Caller{.only_uid = PolicyForUser(uid).only_uid};
+  };
+}
+
+}  // namespace planetrace
