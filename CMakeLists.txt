@@ -22,12 +22,36 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 # g++ 12 sees an overlap in std::string that is not there (GCC bug 105329).
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 add_compile_definitions(PLANETRACE_VERSION="${PROJECT_VERSION}")
-include_directories(${PROJECT_SOURCE_DIR})
 if(PLANETRACE_SANITIZE)
   add_compile_options(-fsanitize=${PLANETRACE_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${PLANETRACE_SANITIZE})
 endif()
 find_package(Threads REQUIRED)
+
+# The source tree is not on the include path. Each target offers the headers of its own folder to
+# those that link it, so including a folder that a target does not depend on fails to compile.
+function(offer_headers target scope)
+  set(root ${PROJECT_BINARY_DIR}/headers/${target})
+  foreach(path ${ARGN})
+    cmake_path(GET path PARENT_PATH parent)
+    file(MAKE_DIRECTORY ${root}/${parent})
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${root}/${path} SYMBOLIC)
+  endforeach()
+  target_include_directories(${target} ${scope} ${root})
+endfunction()
+
+# Builds a folder such as client/export as the library client_export. The other arguments are the
+# libraries that it may use.
+function(add_folder_library folder)
+  string(REPLACE / _ target ${folder})
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cc)
+  add_library(${target} STATIC ${sources})
+  offer_headers(${target} PUBLIC ${folder})
+  target_link_libraries(${target} PUBLIC ${ARGN})
+endfunction()
+
+add_library(tracer_abi INTERFACE)
+offer_headers(tracer_abi INTERFACE tracer/abi)
 
 if(PLANETRACE_CLIENT OR PLANETRACE_DAEMON)
   add_subdirectory(proto)

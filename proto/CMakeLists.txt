@@ -1,25 +1,24 @@
 include(dependencies.cmake)
 
-set(GENERATED ${PROJECT_BINARY_DIR}/generated)
-file(MAKE_DIRECTORY ${GENERATED})
-
 # Compiles proto/NAME.proto for each NAME into a library of messages, or of gRPC stubs.
 function(add_proto_library target flavour)
   set(suffix pb)
   if(flavour STREQUAL grpc)
     set(suffix grpc.pb)
   endif()
+  set(generated ${PROJECT_BINARY_DIR}/generated/${target})
+  file(MAKE_DIRECTORY ${generated})
   add_library(${target} STATIC)
   foreach(name ${ARGN})
-    set(output ${GENERATED}/proto/${name}.${suffix})
+    set(output ${generated}/proto/${name}.${suffix})
     add_custom_command(
       OUTPUT ${output}.cc ${output}.h
       COMMAND ${PROTOC} -I ${PROJECT_SOURCE_DIR} --plugin=protoc-gen-grpc=${GRPC_PLUGIN}
-              --${flavour}_out=${GENERATED} ${CMAKE_CURRENT_SOURCE_DIR}/${name}.proto
+              --${flavour}_out=${generated} ${CMAKE_CURRENT_SOURCE_DIR}/${name}.proto
       DEPENDS ${name}.proto)
     target_sources(${target} PRIVATE ${output}.cc)
   endforeach()
-  target_include_directories(${target} SYSTEM PUBLIC ${GENERATED})
+  target_include_directories(${target} SYSTEM PUBLIC ${generated})
   target_compile_options(${target} PRIVATE -w)
   set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
 endfunction()
@@ -35,6 +34,5 @@ target_link_libraries(proto_tensorflow PUBLIC base_libraries)
 add_proto_library(proto_services grpc profiler tensorflow_profiler)
 target_link_libraries(proto_services PUBLIC proto_messages proto_tensorflow grpc_libraries)
 
-file(GLOB sources CONFIGURE_DEPENDS base/*.cc xplane/*.cc)
-add_library(proto STATIC ${sources})
-target_link_libraries(proto PUBLIC proto_messages)
+add_folder_library(proto/base proto_messages)
+add_folder_library(proto/xplane proto_base)

@@ -1,24 +1,22 @@
-function(add_server_library folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  add_library(server_${folder} STATIC ${sources})
-  target_link_libraries(server_${folder} PUBLIC ${ARGN})
-endfunction()
-
 add_library(server_log STATIC log.cc)
-target_link_libraries(server_log PUBLIC proto)
+offer_headers(server_log PUBLIC server/log.h)
+target_link_libraries(server_log PUBLIC proto_base)
 
-add_server_library(agents server_log)
-add_server_library(convert proto)
-add_server_library(counters proto)
-add_server_library(recording server_agents server_convert server_capture)
-add_server_library(capture server_recording server_counters)
-add_server_library(tensorflow server_capture proto_tensorflow)
+add_folder_library(server/agents server_log tracer_abi)
+add_folder_library(server/convert proto_xplane tracer_abi)
+add_folder_library(server/counters server_convert)
+add_folder_library(server/recording server_agents server_convert server_capture)
+add_folder_library(server/capture server_recording server_counters)
+add_folder_library(server/tensorflow server_capture proto_tensorflow)
+
+# Linked privately, so that gRPC's stubs stay out of every other folder.
+add_folder_library(server/rpc server_tensorflow)
+target_link_libraries(server_rpc PRIVATE proto_services)
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(HTTP REQUIRED libevent_extra libevent_core)
 add_dependency_group(http_libraries HTTP)
-add_server_library(rpc server_tensorflow proto_services)
-add_server_library(daemon server_rpc http_libraries)
+add_folder_library(server/daemon server_rpc http_libraries)
 
 add_executable(planetraced main.cc)
 target_link_libraries(planetraced PRIVATE server_daemon)

@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+include_directories(${PROJECT_SOURCE_DIR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
@@ -13,8 +14,8 @@ endfunction()
 
 if(PLANETRACE_SANITIZE STREQUAL thread)
   add_library(visible_locks STATIC fakes/visible_locks.cc)
-  target_link_libraries(proto INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,visible_locks>)
-  target_link_options(proto INTERFACE LINKER:--exclude-libs,libvisible_locks.a)
+  target_link_libraries(proto_base INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,visible_locks>)
+  target_link_options(proto_base INTERFACE LINKER:--exclude-libs,libvisible_locks.a)
 endif()
 
 # The jobs that tests run.
@@ -35,7 +36,7 @@ if(NOT PLANETRACE_CLIENT OR NOT PLANETRACE_DAEMON)
   return()
 endif()
 
-add_unit_tests(proto proto)
+add_unit_tests(proto proto_xplane)
 add_unit_tests(client client_commands)
 add_unit_tests(server server_capture cuda_headers)
 add_unit_tests(tracer agent_objects server_agents)

@@ -6,6 +6,7 @@ add_library(agent_objects OBJECT ${sources})
 set_target_properties(agent_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(agent_objects PUBLIC include)
+offer_headers(agent_objects PUBLIC tracer)
 target_compile_definitions(agent_objects PUBLIC PLANETRACE_NO_AUTOMATIC_START)
 target_compile_options(agent_objects PRIVATE
   -fno-exceptions -fno-rtti -fno-threadsafe-statics -fno-plt)
