@@ -14,6 +14,8 @@ inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr int kDefaultPort = 7431;
 inline constexpr int kDefaultPeerPort = 7432;
 inline constexpr int kMaxRpcMessageBytes = 16 << 20;
+// A process or host that begins to record later than this has lost events that the user asked for.
+inline constexpr int64_t kLatenessLimitNs = 1'000'000'000;
 inline constexpr int32_t kNoRank = -1;
 inline constexpr int64_t kUnknownBound = -1;
 

@@ -4,15 +4,22 @@
 //   kHello             ->
 //   kMoreArguments     ->       for the rest of a long command line
 //                      <-       kIdle if no capture wants it, or kRefuse
-//                      <-       kPrepare, with the memfd
+//
+//                      <-       kPrepare, with the memfd of a new buffer, or none to share the old
 //                      <-       kIdle if kStart is not due yet, so that a new process need not wait
-//   kPrepared          ->
+//   kPrepared          ->       once this capture's tracers have attached, or at its timeout
 //                      <-       kStart
+//   kStarted           ->       once they have started, or were given up on
 //                      <-       kStop
-//   kStopped           ->
+//   kStopped           ->       once all its events are written; also when the agent stops by
+//   itself
 //
 //                      <-       kInspect
 //   kFindings          ->
+//
+// Each capture has that exchange under a serial of its own, and the exchanges may interleave in any
+// way. The agent runs the union of what its captures ask for. A new buffer ends them all, and so
+// does a kStop without kKeepBuffer, after which the agent lets go of the buffer.
 //
 // A message is a MessageHead and then fields, each "key=value" and a NUL. Both ends pass over types
 // and keys that they do not know, which is how this grows.
@@ -50,6 +57,7 @@ enum class MessageType : uint32_t {
   kInspect = 9,
   kFindings = 10,
   kMoreArguments = 11,
+  kStarted = 12,
 };
 
 struct MessageHead {
@@ -83,15 +91,24 @@ inline constexpr std::string_view kLineage = "lineage";
 inline constexpr std::string_view kArguments = "arguments";
 // With kArguments, for a title: where the first of the process's original arguments shows in it.
 inline constexpr std::string_view kFirstArgumentAt = "first_argument_at";
-// kPrepare.
+// kHello: how many captures the agent serves at once. One that does not say serves one, takes no
+// memory beyond the buffer, never rings the doorbell and sends no kStarted.
+inline constexpr std::string_view kAccounts = "accounts";
+// kPrepare. Without the first, the buffer is all of the memfd and its Header is the account.
+inline constexpr std::string_view kBufferBytes = "buffer_bytes";
+inline constexpr std::string_view kAccount = "account";  // Zeroed but for its window.
+inline constexpr std::string_view kTagLevels = "tag_levels";
 inline constexpr std::string_view kPopulate = "populate";  // 0: map pages only as they are used.
 inline constexpr std::string_view kLevel = "level";
 inline constexpr std::string_view kTimeoutMs = "timeout_ms";
 inline constexpr std::string_view kGpu = "gpu";
+inline constexpr std::string_view kNccl = "nccl";  // The same as kGpu where it is absent.
 inline constexpr std::string_view kCuptiTeardown = "cupti_teardown";
 inline constexpr std::string_view kPython = "python";
 inline constexpr std::string_view kTorch = "torch";
 inline constexpr std::string_view kTorchShapes = "torch_shapes";
+// kStop: 1 if other captures go on.
+inline constexpr std::string_view kKeepBuffer = "keep_buffer";
 // kPrepared, if the agent cannot take part.
 inline constexpr std::string_view kError = "error";
 // kFindings. Each may repeat, and reads "subject: text".

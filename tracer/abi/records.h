@@ -13,7 +13,7 @@ namespace planetrace::abi {
 
 enum class RecordType : uint8_t {
   // Short.
-  kBegin = 1,  // `value` is the name's id.
+  kBegin = 1,  // `value` is the name's id, below the scope's level.
   kEnd = 2,
   kGap = 3,  // Ends were dropped: the track's scopes from `depth` up were over by `ticks`.
 
@@ -22,13 +22,16 @@ enum class RecordType : uint8_t {
   kWideEnd = 17,
   kInstant = 18,
   kCounter = 19,     // `id` holds the bits of a double.
-  kRangeStart = 20,  // `id` pairs it with its end.
+  kRangeStart = 20,  // `id` pairs it with its end. `track` tells which tracer began it.
   kRangeEnd = 21,
   kThreadName = 22,    // `id` is the thread's; `depth` is 1 if the job gave the name on purpose.
   kStreamName = 23,    // `id` is the stream's.
   kCollective = 24,    // An instant; `id` is a CollectiveLaunch.
   kClockPair = 25,     // `id` is CUPTI's time at `ticks`.
   kScopeToRange = 26,  // The track's scope at `depth` goes on as the range `id`.
+  // The Source in `id` has stopped, and will not end the scopes and ranges that it left open. Its
+  // tracks may go on from any depth when it starts again.
+  kTracerStopped = 27,
 
   // See gpu_records.h.
   kApiCall = 32,
@@ -37,6 +40,16 @@ enum class RecordType : uint8_t {
   kGpuContext = 35,
 };
 constexpr bool IsShort(RecordType type) { return type < RecordType::kWideBegin; }
+
+// What wrote an event. A capture gets the events of the sources that it asked for, and no others.
+enum class Source : uint8_t {
+  kScopes = 0,  // The tracing API and NVTX, which every capture has.
+  kCupti = 1,
+  kNccl = 2,
+  kPython = 3,
+  kTorch = 4,
+};
+inline constexpr uint32_t kSources = 5;
 
 // Scopes nest within a track. One source's scopes need not nest with another's.
 enum class Track : uint8_t {
@@ -48,12 +61,16 @@ enum class Track : uint8_t {
   kFirstNvtxDomain = 16,
 };
 inline constexpr uint32_t kTracks = 64;
+constexpr Source SourceOf(Track track) {
+  if (track == Track::kPython) return Source::kPython;
+  return track == Track::kTorch || track == Track::kSteps ? Source::kTorch : Source::kScopes;
+}
 inline constexpr uint32_t kMaxDepth = 0xffff;  // A scope this deep is dropped.
 
 struct RecordHead {
   RecordType type;
   Track track;
-  uint16_t depth;  // The scopes open around it, counted from the start of the capture.
+  uint16_t depth;  // The scopes open around it, counted from the start of the buffer.
   uint32_t value;
   uint64_t ticks;
 };
@@ -61,11 +78,18 @@ static_assert(sizeof(RecordHead) == 16 && offsetof(RecordHead, value) == 4);
 
 struct WideBody {
   uint64_t id;
-  uint32_t name;  // An id in the name table, or else the size of the name that follows.
-  uint16_t name_is_id;
+  uint32_t name;        // An id in the name table, or else the size of the name that follows.
+  uint16_t name_is_id;  // In the lowest bit, below the event's level.
   uint16_t arg_count;
 };
 static_assert(sizeof(WideBody) == 16);
+
+// Captures may ask for different levels of detail, so events of the tracing API carry their level
+// when kPrepare has kTagLevels. An event that carries none, which reads as 0, is in every capture.
+inline constexpr int kShortLevelShift = 17;  // In a kBegin's `value`.
+inline constexpr int kWideLevelShift = 1;    // In `name_is_id`.
+inline constexpr uint32_t kNameIdMask = (1U << kShortLevelShift) - 1;
+inline constexpr int kMaxLevel = 0x7fff;
 
 // The same numbers as PLANETRACE_ARG_*.
 enum class ArgType : uint16_t { kInt = 1, kUint, kDouble, kText, kStep, kFlowOut, kFlowIn };
