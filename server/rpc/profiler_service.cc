@@ -6,6 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_replace.h"
+#include "proto/base/contract.h"
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
