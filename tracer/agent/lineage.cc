@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <optional>
 
+#include "tracer/abi/process_stat.h"
 #include "tracer/agent/system.h"
 
 namespace planetrace::agent {
@@ -30,21 +31,12 @@ std::atomic<LineageState> lineage_state;
 
 // Returns the parent's pid, or nothing if the process cannot be read.
 std::optional<uint64_t> ReadAncestor(const char* path, Ancestor& ancestor) {
-  constexpr int kParentField = 4;
-  constexpr int kStartField = 22;
-  char text[1024];
-  const char* end = text + ReadSmallFile(path, text, sizeof text);
-  // The second field is a name in parentheses, which may itself hold any character.
-  const auto* at = static_cast<const char*>(memrchr(text, ')', end - text));
-  if (at == nullptr) return std::nullopt;
-  std::from_chars(text, end, ancestor.pid);
-  uint64_t parent = 0;
-  for (int field = 3; field <= kStartField && (at = std::find(at, end, ' ')) != end; ++field) {
-    ++at;
-    if (field == kParentField) std::from_chars(at, end, parent);
-    if (field == kStartField) std::from_chars(at, end, ancestor.start_ticks);
-  }
-  return parent;
+  char text[abi::kMaxProcessStatBytes];
+  const auto stat = abi::ParseProcessStat({text, ReadSmallFile(path, text, sizeof text)});
+  if (!stat) return std::nullopt;
+  ancestor.pid = stat->pid;
+  ancestor.start_ticks = stat->start_ticks;
+  return stat->parent_pid;
 }
 
 }  // namespace
