@@ -4,12 +4,12 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "absl/synchronization/mutex.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 
@@ -40,8 +40,8 @@ constexpr std::pair<absl::string_view, absl::string_view> kForeignMagics[] = {
     {"%PDF", "a PDF document"},
 };
 
-std::mutex opened_inputs_mutex;
-std::set<fs::path> opened_inputs;
+absl::Mutex opened_inputs_mutex(absl::kConstInit);
+std::set<fs::path> opened_inputs ABSL_GUARDED_BY(opened_inputs_mutex);
 
 // An XSpace starts with a line feed too, but its tags are control characters.
 bool StartsAsText(absl::string_view head) {
@@ -72,7 +72,7 @@ absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_vi
 bool WasOpenedAsInput(const fs::path& path) {
   std::error_code error;
   const fs::path real = fs::canonical(path, error);
-  const std::lock_guard lock(opened_inputs_mutex);
+  const absl::MutexLock lock(&opened_inputs_mutex);
   return !error && opened_inputs.contains(real);
 }
 
@@ -83,7 +83,7 @@ absl::StatusOr<InputFile> InputFile::Open(const fs::path& path) {
   if (file == nullptr) return ErrnoError("cannot open " + path.string());
   input.file_.reset(file, &gzclose);
   if (std::error_code ignored; fs::is_regular_file(path, ignored)) {
-    const std::lock_guard lock(opened_inputs_mutex);
+    const absl::MutexLock lock(&opened_inputs_mutex);
     opened_inputs.insert(fs::canonical(path, ignored));
   }
   // Where it finds damage, zlib discards a buffer of what it has unpacked, so that stays small.

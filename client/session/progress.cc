@@ -1,9 +1,9 @@
 #include "client/session/progress.h"
 
-#include <mutex>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
 
 namespace planetrace {
 namespace {
@@ -14,9 +14,9 @@ struct ProgressBoard {
 };
 
 void UpdateProgress(absl::FunctionRef<void(ProgressBoard&)> change) {
-  static std::mutex mutex;
-  static ProgressBoard board;
-  const std::lock_guard lock(mutex);
+  static absl::Mutex mutex(absl::kConstInit);
+  static ProgressBoard board;  // Guarded by `mutex`.
+  const absl::MutexLock lock(&mutex);
   change(board);
   if (board.listener) board.listener(board.under_way);
 }
