@@ -31,8 +31,8 @@ absl::StatusOr<std::string> NodesOfSlurmJob(const std::string& job, absl::Durati
 
 }  // namespace
 
-absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, Dialer& dialer,
-                                                    absl::Duration timeout) {
+absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources,
+                                                    NameResolver resolve, absl::Duration timeout) {
   HostList hosts(sources.default_port);
   for (const std::string& list : sources.lists) RETURN_IF_ERROR(hosts.Add(list));
   if (!sources.lists.empty() && hosts.Unique().empty()) {
@@ -50,7 +50,7 @@ absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, 
   std::map<std::string, std::string> dns_name_of;
   for (const std::string& text : sources.dns_names) {
     ASSIGN_OR_RETURN(const Address name, ParseAddress(text, sources.default_port));
-    ASSIGN_OR_RETURN(std::vector<std::string> numbers, dialer.ResolveAll(name.ToString()));
+    ASSIGN_OR_RETURN(std::vector<std::string> numbers, resolve(name.ToString()));
     std::sort(numbers.begin(), numbers.end());  // Name servers shuffle them.
     for (const std::string& number : numbers) {
       RETURN_IF_ERROR(hosts.Add(number));

@@ -4,8 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/cluster/dialer.h"
+#include "absl/time/time.h"
+#include "client/cluster/target.h"
 #include "proto/base/contract.h"
 
 namespace planetrace {
@@ -19,8 +21,12 @@ struct HostSources {
   int default_port = kDefaultPort;
 };
 
+// Returns every numeric address behind "NAME:PORT".
+using NameResolver =
+    absl::FunctionRef<absl::StatusOr<std::vector<std::string>>(const std::string& name)>;
+
 // With no source at all, nothing. INVALID_ARGUMENT and OUT_OF_RANGE are the user's mistakes.
-absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources, Dialer& dialer,
-                                                    absl::Duration timeout);
+absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources,
+                                                    NameResolver resolve, absl::Duration timeout);
 
 }  // namespace planetrace

@@ -105,8 +105,9 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags) {
   Cluster cluster;
   ASSIGN_OR_RETURN(cluster.filter, FilterOf(flags));
   ASSIGN_OR_RETURN(const auto dialer, Dialer::Create(flags.connection.dial));
+  const auto resolve = [&](const std::string& name) { return dialer->ResolveAll(name); };
   ASSIGN_OR_RETURN(std::vector<Target> targets,
-                   DiscoverTargets(flags.sources, *dialer, flags.connection.timeout()));
+                   DiscoverTargets(flags.sources, resolve, flags.connection.timeout()));
   if (targets.empty() && !flags.connection.dial.via.empty()) {
     return absl::InvalidArgumentError("--via needs the hosts that it is to reach");
   }
