@@ -35,4 +35,5 @@ add_proto_library(proto_services grpc profiler tensorflow_profiler)
 target_link_libraries(proto_services PUBLIC proto_messages proto_tensorflow grpc_libraries)
 
 add_folder_library(proto/base proto_messages)
+add_folder_library(proto/clock proto_messages)
 add_folder_library(proto/xplane proto_base)

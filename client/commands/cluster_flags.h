@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "client/cluster/dialer.h"
-#include "client/cluster/discovery.h"
-#include "client/cluster/kubernetes.h"
 #include "client/commands/command.h"
+#include "client/discovery/discovery.h"
+#include "client/discovery/kubernetes.h"
+#include "client/transport/dialer.h"
 
 namespace planetrace {
 

@@ -1,9 +1,9 @@
 #include <memory>
 
-#include "client/cluster/survey.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/job_environment.h"
 #include "client/commands/terminal.h"
+#include "client/transport/survey.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"

@@ -1,6 +1,6 @@
 #include <memory>
 
-#include "client/cluster/fetch.h"
+#include "client/capture/fetch.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/recording.h"

@@ -8,8 +8,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
-#include "client/cluster/target.h"
 #include "client/commands/job_environment.h"
+#include "client/discovery/target.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <string>
 
-#include "client/cluster/cluster_capture.h"
+#include "client/capture/cluster_capture.h"
 
 namespace planetrace {
 

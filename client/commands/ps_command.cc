@@ -1,10 +1,10 @@
 #include <memory>
 
-#include "client/cluster/survey.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/terminal.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
+#include "client/transport/survey.h"
 #include "proto/base/outcome.h"
 
 namespace planetrace {

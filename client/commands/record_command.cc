@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "absl/time/clock.h"
-#include "client/cluster/cluster_capture.h"
+#include "client/capture/cluster_capture.h"
 #include "client/commands/job_environment.h"
 #include "client/commands/leftover_processes.h"
 #include "client/commands/private_daemon.h"

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "client/cluster/cluster_plan.h"
+#include "client/capture/cluster_plan.h"
 #include "client/commands/command.h"
 #include "client/session/manifest.h"
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "client/session/chunk_prefetcher.h"
-#include "client/session/common_clock.h"
 #include "client/session/stream_check.h"
 #include "proto/base/status.h"
+#include "proto/clock/common_clock.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {

@@ -7,7 +7,6 @@
 #include <map>
 #include <set>
 
-#include "client/session/common_clock.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
 #include "client/session/progress.h"
@@ -15,6 +14,7 @@
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "proto/clock/common_clock.h"
 
 namespace planetrace {
 namespace {

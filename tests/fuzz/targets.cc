@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "absl/strings/strip.h"
-#include "client/cluster/host_list.h"
+#include "client/discovery/host_list.h"
 #include "proto/base/address.h"
 #include "proto/base/contract.h"
 #include "proto/base/text.h"

@@ -1,0 +1,102 @@
+#include "client/capture/cluster_clock.h"
+
+#include <algorithm>
+
+#include "proto/base/contract.h"
+#include "proto/clock/common_clock.h"
+
+namespace planetrace {
+namespace {
+
+// A host against the reference, from how each stands to the client.
+v1::HostClock ThroughClient(const v1::HostClock& host, const v1::HostClock& reference) {
+  constexpr int64_t kLeverNs = 1'000'000'000'000'000;  // Long, so that rounding adds no drift.
+  constexpr int64_t kRoundingNs = 4;
+  const auto offset_at = [&](int64_t host_ns) {
+    return host_ns - ToHostNs(reference, ToCommonNs(host, host_ns));
+  };
+  v1::HostClock clock = host;
+  clock.set_offset_ns(offset_at(host.reference_ns()));
+  clock.set_drift_ppb(
+      static_cast<double>(offset_at(host.reference_ns() + kLeverNs) - clock.offset_ns()) * 1e9 /
+      kLeverNs);
+  const int64_t bound_ns = host.error_bound_ns() + reference.error_bound_ns();
+  clock.set_error_bound_ns(bound_ns + std::llround(kMaxDrift * static_cast<double>(bound_ns)) +
+                           kRoundingNs);
+  return clock;
+}
+
+}  // namespace
+
+void ClusterClock::AddClientTrips(size_t host, const std::vector<v1::ClockSample>& samples) {
+  const std::lock_guard lock(mutex_);
+  Trips& trips = hosts_[host];
+  for (const v1::ClockSample& sample : samples) {
+    trips.client.AddTripToHost(sample);
+    const int64_t trip_ns = sample.received_ns() - sample.sent_ns();
+    trips.quickest_ns = trips.quickest_ns == 0 ? trip_ns : std::min(trips.quickest_ns, trip_ns);
+  }
+}
+
+void ClusterClock::AddPeerTrips(size_t host, const v1::ProbePeerResponse& response) {
+  const std::lock_guard lock(mutex_);
+  for (const v1::ClockSample& sample : response.samples()) {
+    hosts_[host].peer.AddTripFromHost(sample);
+  }
+}
+
+void ClusterClock::SetReference(size_t host, int64_t now_ns) {
+  const std::lock_guard lock(mutex_);
+  const std::optional<v1::HostClock> fit = hosts_[host].client.Solve(now_ns, now_ns);
+  if (!fit) return;
+  reference_ = host;
+  // Never refitted: the client's slow link would move the window that the hosts have agreed on.
+  reference_shift_ns_ = ToHostNs(*fit, now_ns) - now_ns;
+}
+
+v1::HostClock ClusterClock::ClockOf(size_t host, CommonWindow window) const {
+  std::unique_lock lock(mutex_);
+  const Trips trips = hosts_[host];
+  const std::optional<size_t> reference = reference_;
+  const ClockFit reference_trips = reference ? hosts_[*reference].client : ClockFit();
+  const int64_t shift_ns = reference_shift_ns_;
+  lock.unlock();
+
+  v1::HostClock clock;
+  clock.set_error_bound_ns(kUnknownBound);
+  const auto from_client = trips.client.Solve(window.start_ns, window.stop_ns);
+  if (!from_client) return clock;
+  const auto anchor = reference_trips.Solve(window.start_ns, window.stop_ns);
+  clock = anchor ? ThroughClient(*from_client, *anchor) : *from_client;
+  clock.set_method("client");
+  if (!anchor) return clock;
+
+  const auto from_peer = trips.peer.Solve(window.start_ns + shift_ns, window.stop_ns + shift_ns);
+  if (host == reference) {
+    clock.Clear();
+    clock.set_reference_ns(anchor->reference_ns());
+    clock.set_method("reference");
+  } else if (from_peer && from_peer->error_bound_ns() <= clock.error_bound_ns()) {
+    clock = *from_peer;
+    clock.set_method("peer");
+  }
+  clock.set_offset_ns(clock.offset_ns() + shift_ns);
+  const auto astray_ns = [&](int64_t ns) {
+    return std::abs(ToCommonNs(*anchor, ns + shift_ns) - ns);
+  };
+  clock.set_wall_error_bound_ns(anchor->error_bound_ns() +
+                                std::max(astray_ns(window.start_ns), astray_ns(window.stop_ns)));
+  return clock;
+}
+
+int64_t ClusterClock::RoundTripNs(size_t host) const {
+  const std::lock_guard lock(mutex_);
+  return hosts_[host].quickest_ns;
+}
+
+bool ClusterClock::HasPeerTrips(size_t host) const {
+  const std::lock_guard lock(mutex_);
+  return hosts_[host].peer.fence_count() > 0;
+}
+
+}  // namespace planetrace

@@ -1,0 +1,226 @@
+#include "client/capture/download.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <map>
+
+#include "absl/time/clock.h"
+#include "client/session/stream_check.h"
+#include "proto/base/outcome.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "proto/base/units.h"
+#include "proto/clock/client_clock.h"
+#include "proto/xplane/frame.h"
+
+namespace planetrace {
+namespace {
+
+constexpr uint64_t kAcknowledgeBytes = 1 << 20;
+constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
+constexpr absl::Duration kMinSilence = absl::Seconds(1);  // Reports come twice as often.
+// After the window, a daemon that still answers may take this much longer to hand over the rest.
+constexpr absl::Duration kFlushAllowance = absl::Seconds(60);
+
+absl::Duration Since(int64_t ns) { return absl::Nanoseconds(ClientNowNs() - ns); }
+
+}  // namespace
+
+absl::StatusOr<UniqueFd> LockSession(const std::filesystem::path& folder) {
+  UniqueFd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Any other failure is a file system without locks, which is no reason to refuse.
+  if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return fd;
+  return absl::FailedPreconditionError("another planetrace is still writing " + folder.string());
+}
+
+Download::Download(HostLink& link, const std::filesystem::path& folder, v1::Host host,
+                   bool can_resume)
+    : link_(link), folder_(folder), known_(std::move(host)), can_resume_(can_resume) {
+  absl::StatusOr<File> file =
+      File::Open(folder / known_.stream().file(), O_RDWR | O_CREAT | O_NOFOLLOW);
+  if (file.ok()) {
+    file_ = *std::move(file);
+  } else {
+    trouble_ = absl::AbortedError(file.status().message());
+  }
+  bytes_ = acknowledged_ = file_.size();
+  *report_.mutable_host() = known_;
+}
+
+void Download::PlanRepair() {
+  if (!file_.is_open()) return;
+  bytes_ = SoundLength(file_).value_or(file_.size());
+  later_starts_ = {file_.size(), known_.stream().bytes()};
+}
+
+void Download::Run(const Patience& patience) {
+  if (file_.is_open()) {
+    const absl::Status status = Transfer(patience);
+    if (!status.ok()) bytes_ = std::max(file_.size(), known_.stream().bytes());
+    if (!status.ok() || LastReport().host().status() != kComplete) CountArrivedEvents();
+    const std::lock_guard lock(mutex_);
+    trouble_ = status;
+    is_complete_ = status.ok();
+  }
+  is_over_ = true;
+}
+
+absl::Status Download::Transfer(const Patience& patience) {
+  absl::Status abandoned = absl::CancelledError("the download was interrupted");
+  int64_t heard_ns = ClientNowNs();
+  int64_t advanced_ns = heard_ns;
+  const auto receive = [&](const v1::ReadResponse& response) {
+    RETURN_IF_ERROR(Receive(response));
+    heard_ns = ClientNowNs();
+    if (!response.data().empty() || patience.is_window_open()) advanced_ns = heard_ns;
+    if (Since(advanced_ns) > patience.timeout + kFlushAllowance) {
+      return absl::DeadlineExceededError("the host does not finish the capture");
+    }
+    return patience.is_abandoned() ? abandoned : absl::OkStatus();
+  };
+  v1::ReadRequest request;
+  request.set_capture_id(known_.stream().capture_id());
+  for (int failures = 0;; ++failures) {
+    request.set_offset(bytes_);
+    const int64_t began_ns = ClientNowNs();
+    // Half, so that there is time to try a new connection.
+    absl::Status status = link_.Read(request, std::max(patience.timeout / 2, kMinSilence), receive);
+    const v1::CaptureReport report = LastReport();
+    if (report.finished() && bytes_ >= report.spool_bytes()) return FinishFile();
+    if (patience.is_abandoned()) return abandoned;
+    if (const auto later = later_starts_.upper_bound(bytes_);
+        absl::IsOutOfRange(status) && later != later_starts_.end()) {
+      bytes_ = *later;
+      continue;
+    }
+    if (status.ok()) status = absl::UnavailableError("the daemon ended the download early");
+    if (!absl::IsUnavailable(status)) return status;
+    if (heard_ns > began_ns) failures = 0;
+    if (failures > 0 && Since(heard_ns) >= patience.timeout && !patience.is_window_open()) {
+      return status;
+    }
+    {
+      const std::lock_guard lock(mutex_);
+      trouble_ = status;
+    }
+    absl::SleepFor(kRetryPause);
+  }
+}
+
+// Whatever lies past the daemon's last byte is no part of the stream.
+absl::Status Download::FinishFile() {
+  if (file_.size() > bytes_) RETURN_IF_ERROR(file_.Truncate(bytes_));
+  return file_.Sync();
+}
+
+absl::Status Download::Receive(const v1::ReadResponse& response) {
+  if (response.offset() != bytes_ || response.crc32() != Crc32(response.data())) {
+    return absl::UnavailableError("data keeps arriving damaged");
+  }
+  const absl::Status status = bytes_ == file_.size() ? file_.Append(response.data())
+                                                     : file_.WriteAt(bytes_, response.data());
+  if (!status.ok()) {
+    return absl::AbortedError(status.message());  // Its own code could be taken for the daemon's.
+  }
+  bytes_ += response.data().size();
+  const std::lock_guard lock(mutex_);
+  trouble_ = absl::OkStatus();
+  if (response.has_report()) report_ = response.report();
+  return absl::OkStatus();
+}
+
+// The daemon's counts are ahead of a download that broke off, and behind after its own restart.
+void Download::CountArrivedEvents() {
+  const absl::StatusOr<FrameIndex> index = IndexFrames(file_);
+  if (!index.ok()) return;
+  std::map<uint32_t, uint64_t> events;
+  for (const FrameLocation& frame : index->frames) {
+    events[frame.header.process_id()] += frame.header.events();
+  }
+  const std::lock_guard lock(mutex_);
+  for (v1::Process& process : *report_.mutable_host()->mutable_processes()) {
+    process.set_events(events[process.id()]);
+  }
+}
+
+void Download::Acknowledge(absl::Duration timeout) {
+  const uint64_t bytes = bytes_;
+  if (bytes - acknowledged_ < kAcknowledgeBytes || !file_.Sync().ok()) return;
+  v1::ReleaseRequest request;
+  request.set_capture_id(known_.stream().capture_id());
+  request.set_before_offset(bytes);
+  if (link_.Release(request, timeout).ok()) acknowledged_ = bytes;
+}
+
+void Download::ReleaseIfComplete(absl::Duration timeout) {
+  if (!is_over_ || !trouble().ok()) return;
+  v1::ReleaseRequest request;
+  request.set_capture_id(known_.stream().capture_id());
+  link_.Release(request, timeout).IgnoreError();  // Or else the spool expires.
+}
+
+v1::Host Download::Outcome() const {
+  const std::lock_guard lock(mutex_);
+  v1::Host host = report_.host();
+  host.set_name(known_.name());
+  host.set_address(known_.address());
+  *host.mutable_clock() = known_.clock();
+  *host.mutable_stream() = known_.stream();
+  host.mutable_stream()->set_bytes(bytes_);
+  host.mutable_stream()->set_unfinished(!is_complete_ && !IsRestLost());
+  if (host.status().empty()) host.set_status(kComplete);
+  if (!is_complete_) MarkIncomplete(host);
+  return host;
+}
+
+// The host no longer has the bytes, or will not have them, so `fetch` cannot help.
+bool Download::IsRestLost() const {
+  return !can_resume_ || absl::IsNotFound(trouble_) || absl::IsOutOfRange(trouble_);
+}
+
+void Download::MarkIncomplete(v1::Host& host) const {
+  std::string reason = trouble_.ok() ? "the download did not finish" : MessageOf(trouble_);
+  if (IsRestLost()) {
+    reason = "the rest is lost, since " + reason;
+  } else {
+    absl::StrAppend(&reason, "; get the rest with: planetrace fetch ", ShellWord(folder_.string()));
+  }
+  // What the daemon said of a capture that was still running is no verdict.
+  if (!report_.finished()) {
+    host.clear_status();
+    host.clear_reason();
+  }
+  Degrade(host, bytes_ == 0 && is_over_ ? kFailed : kPartial, ValidUtf8(reason));
+  for (v1::Process& process : *host.mutable_processes()) {
+    if (process.status() == kSkipped) continue;
+    Degrade(process, kPartial, "not all of its host's data has arrived");
+  }
+}
+
+HostProgress Download::Progress() const {
+  const std::lock_guard lock(mutex_);
+  HostProgress progress{.name = known_.name(),
+                        .processes = static_cast<uint64_t>(report_.host().processes_size()),
+                        .bytes = bytes_,
+                        .is_done = is_over_,
+                        .trouble = MessageOf(trouble_)};
+  for (const v1::Process& process : report_.host().processes()) {
+    progress.events += process.events();
+    progress.dropped += process.dropped();
+  }
+  progress.bytes_waiting = std::max(report_.spool_bytes(), progress.bytes) - progress.bytes;
+  return progress;
+}
+
+v1::CaptureReport Download::LastReport() const {
+  const std::lock_guard lock(mutex_);
+  return report_;
+}
+
+absl::Status Download::trouble() const {
+  const std::lock_guard lock(mutex_);
+  return trouble_;
+}
+
+}  // namespace planetrace

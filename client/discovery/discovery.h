@@ -1,0 +1,32 @@
+// From what the user typed to the daemons that are meant.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/discovery/target.h"
+#include "proto/base/contract.h"
+
+namespace planetrace {
+
+// The hosts of all sources are joined.
+struct HostSources {
+  std::vector<std::string> lists;
+  std::vector<std::string> files;  // "-" is standard input.
+  std::vector<std::string> slurm_jobs;
+  std::vector<std::string> dns_names;
+  int default_port = kDefaultPort;
+};
+
+// Returns every numeric address behind "NAME:PORT".
+using NameResolver =
+    absl::FunctionRef<absl::StatusOr<std::vector<std::string>>(const std::string& name)>;
+
+// With no source at all, nothing. INVALID_ARGUMENT and OUT_OF_RANGE are the user's mistakes.
+absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources,
+                                                    NameResolver resolve, absl::Duration timeout);
+
+}  // namespace planetrace

@@ -1,0 +1,27 @@
+// Finds and reaches pods with kubectl, so that every way of logging in to a cluster works.
+// session.json records a pod as "k8s://NAMESPACE/POD:PORT@CONTEXT", the context being optional.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/discovery/target.h"
+
+namespace planetrace {
+
+struct PodQuery {
+  std::vector<std::string> selectors;  // A pod must match one of them.
+  std::string kube_namespace;          // Empty, like the next: as the kubeconfig says.
+  std::string context;
+};
+
+// One target for each pod. Where a pod cannot be captured, its tunnel says why.
+absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_port,
+                                             absl::Duration patience);
+
+// The targets for a session's addresses. Those that name no pod are dialled as they are.
+std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration patience);
+
+}  // namespace planetrace

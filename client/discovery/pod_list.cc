@@ -1,0 +1,140 @@
+#include "client/discovery/pod_list.h"
+
+#include <rapidjson/document.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "proto/base/text.h"
+
+namespace planetrace {
+namespace {
+
+// The names that deploy/kubernetes gives to the daemon's container and port, and to its token.
+constexpr char kSidecarName[] = "planetrace";
+constexpr char kTokenVolume[] = "planetrace-token";
+
+// A JSON value in which whatever is absent, or of another type, reads as empty.
+class KubeObject {
+ public:
+  explicit KubeObject(const rapidjson::Value* value = nullptr) : value_(value) {}
+
+  // `path` is like "status.phase".
+  KubeObject At(absl::string_view path) const {
+    const rapidjson::Value* value = value_;
+    for (const absl::string_view key : absl::StrSplit(path, '.')) {
+      if (value == nullptr || !value->IsObject()) return KubeObject();
+      const auto member = value->FindMember(std::string(key).c_str());
+      value = member == value->MemberEnd() ? nullptr : &member->value;
+    }
+    return KubeObject(value);
+  }
+
+  explicit operator bool() const { return value_ != nullptr; }
+  int Number() const { return *this && value_->IsInt() ? value_->GetInt() : 0; }
+
+  std::string Text(absl::string_view path) const {
+    const KubeObject text = At(path);
+    return text && text.value_->IsString() ? ValidUtf8(text.value_->GetString()) : "";
+  }
+
+  // The elements of the arrays at `paths`, one array after the other.
+  std::vector<KubeObject> Elements(std::initializer_list<const char*> paths) const {
+    std::vector<KubeObject> elements;
+    for (const char* path : paths) {
+      const KubeObject array = At(path);
+      if (!array || !array.value_->IsArray()) continue;
+      for (const auto& element : array.value_->GetArray()) elements.emplace_back(&element);
+    }
+    return elements;
+  }
+
+ private:
+  const rapidjson::Value* value_;
+};
+
+KubeObject FirstWith(const std::vector<KubeObject>& objects, absl::string_view key,
+                     absl::string_view value) {
+  const auto found = std::find_if(objects.begin(), objects.end(),
+                                  [&](const KubeObject& one) { return one.Text(key) == value; });
+  return found == objects.end() ? KubeObject() : *found;
+}
+
+// " (reason: message)", as far as `state` has them.
+std::string Cause(const KubeObject& state) {
+  std::vector<std::string> parts = {state.Text("reason"), state.Text("message")};
+  std::erase(parts, "");
+  return parts.empty() ? "" : absl::StrCat(" (", absl::StrJoin(parts, ": "), ")");
+}
+
+std::vector<KubeObject> ContainerStatuses(const KubeObject& pod) {
+  return pod.Elements({"status.initContainerStatuses", "status.containerStatuses"});
+}
+
+std::string WhyPending(const KubeObject& pod) {
+  const KubeObject placed = FirstWith(pod.Elements({"status.conditions"}), "type", "PodScheduled");
+  if (placed.Text("status") == "False") return Cause(placed);
+  for (const KubeObject& status : ContainerStatuses(pod)) {
+    if (const KubeObject waiting = status.At("state.waiting")) return Cause(waiting);
+  }
+  return "";
+}
+
+std::string ObstacleIn(const KubeObject& pod, const std::string& container) {
+  const std::string phase = pod.Text("status.phase");
+  if (phase == "Succeeded" || phase == "Failed") {
+    return absl::StrCat("the pod has ended as ", phase, Cause(pod.At("status")));
+  }
+  if (container.empty()) {
+    return "the pod has no planetrace sidecar: add it to the workload, or give the name "
+           "`planetrace` to the container port of the pod's own planetraced";
+  }
+  if (phase == "Pending") return "the pod is pending" + WhyPending(pod);
+  const KubeObject state = FirstWith(ContainerStatuses(pod), "name", container).At("state");
+  for (const char* idle : {"waiting", "terminated"}) {
+    if (!state.At(idle)) continue;
+    return absl::StrCat("the pod's container ", container, " is not running",
+                        Cause(state.At(idle)));
+  }
+  return "";
+}
+
+Pod DescribePod(const KubeObject& object) {
+  Pod pod{.name = object.Text("metadata.name"),
+          .kube_namespace = object.Text("metadata.namespace")};
+  const bool is_per_node(
+      FirstWith(object.Elements({"metadata.ownerReferences"}), "kind", "DaemonSet"));
+  if (is_per_node) pod.host_name = object.Text("spec.nodeName");
+  if (pod.host_name.empty()) pod.host_name = pod.name;
+
+  const auto containers = object.Elements({"spec.initContainers", "spec.containers"});
+  pod.container = FirstWith(containers, "name", kSidecarName).Text("name");
+  for (const KubeObject& container : containers) {
+    if (const KubeObject port = FirstWith(container.Elements({"ports"}), "name", kSidecarName)) {
+      pod.container = container.Text("name");
+      pod.port = port.At("containerPort").Number();
+    }
+  }
+  pod.token_secret =
+      FirstWith(object.Elements({"spec.volumes"}), "name", kTokenVolume).Text("secret.secretName");
+  pod.obstacle = ObstacleIn(object, pod.container);
+  return pod;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Pod>> ParsePodList(const std::string& json) {
+  rapidjson::Document document;
+  document.Parse<rapidjson::kParseIterativeFlag>(json.c_str());
+  const KubeObject list(&document);
+  if (document.HasParseError() || !list.At("items")) {
+    return absl::DataLossError("kubectl did not answer with a list of pods in JSON");
+  }
+  std::vector<Pod> pods;
+  for (const KubeObject& item : list.Elements({"items"})) pods.push_back(DescribePod(item));
+  return pods;
+}
+
+}  // namespace planetrace

@@ -1,0 +1,53 @@
+#include "client/discovery/target.h"
+
+#include <sys/stat.h>
+
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+
+namespace planetrace {
+namespace {
+
+std::string ClientSocketIn(const std::string& folder) {
+  std::error_code ignored;
+  return std::filesystem::absolute(folder, ignored) / kClientSocketName;
+}
+
+std::string DefaultRuntimeDir() {
+  std::string own = UserRuntimeDir();
+  struct stat info {};
+  // Anyone can create that name under /tmp.
+  if (lstat(own.c_str(), &info) == 0 && info.st_uid != geteuid()) return kSystemRuntimeDir;
+  if (!IsListening(ClientSocketIn(own)) && IsListening(ClientSocketIn(kSystemRuntimeDir))) {
+    return kSystemRuntimeDir;
+  }
+  return own;
+}
+
+}  // namespace
+
+bool IsListening(const std::string& socket_path) {
+  const absl::StatusOr<SocketAddress> address = SocketAddress::OfUnixPath(socket_path);
+  const UniqueFd fd(socket(AF_UNIX, SOCK_STREAM, 0));
+  return address.ok() && connect(fd.get(), address->get(), address->size) == 0;
+}
+
+bool IsUnixAddress(absl::string_view address) { return absl::StartsWith(address, "unix:/"); }
+
+std::string FallbackName(const Target& target) {
+  if (!target.name.empty()) return target.name;
+  if (IsUnixAddress(target.address)) return "localhost";
+  return std::string(absl::StripSuffix(target.address, absl::StrCat(":", kDefaultPort)));
+}
+
+Target LocalTarget() {
+  const std::string named = Environment(kRuntimeDirVariable);
+  return {.address = kUnixScheme + ClientSocketIn(named.empty() ? DefaultRuntimeDir() : named)};
+}
+
+}  // namespace planetrace
