@@ -65,7 +65,8 @@ void RecordingFlags::AddTo(Command& command) {
       .Flag("--torch-shapes", torch_shapes, "PyTorch operators with their input shapes")
       .Option("--level", level, "Scopes up to this level of detail (2)")
       .Between(1, 255)
-      .Flag("--no-gpu", no_gpu, "Leave CUPTI alone: host events only")
+      .Flag("--no-gpu", no_gpu, "Leave CUPTI alone: no kernels, copies or CUDA calls")
+      .Flag("--no-nccl", no_nccl, "Leave NCCL's profiler plugin off: no collectives")
       .Flag("--no-counters", no_counters, "No GPU, process or network counters")
       .Flag("--arguments", arguments, "Whole command lines, which may hold secrets")
       .Flag("--cupti-teardown", cupti_teardown, "Detach CUPTI fully afterwards")
@@ -76,6 +77,7 @@ v1::CaptureOptions RecordingFlags::Options() const {
   v1::CaptureOptions options;
   options.set_level(level);
   options.set_no_gpu(no_gpu);
+  options.set_no_nccl(no_nccl);
   options.set_cupti_teardown(cupti_teardown);
   options.set_python(python);
   options.set_torch(torch || torch_shapes);

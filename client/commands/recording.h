@@ -14,6 +14,7 @@ struct RecordingFlags {
   std::string logdir;
   int level = 0;
   bool no_gpu = false;
+  bool no_nccl = false;
   bool cupti_teardown = false;
   bool python = false;
   bool torch = false;
