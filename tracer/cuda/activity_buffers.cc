@@ -2,6 +2,9 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <bit>
+
 #include "tracer/agent/events.h"
 #include "tracer/agent/system.h"
 #include "tracer/cuda/activity_decoder.h"
@@ -10,38 +13,73 @@
 namespace planetrace::agent {
 namespace {
 
-// CUPTI may hold one for each thread, so after the first few they are small: 24 MiB in all.
+// CUPTI may hold a buffer for each thread, so only the first few are large. The budget is 24 MiB.
 constexpr size_t kLargeBuffers = 12;
 constexpr size_t kBudgetedBuffers = kLargeBuffers + 192;
 constexpr size_t kBuffers = 4096;
-constexpr uint32_t kTinyLoans = 8;
-constexpr size_t kTinyLoanBytes = 8 << 10;
+constexpr size_t kLargeBufferBytes = 1 << 20;
+constexpr size_t kSmallBufferBytes = 64 << 10;
+constexpr size_t kSmallestLoanBytes = 8 << 10;
+// How long a buffer should take to fill.
+constexpr int64_t kFillMs = 50;
 
-constexpr uint32_t kAvailable = 0;
-constexpr uint32_t kUnwanted = ~0U;  // On loan, but to no capture.
+constexpr uint64_t kAvailable = 0;
+constexpr uint64_t kBeingUnmapped = UINT64_MAX;
+constexpr uint64_t kNotLending = UINT64_MAX;
 
-struct Buffer {
-  std::atomic<uint32_t> loan;  // Or else the number of the capture that it was lent in.
+struct ActivityBuffer {
+  std::atomic<uint64_t> loan;  // The loan's number, or one of the two values above.
   std::atomic<uint8_t*> memory;
+  std::atomic<int64_t> lent_at_ms;
 };
 
-Buffer buffers[kBuffers];
-std::atomic<uint32_t> current_loan{kUnwanted};
-uint32_t last_loan;
-std::atomic<uint32_t> loans_made;
+ActivityBuffer buffers[kBuffers];
+std::atomic<uint64_t> newest_loan;
+std::atomic<uint64_t> first_decoded_loan{kNotLending};
+std::atomic<size_t> bytes_per_fill_time;
 std::atomic<bool> saw_foreign_buffer;
 
-size_t SizeOfBuffer(size_t index) { return index < kLargeBuffers ? 1 << 20 : 64 << 10; }
+size_t SizeOfBuffer(size_t index) {
+  return index < kLargeBuffers ? kLargeBufferBytes : kSmallBufferBytes;
+}
 
-void FreeIfAvailable(size_t index) {
-  uint32_t available = kAvailable;
-  if (buffers[index].memory == nullptr ||
-      !buffers[index].loan.compare_exchange_strong(available, kUnwanted)) {
+void UnmapIfAvailable(size_t index) {
+  ActivityBuffer& buffer = buffers[index];
+  uint64_t available = kAvailable;
+  if (buffer.memory == nullptr || !buffer.loan.compare_exchange_strong(available, kBeingUnmapped)) {
     return;
   }
-  if (uint8_t* memory = buffers[index].memory.exchange(nullptr))
-    munmap(memory, SizeOfBuffer(index));
-  buffers[index].loan = kAvailable;
+  if (uint8_t* memory = buffer.memory.exchange(nullptr)) munmap(memory, SizeOfBuffer(index));
+  buffer.loan = kAvailable;
+}
+
+// The estimate rises at once, and falls by half with each slower buffer.
+void UpdateFillRate(size_t filled_bytes, int64_t loan_ms) {
+  bytes_per_fill_time =
+      std::max<size_t>(filled_bytes * kFillMs / (loan_ms + 1), bytes_per_fill_time / 2);
+}
+
+// A job that is far ahead of its GPU fills buffers that do not come back yet. So the size also
+// doubles with every eight that are out, or small loans would use up the buffers.
+size_t SizeOfNextLoan() {
+  const auto is_out = [](const ActivityBuffer& buffer) { return buffer.loan != kAvailable; };
+  const size_t out = std::count_if(buffers, buffers + kBudgetedBuffers, is_out);
+  const size_t size = std::max(std::bit_ceil(bytes_per_fill_time.load()),
+                               kSmallestLoanBytes << std::min<size_t>(out / 8, 4));
+  return size <= kSmallBufferBytes ? size : kLargeBufferBytes;
+}
+
+// Null if the buffer is out already, or there is no memory for it.
+uint8_t* TryLending(size_t index, uint64_t loan) {
+  ActivityBuffer& buffer = buffers[index];
+  uint64_t available = kAvailable;
+  if (!buffer.loan.compare_exchange_strong(available, loan)) return nullptr;
+  uint8_t* memory = buffer.memory;
+  if (memory == nullptr) memory = static_cast<uint8_t*>(MapPrivate(SizeOfBuffer(index)));
+  buffer.memory = memory;
+  buffer.lent_at_ms = NowMs();
+  if (memory == nullptr) buffer.loan = kAvailable;
+  return memory;
 }
 
 }  // namespace
@@ -50,22 +88,15 @@ void CUPTIAPI LendActivityBuffer(uint8_t** buffer, size_t* size, size_t* max_rec
   const KeepErrno keep_errno;
   *buffer = nullptr;
   *size = *max_records = 0;
-  // CUPTI counts what it drops for want of a buffer, but before 12.9 being refused one can crash
-  // it.
+  // CUPTI counts the records that it drops for want of a buffer. Before 12.9 a refusal can crash
+  // it, so those releases may go over the budget.
   const size_t limit = cupti.version >= kCupti12_9 ? kBudgetedBuffers : kBuffers;
-  const bool is_tiny = loans_made++ < kTinyLoans;
-  for (size_t i = is_tiny ? kLargeBuffers : 0; i < limit; ++i) {
-    uint32_t available = kAvailable;
-    if (!buffers[i].loan.compare_exchange_strong(available, current_loan)) continue;
-    if (buffers[i].memory == nullptr) {
-      buffers[i].memory = static_cast<uint8_t*>(MapPrivate(SizeOfBuffer(i)));
-    }
-    *buffer = buffers[i].memory;
-    if (*buffer != nullptr) {
-      *size = is_tiny ? kTinyLoanBytes : SizeOfBuffer(i);
-      return;
-    }
-    buffers[i].loan = kAvailable;
+  const size_t wanted_bytes = SizeOfNextLoan();
+  const size_t first = wanted_bytes > kSmallBufferBytes ? 0 : kLargeBuffers;
+  const uint64_t loan = ++newest_loan;
+  for (size_t i = first; i < limit && *buffer == nullptr; ++i) {
+    *buffer = TryLending(i, loan);
+    if (*buffer != nullptr) *size = std::min(wanted_bytes, SizeOfBuffer(i));
   }
 }
 
@@ -75,10 +106,13 @@ void CUPTIAPI TakeActivityBufferBack(CUcontext /*context*/, uint32_t /*stream*/,
   if (buffer == nullptr) return;
   for (size_t i = 0; i < kBuffers; ++i) {
     if (buffers[i].memory != buffer) continue;
-    const bool is_wanted = buffers[i].loan == current_loan && current_loan != kUnwanted;
-    if (is_wanted) DecodeActivityBuffer(buffer, valid_size);
+    const bool is_wanted = buffers[i].loan >= first_decoded_loan;
+    if (is_wanted) {
+      UpdateFillRate(valid_size, NowMs() - buffers[i].lent_at_ms);
+      DecodeActivityBuffer(buffer, valid_size);
+    }
     buffers[i].loan = kAvailable;
-    if (!is_wanted) FreeIfAvailable(i);
+    if (!is_wanted) UnmapIfAvailable(i);
     return;
   }
   saw_foreign_buffer = true;
@@ -88,26 +122,30 @@ void CUPTIAPI TakeActivityBufferBack(CUcontext /*context*/, uint32_t /*stream*/,
 }
 
 void BeginLendingBuffers() {
-  loans_made = 0;
-  current_loan = ++last_loan;
+  bytes_per_fill_time = 0;
+  first_decoded_loan = newest_loan + 1;
 }
 
 void EndLendingBuffers() {
-  current_loan = kUnwanted;
-  for (size_t i = 0; i < kBuffers; ++i) FreeIfAvailable(i);
+  first_decoded_loan = kNotLending;
+  for (size_t i = 0; i < kBuffers; ++i) UnmapIfAvailable(i);
 }
 
-int BuffersOnLoan() {
-  int count = 0;
-  for (const Buffer& buffer : buffers) count += buffer.loan == current_loan ? 1 : 0;
-  return count;
+uint64_t NewestLoan() { return newest_loan; }
+
+int BuffersOnLoan(uint64_t newest) {
+  const uint64_t oldest = first_decoded_loan;
+  return static_cast<int>(std::ranges::count_if(buffers, [&](const ActivityBuffer& buffer) {
+    const uint64_t loan = buffer.loan;
+    return loan >= oldest && loan <= newest;
+  }));
 }
 
 bool SawForeignBuffer() { return saw_foreign_buffer; }
 
 // Those on loan stay mapped, since the child's copy of CUPTI may touch them as it exits.
 void ResetBuffersAfterFork() {
-  if (last_loan != 0) EndLendingBuffers();
+  if (newest_loan != 0 || first_decoded_loan != kNotLending) EndLendingBuffers();
 }
 
 }  // namespace planetrace::agent
