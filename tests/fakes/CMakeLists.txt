@@ -24,7 +24,7 @@ add_fake_library(fake_nvml nvml/libnvidia-ml.so.1 nvml/nvml.cc)
 add_fake_library(fake_android android/libandroid.so android/android.cc)
 add_fake_library(fake_android_incomplete android-incomplete/libandroid.so android/android.cc)
 target_compile_definitions(fake_android_incomplete PRIVATE FAKE_INCOMPLETE_ATRACE)
-add_fake_library(fake_nccl libnccl.so.2 nccl/nccl.cc nccl/plugin.cc)
+add_fake_library(fake_nccl libnccl.so.2 nccl/nccl.cc nccl/plugin.cc nccl/proxy.cc)
 target_link_libraries(fake_nccl PRIVATE fake_cuda)
 add_fake_library(cupti_recorder librecorder.so ../gpu/recorder.cc)
 

@@ -1,6 +1,8 @@
-// CUPTI's records in a form that no CUPTI release changes. Nothing here may change either.
-// `head.ticks` is the start. It and `end_ns` are on CUPTI's clock; see RecordType::kClockPair.
-// A name follows its record when the name table had no room for it.
+// CUPTI's records in a form that no CUPTI release changes, and what NCCL's plugin adds to the
+// records of records.h. Nothing here may change.
+//
+// In the structs, `head.ticks` is the start. It and `end_ns` are on CUPTI's clock; see
+// RecordType::kClockPair. A name follows its record when the name table had no room for it.
 #pragma once
 
 #include "tracer/abi/records.h"
@@ -36,6 +38,19 @@ inline constexpr uint16_t kTracedFromCudaStart = 1;  // Of a clock pair: no work
 // The last argument of a collective that has a lead: the ticks that the lead points back to. The
 // lead itself is too short by however long the record took to write.
 inline constexpr char kLaunchTicksKey[] = "_lt";
+
+// The first argument of a collective whose end will be reported. The collective is then open until
+// a kRangeEnd with this id, which another thread writes. Any other collective has no duration.
+inline constexpr char kRangeIdKey[] = "_range";
+// Every such id has this bit, and the id of no other range has.
+inline constexpr uint64_t kCollectiveRangeBit = uint64_t{1} << 63;
+
+// In `head.depth` of a collective's kRangeEnd.
+enum class CollectiveEnd : uint16_t {
+  kFinished = 0,
+  kUntimed = 1,  // It is over, but NCCL did not say since when.
+  kAborted = 2,  // Its communicator went away first.
+};
 
 struct GpuActivity {
   RecordHead head;

@@ -1,11 +1,16 @@
+// Collectives, through an NCCL profiler plugin for interfaces v2 to v5 (NCCL 2.24 and later). It
+// needs neither CUPTI nor any call to CUDA.
+//
+//   plugin.cc            the tables that NCCL loads, unless the job has its own (other_plugins.h)
+//   activation_mask.h    which events NCCL is asked for, and when that is safe
+//   operations.h         from those events to records
+//   open_collectives.h   when a collective has ended
 #pragma once
 
 #include "tracer/agent/tracers.h"
 
 namespace planetrace::agent {
 
-// An NCCL profiler plugin, for interfaces v2 to v5 (NCCL 2.24 and later). It gives each collective
-// its communicator and sequence number. NCCL calls it only while a capture has set the mask.
 extern const Tracer kNcclTracer;
 
 }  // namespace planetrace::agent

@@ -3,66 +3,65 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <optional>
 #include <utility>
 
-#include "tracer/abi/gpu_records.h"
 #include "tracer/agent/events.h"
 #include "tracer/agent/system.h"
+#include "tracer/nccl/collective_record.h"
+#include "tracer/nccl/transfers.h"
 
 namespace planetrace::agent {
 namespace {
 
-// NCCL only passes handles back, so they are numbers. Those of calls count up from kFirstCall.
-enum NcclHandle : uintptr_t {
-  kOtherEvent = 1,
-  kGroupEvent,
-  kCallInGraph,
-  kRecordedCall,
-  kFirstCall
+// NCCL only passes a handle back, to stop its event or as another event's parent, and may do so at
+// any later time. So a handle points to nothing: all that it says is in its own bits.
+struct EventHandle {
+  enum Kind : uint64_t {
+    kOther = 1,
+    kGroupOfCalls,
+    kKernelGroup,
+    kCall,            // `number` finds its CallSite.
+    kCallInGraph,     // Its Coll event comes again at every replay.
+    kRecordedCall,    // A hidden Broadcast, whose record has been written already.
+    kOpenCollective,  // `number` is from OpenCollective.
+    kChannel,         // Likewise.
+  };
+
+  Kind kind : 7;
+  // Of a kCall: NCCL will report its end reliably. Of a kCallInGraph: it has kKernelChannel set.
+  uint64_t asks_for_end : 1;
+  uint64_t number : 56;
 };
 
-// Where a v5 operation was called.
-struct Origin {
+// When and where the job made a call, for the Coll event that may come on another thread.
+struct CallSite {
   std::atomic<uint32_t> thread_id;
   std::atomic<uint64_t> ticks;
 };
-Origin origins[4096];
-std::atomic<uintptr_t> origins_used;
+CallSite recent_calls[4096];
+std::atomic<uint64_t> calls_numbered;
 
-// A kernel launch: the first that a thread made from `ticks` on, or with no `ticks` its last so
-// far.
-struct Claim {
-  uint32_t thread_id;  // 0 claims nothing.
-  uint64_t ticks;
+// The GroupApi event that this thread is inside.
+struct GroupOfCalls {
+  uint64_t number;
+  ActivationMask* unsafe_for;  // Set once the mask has been told that the group is unsafe.
 };
+__thread GroupOfCalls group_of_calls __attribute__((tls_model("initial-exec")));
 
-// The Group that this thread is reporting.
-struct Plan {
-  uint64_t launch_ticks;  // From KernelLaunch, which comes just before it.
-  bool is_claimed;
-  // Whether its sends and receives make an all-to-all shows only at its end. Until then the first
-  // of them waits here, so that it does not claim the kernel too soon.
-  const Communicator* communicator;
-  uint64_t communicator_id;
-  Claim claim;
-  int rank;
-  int first_peer;
-  uint64_t first_bytes;
-  bool first_is_send;
-  bool sends_to_itself;
-  uint64_t send_peers, receive_peers;  // A bit for each, modulo 64.
-  uint64_t bytes_sent;
+// The Group event that this thread is inside.
+struct KernelGroup {
+  uint64_t number;        // 0 outside a Group.
+  uint64_t launch_ticks;  // From KernelLaunch, which comes just before the Group.
+  bool is_labelled;
+  TransferBatch transfers;
 };
-__thread Plan nccl_plan __attribute__((tls_model("initial-exec")));
+__thread KernelGroup kernel_group __attribute__((tls_model("initial-exec")));
 
-struct Operation {
-  const char* function;
-  uint64_t communicator_id;
-  int rank;
-  const uint64_t* bytes;  // Each of these three is null if it is unknown or does not apply.
-  const uint64_t* sequence;
-  const int* peer;
-};
+std::atomic<uint64_t> nccl_groups_numbered;
+
+// NCCL also calls between captures: to be watched, and for graphs that were built during one.
+bool RecordingCollectives() { return Recording() && ActivationMask::AllAreOn(); }
 
 // "ncclBfloat16" has 2 bytes, and "ncclFloat8e4m3" 1. NCCL calls ncclUint8 "Unknown".
 uint64_t BytesOfType(const char* data_type) {
@@ -70,197 +69,215 @@ uint64_t BytesOfType(const char* data_type) {
   return std::max(strtoul(data_type + strcspn(data_type, "0123456789"), nullptr, 10) / 8, 1UL);
 }
 
-void RecordOperation(const Communicator& communicator, const Operation& operation, Claim claim) {
-  planetrace_arg args[9] = {UintArg("comm_id", operation.communicator_id),
-                            TextArg("collective", operation.function),
-                            IntArg("comm_rank", operation.rank)};
-  size_t count = 3;
-  if (operation.bytes) args[count++] = UintArg("collective_bytes", *operation.bytes);
-  if (operation.peer) args[count++] = IntArg("peer", *operation.peer);
-  if (operation.sequence) args[count++] = UintArg("collective_seq", *operation.sequence);
-  if (communicator.ranks > 0) args[count++] = IntArg("comm_size", communicator.ranks);
-  if (communicator.name[0] != '\0') args[count++] = TextArg("comm_name", communicator.name);
-  if (claim.ticks != 0) args[count++] = UintArg(abi::kLaunchTicksKey, claim.ticks);
-  const uint64_t lead = claim.ticks == 0 ? 0 : ((Ticks() - claim.ticks) >> abi::kLeadShift) + 1;
-  const abi::CollectiveLaunch launch{claim.thread_id,
-                                     static_cast<uint32_t>(std::min<uint64_t>(lead, UINT32_MAX))};
-  Emit(abi::RecordType::kCollective, Track::kScopes, Name::Interned(operation.function),
-       std::bit_cast<uint64_t>(launch), {args, count});
+// Tells the mask of a call that makes it unsafe to switch kernel-channel events; see its header.
+void OnUnsafeCall(const Communicator& communicator) {
+  if (group_of_calls.number == 0 || group_of_calls.unsafe_for != nullptr) return;
+  group_of_calls.unsafe_for = communicator.mask;
+  communicator.mask->OnUnsafeGroupStart();
 }
 
-Claim ClaimKernel(int version, uintptr_t call) {
-  if (std::exchange(nccl_plan.is_claimed, true) || call == kCallInGraph) return {};
-  const uint32_t thread_id = ThreadId();
-  if (version < 5) return {thread_id, 0};
-  // A non-blocking communicator launches, and then reports, on a thread of its own.
-  if (nccl_plan.launch_ticks != 0) return {thread_id, nccl_plan.launch_ticks};
-  if (call < kFirstCall || origins_used - (call - kFirstCall) > std::size(origins)) return {};
-  const Origin& origin = origins[(call - kFirstCall) % std::size(origins)];
-  return {origin.thread_id, origin.ticks};
+EventHandle OnCallInGraph(Communicator& communicator) {
+  communicator.has_unreliable_ends = true;
+  return {.kind = EventHandle::kCallInGraph, .asks_for_end = communicator.mask->OnCallInGraph()};
 }
 
-// A collective in a CUDA graph does not advance the count, so each replay has the number of the
-// next ordinary one. Before v5 nothing tells the two apart, and the number goes to whichever is
-// first.
-bool IsNewSequence(Communicator& communicator, std::string_view function, uint64_t sequence) {
-  constexpr std::string_view kFunctions[] = {"Broadcast", "Reduce", "AllGather", "ReduceScatter",
-                                             "AllReduce"};
-  const size_t index = std::ranges::find(kFunctions, function) - std::begin(kFunctions);
-  return index == std::size(kFunctions) ||
-         std::atomic_ref(communicator.next_sequence[index]).exchange(sequence + 1) != sequence + 1;
+EventHandle RememberCall(bool asks_for_end) {
+  if (!RecordingCollectives()) return {EventHandle::kOther};
+  const uint64_t number = calls_numbered++;
+  CallSite& call = recent_calls[number % std::size(recent_calls)];
+  call.thread_id = ThreadId();
+  call.ticks = Ticks();
+  return {.kind = EventHandle::kCall, .asks_for_end = asks_for_end, .number = number};
 }
 
-void OnCollective(int version, Communicator& communicator, uint64_t id,
-                  const nccl::EventHead& event, const nccl::CollectiveFields& collective) {
-  const auto call = reinterpret_cast<uintptr_t>(event.parent);
-  if (collective.function == nullptr || call == kRecordedCall) return;
-  const std::string_view function = collective.function;
-  // NCCL counts one rank's share of these two, and the whole buffer of the others.
-  const int shares =
-      function == "AllGather" || function == "ReduceScatter" ? communicator.ranks : 1;
-  const uint64_t bytes = collective.count * BytesOfType(collective.data_type) * shares;
-  // In v2 a rank counts only what it reports, so equal numbers would be different collectives.
-  const bool has_sequence =
-      version >= 5 ? call != kCallInGraph
-                   : version > 2 && IsNewSequence(communicator, function, collective.sequence);
-  RecordOperation(communicator,
-                  {.function = collective.function,
-                   .communicator_id = id,
-                   .rank = event.rank,
-                   .bytes = shares > 0 ? &bytes : nullptr,
-                   .sequence = has_sequence ? &collective.sequence : nullptr},
-                  ClaimKernel(version, call));
+EventHandle OnTransferCall(Communicator& communicator, const nccl::PointToPointCallFields& call) {
+  if (call.is_in_graph) return OnCallInGraph(communicator);
+  communicator.has_unreliable_ends = true;
+  OnUnsafeCall(communicator);
+  return RememberCall(/*asks_for_end=*/false);
 }
 
-void RecordTransfer(bool is_send, int peer, uint64_t bytes, Claim claim) {
-  RecordOperation(*nccl_plan.communicator,
-                  {.function = is_send ? "Send" : "Recv",
-                   .communicator_id = nccl_plan.communicator_id,
-                   .rank = nccl_plan.rank,
-                   .bytes = &bytes,
-                   .peer = &peer},
-                  claim);
-}
-
-void OnTransfer(int version, const Communicator& communicator, uint64_t id,
-                const nccl::EventHead& event, const nccl::PointToPointFields& transfer) {
-  if (transfer.function == nullptr) return;
-  Plan& plan = nccl_plan;
-  const bool is_send = strcmp(transfer.function, "Send") == 0;
-  const uint64_t bytes = transfer.count * BytesOfType(transfer.data_type);
-  if (plan.communicator == nullptr) {
-    plan.communicator = &communicator;
-    plan.communicator_id = id;
-    plan.claim = ClaimKernel(version, reinterpret_cast<uintptr_t>(event.parent));
-    plan.rank = event.rank;
-    plan.first_peer = transfer.peer;
-    plan.first_bytes = bytes;
-    plan.first_is_send = is_send;
-  } else {
-    RecordTransfer(is_send, transfer.peer, bytes, {});
+EventHandle OnCollectiveCall(Communicator& communicator, const nccl::CollectiveCallFields& call) {
+  if (call.is_in_graph) return OnCallInGraph(communicator);
+  const bool is_broadcast = call.function != nullptr && strcmp(call.function, "Broadcast") == 0;
+  const uint64_t group = group_of_calls.number;
+  if (std::exchange(communicator.group_of_last_call, group) == group && group != 0) {
+    OnUnsafeCall(communicator);
+    if (is_broadcast) communicator.has_unreliable_ends = true;
   }
-  (is_send ? plan.send_peers : plan.receive_peers) |= uint64_t{1} << (transfer.peer & 63);
-  if (!is_send) return;
-  plan.sends_to_itself = plan.sends_to_itself || transfer.peer == event.rank;
-  plan.bytes_sent += bytes;
-}
-
-// NCCL reports an all-to-all, its own or a framework's, only as the sends and receives that it is
-// made of. A pipeline's stage talks to two neighbours at most, and never to itself. A gather or a
-// scatter has many peers in one direction only.
-bool IsAllToAll(const Plan& plan) {
-  const int peers = std::min(std::popcount(plan.send_peers), std::popcount(plan.receive_peers));
-  const int ranks = plan.communicator->ranks;
-  return plan.sends_to_itself ? peers >= 2 : ranks > 3 && peers >= std::min(ranks - 1, 63);
-}
-
-void FinishPlan() {
-  const Plan& plan = nccl_plan;
-  if (plan.communicator != nullptr && Recording()) {
-    const bool is_all_to_all = IsAllToAll(plan);
-    RecordTransfer(plan.first_is_send, plan.first_peer, plan.first_bytes,
-                   is_all_to_all ? Claim() : plan.claim);
-    const Operation whole{.function = "AllToAll",
-                          .communicator_id = plan.communicator_id,
-                          .rank = plan.rank,
-                          .bytes = &plan.bytes_sent};
-    if (is_all_to_all) RecordOperation(*plan.communicator, whole, plan.claim);
+  if (!is_broadcast || !communicator.hides_broadcasts || !RecordingCollectives()) {
+    return RememberCall(communicator.mask->AsksForEnds() && !communicator.has_unreliable_ends);
   }
-  nccl_plan = {};
-}
-
-uintptr_t RememberCall() {
-  const uintptr_t number = origins_used++;
-  Origin& origin = origins[number % std::size(origins)];
-  origin.thread_id = ThreadId();
-  origin.ticks = Ticks();
-  return kFirstCall + number;
-}
-
-uintptr_t OnCollectiveCall(const Communicator& communicator,
-                           const nccl::CollectiveCallFields& call) {
-  if (call.is_in_graph) return kCallInGraph;
-  if (!communicator.hides_broadcasts || call.function == nullptr ||
-      strcmp(call.function, "Broadcast") != 0) {
-    return RememberCall();
-  }
-  const uint64_t bytes = call.count * BytesOfType(call.data_type);
   RecordOperation(communicator,
                   {.function = call.function,
                    .communicator_id = communicator.id,
                    .rank = communicator.rank,
-                   .bytes = &bytes},
+                   .bytes = call.count * BytesOfType(call.data_type)},
                   {ThreadId(), Ticks()});
-  return kRecordedCall;
+  return {EventHandle::kRecordedCall};
 }
 
-uintptr_t HandleOfEvent(int version, Communicator& communicator, const nccl::EventHead& event) {
+// A kernel is labelled with only the first of the operations that NCCL has fused into it. For the
+// rest, and for a graph's, this returns no launch.
+KernelLaunch TakeKernelLaunch(int interface, EventHandle call) {
+  if (kernel_group.number == 0 || std::exchange(kernel_group.is_labelled, true)) return {};
+  if (interface < 5) return {.thread_id = ThreadId()};
+  if (call.kind == EventHandle::kCallInGraph) return {};
+  if (kernel_group.launch_ticks != 0) return {ThreadId(), kernel_group.launch_ticks};
+  // This is CUDA's callback thread, so the launch is the one that followed the job's call.
+  const bool is_remembered =
+      call.kind == EventHandle::kCall && calls_numbered - call.number <= std::size(recent_calls);
+  if (!is_remembered) return {};
+  const CallSite& site = recent_calls[call.number % std::size(recent_calls)];
+  return {site.thread_id, site.ticks};
+}
+
+// The number that the collective has on every rank, if there is one. NCCL counts each function
+// separately, and leaves out the replays of graphs.
+std::optional<uint64_t> SequenceOf(int interface, Communicator& communicator, EventHandle call,
+                                   const nccl::CollectiveFields& collective) {
+  // In v2 a rank counts only what it reports, so equal numbers would be different collectives.
+  if (interface == 2) return std::nullopt;
+  constexpr std::string_view kFunctions[] = {"Broadcast", "Reduce", "AllGather", "ReduceScatter",
+                                             "AllReduce"};
+  static_assert(std::size(kFunctions) == std::extent_v<decltype(Communicator::sequences)>);
+  const size_t index = std::ranges::find(kFunctions, collective.function) - std::begin(kFunctions);
+  const bool is_replay = interface >= 5 && call.kind == EventHandle::kCallInGraph;
+  if (index == std::size(kFunctions)) {
+    return is_replay ? std::nullopt : std::optional(collective.sequence);
+  }
+  Communicator::Sequence& sequence = communicator.sequences[index];
+  if (interface < 5) {
+    // A replay has the number of the next ordinary collective, and nothing tells the two apart.
+    // The number goes to whichever comes first.
+    const uint64_t next = collective.sequence + 1;
+    if (std::atomic_ref(sequence.next).exchange(next) == next) return std::nullopt;
+    return collective.sequence;
+  }
+  // NCCL does count a replay that has kKernelChannel set. Other ranks may not have been captured
+  // when the graph was built, so those replays are taken off again.
+  const std::atomic_ref replays_counted(sequence.replays_counted);
+  if (!is_replay) return collective.sequence - replays_counted;
+  replays_counted += call.asks_for_end;
+  return std::nullopt;
+}
+
+EventHandle OnCollective(int interface, Communicator& communicator, uint64_t communicator_id,
+                         const nccl::EventHead& event, const nccl::CollectiveFields& collective) {
+  const auto call = std::bit_cast<EventHandle>(event.parent);
+  if (collective.function == nullptr || call.kind == EventHandle::kRecordedCall) {
+    return {EventHandle::kOther};
+  }
+  NcclOperation operation{.function = collective.function,
+                          .communicator_id = communicator_id,
+                          .rank = event.rank,
+                          .sequence = SequenceOf(interface, communicator, call, collective)};
+  if (!RecordingCollectives()) return {EventHandle::kOther};
+
+  // NCCL counts one rank's share of these two, and the whole buffer of the others.
+  const std::string_view function = collective.function;
+  const int shares =
+      function == "AllGather" || function == "ReduceScatter" ? communicator.ranks : 1;
+  if (shares > 0) operation.bytes = collective.count * BytesOfType(collective.data_type) * shares;
+
+  if (call.kind == EventHandle::kCall && call.asks_for_end && collective.channels > 0 &&
+      kernel_group.number != 0 && communicator.progress != nullptr) {
+    operation.open_number =
+        OpenCollective(*communicator.progress, kernel_group.number, collective.channels);
+  }
+  RecordOperation(communicator, operation, TakeKernelLaunch(interface, call));
+  if (operation.open_number == 0) return {EventHandle::kOther};
+  return {.kind = EventHandle::kOpenCollective, .number = operation.open_number};
+}
+
+void OnTransfer(int interface, const Communicator& communicator, uint64_t communicator_id,
+                const nccl::EventHead& event, const nccl::PointToPointFields& fields) {
+  if (fields.function == nullptr || !RecordingCollectives()) return;
+  const Transfer transfer{.is_send = strcmp(fields.function, "Send") == 0,
+                          .peer = fields.peer,
+                          .bytes = fields.count * BytesOfType(fields.data_type),
+                          .communicator_id = communicator_id,
+                          .rank = event.rank};
+  // There is no Group event if the capture began between two calls of the group.
+  if (kernel_group.number == 0) return RecordTransfer(communicator, transfer, {});
+  kernel_group.transfers.Add(communicator, transfer,
+                             TakeKernelLaunch(interface, std::bit_cast<EventHandle>(event.parent)));
+}
+
+EventHandle OnChannel(const nccl::EventHead& event) {
+  const auto collective = std::bit_cast<EventHandle>(event.parent);
+  if (collective.kind != EventHandle::kOpenCollective) return {EventHandle::kOther};
+  OnChannelStart(collective.number);
+  return {.kind = EventHandle::kChannel, .number = collective.number};
+}
+
+template <typename Fields>
+const Fields& FieldsAt(const void* address) {
+  return *static_cast<const Fields*>(address);
+}
+
+EventHandle StartEventOf(int interface, Communicator* communicator, const nccl::EventHead& event) {
+  const uint64_t type = interface >= 5 ? event.type : event.type & 0xff;
+  // This one may come after its communicator has been freed, if that shared its proxy thread.
+  if (type == nccl::kKernelChannel) return OnChannel(event);
+  if (communicator == nullptr) return {EventHandle::kOther};
+
   const void* fields = &event + 1;
-  uint64_t id = communicator.id;
-  const uint64_t type = version >= 5 ? event.type : event.type & 0xff;
-  if (version <= 3 && (type == nccl::kCollective || type == nccl::kPointToPoint)) {
-    const auto* named = static_cast<const nccl::CommunicatorFields*>(fields);
-    id = named->id;
-    fields = named + 1;
+  uint64_t id = communicator->id;
+  if (interface <= 3 && (type == nccl::kCollective || type == nccl::kPointToPoint)) {
+    const auto& named = FieldsAt<nccl::CommunicatorFields>(fields);
+    id = named.id;
+    fields = &named + 1;
   }
   switch (type) {
+    case nccl::kGroupApi:
+      group_of_calls.number = ++nccl_groups_numbered;
+      return {EventHandle::kGroupOfCalls};
     case nccl::kCollectiveApi:
-      return OnCollectiveCall(communicator,
-                              *static_cast<const nccl::CollectiveCallFields*>(fields));
+      return OnCollectiveCall(*communicator, FieldsAt<nccl::CollectiveCallFields>(fields));
     case nccl::kPointToPointApi:
-      return static_cast<const nccl::PointToPointCallFields*>(fields)->is_in_graph ? kCallInGraph
-                                                                                   : RememberCall();
+      return OnTransferCall(*communicator, FieldsAt<nccl::PointToPointCallFields>(fields));
     case nccl::kKernelLaunch:
-      nccl_plan.launch_ticks = Ticks();
+      kernel_group.launch_ticks = Ticks();
       break;
+    case nccl::kGroup:
+      kernel_group.number = ++nccl_groups_numbered;
+      return {EventHandle::kKernelGroup};
     case nccl::kCollective:
-      OnCollective(version, communicator, id, event,
-                   *static_cast<const nccl::CollectiveFields*>(fields));
-      break;
+      return OnCollective(interface, *communicator, id, event,
+                          FieldsAt<nccl::CollectiveFields>(fields));
     case nccl::kPointToPoint:
-      OnTransfer(version, communicator, id, event,
-                 *static_cast<const nccl::PointToPointFields*>(fields));
+      OnTransfer(interface, *communicator, id, event, FieldsAt<nccl::PointToPointFields>(fields));
       break;
     default:
       break;
   }
-  return kOtherEvent;
+  return {EventHandle::kOther};
 }
 
 }  // namespace
 
-void* OnNcclEventStart(int version, Communicator* communicator, const nccl::EventHead& event) {
-  uintptr_t handle = kOtherEvent;
-  if ((version >= 5 ? event.type : event.type & 0xff) == nccl::kGroup) {
-    handle = kGroupEvent;
-  } else if (Recording() && communicator != nullptr) {
-    handle = HandleOfEvent(version, *communicator, event);
-  }
-  return reinterpret_cast<void*>(handle);
+void* OnNcclEventStart(int interface, Communicator* communicator, const nccl::EventHead& event) {
+  return std::bit_cast<void*>(StartEventOf(interface, communicator, event));
 }
 
 void OnNcclEventStop(void* handle) {
-  if (reinterpret_cast<uintptr_t>(handle) == kGroupEvent) FinishPlan();
+  const auto event = std::bit_cast<EventHandle>(handle);
+  switch (event.kind) {
+    case EventHandle::kGroupOfCalls:
+      if (group_of_calls.unsafe_for != nullptr) group_of_calls.unsafe_for->OnUnsafeGroupEnd();
+      group_of_calls = {};
+      break;
+    case EventHandle::kKernelGroup:
+      if (RecordingCollectives()) kernel_group.transfers.Finish();
+      kernel_group = {};
+      break;
+    case EventHandle::kChannel:
+      OnChannelStop(event.number);
+      break;
+    default:
+      break;
+  }
 }
 
 }  // namespace planetrace::agent

@@ -10,11 +10,13 @@ namespace planetrace::agent::nccl {
 inline constexpr int kGroup = 1 << 0;
 inline constexpr int kCollective = 1 << 1;
 inline constexpr int kPointToPoint = 1 << 2;
-inline constexpr int kGroupApi = 1 << 8;  // These four are new in v5.
+inline constexpr int kKernelChannel = 1 << 6;  // Asking for it turns on all but kKernelLaunch.
+inline constexpr int kGroupApi = 1 << 8;       // These four are new in v5.
 inline constexpr int kCollectiveApi = 1 << 9;
 inline constexpr int kPointToPointApi = 1 << 10;
 inline constexpr int kKernelLaunch = 1 << 11;
 
+// An event's descriptor is this head, followed by the fields of its type.
 struct EventHead {
   uint64_t type;  // Before v5 only its low byte is set.
   void* parent;
@@ -35,6 +37,7 @@ struct CollectiveFields {
   size_t count;
   int root;
   const char* data_type;
+  uint8_t channels;  // From v4 on. It is 0 for CollNet and for symmetric-memory kernels.
 };
 
 struct PointToPointFields {

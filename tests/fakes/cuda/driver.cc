@@ -82,6 +82,7 @@ class SimulatedDriver final : public Driver {
   }
 
   bool Busy() override { return IdleAt(nullptr, nullptr) > NowNs(); }
+  uint64_t IdleAtNs(const Stream* stream) override { return IdleAt(nullptr, stream); }
 
   Stream* CreateStream(uint32_t device) override {
     Context* context = NullStream(device)->context;

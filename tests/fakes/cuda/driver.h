@@ -126,6 +126,7 @@ class Driver : public Api {
   virtual std::vector<Stream*> Streams() = 0;
   virtual Context* CurrentContext() const = 0;
   virtual bool Busy() = 0;
+  virtual uint64_t IdleAtNs(const Stream* stream) = 0;
   virtual void Call(uint32_t callback_id) = 0;  // Any call that does no work.
   virtual void SetTool(Tool* tool) = 0;
   virtual Tool* tool() const = 0;

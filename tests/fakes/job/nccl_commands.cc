@@ -21,6 +21,15 @@ void Destroy(const Arguments& arguments) {
   communicators.erase(arguments.Number(0));
 }
 
+void Abort(const Arguments& arguments) {
+  nccl::AbortCommunicator(communicators.at(arguments.Number(0)));
+  communicators.erase(arguments.Number(0));
+}
+
+void AwaitEvents(const Arguments& /*arguments*/) {
+  for (const auto& [id, communicator] : communicators) nccl::AwaitEvents(communicator);
+}
+
 void Enqueue(const char* function, const Arguments& arguments) {
   nccl::Communicator* communicator = communicators.at(arguments.Option("comm", newest_id));
   const nccl::Operation operation = {
@@ -29,7 +38,8 @@ void Enqueue(const char* function, const Arguments& arguments) {
       .count = arguments.Number(0),
       .root_or_peer = arguments.Option("peer", arguments.Option("root", 0)),
       .duration_ns = arguments.Option<uint64_t>("ns", 20'000),
-      .stream = FindStream(arguments)};
+      .stream = FindStream(arguments),
+      .is_symmetric = arguments.Option("symmetric", 0) != 0};
   for (uint64_t i = arguments.Number(1, 1); i > 0; --i) {
     if (operation.function == "AllToAll") {
       nccl::EnqueueAllToAll(communicator, operation);
@@ -45,6 +55,9 @@ Commands NcclCommands() {
   return {
       {"comm", Create},
       {"comm-destroy", Destroy},
+      {"comm-abort", Abort},
+      {"comm-wait", AwaitEvents},
+      {"nccl-mask", [](const Arguments&) { Reply(nccl::ActivationMask()); }},
       {"group-start", [](const Arguments&) { nccl::GroupStart(); }},
       {"group-end", [](const Arguments&) { nccl::GroupEnd(); }},
       {"allreduce", [](const Arguments& a) { Enqueue("AllReduce", a); }},

@@ -5,12 +5,14 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include "tests/fakes/knobs.h"
 #include "tests/fakes/nccl/plugin.h"
+#include "tests/fakes/nccl/proxy.h"
 #include "tests/fakes/serial_thread.h"
 
 namespace fakes::nccl {
@@ -18,6 +20,8 @@ namespace fakes::nccl {
 struct Communicator {
   Identity identity;
   std::map<std::string, uint64_t> sequences;  // By function.
+  std::unique_ptr<Proxy> proxy = std::make_unique<Proxy>(identity);
+  uint64_t idle_at_ns = 0;  // Its kernels run in order, whatever their streams.
 };
 
 namespace {
@@ -31,10 +35,12 @@ struct Task {
   Operation operation;
   int mask = 0;
   void* api_handle = nullptr;  // Already stopped when the task's own event names it as parent.
+  uint64_t host_count = 0;     // What the proxy thread is to wait for, or 0.
 
   bool is_collective() const {
     return operation.function != "Send" && operation.function != "Recv";
   }
+  bool has_channel_events() const { return (mask & kKernelChannel) != 0; }
 };
 
 struct Plan {
@@ -71,6 +77,25 @@ SerialThread* CallbackThread() {
   return uses_callbacks ? &HostThread() : nullptr;
 }
 
+// The host does not count a transfer to itself, although the GPU does.
+void CountOnHost(Communicator& communicator, Task& task) {
+  const Operation& operation = task.operation;
+  const bool is_to_itself =
+      !task.is_collective() && operation.root_or_peer == communicator.identity.rank;
+  if (!is_to_itself && !operation.is_symmetric) task.host_count = communicator.proxy->CountOnHost();
+}
+
+// The operations of a kernel run one after the other.
+void RunOnGpu(const Plan& plan, uint64_t start_ns) {
+  for (const Task& task : plan.tasks) {
+    const uint64_t end_ns = start_ns + task.operation.duration_ns;
+    if (!task.operation.is_symmetric) {
+      plan.communicator->proxy->RunOnGpu(task.has_channel_events(), start_ns, end_ns);
+    }
+    start_ns = end_ns;
+  }
+}
+
 void RunTaskEvents(Plan plan) {
   Communicator& communicator = *plan.communicator;
   if (Version() == 2) {
@@ -80,7 +105,7 @@ void RunTaskEvents(Plan plan) {
   void* group_handle = nullptr;
   if ((plan.Mask() & kPlanEvents) != 0) group_handle = StartEvent(communicator.identity, {kGroup});
   std::vector<void*> handles;
-  for (const Task& task : plan.tasks) {
+  for (Task& task : plan.tasks) {
     const EventType type = task.is_collective() ? kCollective : kPointToPoint;
     // Before v5, a plugin that gives no handle for the group hears of none of its tasks.
     const bool wanted = (task.mask & ((Version() == 2 ? kCollective : type) | kBelowTasks)) != 0 &&
@@ -90,8 +115,13 @@ void RunTaskEvents(Plan plan) {
       handles.push_back(StartEvent(
           communicator.identity, {type, &task.operation, task.api_handle, group_handle, sequence}));
     }
-    // 2.24 counts only what it reports, and later releases all but what is in a graph.
-    if (Version() == 2 ? wanted : !plan.is_in_graph) ++sequence;
+    if (wanted && task.has_channel_events()) {
+      if (plan.is_in_graph) CountOnHost(communicator, task);
+      if (task.host_count != 0) communicator.proxy->Watch(task.host_count, handles.back());
+    }
+    // 2.24 counts only what it reports. Later releases count all but the replays of a graph that
+    // have no kernel-channel events.
+    if (Version() == 2 ? wanted : !plan.is_in_graph || task.has_channel_events()) ++sequence;
   }
   for (void* handle : handles) StopEvent(handle);
   StopEvent(group_handle);
@@ -121,8 +151,13 @@ void Launch(Plan& plan, void* group_api_handle) {
   for (const Task& task : plan.tasks) kernel.duration_ns += task.operation.duration_ns;
   Graph* graph = first.stream->graph_being_built;
   plan.is_in_graph = graph != nullptr;
+  // Work in a graph is counted here, once, unless the proxy thread is to see each replay.
+  for (Task& task : plan.tasks) {
+    if (graph == nullptr || !task.has_channel_events()) CountOnHost(*plan.communicator, task);
+  }
   if (graph != nullptr) {
     graph->host_nodes.emplace_back([plan] {
+      RunOnGpu(plan, NowNs());
       HostThread().Post([plan] { RunTaskEvents(plan); });
       HostThread().WaitUntilIdle();
     });
@@ -144,7 +179,11 @@ void Launch(Plan& plan, void* group_api_handle) {
   if (graph != nullptr) {
     graph->nodes.push_back(kernel);
   } else {
+    uint64_t& idle_at_ns = plan.communicator->idle_at_ns;
+    kernel.not_before_ns = std::max(kernel.not_before_ns, idle_at_ns);
     FakeCudaDriver()->Submit(kernel, first.stream);
+    idle_at_ns = FakeCudaDriver()->IdleAtNs(first.stream);
+    RunOnGpu(plan, idle_at_ns - kernel.duration_ns);
   }
   StopEvent(launch_handle);
   if (graph == nullptr && CallbackThread() == nullptr) RunTaskEvents(plan);
@@ -158,8 +197,21 @@ Communicator* CreateCommunicator(const std::string& name, uint64_t id, int rank,
   return communicator;
 }
 
-void DestroyCommunicator(Communicator* communicator) {
+void AwaitEvents(Communicator* communicator) {
   if (SerialThread* thread = CallbackThread()) thread->WaitUntilIdle();
+  if (communicator->proxy->Drain() > 0) {
+    Misuse("the proxy thread waits for a count that the GPU never publishes");
+  }
+}
+
+void DestroyCommunicator(Communicator* communicator) {
+  AwaitEvents(communicator);
+  AbortCommunicator(communicator);
+}
+
+void AbortCommunicator(Communicator* communicator) {
+  if (SerialThread* thread = CallbackThread()) thread->WaitUntilIdle();
+  communicator->proxy.reset();
   DetachPlugin(communicator->identity);
   delete communicator;
 }
@@ -181,6 +233,11 @@ void GroupEnd() {
 }
 
 void Enqueue(Communicator* communicator, const Operation& operation) {
+  // A rank that is alone only copies its buffer, and the profiler hears nothing of it.
+  if (communicator->identity.ranks == 1 && Task{operation}.is_collective()) {
+    return FakeCudaDriver()->Submit(
+        {.type = Work::kDeviceToDevice, .duration_ns = operation.duration_ns}, operation.stream);
+  }
   GroupStart();
   Task task = {.operation = operation, .mask = ActivationMask()};
   if (!group.api_started && (task.mask & (kPlanEvents | kApiEvents)) != 0) {

@@ -19,10 +19,19 @@ struct Operation {
   int root_or_peer = 0;
   uint64_t duration_ns = 0;
   Stream* stream = nullptr;
+  bool is_symmetric = false;  // Its kernel has no channels, and counts no work.
 };
 
 Communicator* CreateCommunicator(const std::string& name, uint64_t id, int rank, int ranks);
+// Waits for its work. Where the real one would wait for ever, this reports a misuse.
 void DestroyCommunicator(Communicator* communicator);
+// Its unfinished work gets no more events.
+void AbortCommunicator(Communicator* communicator);
+// Returns once the work so far has had all its events.
+void AwaitEvents(Communicator* communicator);
+
+// One mask serves all communicators. It reads 0 when there is no plugin.
+int ActivationMask();
 
 // The operations of a group are launched at its end, as one kernel for each communicator.
 void GroupStart();

@@ -122,7 +122,8 @@ void DescribeTask(const Identity& communicator, const Event& event, Descriptor& 
     out.Put(event.sequence, op.function.c_str(), buffer, buffer, op.count, op.root_or_peer,
             op.datatype.c_str());
     if (plugin_version == 2) out.Put(size_t{0});  // Traffic in bytes.
-    out.Put(uint8_t{kChannels}, uint8_t{kWarps}, "RING", "SIMPLE");
+    out.Put(static_cast<uint8_t>(op.is_symmetric ? 0 : kChannels), uint8_t{kWarps}, "RING",
+            "SIMPLE");
   } else {
     out.Put(op.function.c_str(), buffer, op.datatype.c_str(), op.count, op.root_or_peer);
     if (plugin_version == Version() && plugin_version >= 4) out.Put(uint8_t{kChannels});
@@ -133,9 +134,10 @@ void DescribeTask(const Identity& communicator, const Event& event, Descriptor& 
 Descriptor Describe(const Identity& communicator, const Event& event) {
   Descriptor out;
   if (plugin_version == 5) {
-    out.Put(static_cast<uint64_t>(event.type), event.api_parent);
+    out.Put(static_cast<uint64_t>(event.type), event.parent);
   } else {
-    out.Put(static_cast<uint8_t>(event.type), event.group);
+    out.Put(static_cast<uint8_t>(event.type),
+            event.type == kKernelChannel ? event.parent : event.group);
   }
   const bool is_task = event.type == kCollective || event.type == kPointToPoint;
   out.Put(is_task ? communicator.rank : 0);
@@ -146,6 +148,8 @@ Descriptor Describe(const Identity& communicator, const Event& event) {
     DescribeTask(communicator, event, out);
   } else if (event.type == kGroupApi) {
     out.Put(is_in_graph, event.group_depth);
+  } else if (event.type == kKernelChannel) {
+    out.Put(static_cast<uint8_t>(event.channel), NowNs());
   } else if (event.type == kKernelLaunch) {
     out.Put(op->stream);
   } else if (event.type != kGroup) {

@@ -25,7 +25,7 @@ enum EventType : int {
   kKernelLaunch = 1 << 11,
 };
 
-enum EventState : int { kGroupStartApiStop = 23, kGroupEndApiStart = 24 };
+enum EventState : int { kKernelChannelStop = 22, kGroupStartApiStop = 23, kGroupEndApiStart = 24 };
 
 inline constexpr int kChannels = 4;
 inline constexpr int kWarps = 17;
@@ -41,10 +41,11 @@ struct Identity {
 struct Event {
   EventType type = kGroup;
   const Operation* operation = nullptr;
-  void* api_parent = nullptr;
+  void* parent = nullptr;  // In v5.
   void* group = nullptr;
   uint64_t sequence = 0;
   int group_depth = 0;
+  int channel = 0;
 };
 
 // The NCCL release being played, like 22809, and the newest interface of its that is played.
@@ -55,8 +56,6 @@ int Version();
 void AttachPlugin(Identity& communicator);
 void DetachPlugin(Identity& communicator);
 
-// One mask serves all communicators. It reads 0 when there is no plugin.
-int ActivationMask();
 bool HasPlugin();
 
 // Returns the plugin's handle. The other two ignore a null handle.

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tracer/nccl/activation_mask.h"
+#include "tracer/nccl/open_collectives.h"
+
+namespace planetrace::agent {
+
+// The plugin's context for one NCCL communicator. Starts as all zeros.
+struct Communicator {
+  // Before v4 NCCL gives none of these four when it makes the communicator. Each event then holds
+  // the id and the rank.
+  uint64_t id;
+  int ranks;
+  int rank;
+  char name[64];
+
+  // NCCL 2.29.2 to 2.30.7 reports the call of a Broadcast, but not the collective.
+  bool hides_broadcasts;
+
+  ActivationMask* mask;
+  CommunicatorProgress* progress;  // May be null.
+
+  // NCCL lets one thread at a time call a communicator, and these belong to that thread.
+  uint64_t group_of_last_call;
+  // Whether a call may have put NCCL's two counts of work apart; see activation_mask.h. Its
+  // kernel-channel events then come at the wrong times.
+  bool has_unreliable_ends;
+
+  // For each collective function. Replays of a graph are reported on another thread.
+  struct Sequence {
+    uint64_t next;             // One more than the last number that was recorded.
+    uint64_t replays_counted;  // Replays that advanced the number because they asked for ends.
+  } sequences[5];
+};
+
+}  // namespace planetrace::agent
