@@ -3,7 +3,7 @@
 #include <map>
 
 #include "client/export/chrome_writer.h"
-#include "client/session/imported_host.h"
+#include "client/session/import_marks.h"
 #include "client/session/jobs.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"

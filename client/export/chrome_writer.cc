@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "client/session/imported_host.h"
+#include "client/session/import_marks.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
 #include "proto/xplane/vocabulary.h"

@@ -4,8 +4,8 @@
 #include <zlib.h>
 
 #include "absl/strings/match.h"
-#include "client/session/input_file.h"
 #include "client/session/manifest.h"
+#include "client/session/opened_inputs.h"
 #include "proto/base/contract.h"
 #include "proto/base/protection.h"
 #include "proto/base/status.h"

@@ -6,7 +6,7 @@
 #include "absl/strings/strip.h"
 #include "client/export/timeline.h"
 #include "client/export/xspace_folder.h"
-#include "client/session/xspace_import.h"
+#include "client/session/import_marks.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "re2/re2.h"

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/session/imported_host.h"
+#include "client/session/import_marks.h"
 
 namespace planetrace::report {
 namespace {

@@ -6,7 +6,7 @@
 #include "client/report/matching.h"
 #include "client/report/process_scan.h"
 #include "client/report/views.h"
-#include "client/session/imported_host.h"
+#include "client/session/import_marks.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "client/session/import_marks.h"
 #include "client/session/imported_jobs.h"
 #include "client/session/session.h"
 #include "proto/xplane/chunk_builder.h"
@@ -19,22 +20,8 @@ constexpr bool IsCalendarTime(int64_t time_ns) { return time_ns >= 1'000'000'000
 // The job of profiles from JAX and TensorFlow, which do not name theirs.
 inline constexpr char kXlaJobName[] = "imported-xla";
 
-// In Process.counts: how long nothing was recorded between the windows of one process.
-inline constexpr char kUnrecordedNsCount[] = "nanoseconds between its windows";
-
-// In Process.counts: only the name of its file or folder gives its rank.
-inline constexpr char kRankFromNameCount[] = "ranks taken from a name";
-inline bool HasRankFromName(const v1::Process& process) {
-  return process.counts().contains(kRankFromNameCount);
-}
-
 // In Process.counts: the steps that were added to a trace which marks none.
 inline constexpr char kFoundStepsCount[] = "steps found by the optimizer";
-
-// How planetrace's exports say what their capture lacks: an XSpace by warnings that begin with the
-// mark, and trace JSON under the key.
-inline constexpr char kShortfallMark[] = "planetrace's capture is partial: ";
-inline constexpr char kShortfallsKey[] = "planetraceShortfalls";
 
 // Writes what one process of another tool recorded as a session in a temporary folder.
 class ImportedHost {

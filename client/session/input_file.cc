@@ -4,12 +4,11 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "absl/synchronization/mutex.h"
+#include "client/session/opened_inputs.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 
@@ -40,9 +39,6 @@ constexpr std::pair<absl::string_view, absl::string_view> kForeignMagics[] = {
     {"%PDF", "a PDF document"},
 };
 
-absl::Mutex opened_inputs_mutex(absl::kConstInit);
-std::set<fs::path> opened_inputs ABSL_GUARDED_BY(opened_inputs_mutex);
-
 // An XSpace starts with a line feed too, but its tags are control characters.
 bool StartsAsText(absl::string_view head) {
   if (absl::StartsWith(head, "{") || absl::StartsWith(head, "[") || absl::StartsWith(head, "\r"))
@@ -69,23 +65,13 @@ absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_vi
 
 }  // namespace
 
-bool WasOpenedAsInput(const fs::path& path) {
-  std::error_code error;
-  const fs::path real = fs::canonical(path, error);
-  const absl::MutexLock lock(&opened_inputs_mutex);
-  return !error && opened_inputs.contains(real);
-}
-
 absl::StatusOr<InputFile> InputFile::Open(const fs::path& path) {
   InputFile input;
   input.path_ = path;
   gzFile file = gzopen(path.c_str(), "rbe");
   if (file == nullptr) return ErrnoError("cannot open " + path.string());
   input.file_.reset(file, &gzclose);
-  if (std::error_code ignored; fs::is_regular_file(path, ignored)) {
-    const absl::MutexLock lock(&opened_inputs_mutex);
-    opened_inputs.insert(fs::canonical(path, ignored));
-  }
+  if (std::error_code ignored; fs::is_regular_file(path, ignored)) RememberOpenedInput(path);
   // Where it finds damage, zlib discards a buffer of what it has unpacked, so that stays small.
   gzbuffer(file, 1 << 14);
   std::string head(4096, '\0');

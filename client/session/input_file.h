@@ -44,9 +44,6 @@ class InputFile {
   Kind kind_ = Kind::kXSpace;
 };
 
-// Whether this process has read that file as a profile, under whatever name.
-bool WasOpenedAsInput(const std::filesystem::path& path);
-
 // "`path` is not a profile that planetrace reads: it seems to be `what`".
 absl::Status ForeignFileError(const std::filesystem::path& path, absl::string_view what);
 

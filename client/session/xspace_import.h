@@ -8,10 +8,6 @@
 
 namespace planetrace {
 
-// An XSpace's own errors and warnings become its host's notes, after these words.
-inline constexpr char kProfilerErrorNote[] = "its profiler reported an error: ";
-inline constexpr char kProfilerWarningNote[] = "its profiler warned: ";
-
 // One host, from an XSpace and any parts that continue it. With no `name`, it is named as the file
 // says. A cut or damaged file gives what can be read, and makes the process partial.
 absl::StatusOr<ImportedHost> ConvertXSpace(std::vector<InputFile>& parts, const std::string& name);
