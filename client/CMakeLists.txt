@@ -1,12 +1,13 @@
 find_package(RapidJSON REQUIRED)
 
 add_folder_library(client/session proto_clock proto_xplane)
-target_include_directories(client_session SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS})
+add_folder_library(client/import client_session)
+target_include_directories(client_import SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS})
 add_folder_library(client/export client_session proto_perfetto)
 
 add_folder_library(client/discovery proto_base proto_clock)
 target_include_directories(client_discovery SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
-add_folder_library(client/transport client_discovery client_session proto_clock proto_tensorflow)
+add_folder_library(client/transport client_discovery client_import proto_clock proto_tensorflow)
 # Linked privately, so that gRPC's stubs stay out of every other folder.
 target_link_libraries(client_transport PRIVATE proto_services)
 add_folder_library(client/capture client_transport)
@@ -14,7 +15,7 @@ add_folder_library(client/capture client_transport)
 add_folder_library(client/report client_export proto_pprof)
 include(report/page/embed.cmake)
 
-add_folder_library(client/commands client_capture client_export client_report)
+add_folder_library(client/commands client_capture client_export client_import client_report)
 
 add_executable(planetrace main.cc)
 target_link_libraries(planetrace PRIVATE client_commands)

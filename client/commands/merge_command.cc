@@ -2,7 +2,7 @@
 
 #include "client/commands/command.h"
 #include "client/commands/terminal.h"
-#include "client/session/inputs.h"
+#include "client/import/inputs.h"
 #include "client/session/manifest.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"

@@ -5,9 +5,9 @@
 #include "client/commands/command.h"
 #include "client/commands/terminal.h"
 #include "client/export/timeline.h"
+#include "client/import/inputs.h"
 #include "client/report/formats.h"
 #include "client/report/scan.h"
-#include "client/session/inputs.h"
 #include "proto/base/status.h"
 #include "re2/re2.h"
 

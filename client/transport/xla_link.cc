@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "absl/strings/match.h"
-#include "client/session/imported_host.h"
-#include "client/session/xspace_import.h"
+#include "client/import/imported_host.h"
+#include "client/import/xspace_import.h"
 #include "client/transport/xla_server.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"

@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/session/imported_jobs.h"
-#include "client/session/trace_time.h"
+#include "client/import/imported_jobs.h"
+#include "client/import/trace_time.h"
 #include "proto/xplane.pb.h"
 #include "tests/fuzz/import_targets.h"
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "client/import/inputs.h"
 #include "client/session/event_stream.h"
-#include "client/session/inputs.h"
 #include "client/session/manifest.h"
 #include "proto/base/status.h"
 

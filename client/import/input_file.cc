@@ -1,0 +1,141 @@
+#include "client/import/input_file.h"
+
+#include <fcntl.h>
+#include <zlib.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "client/session/opened_inputs.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
+
+namespace planetrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Twice what protobuf can write.
+constexpr uint64_t kMaxUnpackedBytes = uint64_t{4} << 30;
+
+constexpr std::pair<absl::string_view, absl::string_view> kForeignMagics[] = {
+    {"PTFR", "one host's stream of a session: name the folder that holds it"},
+    {"NVIDIA Tegra Profiler Report", "an Nsight Systems report"},
+    {"SQLite format 3", "an SQLite database"},
+    {"PERFILE2", "a Linux perf recording"},
+    {"\x83\xaf\x70\xd1", "a Riegeli file"},
+    {"version https://git-lfs", "a Git LFS pointer: run git lfs pull"},
+    {"PK\x03\x04", "a zip archive: unpack it first"},
+    {"\x28\xb5\x2f\xfd", "compressed with zstd: unpack it first"},
+    {"\3757zXZ", "compressed with xz: unpack it first"},
+    {"BZh", "compressed with bzip2: unpack it first"},
+    {"\x1f\x8b", "gzipped twice: unpack it first"},
+    {"\xff\xfe", "UTF-16 text: save it as UTF-8"},
+    {"\xfe\xff", "UTF-16 text: save it as UTF-8"},
+    {"\177ELF", "a program or library"},
+    {"\x89PNG", "a PNG image"},
+    {"%PDF", "a PDF document"},
+};
+
+// An XSpace starts with a line feed too, but its tags are control characters.
+bool StartsAsText(absl::string_view head) {
+  if (absl::StartsWith(head, "{") || absl::StartsWith(head, "[") || absl::StartsWith(head, "\r"))
+    return true;
+  head = head.substr(0, 32);
+  return std::none_of(head.begin(), head.end(),
+                      [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); });
+}
+
+absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_view head) {
+  for (const auto& [magic, what] : kForeignMagics) {
+    if (absl::StartsWith(head, magic)) return ForeignFileError(path, what);
+  }
+  constexpr size_t kTarMagicAt = 257;
+  if (head.size() > kTarMagicAt && absl::StartsWith(head.substr(kTarMagicAt), "ustar")) {
+    return ForeignFileError(path, "a tar archive: unpack it first");
+  }
+  if (!StartsAsText(head)) return InputFile::Kind::kXSpace;
+  head = absl::StripLeadingAsciiWhitespace(head);
+  if (head.empty()) return absl::DataLossError(path.string() + " is empty");
+  if (head[0] == '{' || head[0] == '[') return InputFile::Kind::kJson;
+  return ForeignFileError(path, head[0] == '<' ? "an HTML or XML page" : "plain text");
+}
+
+}  // namespace
+
+absl::StatusOr<InputFile> InputFile::Open(const fs::path& path) {
+  InputFile input;
+  input.path_ = path;
+  gzFile file = gzopen(path.c_str(), "rbe");
+  if (file == nullptr) return ErrnoError("cannot open " + path.string());
+  input.file_.reset(file, &gzclose);
+  if (std::error_code ignored; fs::is_regular_file(path, ignored)) RememberOpenedInput(path);
+  // Where it finds damage, zlib discards a buffer of what it has unpacked, so that stays small.
+  gzbuffer(file, 1 << 14);
+  std::string head(4096, '\0');
+  ASSIGN_OR_RETURN(const size_t size, input.Read(head.data(), head.size()));
+  if (size == 0) RETURN_IF_ERROR(input.damage_);
+  input.head_ = std::string(absl::StripPrefix({head.data(), size}, kByteOrderMark));
+  ASSIGN_OR_RETURN(input.kind_, KindOfHead(path, input.head_));
+  std::error_code is_pipe;
+  const uintmax_t file_bytes = fs::file_size(path, is_pipe);
+  input.progress_ =
+      std::make_unique<Progress>("Reading " + path.string(), is_pipe ? 0 : file_bytes);
+  return input;
+}
+
+absl::StatusOr<size_t> InputFile::Read(char* data, size_t size) {
+  if (!head_.empty()) {
+    const size_t count = head_.copy(data, size);
+    head_.erase(0, count);
+    return count;
+  }
+  if (!damage_.ok()) return 0;
+  const size_t count = gzfread(data, 1, size, file_.get());
+  int error = Z_OK;
+  gzerror(file_.get(), &error);
+  if (error == Z_ERRNO) return ErrnoError("cannot read " + path_.string());
+  if (error != Z_OK && count == 0) {
+    damage_ = absl::DataLossError(absl::StrCat(path_.string(), " is a gzip file that is ",
+                                               error == Z_BUF_ERROR ? "cut short" : "damaged"));
+  }
+  if (progress_ == nullptr) return count;
+  // A pipe has no offset.
+  const z_off_t offset = gzoffset(file_.get());
+  offset < 0 ? progress_->Advance(count) : progress_->AdvanceTo(offset);
+  return count;
+}
+
+absl::StatusOr<File> InputFile::ForRandomAccess(const fs::path& scratch_folder) {
+  std::error_code ignored;
+  if (gzdirect(file_.get()) != 0 && fs::is_regular_file(path_, ignored)) {
+    return File::Open(path_, O_RDONLY);
+  }
+  ASSIGN_OR_RETURN(File copy, File::Scratch(scratch_folder));
+  std::string block(1 << 16, '\0');
+  while (copy.size() <= kMaxUnpackedBytes) {
+    ASSIGN_OR_RETURN(const size_t count, Read(block.data(), block.size()));
+    if (count == 0) return copy;
+    RETURN_IF_ERROR(copy.Append({block.data(), count}));
+  }
+  return absl::OutOfRangeError(absl::StrCat(path_.string(), " unpacks to more than the limit of ",
+                                            FormatBytes(kMaxUnpackedBytes)));
+}
+
+absl::Status ForeignFileError(const fs::path& path, absl::string_view what) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      path.string(), " is no session, XSpace or PyTorch trace: it seems to be ", what));
+}
+
+std::string ProfileStem(const fs::path& path) {
+  const std::string name = path.filename();
+  absl::string_view stem = name;
+  for (const char* suffix : {".tmp", ".gz", ".pb", ".xplane", ".json", ".trace", ".pt"}) {
+    if (stem != suffix) absl::ConsumeSuffix(&stem, suffix);
+  }
+  return std::string(stem);
+}
+
+}  // namespace planetrace

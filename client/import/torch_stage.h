@@ -1,0 +1,71 @@
+// The first pass over a JSON trace: its events go into a scratch session as they come.
+#pragma once
+
+#include <tuple>
+
+#include "client/import/imported_host.h"
+#include "client/import/staged_trace.h"
+#include "client/import/torch_event.h"
+#include "client/import/trace_pairs.h"
+#include "client/import/trace_time.h"
+
+namespace planetrace {
+
+class TraceStager {
+ public:
+  explicit TraceStager(ImportedHost scratch);
+  TraceStager(const TraceStager&) = delete;
+  TraceStager& operator=(const TraceStager&) = delete;
+
+  absl::Status Add(const JsonRecord& record);
+  absl::StatusOr<StagedTrace> Finish() &&;
+
+  // Whether any record was an event with a time. Metadata and damage alone make no trace.
+  bool has_events() const { return has_events_; }
+  uint64_t lost_events() const { return trace_.broken_events + trace_.untimed_events; }
+
+ private:
+  struct AutogradFlow {
+    std::optional<int64_t> line;
+    int64_t number = 0;
+  };
+  using GroupKey = std::tuple<int, EventGroup::Side, int64_t, int, int>;
+
+  void AddTopLevel(const JsonRecord& record);
+  absl::Status AddEvent(const JsonRecord& record);
+  absl::Status AddTimedEvent(const JsonRecord& record, char phase, int pid);
+  void AddMetadata(const JsonRecord& record, int pid);
+  void AddFlow(const JsonRecord& record, bool is_start, int pid);
+  absl::Status AddCounter(const JsonRecord& record, int pid, absl::int128 time_ps);
+  absl::Status AddHalf(const JsonRecord& record, char phase, TracePlace place,
+                       absl::int128 time_ps);
+  absl::Status AddPair(const TraceHalf& begin, std::optional<absl::int128> end_ps);
+  absl::Status Write(const TracePlace& place, absl::int128 start_ps, absl::int128 duration_ps,
+                     absl::string_view name, const std::vector<NamedStat>& stats);
+
+  // These give none past the limits.
+  std::optional<int> PidOf(absl::string_view text);
+  std::optional<int64_t> LineOf(const JsonRecord& record, int pid);
+  std::optional<size_t> GroupOf(const TracePlace& place, int era);
+
+  void DropOtherEras();
+
+  ImportedHost scratch_;
+  StagedTrace trace_;
+  TorchEvent event_;
+  TraceEras eras_;
+  TracePairs pairs_;
+  bool has_events_ = false;
+  uint64_t written_ = 0;
+  int last_pid_ = 0;
+  absl::flat_hash_map<std::string, int> pids_;
+  absl::flat_hash_map<std::pair<int, std::string>, int64_t> spare_lines_;
+  size_t thread_names_ = 0;
+  absl::flat_hash_map<GroupKey, size_t> groups_;
+  std::vector<ChunkBuilder*> planes_;  // By group.
+  int launching_pid_ = EventGroup::kNoPid;
+  std::vector<bool> has_launched_;                         // By pid.
+  std::map<std::pair<int, int64_t>, AutogradFlow> flows_;  // By pid and id.
+};
+
+}  // namespace planetrace
