@@ -6,7 +6,6 @@
 
 #include "client/report/profile.h"
 #include "client/report/stragglers.h"
-#include "client/report/table.h"
 
 namespace planetrace::report {
 
@@ -29,11 +28,5 @@ std::vector<Finding> FindingsOnRanks(const Profile& profile,
 
 // Where time is lost in each job as a whole, costliest first.
 std::vector<Finding> FindingsOnTime(const Profile& profile);
-
-// `changes` are tables that were joined with the baseline's.
-std::vector<Finding> FindingsOnChange(const Table& step_time, const std::vector<Table>& changes);
-
-inline std::string TimeText(double ns) { return FormatNumber(ns, Unit::kTime); }
-std::string PercentText(double share);
 
 }  // namespace planetrace::report

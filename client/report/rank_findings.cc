@@ -4,6 +4,7 @@
 #include "client/report/findings.h"
 #include "client/report/hangs.h"
 #include "client/report/jobs.h"
+#include "client/report/number_text.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {

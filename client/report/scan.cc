@@ -2,10 +2,10 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "client/report/gpu_time.h"
 #include "client/report/jobs.h"
 #include "client/report/matching.h"
 #include "client/report/process_scan.h"
-#include "client/report/views.h"
 #include "client/session/import_marks.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "client/report/number_text.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {
@@ -58,7 +59,7 @@ std::string FormatNumber(double value, Unit unit) {
     case Unit::kCount:
       return FormatCount(static_cast<uint64_t>(value));
     case Unit::kTime:
-      return value == 0 ? "0" : FormatNanoseconds(value);
+      return TimeText(value);
     case Unit::kTimeChange:
       return value == 0 ? "0" : (value > 0 ? "+" : "") + FormatNanoseconds(value);
     case Unit::kShare:

@@ -1,10 +1,10 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "client/report/findings.h"
+#include "client/report/gpu_time.h"
+#include "client/report/number_text.h"
 #include "client/report/step_scan.h"
-#include "client/report/views.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {
@@ -16,7 +16,6 @@ constexpr double kMinCommunicationShare = 0.15;
 constexpr double kMinCopyShare = 0.1;
 constexpr double kMinLoaderShare = 0.15;
 constexpr double kMinSlowStepShare = 0.1;
-constexpr double kMinChangeShare = 0.05;
 constexpr int kMaxFindingsOfAKind = 4;  // One input can hold very many jobs.
 
 using Processes = std::span<const ProcessProfile>;
@@ -135,8 +134,6 @@ void FindSlowSteps(Processes processes, CostedFindings& findings) {
 
 }  // namespace
 
-std::string PercentText(double share) { return absl::StrFormat("%.0f%%", 100 * share); }
-
 std::vector<Finding> FindingsOnTime(const Profile& profile) {
   CostedFindings costed;
   for (const Job& job : profile.jobs) {
@@ -158,29 +155,6 @@ std::vector<Finding> FindingsOnTime(const Profile& profile) {
     if (++counts[finding.kind] <= kMaxFindingsOfAKind) findings.push_back(std::move(finding));
   }
   return findings;
-}
-
-std::vector<Finding> FindingsOnChange(const Table& step_time, const std::vector<Table>& changes) {
-  if (step_time.rows.empty()) return {};
-  const double now_ns = step_time.rows[0].cells[step_time.Find("mean")];
-  const double before_ns = step_time.rows[0].cells[step_time.Find("baseline_mean")];
-  const double change = now_ns / before_ns - 1;
-  if (!(std::abs(change) >= kMinChangeShare)) return {};
-  Finding finding{
-      "step_time_change",
-      absl::StrCat("Steps take ", PercentText(std::abs(change)), change > 0 ? " more" : " less",
-                   " time than in the baseline"),
-      {absl::StrCat("The mean went from ", TimeText(before_ns), " to ", TimeText(now_ns), ".")}};
-  for (const Table& table : changes) {
-    const int column = table.Find("change_per_step");
-    for (const TableRow& row : table.rows) {
-      const double moved_ns = row.cells[column];
-      if (moved_ns / (now_ns - before_ns) < 2 * kMinChangeShare) continue;
-      finding.evidence.push_back(absl::StrCat(
-          table.NameOf(row), ": ", FormatNumber(moved_ns, Unit::kTimeChange), " a step."));
-    }
-  }
-  return {finding};
 }
 
 }  // namespace planetrace::report

@@ -1,10 +1,10 @@
 #include "client/report/verdict.h"
 
 #include "absl/strings/str_cat.h"
+#include "client/report/gpu_time.h"
 #include "client/report/hangs.h"
 #include "client/report/jobs.h"
 #include "client/report/step_scan.h"
-#include "client/report/views.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {
