@@ -12,7 +12,9 @@ add_folder_library(client/transport client_discovery client_import proto_clock p
 target_link_libraries(client_transport PRIVATE proto_services)
 add_folder_library(client/capture client_transport)
 
-add_folder_library(client/report client_export proto_pprof)
+add_folder_library(client/scan client_session)
+add_folder_library(client/diagnose client_scan)
+add_folder_library(client/report client_diagnose client_export proto_pprof)
 include(report/page/embed.cmake)
 
 add_folder_library(client/commands client_capture client_export client_import client_report)

@@ -7,7 +7,7 @@
 #include "client/export/timeline.h"
 #include "client/import/inputs.h"
 #include "client/report/formats.h"
-#include "client/report/scan.h"
+#include "client/scan/scan.h"
 #include "proto/base/status.h"
 #include "re2/re2.h"
 

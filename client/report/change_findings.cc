@@ -1,7 +1,7 @@
 #include "client/report/change_findings.h"
 
 #include "absl/strings/str_cat.h"
-#include "client/report/number_text.h"
+#include "client/diagnose/number_text.h"
 
 namespace planetrace::report {
 namespace {

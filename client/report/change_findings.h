@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "client/report/findings.h"
+#include "client/diagnose/findings.h"
 #include "client/report/table.h"
 
 namespace planetrace::report {

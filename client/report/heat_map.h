@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "client/report/profile.h"
+#include "client/scan/profile.h"
 
 namespace planetrace::report {
 

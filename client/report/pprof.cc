@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/export/output_file.h"
-#include "client/report/scan.h"
+#include "client/scan/scan.h"
 #include "proto/base/status.h"
 #include "proto/pprof.pb.h"
 #include "proto/xplane/string_interner.h"

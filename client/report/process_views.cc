@@ -1,6 +1,6 @@
 #include "absl/strings/str_cat.h"
-#include "client/report/gpu_time.h"
 #include "client/report/views.h"
+#include "client/scan/gpu_time.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {

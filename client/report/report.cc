@@ -2,9 +2,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/diagnose/number_text.h"
 #include "client/report/baseline.h"
 #include "client/report/change_findings.h"
-#include "client/report/number_text.h"
 #include "client/report/views.h"
 #include "proto/base/units.h"
 

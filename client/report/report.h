@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/diagnose/findings.h"
+#include "client/diagnose/verdict.h"
 #include "client/report/arrange.h"
-#include "client/report/findings.h"
 #include "client/report/heat_map.h"
 #include "client/report/table.h"
-#include "client/report/verdict.h"
 
 namespace planetrace::report {
 

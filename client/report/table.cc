@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "client/report/number_text.h"
+#include "client/diagnose/number_text.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "client/report/profile.h"
-#include "client/report/stragglers.h"
+#include "client/diagnose/stragglers.h"
 #include "client/report/table.h"
+#include "client/scan/profile.h"
 
 namespace planetrace::report {
 

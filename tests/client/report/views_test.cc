@@ -1,6 +1,6 @@
 #include <random>
 
-#include "tests/client/report/made_job.h"
+#include "tests/client/made_job.h"
 
 namespace planetrace::report {
 namespace {

@@ -1,0 +1,109 @@
+#include "client/diagnose/causes.h"
+
+#include <optional>
+
+#include "absl/strings/str_join.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr size_t kMaxPeersCompared = 15;
+constexpr size_t kFramesShown = 3;
+constexpr double kMinExplainedShare = 0.25;
+constexpr double kShareToDescend = 0.6;  // A child that holds this much is the better answer.
+
+std::vector<double> TotalsOf(const Tree& tree, const SelfTimes& times) {
+  std::vector<double> totals(tree.size());
+  for (const auto& [node, ps] : times) totals[node] += ToNs(ps);
+  tree.SumUpwards(totals);
+  return totals;
+}
+
+std::vector<double> MedianTotals(const Profile& profile, const Tree& tree,
+                                 SelfTimes ProcessProfile::*times, const std::vector<int>& peers,
+                                 const std::vector<double>& wanted) {
+  std::vector<std::vector<double>> totals;
+  const size_t stride = (peers.size() + kMaxPeersCompared - 1) / kMaxPeersCompared;
+  for (size_t i = 0; i < peers.size(); i += stride) {
+    const SelfTimes& peer_times = profile.processes[peers[i]].*times;
+    // A peer that lacks this tracer is not one that spends no time.
+    if (!peer_times.empty()) totals.push_back(TotalsOf(tree, peer_times));
+  }
+  if (totals.empty()) return wanted;
+  std::vector<double> medians(tree.size());
+  std::vector<double> values(totals.size());
+  for (NodeId node = 0; node < tree.size(); ++node) {
+    if (wanted[node] == 0) continue;
+    for (size_t i = 0; i < totals.size(); ++i) values[i] = totals[i][node];
+    medians[node] = Median(values);
+  }
+  return medians;
+}
+
+std::optional<Cause> FindCauseIn(const Profile& profile, const Tree& tree,
+                                 SelfTimes ProcessProfile::*times, int process,
+                                 const std::vector<int>& peers, double lost_ns) {
+  const std::vector<double> own = TotalsOf(tree, profile.processes[process].*times);
+  const std::vector<double> usual = MedianTotals(profile, tree, times, peers, own);
+  const auto excess = [&](NodeId node) { return own[node] - usual[node]; };
+  const bool is_kernels = &tree == &profile.kernels;
+  NodeId best = is_kernels ? kRoot : kRoot + 1;
+  for (NodeId node = best + 1; node < tree.size(); ++node) {
+    if (excess(node) > excess(best)) best = node;
+  }
+  const double most_ns = excess(best);
+  if (most_ns < kMinExplainedShare * lost_ns || most_ns <= 0) return std::nullopt;
+  for (NodeId node = best + 1; node < tree.size(); ++node) {
+    if (tree[node].parent == best && excess(node) >= kShareToDescend * most_ns) best = node;
+  }
+
+  Cause cause{.name = "GPU kernels",
+              .stack = StackOf(profile, tree, best),
+              .own_ns = own[best],
+              .peers_ns = usual[best]};
+  if (!cause.stack.empty()) cause.name = cause.stack.back();
+  const auto source = std::find_if(cause.stack.rbegin(), cause.stack.rend(),
+                                   [](auto& name) { return !ParseFrameName(name).file.empty(); });
+  if (&tree == &profile.code && source != cause.stack.rend()) cause.name = *source;
+  return cause;
+}
+
+}  // namespace
+
+std::vector<std::string> StackOf(const Profile& profile, const Tree& tree, NodeId node) {
+  std::vector<std::string> stack;
+  for (; node != kRoot; node = tree[node].parent) stack.push_back(profile.LabelOf(tree[node]));
+  std::reverse(stack.begin(), stack.end());
+  return stack;
+}
+
+std::string DescribeStack(const std::vector<std::string>& stack) {
+  std::vector<std::string> frames;
+  if (stack.size() > kFramesShown) frames.emplace_back("...");
+  for (size_t i = stack.size() - std::min(stack.size(), kFramesShown); i < stack.size(); ++i) {
+    frames.push_back(ShortFrameName(stack[i]));
+  }
+  return absl::StrJoin(frames, " > ");
+}
+
+std::vector<Cause> FindCauses(const Profile& profile, int process, const std::vector<int>& peers,
+                              double lost_ns) {
+  std::vector<Cause> causes;
+  const auto search = [&](const char* view, const Tree& tree, SelfTimes ProcessProfile::*times) {
+    std::optional<Cause> cause = FindCauseIn(profile, tree, times, process, peers, lost_ns);
+    if (!cause) return;
+    cause->view = view;
+    causes.push_back(*std::move(cause));
+  };
+  // A slow GPU or loader worker comes first, since it also makes the main thread wait.
+  search("kernels", profile.kernels, &ProcessProfile::kernel_times);
+  search("workers", profile.code, &ProcessProfile::worker_times);
+  search("code", profile.code, &ProcessProfile::code_times);
+  search("scopes", profile.scopes, &ProcessProfile::scope_times);
+  std::stable_partition(causes.begin(), causes.end(), [&](const Cause& cause) {
+    return cause.own_ns - cause.peers_ns >= lost_ns / 2;
+  });
+  return causes;
+}
+
+}  // namespace planetrace::report

@@ -1,0 +1,25 @@
+// Finds ranks that stand still at the end of a capture, and the ranks that they wait for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/scan/profile.h"
+
+namespace planetrace::report {
+
+// Ranks that make no progress, all in one place.
+struct Standstill {
+  std::vector<int> stuck;
+  std::vector<int> absent;  // Those that they can be waiting for. It may be empty.
+  std::string place;
+  double ns = 0;
+};
+
+// At most one for each communicator.
+std::vector<Standstill> FindStandstills(const Profile& profile, const Job& job);
+
+// Whether the job has ranks enough, and the events, for a standstill to show.
+bool CanShowStandstill(const Profile& profile, const Job& job);
+
+}  // namespace planetrace::report

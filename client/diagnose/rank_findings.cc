@@ -1,0 +1,135 @@
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "client/diagnose/findings.h"
+#include "client/diagnose/hangs.h"
+#include "client/diagnose/number_text.h"
+#include "client/scan/jobs.h"
+#include "proto/base/units.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr size_t kMaxRankFindings = 8;
+
+Finding FindingAbout(const Profile& profile, int index, const char* kind) {
+  const ProcessProfile& process = profile.processes[index];
+  return {.kind = kind,
+          .job = profile.jobs[process.job].name,
+          .process = process.label,
+          .host = profile.hosts[process.host].name,
+          .rank = process.rank,
+          .pid = process.pid};
+}
+
+std::string SubjectOf(const Finding& finding) {
+  if (finding.rank == kNoRank) return finding.process;
+  return absl::StrCat("R", finding.process.substr(1), " on ", finding.host);  // "rank 3 of job 2".
+}
+
+std::string DescribeCause(const Cause& cause) {
+  const char* subject = cause.view == "kernels"   ? "Its GPU spends "
+                        : cause.view == "workers" ? "Its workers spend "
+                                                  : "It spends ";
+  return absl::StrCat(subject, TimeText(cause.own_ns), ", against the others' ",
+                      TimeText(cause.peers_ns), ", in ",
+                      cause.stack.empty() ? cause.name : DescribeStack(cause.stack));
+}
+
+void AddCauses(std::vector<Cause> causes, Finding& finding) {
+  if (causes.empty()) {
+    finding.evidence.emplace_back(
+        "No one function, scope or kernel explains it. A capture with --python shows more.");
+  } else {
+    absl::StrAppend(&finding.summary, ", in ", ShortFrameName(causes[0].name));
+  }
+  for (const Cause& cause : causes) finding.evidence.push_back(DescribeCause(cause));
+  finding.causes = std::move(causes);
+}
+
+Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const Punctuality& late) {
+  const bool by_steps = all.method == Stragglers::Method::kSteps;
+  Finding finding = FindingAbout(profile, late.process, "straggler");
+  finding.summary = absl::StrCat(
+      SubjectOf(finding), by_steps ? " works longer than the others" : " holds up the others");
+  const Durations& gaps = late.gaps_when_last;
+  if (gaps.count() > 0) {
+    finding.evidence.push_back(absl::StrCat(
+        by_steps ? "It works longest in " : "It arrives last at ", FormatCount(gaps.count()),
+        " of ", Plural(late.compared, by_steps ? "step" : "collective"), ", by ",
+        TimeText(gaps.mean_ns()), " on average and ", TimeText(gaps.max_ns()), " at most."));
+  }
+  finding.evidence.push_back(absl::StrCat("It is behind for ", TimeText(ToNs(late.late.ps())), ", ",
+                                          PercentText(ToNs(late.late.ps()) / ToNs(all.span_ps)),
+                                          " of the time compared."));
+  AddCauses(late.causes, finding);
+  if (by_steps) return finding;
+
+  const Punctuality& victim =
+      *std::max_element(all.processes.begin(), all.processes.end(),
+                        [](auto& a, auto& b) { return a.waiting.ps() < b.waiting.ps(); });
+  if (!victim.is_straggler) {
+    finding.evidence.push_back(absl::StrCat(
+        "The longest wait, ", TimeText(ToNs(victim.waiting.ps())), ", falls on ",
+        profile.processes[victim.process].label, ", which is a victim and not the cause."));
+  }
+  if (late.clock_bound_ps == kUnknownBound) {
+    finding.evidence.emplace_back(
+        "No clock bound is known, so only gaps that also show as longer waits are counted.");
+  } else if (late.clock_bound_ps > 0) {
+    finding.evidence.push_back(absl::StrCat("Gaps within the clock bound of ",
+                                            TimeText(ToNs(late.clock_bound_ps)), " are left out."));
+  }
+  return finding;
+}
+
+void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& findings) {
+  std::set<int> named;
+  for (const Standstill& standstill : FindStandstills(profile, job)) {
+    std::vector<std::string> evidence = {absl::StrCat(
+        "When the capture ends, ", Plural(standstill.stuck.size(), "rank has", "ranks have"),
+        " been for ", TimeText(standstill.ns), " in ", standstill.place)};
+    if (!job.uncaptured_ranks.empty()) {
+      evidence.push_back(absl::StrCat("They may be waiting for ", UncapturedRanksText(job),
+                                      ", which nobody captured."));
+    }
+    if (standstill.absent.empty()) {
+      findings.push_back({"stalled",
+                          absl::StrCat("Every captured rank", job.label.empty() ? "" : " of ",
+                                       job.label, " waits in a collective"),
+                          evidence, job.name});
+    }
+    for (const int i : standstill.absent) {
+      if (named.size() == kMaxRankFindings || !named.insert(i).second) continue;
+      Finding finding = FindingAbout(profile, i, "absent");
+      finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
+      finding.evidence = evidence;
+      AddCauses(FindCauses(profile, i, standstill.stuck, standstill.ns), finding);
+      findings.push_back(std::move(finding));
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Finding> FindingsOnRanks(const Profile& profile,
+                                     const std::vector<Stragglers>& stragglers) {
+  std::vector<Finding> findings;
+  for (const Job& job : profile.jobs) AddHangs(profile, job, findings);
+  size_t count = 0;
+  for (const Stragglers& job : stragglers) {
+    for (const Punctuality& entry : job.processes) {
+      if (entry.is_straggler && ++count <= kMaxRankFindings) {
+        findings.push_back(DescribeStraggler(profile, job, entry));
+      }
+    }
+  }
+  if (count > kMaxRankFindings) {
+    findings.push_back({"more_stragglers",
+                        absl::StrCat("In all, ", count, " processes are late"),
+                        {"--view stragglers lists them."}});
+  }
+  return findings;
+}
+
+}  // namespace planetrace::report

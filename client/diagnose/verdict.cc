@@ -1,0 +1,164 @@
+#include "client/diagnose/verdict.h"
+
+#include "absl/strings/str_cat.h"
+#include "client/diagnose/hangs.h"
+#include "client/scan/gpu_time.h"
+#include "client/scan/jobs.h"
+#include "client/scan/step_scan.h"
+#include "proto/base/units.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr size_t kMaxJobsListed = 8;
+
+template <typename Test>
+uint64_t CountProcesses(const Profile& profile, Test test) {
+  return std::count_if(profile.processes.begin(), profile.processes.end(), test);
+}
+
+std::string ProcessesText(uint64_t count) { return Plural(count, "process", "processes"); }
+
+void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragglers,
+                   Verdict& verdict) {
+  std::vector<std::string> unchecked;
+  for (size_t i = 0; i < profile.jobs.size(); ++i) {
+    const Job& job = profile.jobs[i];
+    const Stragglers& result = stragglers[i];
+    const std::string subject = job.label.empty() ? "Stragglers" : "Stragglers in " + job.label;
+    if (result.method != Stragglers::Method::kNone) {
+      const bool by_steps = result.method == Stragglers::Method::kSteps;
+      verdict.checked.push_back(absl::StrCat(
+          subject, ": ", ProcessesText(result.processes.size()), by_steps ? " in " : " at ",
+          Plural(result.compared, by_steps ? "step" : "collective"), "."));
+      if (const size_t left_out = job.members.size() - result.processes.size();
+          left_out > 0 && job.world_size > 0) {
+        unchecked.push_back(absl::StrCat(subject, ": ", Plural(left_out, "rank has", "ranks have"),
+                                         " nothing in common with the others."));
+      }
+    } else if (job.is_ambiguous) {
+      unchecked.push_back(subject +
+                          ": several processes have the same rank, and nothing tells their jobs "
+                          "apart. Report on each job alone, or choose one with --host.");
+    } else if (job.world_size > 0 && job.members.size() > 1) {
+      unchecked.push_back(subject + ": the ranks have no collectives or steps in common.");
+    }
+    if (!job.uncaptured_ranks.empty()) {
+      unchecked.push_back(
+          absl::StrCat("Whether the job waits for ", UncapturedRanksText(job), ": not captured."));
+    }
+  }
+  if (verdict.checked.empty() && unchecked.empty()) {
+    unchecked.emplace_back(
+        "Stragglers: that takes two processes of one job with collectives or steps in common.");
+  }
+  for (std::vector<std::string>* lines : {&verdict.checked, &unchecked}) {
+    if (lines->size() <= 2 * kMaxJobsListed) continue;
+    const size_t more = lines->size() - kMaxJobsListed;
+    lines->resize(kMaxJobsListed);
+    lines->push_back(absl::StrCat("And ", more, " more like these."));
+  }
+  verdict.not_checked = std::move(unchecked);
+}
+
+void AddHangCheck(const Profile& profile, Verdict& verdict) {
+  if (std::any_of(profile.jobs.begin(), profile.jobs.end(),
+                  [&](const Job& job) { return CanShowStandstill(profile, job); })) {
+    verdict.checked.emplace_back("Hangs: ranks that wait for others when the capture ends.");
+  } else {
+    verdict.not_checked.emplace_back(
+        "Hangs: that takes half a second of two ranks' Python stacks or host-side collectives.");
+  }
+}
+
+void AddTimeChecks(const Profile& profile, Verdict& verdict) {
+  const auto add = [&](const char* subject, uint64_t processes, const char* why_not) {
+    if (processes > 0) {
+      verdict.checked.push_back(absl::StrCat(subject, ": ", ProcessesText(processes), "."));
+    } else {
+      verdict.not_checked.push_back(absl::StrCat(subject, ": ", why_not));
+    }
+  };
+  const auto uses_gpu = [&](const ProcessProfile& process) {
+    return SplitWorkingGpuTime(profile, {&process, 1}).gpus > 0;
+  };
+  add("Idle GPUs, and exposed communication and copies", CountProcesses(profile, uses_gpu),
+      "no GPU work was recorded.");
+  add("Data loading",
+      CountProcesses(profile, [](auto& process) { return process.in_training.loader_calls > 0; }),
+      "no step shows a call of PyTorch's DataLoader (--torch) or of TensorFlow's IteratorGetNext.");
+  add("Slow steps",
+      CountProcesses(profile,
+                     [](auto& process) { return process.step_times.count() >= kEnoughSteps; }),
+      "that takes five whole steps, marked or found by --torch.");
+}
+
+std::string NoStragglerText(const std::vector<Stragglers>& stragglers) {
+  int64_t collectives = 0;
+  int64_t steps = 0;
+  bool skips_first_step = false;
+  for (const Stragglers& job : stragglers) {
+    (job.method == Stragglers::Method::kSteps ? steps : collectives) += job.compared;
+    skips_first_step = skips_first_step || job.skips_first_step;
+  }
+  std::string text;
+  if (collectives > 0) {
+    text = absl::StrCat("No process holds up the others at ", Plural(collectives, "collective"),
+                        skips_first_step ? " after the first step." : ".");
+  }
+  if (steps > 0) {
+    absl::StrAppend(&text, text.empty() ? "" : " ",
+                    "No process works clearly longer than the others in ", Plural(steps, "step"),
+                    ".");
+  }
+  return text;
+}
+
+// Why the cause of a slow job may lie outside what was judged. Empty if nothing is missing.
+std::string BlindSpotText(const Profile& profile) {
+  for (const Job& job : profile.jobs) {
+    if (job.uncaptured_ranks.empty()) continue;
+    return absl::StrCat("the cause may be in ", UncapturedRanksText(job),
+                        ", which nobody captured.");
+  }
+  const auto is_ambiguous = [](const Job& job) { return job.is_ambiguous; };
+  if (std::any_of(profile.jobs.begin(), profile.jobs.end(), is_ambiguous)) {
+    return "ranks could not be compared.";
+  }
+  return profile.missing.empty() ? "" : "the capture is incomplete.";
+}
+
+}  // namespace
+
+Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& stragglers) {
+  Verdict verdict{NoStragglerText(stragglers)};
+  AddRankChecks(profile, stragglers, verdict);
+  AddHangCheck(profile, verdict);
+  if (const std::string blind_spot = BlindSpotText(profile);
+      !blind_spot.empty() && !verdict.without_findings.empty()) {
+    absl::StrAppend(&verdict.without_findings, " But ", blind_spot);
+  }
+  return verdict;
+}
+
+Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stragglers) {
+  Verdict verdict;
+  AddRankChecks(profile, stragglers, verdict);
+  AddTimeChecks(profile, verdict);
+  // That a job does not hang says nothing of its speed.
+  const bool has_judged = !verdict.checked.empty();
+  AddHangCheck(profile, verdict);
+  const std::string blind_spot = BlindSpotText(profile);
+  const std::string no_straggler = NoStragglerText(stragglers);
+  if (!has_judged) {
+    verdict.without_findings = "The capture holds too little to judge.";
+  } else if (!blind_spot.empty()) {
+    verdict.without_findings = "What was captured gives no finding, but " + blind_spot;
+  } else {
+    verdict.without_findings =
+        absl::StrCat("Nothing stands out.", no_straggler.empty() ? "" : " ", no_straggler);
+  }
+  return verdict;
+}
+
+}  // namespace planetrace::report

@@ -1,0 +1,22 @@
+// What a report may say when it has no finding, and what that rests on.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/diagnose/stragglers.h"
+#include "client/scan/profile.h"
+
+namespace planetrace::report {
+
+struct Verdict {
+  std::string without_findings;  // What to say if there are none. Empty if the view has none.
+  std::vector<std::string> checked;
+  std::vector<std::string> not_checked;  // Each says why.
+};
+
+// `stragglers` has an entry for each job.
+Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& stragglers);
+Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stragglers);
+
+}  // namespace planetrace::report

@@ -1,0 +1,209 @@
+#include "client/scan/attribution.h"
+
+#include "absl/strings/match.h"
+#include "proto/xplane/vocabulary.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr size_t kMaxUnlaunched = 4096;
+
+// Each thread counts its own sequence, so the threads are spread apart.
+uint64_t AutogradKey(uint64_t thread, uint64_t sequence) {
+  return sequence + thread * 0x9e3779b97f4a7c15;
+}
+
+inline NodeId EnterChild(Tree& tree, NodeId parent, NameId name, const Sighting& event,
+                         Kind kind = Kind::kPlain) {
+  const NodeId node = tree.Child(parent, name, kind);
+  if (event.is_selected && node != parent) tree.AddCall(node, event.selected_ps);
+  return node;
+}
+
+inline NodeId AddLeafTime(Tree& tree, NameId name, Kind kind, int64_t ps) {
+  const NodeId node = tree.Child(kRoot, name, kind);
+  tree.AddCall(node, ps);
+  tree[node].self_ps += ps;
+  return node;
+}
+
+}  // namespace
+
+Attribution::Attribution(Profile& profile, SightingReader& reader)
+    : profile_(profile),
+      reader_(reader),
+      no_op_(profile.names.Intern("(no op)")),
+      no_scope_(profile.names.Intern("(no scope)")),
+      no_frame_(profile.names.Intern("(no Python frame)")) {}
+
+void Attribution::AddFrame(Thread& thread, const Sighting& frame, NameId label) {
+  const CallStack::Entry& caller = thread.code.CallerOf(frame);
+  Sighting call = frame;
+  // PyTorch's profiler misses the return of some calls, and leaves them open until its trace ends.
+  if (call.end_ps > caller.end_ps) {
+    call.end_ps = caller.end_ps;
+    call.selected_ps = reader_.selected().OverlapPs(call.start_ps, call.end_ps);
+    call.is_selected = call.end_ps > reader_.selected().start_ps;
+  }
+  const NodeId node = EnterChild(profile_.code, caller.node, profile_.names.LabelOf(label), call);
+  thread.code.Push({{call.start_ps, call.end_ps}, node}, call.selected_ps);
+  if (call.selected_ps >= LongCall::kMinPs) {
+    thread.last_long_call = {{std::max(call.start_ps, reader_.selected().start_ps),
+                              std::min(call.end_ps, reader_.selected().end_ps)},
+                             node};
+  }
+}
+
+void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op, bool is_in_step) {
+  const Meaning& meaning = profile_.names.MeaningOf(scope.name);
+  const CallStack::Entry parent = thread.scopes.ParentOf(scope);
+  NodeId node = parent.node;
+  if (meaning.path.empty()) node = EnterChild(profile_.scopes, node, meaning.label, scope);
+  for (const NameId part : meaning.path) node = EnterChild(profile_.scopes, node, part, scope);
+
+  NameId type = meaning.op_type;
+  if (type == kNoName && is_op) type = meaning.label;
+  // XLA puts a kernel's stats on its launch too.
+  if (type == kNoName && scope.Has(kHloOpField) && !scope.Has(kCorrelationField)) {
+    type = profile_.names.HloTypeOf(scope.name);
+  }
+  const NodeId op =
+      type == kNoName ? parent.op : EnterChild(profile_.ops, kRoot, type, scope, Kind::kHost);
+  const bool is_step = scope.Has(kStepField) && scope.Has(kRootField);
+  thread.scopes.Push({{scope.start_ps, scope.end_ps}, node, op, is_step}, scope.selected_ps);
+  if (type != kNoName) {
+    const int64_t taken_ps = thread.scopes.EnterOperator(scope.selected_ps);
+    profile_.ops[op].self_ps += scope.selected_ps;
+    if (parent.op != kRoot) profile_.ops[parent.op].self_ps -= taken_ps;
+  }
+
+  if (scope.Has(kSequenceField)) LinkAutograd(thread, scope);
+  if (scope.Has(kCorrelationField)) {
+    AddLaunch(scope.Bits(kCorrelationField), {parent.node, thread.code.At(scope.start_ps).node,
+                                              parent.op, meaning.launches_graph, is_in_step});
+  }
+}
+
+// Ops that record no gradient show the number that the next one will use, so the last one counts.
+void Attribution::LinkAutograd(Thread& thread, const Sighting& op) {
+  const uint64_t sequence = op.Bits(kSequenceField);
+  const uint64_t forward_thread = op.Has(kForwardThreadField) ? op.Bits(kForwardThreadField) : 0;
+  if (forward_thread == 0) {
+    const uint64_t own_thread = op.Has(kTorchThreadField) ? op.Bits(kTorchThreadField) : 0;
+    forward_ops_.Put(AutogradKey(own_thread, sequence), {.code = thread.code.At(op.start_ps).node});
+    return;
+  }
+  const Origin* forward = forward_ops_.Find(AutogradKey(forward_thread, sequence));
+  // PyTorch's own traces do not number the thread of a forward op.
+  if (forward == nullptr) forward = forward_ops_.Find(AutogradKey(0, sequence));
+  if (forward == nullptr || forward->code == kRoot) return;
+
+  Tree& code = profile_.code;
+  const Node& frame = code[forward->code];
+  const NodeId gradient = code.Child(frame.parent, frame.name, Kind::kGradient);
+  // The engine's wrapper and the function inside it carry the same number.
+  if (thread.code.ParentOf(op).node == gradient) return;
+  if (op.is_selected) code.AddCall(gradient, op.selected_ps);
+  thread.code.Push({{op.start_ps, op.end_ps}, gradient}, op.selected_ps);
+}
+
+void Attribution::AddRange(const Sighting& range) {
+  if (!range.is_selected) return;
+  AddLeafTime(profile_.scopes, profile_.names.LabelOf(range.name), Kind::kPlain, range.selected_ps);
+  const NameId type = profile_.names.MeaningOf(range.name).op_type;
+  if (type != kNoName) AddLeafTime(profile_.ops, type, Kind::kHost, range.selected_ps);
+}
+
+void Attribution::AddLaunch(uint64_t correlation, const Origin& origin) {
+  // A runtime call and the driver call inside it share their id.
+  if (launches_.Find(correlation) != nullptr) return;
+  launches_.Put(correlation, origin);
+  if (unlaunched_.empty()) return;
+  const auto early = unlaunched_.find(correlation);
+  if (early == unlaunched_.end()) return;
+  for (const DeviceWork& work : early->second) Charge(work, origin);
+  unlaunched_count_ -= early->second.size();
+  unlaunched_.erase(early);
+}
+
+NodeId Attribution::AddDeviceEvent(const Sighting& event, Kind kind) {
+  DeviceWork work = Describe(event, kind);
+  const bool has_launch = event.Has(kCorrelationField);
+  const uint64_t correlation = has_launch ? event.Bits(kCorrelationField) : UINT64_MAX;
+  if (const Origin* launch = launches_.Find(correlation)) {
+    Charge(work, *launch);
+  } else {
+    work.levels = ScopeOfLevels(*event.event);
+    unlaunched_[correlation].push_back(work);
+    if (++unlaunched_count_ > kMaxUnlaunched) ChargeUnlaunched();
+  }
+  return AddLeafTime(profile_.kernels, event.name, kind, event.selected_ps);
+}
+
+Attribution::DeviceWork Attribution::Describe(const Sighting& event, Kind kind) {
+  Names& names = profile_.names;
+  const NameId tf_op = reader_.TextOf(event, kTfOpField);
+  DeviceWork work{.ps = event.selected_ps, .op_type = names.MeaningOf(tf_op).op_type};
+  if (kind == Kind::kCopy) work.copy_name = event.name;
+  if (event.event->track->line.kind != LineKind::kImported) return work;
+  if (work.op_type != kNoName) {
+    work.op_name = tf_op;
+  } else if (const NameId hlo_op = reader_.TextOf(event, kHloOpField); hlo_op != kNoName) {
+    const NameId name = reader_.TextOf(event, kXlaNameField);
+    const std::vector<NameId>& parts = names.PartsOf(name);
+    work.op_type = parts.size() > 1 ? parts.back() : names.HloTypeOf(hlo_op);
+    work.xla_name = parts.size() > 1 ? name : work.op_type;
+  }
+  return work;
+}
+
+NodeId Attribution::ScopeOfLevels(const Event& event) {
+  NodeId node = kRoot;
+  event.ForEachStat([&](const NamedStat& named) {
+    if (!named.value.is_text() || !absl::StartsWith(named.key, stat::kLevelPrefix)) return;
+    const Meaning& meaning = profile_.names.MeaningOf(profile_.names.Intern(named.value.text));
+    if (meaning.path.empty()) node = profile_.scopes.Child(node, meaning.label);
+    for (const NameId part : meaning.path) node = profile_.scopes.Child(node, part);
+  });
+  return node;
+}
+
+void Attribution::Charge(const DeviceWork& work, const Origin& launch) {
+  Tree& scopes = profile_.scopes;
+  NodeId scope = launch.scope == kRoot ? work.levels : launch.scope;
+  if (work.xla_name != kNoName) {
+    for (const NameId part : profile_.names.PartsOf(work.xla_name)) {
+      scope = scopes.Child(scope, part);
+    }
+  } else if (work.op_name != kNoName && launch.op == kRoot && work.levels == kRoot) {
+    const Meaning& meaning = profile_.names.MeaningOf(work.op_name);
+    if (meaning.path.empty()) scope = scopes.Child(scope, meaning.label);
+    for (const NameId part : meaning.path) scope = scopes.Child(scope, part);
+  }
+  scopes[scope == kRoot ? scopes.Child(kRoot, no_scope_) : scope].device_ps += work.ps;
+
+  Tree& code = profile_.code;
+  code[launch.code == kRoot ? code.Child(kRoot, no_frame_) : launch.code].device_ps += work.ps;
+
+  const bool names_its_op = work.op_name != kNoName || work.xla_name != kNoName;
+  NameId type = names_its_op || launch.op == kRoot ? work.op_type : profile_.ops[launch.op].name;
+  if (type == kNoName) type = work.copy_name == kNoName ? no_op_ : work.copy_name;
+  AddLeafTime(profile_.ops, type, Kind::kDevice, work.ps);
+}
+
+void Attribution::ChargeUnlaunched() {
+  for (const auto& [correlation, works] : unlaunched_) {
+    for (const DeviceWork& work : works) Charge(work, {});
+  }
+  unlaunched_.clear();
+  unlaunched_count_ = 0;
+}
+
+void Attribution::FinishProcess() {
+  ChargeUnlaunched();
+  launches_.Clear();
+  forward_ops_.Clear();
+  for (Tree* tree : profile_.trees()) tree->Flush();
+}
+
+}  // namespace planetrace::report

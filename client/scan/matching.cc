@@ -1,0 +1,286 @@
+#include "client/scan/matching.h"
+
+#include <map>
+#include <tuple>
+
+#include "client/scan/pipelines.h"
+#include "re2/re2.h"
+
+namespace planetrace::report {
+namespace {
+
+// Some ranks can leave these before others have come.
+const LazyRE2 kRooted = {"(?i)broadcast|bcast|(^|:|kernel_)(reduce|gather|scatter)($|_[^s])"};
+
+// The collectives of one name and communicator on one host thread pool or GPU, by start.
+struct Queue {
+  int process = 0;
+  std::vector<const Collective*> items;
+  size_t at = 0;
+
+  bool is_done() const { return at == items.size(); }
+  const Collective& head() const { return *items[at]; }
+};
+
+// Communicator, name, whether on a device, whether numbered.
+using GroupKey = std::tuple<uint64_t, NameId, bool, bool>;
+
+std::map<GroupKey, std::vector<Queue>> GroupCollectives(
+    const Profile& profile, const Job& job, std::vector<Collective> ProcessProfile::*list) {
+  std::map<GroupKey, std::vector<Queue>> groups;
+  for (const int i : job.members) {
+    std::map<std::pair<GroupKey, int>, Queue> queues;
+    for (const Collective& item : profile.processes[i].*list) {
+      const GroupKey key(item.communicator, item.name, item.device >= 0,
+                         item.sequence != Collective::kNoSequence);
+      queues[{key, item.device}].items.push_back(&item);
+    }
+    for (auto& [key, queue] : queues) {
+      if (IsPointToPoint(profile.names[std::get<1>(key.first)])) continue;
+      queue.process = i;
+      groups[key.first].push_back(std::move(queue));
+    }
+  }
+  return groups;
+}
+
+void MatchByNumber(const std::vector<Queue>& queues, Meetings& meetings) {
+  std::vector<std::pair<const Collective*, int>> all;
+  for (const Queue& queue : queues) {
+    for (const Collective* item : queue.items) all.emplace_back(item, queue.process);
+  }
+  std::sort(all.begin(), all.end(),
+            [](auto& a, auto& b) { return a.first->sequence < b.first->sequence; });
+  std::vector<Arrival> arrivals;
+  for (size_t i = 0; i < all.size(); ++i) {
+    const Collective& item = *all[i].first;
+    arrivals.push_back({item, all[i].second});
+    if (i + 1 < all.size() && all[i + 1].first->sequence == item.sequence) continue;
+    meetings.Add(item, arrivals);
+    arrivals.clear();
+  }
+}
+
+// Passes over the heads that were over before the others began: their partners lie before the
+// window, or were lost. Returns whether there were any.
+bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is_rooted) {
+  const auto by_start = [](const Queue* a, const Queue* b) {
+    return a->head().start_ps < b->head().start_ps;
+  };
+  std::vector<const Queue*> order;
+  order.reserve(queues.size());
+  for (const Queue& queue : queues) order.push_back(&queue);
+  const Queue& last = **std::max_element(order.begin(), order.end(), by_start);
+  const Interval latest = last.head();
+  std::partial_sort(order.begin(), order.begin() + 2, order.end(), by_start);
+  const int64_t second_ps = order[1]->head().start_ps;
+
+  bool dropped = false;
+  for (Queue& queue : queues) {
+    const int64_t slack_ps =
+        std::max<int64_t>(0, ClockBoundPs(profile, queue.process, last.process));
+    const bool has_moved_on = queue.at + 1 < queue.items.size() &&
+                              queue.items[queue.at + 1]->start_ps + slack_ps < latest.end_ps;
+    const int64_t end_ps = queue.head().end_ps + slack_ps;
+    if (end_ps < latest.start_ps && (!is_rooted || has_moved_on || end_ps < second_ps)) {
+      ++queue.at;
+      dropped = true;
+    }
+  }
+  return dropped;
+}
+
+void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Meetings& meetings) {
+  if (queues.size() < 2) return;
+  const Collective& sample = queues[0].head();
+  const std::string& name = profile.names[sample.name];
+  const bool is_rooted = RE2::PartialMatch(name, *kRooted);
+  // With no clock to trust, lists of one length are matched by order alone.
+  const bool by_order =
+      std::any_of(queues.begin(), queues.end(),
+                  [&](const Queue& queue) {
+                    return ClockBoundPs(profile, queue.process, queues[0].process) == kUnknownBound;
+                  }) &&
+      std::all_of(queues.begin(), queues.end(),
+                  [&](const Queue& queue) { return queue.items.size() == queues[0].items.size(); });
+  std::vector<Arrival> arrivals;
+  while (true) {
+    std::erase_if(queues, [](const Queue& queue) { return queue.is_done(); });
+    if (queues.size() < 2) return;
+    if (!by_order && DropUnpartnered(profile, queues, is_rooted)) continue;
+    arrivals.clear();
+    for (Queue& queue : queues) arrivals.push_back({*queue.items[queue.at++], queue.process});
+    meetings.Add(sample, arrivals);
+  }
+}
+
+// Found steps are numbered from the start of each process's window, so ranks can differ by one.
+void RenumberFoundSteps(Profile& profile, const Job& job) {
+  const std::vector<Step>* reference = nullptr;
+  for (const int i : job.members) {
+    ProcessProfile& process = profile.processes[i];
+    if (!process.steps_were_found || process.steps.empty()) continue;
+    if (reference == nullptr) reference = &process.steps;
+    std::map<int64_t, size_t> votes = {{0, 0}};
+    for (const Step& step : process.steps) {
+      const int64_t middle_ps = step.start_ps + step.ps() / 2;
+      const auto same = std::partition_point(reference->begin(), reference->end(),
+                                             [&](auto& other) { return other.end_ps < middle_ps; });
+      if (same != reference->end() && same->start_ps <= middle_ps) {
+        ++votes[same->number - step.number];
+      }
+    }
+    const int64_t shift = std::max_element(votes.begin(), votes.end(), [](auto& a, auto& b) {
+                            return a.second < b.second;
+                          })->first;
+    for (Step& step : process.steps) step.number += shift;
+  }
+}
+
+// How much further apart the processes enter a phase than they leave it, if that marks it as a
+// place where they wait for each other; else 0.
+double WaitingInPhase(const Profile& profile, std::vector<Queue>& queues) {
+  size_t count = 0;
+  for (const Queue& queue : queues) count += queue.items.size();
+  Meetings meetings;
+  MatchByTime(profile, queues, meetings);
+  double entry_ps = 0;
+  double exit_ps = 0;
+  for (const Meetings::Meeting& meeting : meetings.all()) {
+    const std::span<const Arrival> arrivals = meetings.ArrivalsOf(meeting);
+    const auto [first, last] = std::minmax_element(
+        arrivals.begin(), arrivals.end(), [](auto& a, auto& b) { return a.end_ps < b.end_ps; });
+    entry_ps += static_cast<double>(arrivals.back().start_ps - arrivals.front().start_ps);
+    exit_ps += static_cast<double>(last->end_ps - first->end_ps);
+  }
+  const bool is_regular = meetings.all().size() >= 3 && meetings.arrival_count() * 4 >= count * 3;
+  return is_regular && entry_ps > 3 * exit_ps ? entry_ps - exit_ps : 0;
+}
+
+void InferCollectives(Profile& profile, const Job& job) {
+  NameId best = kNoName;
+  double most_ps = 0;
+  if (std::all_of(job.members.begin(), job.members.end(),
+                  [&](int i) { return profile.processes[i].collectives.empty(); })) {
+    for (auto& [key, queues] : GroupCollectives(profile, job, &ProcessProfile::phases)) {
+      const double waiting_ps = WaitingInPhase(profile, queues);
+      if (waiting_ps > most_ps) best = std::get<1>(key);
+      most_ps = std::max(most_ps, waiting_ps);
+    }
+  }
+  for (const int i : job.processes) {
+    ProcessProfile& process = profile.processes[i];
+    for (const Collective& phase : std::exchange(process.phases, {})) {
+      if (phase.name == best) process.collectives.push_back(phase);
+    }
+  }
+  if (best == kNoName) return;
+  profile.notes.push_back("The job shows no collectives, but its processes leave '" +
+                          ShortFrameName(profile.names[best]) + "' together: it counts as one.");
+}
+
+void MeasureCollectivesInSteps(ProcessProfile& process) {
+  const TimeInCollectives time(process);
+  for (Step& step : process.steps) step.collective_ps = time.Within(step);
+}
+
+}  // namespace
+
+TimeInCollectives::TimeInCollectives(const ProcessProfile& process) {
+  for (const Collective& item : process.collectives) {
+    if (stays_.empty() || item.start_ps > stays_.back().end_ps) {
+      stays_.push_back({item, stays_.empty() ? 0 : stays_.back().earlier_ps + stays_.back().ps()});
+    }
+    stays_.back().end_ps = std::max(stays_.back().end_ps, item.end_ps);
+  }
+}
+
+int64_t TimeInCollectives::Before(int64_t time_ps) const {
+  const auto later = std::partition_point(
+      stays_.begin(), stays_.end(), [&](const Stay& stay) { return stay.start_ps < time_ps; });
+  if (later == stays_.begin()) return 0;
+  const Stay& stay = *(later - 1);
+  return stay.earlier_ps + stay.OverlapPs(stay.start_ps, time_ps);
+}
+
+void Meetings::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
+  std::sort(arrivals.begin(), arrivals.end(), [](const Arrival& a, const Arrival& b) {
+    return std::tie(a.process, b.start_ps) < std::tie(b.process, a.start_ps);
+  });
+  const auto end = std::unique(arrivals.begin(), arrivals.end(),
+                               [](auto& a, auto& b) { return a.process == b.process; });
+  const auto size = static_cast<size_t>(end - arrivals.begin());
+  if (size < 2) return;
+  std::stable_sort(arrivals.begin(), end, [](auto& a, auto& b) { return a.start_ps < b.start_ps; });
+  meetings_.push_back({kind.name, kind.communicator, kind.device >= 0, arrivals_.size(), size});
+  arrivals_.insert(arrivals_.end(), arrivals.begin(), end);
+}
+
+void Meetings::SortByTime() {
+  std::sort(meetings_.begin(), meetings_.end(), [&](const Meeting& a, const Meeting& b) {
+    return arrivals_[a.first].start_ps < arrivals_[b.first].start_ps;
+  });
+}
+
+Meetings MatchCollectives(const Profile& profile, const Job& job) {
+  Meetings meetings;
+  for (auto& [key, queues] : GroupCollectives(profile, job, &ProcessProfile::collectives)) {
+    if (std::get<3>(key)) {
+      MatchByNumber(queues, meetings);
+    } else {
+      MatchByTime(profile, queues, meetings);
+    }
+  }
+  meetings.SortByTime();
+  return meetings;
+}
+
+Meetings MatchSteps(const Profile& profile, const Job& job) {
+  // A number comes round again when each epoch counts from zero.
+  std::vector<std::tuple<int64_t, int, int, const Step*>> steps;
+  for (const int i : job.members) {
+    absl::flat_hash_map<int64_t, int> rounds;
+    for (const Step& step : profile.processes[i].steps) {
+      steps.emplace_back(step.number, rounds[step.number]++, i, &step);
+    }
+  }
+  std::sort(steps.begin(), steps.end());
+  Meetings meetings;
+  std::vector<Arrival> arrivals;
+  int64_t now_ps = 0;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const auto& [number, round, process, step] = steps[i];
+    const int64_t done_ps = now_ps + step->work_ps();
+    arrivals.push_back({{done_ps, done_ps}, process});
+    if (i + 1 < steps.size() && std::get<0>(steps[i + 1]) == number &&
+        std::get<1>(steps[i + 1]) == round) {
+      continue;
+    }
+    if (arrivals.size() > 1) {
+      meetings.Add({}, arrivals);
+      now_ps = std::min(arrivals.back().start_ps, INT64_MAX / 4);
+    }
+    arrivals.clear();
+  }
+  return meetings;
+}
+
+int64_t ClockBoundPs(const Profile& profile, int process, int other) {
+  const HostProfile& a = profile.hosts[profile.processes[process].host];
+  const HostProfile& b = profile.hosts[profile.processes[other].host];
+  if (&a == &b) return 0;
+  if (a.clock_bound_ns < 0 || b.clock_bound_ns < 0) return kUnknownBound;
+  constexpr int64_t kDayNs = 86'400'000'000'000;
+  return (std::min(a.clock_bound_ns, kDayNs) + std::min(b.clock_bound_ns, kDayNs)) * 1000;
+}
+
+void LineUpProcesses(Profile& profile) {
+  for (Job& job : profile.jobs) {
+    RenumberFoundSteps(profile, job);
+    InferCollectives(profile, job);
+    InterpretTransfers(profile, job);
+  }
+  for (ProcessProfile& process : profile.processes) MeasureCollectivesInSteps(process);
+}
+
+}  // namespace planetrace::report

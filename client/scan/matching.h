@@ -1,0 +1,75 @@
+// Finds the same collective, and the same step, in the members of one job.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "client/scan/profile.h"
+
+namespace planetrace::report {
+
+struct Arrival : Interval {
+  int process = 0;
+};
+
+// For how much of some time one or more of a process's collectives were under way.
+class TimeInCollectives {
+ public:
+  explicit TimeInCollectives(const ProcessProfile& process);
+
+  int64_t Within(const Interval& time) const {
+    return std::max<int64_t>(0, Before(time.end_ps) - Before(time.start_ps));
+  }
+
+ private:
+  struct Stay : Interval {
+    int64_t earlier_ps = 0;
+  };
+
+  int64_t Before(int64_t time_ps) const;
+
+  std::vector<Stay> stays_;
+};
+
+// Occasions on which two or more processes can be compared.
+class Meetings {
+ public:
+  struct Meeting {
+    NameId name = kNoName;
+    uint64_t communicator = 0;
+    bool is_on_device = false;
+    size_t first = 0;
+    size_t size = 0;
+  };
+
+  // A process with several GPUs arrives with the last of them.
+  void Add(const Collective& kind, std::vector<Arrival>& arrivals);
+  void SortByTime();
+
+  const std::vector<Meeting>& all() const { return meetings_; }
+  // By start.
+  std::span<const Arrival> ArrivalsOf(const Meeting& meeting) const {
+    return {&arrivals_[meeting.first], meeting.size};
+  }
+  size_t arrival_count() const { return arrivals_.size(); }
+
+ private:
+  std::vector<Meeting> meetings_;
+  std::vector<Arrival> arrivals_;
+};
+
+// By communicator, name and sequence number where there is one, and else by time and order.
+Meetings MatchCollectives(const Profile& profile, const Job& job);
+
+// By number. A step "arrives" when its work is done, as if it had begun at once everywhere.
+Meetings MatchSteps(const Profile& profile, const Job& job);
+
+// How far apart two processes' clocks may be, or kUnknownBound.
+int64_t ClockBoundPs(const Profile& profile, int process, int other);
+
+// Completes a scan. For each job it numbers found steps alike on all ranks, takes a phase of the
+// step that all ranks leave together as the job's collective if it shows no other, and decides
+// whether the job is a pipeline. It also sets Step::collective_ps.
+void LineUpProcesses(Profile& profile);
+
+}  // namespace planetrace::report

@@ -1,0 +1,257 @@
+#include "client/scan/scan.h"
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_join.h"
+#include "client/scan/gpu_time.h"
+#include "client/scan/jobs.h"
+#include "client/scan/matching.h"
+#include "client/scan/process_scan.h"
+#include "client/session/import_marks.h"
+#include "proto/base/status.h"
+#include "proto/base/units.h"
+
+namespace planetrace::report {
+namespace {
+
+// Steps and collectives that are kept one by one, over all processes and for any one.
+constexpr size_t kMaxKeptInAll = 1'500'000;
+constexpr size_t kMaxKeptPerProcess = 200'000;
+constexpr int64_t kNeverPs = INT64_MAX / 2;
+
+struct Subject {
+  int host = 0;
+  uint32_t id = 0;  // 0 is the host itself.
+  const v1::Process* record = &v1::Process::default_instance();
+  ProcessProfile profile;
+};
+
+int64_t ToPs(absl::Duration time) {
+  return std::clamp(absl::ToInt64Nanoseconds(time), -kNeverPs / 1000, kNeverPs / 1000) * 1000;
+}
+
+bool HasRank(const Selection& selection, int rank) {
+  return selection.ranks.empty() ||
+         std::any_of(selection.ranks.begin(), selection.ranks.end(),
+                     [&](auto& range) { return range.first <= rank && rank <= range.second; });
+}
+
+bool IsNameOf(const std::string& name, const v1::Host& host) {
+  return name == host.name() || name == host.address();
+}
+
+absl::Status CheckHosts(const Session& session, const Selection& selection) {
+  const auto& hosts = session.manifest().hosts();
+  for (const std::string& name : selection.hosts) {
+    if (std::any_of(hosts.begin(), hosts.end(), [&](auto& host) { return IsNameOf(name, host); })) {
+      continue;
+    }
+    constexpr int kMaxListed = 8;
+    std::vector<std::string> known;
+    for (int i = 0; i < std::min(hosts.size(), kMaxListed); ++i) known.push_back(hosts[i].name());
+    if (hosts.size() > kMaxListed) known.emplace_back("...");
+    return absl::NotFoundError(absl::StrCat(session.name(), " has no host '", name, "': it has ",
+                                            absl::StrJoin(known, ", ")));
+  }
+  return absl::OkStatus();
+}
+
+// A profile of another tool can have events that belong to no process.
+bool HasEventsOfItsOwn(const Session& session, int host) {
+  const std::vector<FrameLocation>& frames = session.stream(host).frames;
+  return session.host(host).processes().empty() &&
+         std::any_of(frames.begin(), frames.end(), [](auto& f) { return f.header.rows() > 0; });
+}
+
+std::vector<Subject> ChooseSubjects(const Session& session, const Selection& selection,
+                                    Profile& profile) {
+  std::vector<Subject> subjects;
+  for (int i = 0; i < session.host_count(); ++i) {
+    const v1::Host& host = session.host(i);
+    if (!selection.hosts.empty() &&
+        std::none_of(selection.hosts.begin(), selection.hosts.end(),
+                     [&](auto& name) { return IsNameOf(name, host); })) {
+      continue;
+    }
+    const size_t before = subjects.size();
+    const auto index = static_cast<int>(profile.hosts.size());
+    for (const v1::Process& process : host.processes()) {
+      if (!HasRank(selection, process.rank())) continue;
+      const std::string label = process.rank() == kNoRank
+                                    ? absl::StrCat(host.name(), " pid ", process.pid())
+                                    : absl::StrCat("rank ", process.rank());
+      subjects.push_back({i,
+                          process.id(),
+                          &process,
+                          {.host = index,
+                           .pid = process.pid(),
+                           .rank = process.rank(),
+                           .role = process.role(),
+                           .label = label,
+                           .status = process.status(),
+                           .dropped = process.dropped()}});
+    }
+    if (selection.ranks.empty() && HasEventsOfItsOwn(session, i)) {
+      subjects.push_back(
+          {.host = i, .profile = {.host = index, .label = host.name(), .status = host.status()}});
+    }
+    if (selection.ranks.empty() || subjects.size() > before) {
+      profile.hosts.push_back(
+          {host.name(), host.status(), host.reason(), host.clock().error_bound_ns()});
+    }
+  }
+  std::stable_sort(subjects.begin(), subjects.end(), [](const Subject& a, const Subject& b) {
+    return static_cast<unsigned>(a.profile.rank) < static_cast<unsigned>(b.profile.rank);
+  });
+  return subjects;
+}
+
+std::vector<const v1::Process*> UnselectedProcesses(const Session& session,
+                                                    const std::vector<Subject>& subjects) {
+  absl::flat_hash_set<const v1::Process*> selected;
+  for (const Subject& subject : subjects) selected.insert(subject.record);
+  std::vector<const v1::Process*> others;
+  for (const v1::Host& host : session.manifest().hosts()) {
+    for (const v1::Process& process : host.processes()) {
+      if (!selected.contains(&process)) others.push_back(&process);
+    }
+  }
+  return others;
+}
+
+// The importer gives only the sum of the pauses between a profiler's windows, so it applies only if
+// all of the process is selected. The profiler's own steps show each pause, and others do not.
+void LeaveOutPauses(const v1::Process& record, const Selection& selection,
+                    ProcessProfile& process) {
+  const auto count = record.counts().find(kUnrecordedNsCount);
+  if (count == record.counts().end() || selection.from || selection.to || process.events == 0)
+    return;
+  const auto seen_ns = static_cast<uint64_t>(std::max<int64_t>(process.seen.ps(), 0) / 1000);
+  process.unrecorded_ps = static_cast<int64_t>(std::min(count->second, seen_ns)) * 1000;
+  TimeUse& use = process.in_training;
+  int64_t busy_ps = use.loader_ps;
+  for (const GpuTimes& gpu : use.gpus) busy_ps = std::max(busy_ps, gpu.busy_ps);
+  if (use.wall_ps == process.training.ps() && use.wall_ps - process.unrecorded_ps >= busy_ps) {
+    use.wall_ps -= process.unrecorded_ps;
+  }
+}
+
+void NoteTrainingTime(Profile& profile) {
+  constexpr int64_t kPartWorthANote = 10;
+  int64_t longest_ps = 0;
+  bool skips_first_step = false;
+  for (const ProcessProfile& process : profile.processes) {
+    longest_ps = std::max(longest_ps, process.in_training.wall_ps);
+    skips_first_step = skips_first_step || process.first_step_is_start_up;
+  }
+  const int64_t window_ps = profile.window.ps();
+  if (longest_ps == 0 || window_ps - longest_ps < window_ps / kPartWorthANote) return;
+  profile.notes.push_back(
+      absl::StrCat("Shares are of training time, which is ", FormatNanoseconds(ToNs(longest_ps)),
+                   " of the ", FormatNanoseconds(ToNs(window_ps)),
+                   ". The rest is before the first step, after the last, or "
+                   "not recorded.",
+                   skips_first_step ? " A slow first step counts as start-up." : ""));
+}
+
+void NoteIdleEnds(Profile& profile) {
+  const auto has_idle_ends = [&](const ProcessProfile& process) {
+    return !process.is_imported && process.in_training.wall_ps == 0 &&
+           std::any_of(process.gpus.begin(), process.gpus.end(), [&](const GpuUse& gpu) {
+             return gpu.is_counted && gpu.busy.ps() > 0 &&
+                    gpu.active.ps() < profile.window.ps() / 4 * 3;
+           });
+  };
+  if (std::none_of(profile.processes.begin(), profile.processes.end(), has_idle_ends)) return;
+  profile.notes.emplace_back(
+      "Without steps, idle time before a GPU's first work and after its last may be start-up or "
+      "shutdown, so it makes no finding.");
+}
+
+void NoteLimits(Profile& profile) {
+  const auto trees = profile.trees();
+  const auto any_tree = [&](bool (Tree::*test)() const) {
+    return std::any_of(trees.begin(), trees.end(), [&](Tree* tree) { return (tree->*test)(); });
+  };
+  if (profile.names.overflowed()) {
+    profile.notes.emplace_back(
+        "There are too many distinct names to keep: the later ones count as (other names).");
+  }
+  if (any_tree(&Tree::overflowed)) {
+    profile.notes.push_back(absl::StrCat("A tree is full at ", FormatCount(Tree::kMaxNodes),
+                                         " paths: later ones count as their parent's self time."));
+  }
+  if (any_tree(&Tree::is_coarse)) {
+    profile.notes.emplace_back("There are so many rows that some percentiles are rough.");
+  }
+  if (std::any_of(profile.processes.begin(), profile.processes.end(),
+                  [](const ProcessProfile& process) { return process.runs_ahead_of_gpu; })) {
+    profile.notes.emplace_back(
+        "The host runs ahead of the GPU, so each step lasts until its GPU work ends.");
+  }
+  if (profile.hosts.size() > 1 &&
+      std::any_of(profile.hosts.begin(), profile.hosts.end(), [](const HostProfile& host) {
+        return host.clock_bound_ns == kUnknownBound && host.status != kFailed;
+      })) {
+    profile.notes.emplace_back(
+        "Some hosts are aligned by their recorded start times: no clock bound is known.");
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection& selection) {
+  RETURN_IF_ERROR(CheckHosts(session, selection));
+  auto profile = std::make_unique<Profile>();
+  profile->name = session.name();
+  std::vector<Subject> subjects = ChooseSubjects(session, selection, *profile);
+  if (subjects.empty() && !selection.ranks.empty()) {
+    return absl::NotFoundError(absl::StrCat("no process of ", session.name(), " has such a rank"));
+  }
+
+  const Interval selected{selection.from ? ToPs(*selection.from) : 0,
+                          selection.to ? ToPs(*selection.to) : kNeverPs};
+  SightingReader reader(profile->names, selected);
+  Attribution attribution(*profile, reader);
+  const size_t max_kept =
+      std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(subjects.size(), 1));
+  int64_t end_ps = ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
+                        absl::Nanoseconds(session.origin_ns()));
+  bool hit_limit = false;
+  std::vector<const v1::Process*> records;
+  for (Subject& subject : subjects) {
+    ProcessProfile& process = profile->processes.emplace_back(std::move(subject.profile));
+    EventStream stream(session, subject.host, subject.id);
+    stream.DecodeAhead();
+    ProcessScan scan(*profile, process, reader, attribution, max_kept);
+    scan.Run(stream);
+    end_ps = std::max(end_ps, process.seen.end_ps);
+    process.is_imported = session.host(subject.host).clock().method() == kRecordedClock;
+    LeaveOutPauses(*subject.record, selection, process);
+    records.push_back(subject.record);
+    hit_limit = hit_limit || scan.hit_limit();
+  }
+  if (selection.from && selected.start_ps >= end_ps) {
+    return absl::OutOfRangeError(absl::StrCat("--from is past the end of ", session.name(),
+                                              ", which lasts ", FormatNanoseconds(ToNs(end_ps))));
+  }
+  profile->window = {selected.start_ps, std::clamp(end_ps, selected.start_ps, selected.end_ps)};
+  profile->missing = session.Shortfalls();
+  if (hit_limit) {
+    profile->notes.push_back(absl::StrCat(
+        "Only the first ", FormatCount(max_kept),
+        " steps and collectives of each process are compared: --from chooses later ones."));
+  }
+  const std::string clock_note = session.ClockNote();  // NoteLimits has its own.
+  for (std::string& note : session.ImportNotes()) {
+    if (note != clock_note) profile->notes.push_back(std::move(note));
+  }
+  NoteLimits(*profile);
+  NoteTrainingTime(*profile);
+  AssignJobs(records, UnselectedProcesses(session, subjects), *profile);
+  ChooseCountedGpus(*profile);
+  NoteIdleEnds(*profile);
+  LineUpProcesses(*profile);
+  return profile;
+}
+
+}  // namespace planetrace::report

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/scan/profile.h"
+#include "client/session/session.h"
+
+namespace planetrace::report {
+
+// The part of a session to report on. What is left empty selects everything.
+struct Selection {
+  std::vector<std::string> hosts;
+  std::vector<std::pair<int, int>> ranks;  // First and last of each range.
+  std::optional<absl::Duration> from;      // Since the capture began.
+  std::optional<absl::Duration> to;
+};
+
+// Reads each selected event once, in bounded memory. It fails only if nothing fits the selection.
+absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection& selection = {});
+
+}  // namespace planetrace::report

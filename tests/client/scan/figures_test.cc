@@ -1,0 +1,233 @@
+// Totals, self times and shares are right whatever shape the events have.
+#include <random>
+
+#include "client/scan/kernel_kinds.h"
+#include "client/scan/stable_names.h"
+#include "tests/client/made_job.h"
+
+namespace planetrace::report {
+namespace {
+
+using enum LineKind;
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Not;
+using testing::UnorderedElementsAre;
+
+TEST(Overlap, RangesOfTwoTasksKeepTheirOwnLengths) {
+  MadeJob job;
+  job.AddRank(0);
+  job.Add(kTorch, 0, 20'000, "serve");
+  job.Add(kTorch, 1000, 9000, "first");
+  job.Add(kTorch, 3000, 8000, "second");
+  job.Add(kTorch, 4000, 500, "aten::mm");
+  EXPECT_THAT(Rows(job.View({"scopes"}), {"name", "total", "self"}),
+              ElementsAre("serve|20000|10000", " first|9000|9000", " second|8000|7500",
+                          "  aten::mm|500|500"));
+  EXPECT_THAT(Rows(job.View({"ops"}), {"name", "total", "self"}),
+              UnorderedElementsAre("serve|20000|10000", "first|9000|9000", "second|8000|7500",
+                                   "aten::mm|500|500"));
+}
+
+TEST(Overlap, ALaunchThatEndsJustAfterItsOperatorIsStillInside) {
+  MadeJob job;
+  job.AddRank(0);
+  job.Add(kTorch, 0, 30, "aten::mm");
+  job.Add(kCudaApi, 20, 12, "cudaLaunchKernel");
+  EXPECT_THAT(Rows(job.View({"scopes"}), {"name", "total", "self"}),
+              ElementsAre("aten::mm|30|20", " cudaLaunchKernel|12|12"));
+}
+
+TEST(Overlap, AnyEventsGiveExactTotalsAndNoNegativeSelfTime) {
+  for (unsigned seed = 0; seed < 30; ++seed) {
+    std::mt19937 random(seed);
+    const int64_t scale_us = seed % 2 == 0 ? 100 : 10'000;
+    MadeJob job;
+    job.AddRank(0);
+    std::map<std::string, double> lengths_ns;
+    for (int i = 0; i < 40; ++i) {
+      const int64_t start_us = static_cast<int64_t>(random()) % scale_us;
+      const int64_t us = static_cast<int64_t>(random()) % scale_us / (1 + i % 5);
+      // On an imported line only names like these are operators, so some have other scopes between.
+      const std::string name = absl::StrCat(i % 2 == 0 ? "aten::op" : "scope", i);
+      job.Add(seed % 3 == 0 ? kImported : kTorch, start_us, us, name);
+      job.Add(kPython, start_us, us, absl::StrCat("f.py:", i, " f"));
+      lengths_ns[name] = 1000.0 * static_cast<double>(us);
+    }
+    for (const char* view : {"scopes", "ops", "code"}) {
+      const Table table = job.View({.view = view, .top = 0}).tables[0];
+      ASSERT_FALSE(table.rows.empty());
+      for (const TableRow& row : table.rows) {
+        const double total_ns = row.cells[table.Find("total")];
+        EXPECT_GE(row.cells[table.Find("self")], 0) << view << seed;
+        EXPECT_LE(row.cells[table.Find("self")], total_ns) << view << seed;
+        const auto length = lengths_ns.find(table.NameOf(row));
+        const double call_ns = row.cells[table.Find("mean")];
+        EXPECT_EQ(total_ns, length == lengths_ns.end() ? call_ns : length->second) << view << seed;
+      }
+    }
+  }
+}
+
+TEST(Overlap, ACallWhoseReturnIsMissingEndsWithItsCaller) {
+  MadeJob job;
+  job.AddRank(0);
+  job.Add(kPython, 0, 500, "t.py:1 main");
+  for (int64_t us = 0; us < 500; us += 100) {
+    job.Add(kPython, us + 5, 80, "t.py:4 step");
+    job.Add(kPython, us + 25, 475 - us, absl::StrCat("<built-in method op of X at 0x7f", us, ">"));
+  }
+  EXPECT_THAT(Rows(job.View({"code"}), {"name", "count", "total", "self"}),
+              ElementsAre("t.py:1 main|1|500|100", " t.py:4 step|5|400|100",
+                          "  <built-in method op of X>|5|300|300"));
+}
+
+TEST(KernelKinds, KnowsCollectivesUnderOtherNames) {
+  for (const char* name : {
+           "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
+           "_Z23ncclDevKernel_Generic_1P11ncclDevComm.kd",
+           "void rccl_main_kernel<1, false>(ncclDevComm*)",
+           "mscclKernel_Sum_hip_bfloat16_Simple_false(ncclDevComm*, mscclAlgo*, mscclWork*)",
+           "void mscclpp::executionKernel<__half>(int)",
+           "void deep_ep::intranode::notify_dispatch<8>(int const*)",
+           "_ZN7deep_ep12internode_ll7combineILi7168EEEvPv",
+           "void hybrid_ep::device_sync_kernel<4>(unsigned int*)",
+           "void sglang::cross_device_reduce_1stage<__half, 8>(sglang::RankData*)",
+           "_ZN5aiter26cross_device_reduce_2stageIDF16bLi8EEEvPNS_8RankDataE",
+           "void tensorrt_llm::twoShotAllReduceKernel<__half, 8>(tensorrt_llm::AllReduceParams)",
+           "void flashinfer::trtllm_mnnvl_allreduce::oneshotAllreduceFusionKernel<8>(int)",
+           "moereduce_allreduce_fusion_kernel_oneshot_lamport",
+           "void tensorrt_llm::kernels::moe_comm::moeA2ADispatchKernel<8>(int const*)",
+           "void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(int)",
+           "c10d::symmetric_memory::barrier_kernel(unsigned int**, int)",
+           "void userbuffers_fp16_sum_inplace_gpu_rw_ag<8>(int)",
+           "kuserbuffers_pushsend",
+           "void barrier_on_stream_kernel_threadgroup<(threadgroup_t)1>(int, int)",
+           "nvshmemi_proxy_rma_entrypoint",
+           "EpCombineIntraNodeKernel_bf16",
+           "oneccl_allreduce_pcie",
+           "hcom_broadcast__428_0_1",
+           "void stream_executor::gpu::RaggedAllToAllKernelImpl<8l>(void const*)",
+           "all-gather-start.3",
+       }) {
+    EXPECT_EQ(KindOfDeviceEvent(name), Kind::kCommunication) << name;
+  }
+}
+
+TEST(KernelKinds, TakesNoComputeForCommunication) {
+  for (const char* name : {
+           "void at::native::reduce_kernel<512, 1, at::native::ReduceOp<float>>(int)",
+           "void at::native::vectorized_gather_kernel<16, long>(char*)",
+           "void cub::DeviceReduceKernel<AllReduceOp>(ncclRedOp_t)",
+           "triton_poi_fused_all_reduce_0",
+           "triton_red_fused_all_gather_into_tensor_mean_3",
+           "void flash::flash_fwd_splitkv_combine_kernel<int>(Params)",
+           "moe_combine_grouped_gemm",
+           "gemm_reduce_scatter_kernel",
+           "void vllm::moe::moe_sum_kernel<float, 8>(float*)",
+           "void deep_ep::layout::get_dispatch_layout<256, 4, 8>(long const*)",
+           "small_reduce_kernel",
+           "blockAllReduceSum",
+           "input_reduce_scatter_fusion_2",
+           "broadcast_kernel",
+           "_Z",
+           "_ZN99short",
+           "",
+       }) {
+    EXPECT_EQ(KindOfDeviceEvent(name), Kind::kCompute) << name;
+  }
+}
+
+std::vector<std::string> EvidenceOnShortKernels(const char* call, bool shares_launch,
+                                                const std::vector<NamedStat>& more = {}) {
+  MadeJob job;
+  job.AddRank(0);
+  for (int i = 0; i < 50; ++i) {
+    std::vector<NamedStat> stats = more;
+    stats.push_back(Int(stat::kCorrelationId, shares_launch ? 1 : 1 + i));
+    if (call != nullptr) job.Add(kCudaApi, 20 * i, 1, call, {stats.back()});
+    job.Add(kStream, 20 * i + 5, 3, "small", stats);
+  }
+  return job.View({"summary"}).findings.at(0).evidence;
+}
+
+TEST(Graphs, AreAdvisedOnlyForKernelsThatComeFromNone) {
+  const auto advises = Contains(HasSubstr("CUDA graphs"));
+  EXPECT_THAT(EvidenceOnShortKernels("cudaLaunchKernel", false), advises);
+  EXPECT_THAT(EvidenceOnShortKernels("cuLaunchKernel", false, {Int(stat::kGraphId, 0)}), advises);
+  EXPECT_THAT(EvidenceOnShortKernels("hipGraphLaunch", false), Not(advises));
+  EXPECT_THAT(EvidenceOnShortKernels(nullptr, true), Not(advises));
+  EXPECT_THAT(EvidenceOnShortKernels(nullptr, false, {Int(stat::kGraphId, 7)}), Not(advises));
+}
+
+TEST(UntimedKernels, AreCountedButMakeNoIdleTime) {
+  MadeJob job;
+  job.AddRank(0);
+  job.Add(kStream, 0, 0, "gemm");
+  job.Add(kStream, 9000, 1000, "gemm");
+  const Report report = job.View({"summary"});
+  EXPECT_THAT(report.findings, IsEmpty());
+  EXPECT_THAT(Rows(job.View({"kernels"}), {"count", "total"}), ElementsAre("2|1000"));
+}
+
+TEST(StableNames, SurviveARerun) {
+  const std::string hash_a(51, 'a');
+  const std::string hash_b(51, '7');
+  const std::vector<std::pair<std::string, std::string>> pairs = {
+      {"/tmp/ipykernel_5/123.py:1 f", "/var/folders/x/T/ipykernel_77/4567.py:3 f"},
+      {"<ipython-input-3-9f2ab01c77de>:1 f", "<ipython-input-12-00c1d2e3f4a5>:2 f"},
+      {"/tmp/tmpk3_9xq0a.py:1 f", "/tmp/tmpzz81mmd4.py:1 f"},
+      {"<eval_with_key>.4:4 forward", "<eval_with_key>.61:4 forward"},
+      {"/tmp/__autograph_generated_filea1b2c3d4.py:6 f",
+       "/tmp/__autograph_generated_filezz.py:6 f"},
+      {"/tmp/torchinductor/aa/c" + hash_a + ".py:80 call", "/c/77/c" + hash_b + ".py:95 call"},
+      {"<function f at 0x7f00aa>", "<function f at 0x55d1e0>"},
+  };
+  for (const auto& [old_name, new_name] : pairs) {
+    MadeJob before;
+    MadeJob after;
+    before.AddRank(0);
+    after.AddRank(0);
+    before.Add(kPython, 0, 10, old_name);
+    after.Add(kPython, 0, 30, new_name);
+    EXPECT_THAT(Rows(after.View({"code"}, {}, &before), {"total", "baseline_total"}),
+                ElementsAre("30|10"))
+        << old_name;
+  }
+  EXPECT_EQ(StableName("triton_poi_fused_add_3"), StableName("triton_poi_fused_add_11"));
+  EXPECT_NE(StableName("layer_3"), StableName("layer_11"));
+}
+
+TEST(StableNames, CellsPairByWhatTheyCall) {
+  const auto add_cell = [](MadeJob& job, int64_t start_us, const std::string& file,
+                           const char* function, int64_t us) {
+    job.Add(kPython, start_us, us + 1, file + ":1 <module>");
+    job.Add(kPython, start_us, us, absl::StrCat(file, ":2 ", function));
+  };
+  MadeJob before;
+  MadeJob after;
+  before.AddRank(0);
+  after.AddRank(0);
+  add_cell(before, 0, "/tmp/ipykernel_1/11.py", "load", 10);
+  add_cell(before, 100, "/tmp/ipykernel_1/12.py", "fit", 20);
+  add_cell(after, 0, "/tmp/ipykernel_2/21.py", "fit", 70);
+  add_cell(after, 100, "/tmp/ipykernel_2/22.py", "plot", 5);
+  add_cell(after, 200, "/tmp/ipykernel_2/23.py", "load", 30);
+  EXPECT_THAT(Rows(after.View({"code"}, {}, &before), {"total", "baseline_total"}),
+              ElementsAre("71|21", " 70|20", "31|11", " 30|10", "6|0", " 5|0"));
+}
+
+TEST(StableNames, RanksShareARowForAFileThatEachWritesToATemporaryFolder) {
+  MadeJob job;
+  for (int rank = 0; rank < 2; ++rank) {
+    job.AddRank(rank);
+    job.Add(kPython, 0, 10, absl::StrCat("/tmp/tmpabcdefg", rank, "/model.py:3 forward"));
+  }
+  EXPECT_THAT(Rows(job.View({"code"}), {"name", "count"}),
+              ElementsAre("/tmp/tmpabcdefg0/model.py:3 forward|2"));
+}
+
+}  // namespace
+}  // namespace planetrace::report
