@@ -29,9 +29,9 @@ CUptiResult NextRecordedRecord(uint8_t* buffer, size_t /*size*/, CUpti_Activity*
   return CUPTI_SUCCESS;
 }
 
-std::map<std::string, int> KernelsIn(const std::string& path, uint32_t generation) {
+std::map<std::string, int> KernelsIn(const std::string& path) {
   const auto shared = *SharedBuffer::Create(abi::kMaxBufferBytes, abi::ClockKind::kCounter);
-  agent::Region* region = agent::Region::Map(shared->TakeFd().get(), generation);
+  agent::Region* region = agent::Region::Map(shared->TakeFd().get(), {});
   agent::OpenRegion(*region);
   agent::cupti.cuptiActivityGetNextRecord = NextRecordedRecord;
   agent::cupti.cuptiGetCallbackName = [](auto, auto, auto) { return CUPTI_ERROR_UNKNOWN; };
@@ -72,10 +72,9 @@ TEST(RecordedBuffers, HoldTheKnownJobsKernels) {
   for (const auto& entry : std::filesystem::directory_iterator(TEST_DATA)) {
     if (entry.path().extension() == ".rec") paths.push_back(entry.path());
   }
-  uint32_t generation = 0;
   for (const std::string& path : paths) {
     const std::map<std::string, int> known = {{"_Z4TickPi", 10}, {"_Z4NodePi", 6}};
-    EXPECT_EQ(KernelsIn(path, ++generation), known) << path;
+    EXPECT_EQ(KernelsIn(path), known) << path;
   }
 }
 

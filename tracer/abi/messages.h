@@ -3,7 +3,7 @@
 //   agent                       daemon
 //   kHello             ->
 //   kMoreArguments     ->       for the rest of a long command line
-//                      <-       kIdle if no capture wants it, or kRefuse
+//                      <-       kIdle if no new capture wants it, or kRefuse
 //
 //                      <-       kPrepare, with the memfd of a new buffer, or none to share the old
 //                      <-       kIdle if kStart is not due yet, so that a new process need not wait
@@ -11,8 +11,7 @@
 //                      <-       kStart
 //   kStarted           ->       once they have started, or were given up on
 //                      <-       kStop
-//   kStopped           ->       once all its events are written; also when the agent stops by
-//   itself
+//   kStopped           ->       once all its events are written, or the agent has stopped by itself
 //
 //                      <-       kInspect
 //   kFindings          ->
@@ -20,6 +19,10 @@
 // Each capture has that exchange under a serial of its own, and the exchanges may interleave in any
 // way. The agent runs the union of what its captures ask for. A new buffer ends them all, and so
 // does a kStop without kKeepBuffer, after which the agent lets go of the buffer.
+//
+// A job that has just started or learned its rank waits for its hello to be answered. So a daemon
+// that gives out accounts answers every kHello, even of a process that it records already: with the
+// kPrepare of all the captures that now want it, and then with their kStart or with kIdle.
 //
 // A message is a MessageHead and then fields, each "key=value" and a NUL. Both ends pass over types
 // and keys that they do not know, which is how this grows.

@@ -30,7 +30,8 @@ enum class RecordType : uint8_t {
   kClockPair = 25,     // `id` is CUPTI's time at `ticks`.
   kScopeToRange = 26,  // The track's scope at `depth` goes on as the range `id`.
   // The Source in `id` has stopped, and will not end the scopes and ranges that it left open. Its
-  // tracks may go on from any depth when it starts again.
+  // tracks may go on from any depth when it starts again, and what begins after `ticks` is of that
+  // next run, even if it is read first.
   kTracerStopped = 27,
 
   // See gpu_records.h.

@@ -26,7 +26,9 @@ std::string_view TextOf(const char* text, size_t size) {
   return text == nullptr ? "" : std::string_view(text, size);
 }
 
-Name NameOf(const char* text, size_t size) { return Name::Copied(TextOf(text, size)); }
+Name NameOf(int level, const char* text, size_t size) {
+  return Name::Copied(TextOf(text, size)).AtLevel(level);
+}
 
 }  // namespace
 
@@ -35,13 +37,13 @@ planetrace_handle planetrace_begin(planetrace_site* site) {
       agent::sink_level.load(std::memory_order_relaxed) != 0) [[unlikely]] {
     return planetrace_begin_with(site, nullptr, 0);
   }
-  return agent::BeginCached(Track::kScopes, site->name, site->cache);
+  return agent::BeginSite(*site);
 }
 
 __attribute__((noinline)) planetrace_handle planetrace_begin_with(planetrace_site* site,
                                                                   const planetrace_arg* args,
                                                                   size_t arg_count) {
-  const Name name = Name::Cached(site->name, site->cache);
+  const Name name = Name::Cached(site->name, site->cache).AtLevel(site->level);
   const planetrace_handle scope =
       Wanted(site->level) ? agent::Begin(Track::kScopes, name, {args, arg_count}) : 0;
   if (!agent::SinkWants(site->level)) return scope;
@@ -51,7 +53,9 @@ __attribute__((noinline)) planetrace_handle planetrace_begin_with(planetrace_sit
 planetrace_handle planetrace_begin_named(int level, const char* name, size_t name_size,
                                          const planetrace_arg* args, size_t arg_count) {
   const planetrace_handle scope =
-      Wanted(level) ? agent::Begin(Track::kScopes, NameOf(name, name_size), {args, arg_count}) : 0;
+      Wanted(level)
+          ? agent::Begin(Track::kScopes, NameOf(level, name, name_size), {args, arg_count})
+          : 0;
   return agent::SinkWants(level) ? agent::BeginInSink(TextOf(name, name_size), scope) : scope;
 }
 
@@ -82,7 +86,9 @@ __attribute__((noinline)) void planetrace_end_with(planetrace_handle scope,
 
 planetrace_handle planetrace_range_start(int level, const char* name, size_t name_size,
                                          const planetrace_arg* args, size_t arg_count) {
-  return Wanted(level) ? agent::StartRange(NameOf(name, name_size), {args, arg_count}) : 0;
+  return Wanted(level)
+             ? agent::StartRange(Track::kScopes, NameOf(level, name, name_size), {args, arg_count})
+             : 0;
 }
 
 void planetrace_range_end(planetrace_handle range) { agent::EndRange(range); }
@@ -96,14 +102,14 @@ void planetrace_instant(int level, const char* name, size_t name_size, const pla
                         size_t arg_count) {
   if (agent::SinkWants(level)) planetrace_end(agent::BeginInSink(TextOf(name, name_size), 0));
   if (!Wanted(level)) return;
-  agent::Emit(planetrace::abi::RecordType::kInstant, Track::kScopes, NameOf(name, name_size), 0,
-              {args, arg_count});
+  agent::Emit(planetrace::abi::RecordType::kInstant, Track::kScopes, NameOf(level, name, name_size),
+              0, {args, arg_count});
 }
 
 void planetrace_counter(int level, const char* name, size_t name_size, double value) {
   if (agent::SinkWants(level)) agent::CountInSink(TextOf(name, name_size), value);
   if (!Wanted(level)) return;
-  agent::Emit(planetrace::abi::RecordType::kCounter, Track::kScopes, NameOf(name, name_size),
+  agent::Emit(planetrace::abi::RecordType::kCounter, Track::kScopes, NameOf(level, name, name_size),
               std::bit_cast<uint64_t>(value));
 }
 

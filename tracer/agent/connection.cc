@@ -77,7 +77,10 @@ bool Connection::Connect(const char* folder) {
   return fd_ >= 0;
 }
 
-bool Connection::Open() { return Connect(runtime_folders[0]) || Connect(runtime_folders[1]); }
+bool Connection::Open() {
+  is_muted_ = false;
+  return Connect(runtime_folders[0]) || Connect(runtime_folders[1]);
+}
 
 void Connection::Close() {
   if (fd_ >= 0) CloseOwnFile(fd_);
@@ -95,7 +98,7 @@ bool Connection::Await(short event, int timeout_ms) const {
 
 bool Connection::Send(const abi::Message& message) const {
   constexpr int kPatienceMs = 1000;
-  return Await(POLLOUT, kPatienceMs) &&
+  return !is_muted_ && Await(POLLOUT, kPatienceMs) &&
          syscall(SYS_sendto, fd_, message.data(), message.size(), MSG_NOSIGNAL, nullptr, 0) > 0;
 }
 
@@ -114,6 +117,8 @@ Connection::Outcome Connection::Receive(abi::Message& message, int& fd, int time
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
       rights->cmsg_len >= CMSG_LEN(sizeof fd)) {
     memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+  } else if ((received.msg_flags & MSG_CTRUNC) != 0) {
+    fd = kLostFd;
   }
   return Outcome::kMessage;
 }

@@ -15,13 +15,18 @@ class Connection {
  public:
   enum class Outcome { kMessage, kNothing, kClosed };
 
+  // Stands for a descriptor that was sent, but for which the process's limit left no room.
+  static constexpr int kLostFd = -2;
+
   // False if no daemon that this process trusts is listening.
   bool Open();
+  // Sends nothing more until the next Open.
+  void Mute() { is_muted_ = true; }
   void Close();
 
   // False if the daemon has not made room for it within a second.
   bool Send(const abi::Message& message) const;
-  // `fd` is the descriptor that came with the message, or -1.
+  // `fd` is the descriptor that came with the message, kLostFd, or -1 if none was sent.
   Outcome Receive(abi::Message& message, int& fd, int timeout_ms) const;
 
  private:
@@ -29,6 +34,7 @@ class Connection {
   bool Await(short event, int timeout_ms) const;
 
   int fd_ = -1;
+  bool is_muted_ = false;
 };
 
 }  // namespace planetrace::agent

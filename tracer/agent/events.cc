@@ -1,8 +1,6 @@
 #include "tracer/agent/events.h"
 
 #include <algorithm>
-#include <cstdarg>
-#include <cstdio>
 #include <new>
 
 namespace planetrace::agent {
@@ -19,27 +17,50 @@ std::atomic<uint64_t> ranges_started;
 // A name as a record holds it: an id, or else text.
 struct ResolvedName {
   uint32_t id = 0;
+  uint16_t level = 0;  // The event's, for the accounts.
+  uint16_t tag = 0;    // The same if the daemon wants records to carry it, or else 0.
   std::string_view text;
 };
 
-std::string_view Shortened(const Region& region, std::string_view text) {
-  if (text.size() <= abi::kMaxNameBytes) return text;
-  region.Count(abi::Tally::kShortenedTexts, 1);
-  return {text.data(), abi::kMaxNameBytes};
+uint32_t ShortValueOf(const ResolvedName& name) {
+  return uint32_t{name.tag} << abi::kShortLevelShift | name.id;
 }
 
-inline ResolvedName Resolve(Region& region, const Name& name) {
+// NCCL's records share a track with the tracing API's.
+Source SourceOfRecord(RecordType type, Track track) {
+  return type == RecordType::kCollective ? Source::kNccl : abi::SourceOf(track);
+}
+
+__attribute__((noinline)) void CountShortened(const Writer& writer, Source source, int level) {
+  writer.accounts().Count(abi::Tally::kShortenedTexts, source, level, Ticks());
+}
+
+__attribute__((noinline)) void CountDrop(const Writer& writer, const RecordHead& head, int level) {
+  writer.accounts().CountDrop(SourceOfRecord(head.type, head.track), level, head.ticks);
+}
+
+inline ResolvedName Resolve(const Writer& writer, Source source, const Name& name) {
+  ResolvedName resolved{0, name.level, writer.region().tags_levels() ? name.level : uint16_t{0}};
   if (name.cache == nullptr) {
-    const std::string_view text = Shortened(region, {name.text, name.size});
-    return {name.interned ? region.InternName(text) : 0, text};
+    resolved.text = {name.text, name.size};
+  } else if (const uint64_t cached = std::atomic_ref(*name.cache).load(std::memory_order_acquire);
+             IsCachedIn(writer.epoch(), cached)) {
+    resolved.id = cached & abi::kNameIdMask;
+    return resolved;
+  } else {
+    resolved.text = name.text == nullptr ? "" : name.text;
   }
-  const std::atomic_ref cache(*name.cache);
-  const uint64_t cached = cache.load(std::memory_order_acquire);
-  if (cached >> 32 == region.generation()) return {static_cast<uint32_t>(cached)};
-  const std::string_view text = Shortened(region, name.text == nullptr ? "" : name.text);
-  const uint32_t id = region.InternName(text);
-  if (id != 0) cache.store(uint64_t{region.generation()} << 32 | id, std::memory_order_release);
-  return {id, text};
+  if (resolved.text.size() > abi::kMaxNameBytes) [[unlikely]] {
+    resolved.text = {resolved.text.data(), abi::kMaxNameBytes};
+    CountShortened(writer, source, name.level);
+  }
+  if (name.cache == nullptr && !name.interned) return resolved;
+  resolved.id = writer.InternName(resolved.text);
+  if (name.cache != nullptr && resolved.id != 0) {
+    std::atomic_ref(*name.cache)
+        .store(uint64_t{writer.epoch()} << 32 | ShortValueOf(resolved), std::memory_order_release);
+  }
+  return resolved;
 }
 
 inline uint32_t TextSizeOf(const planetrace_arg& arg, uint32_t limit) {
@@ -76,8 +97,9 @@ struct WideContent {
   // Returns the record's size.
   uint32_t WriteTo(char* record) const {
     const auto name_bytes = static_cast<uint32_t>(NameBytes());
-    new (record + sizeof(RecordHead)) abi::WideBody{
-        id, name.id != 0 ? name.id : name_bytes, name.id != 0, static_cast<uint16_t>(args.size())};
+    const auto flags = static_cast<uint16_t>(name.tag << abi::kWideLevelShift | (name.id != 0));
+    new (record + sizeof(RecordHead)) abi::WideBody{id, name.id != 0 ? name.id : name_bytes, flags,
+                                                    static_cast<uint16_t>(args.size())};
     CopyText(record + kFixedBytes, name.text.data(), name_bytes);
     char* to = record + kFixedBytes + abi::Padded(name_bytes);
     for (const planetrace_arg& arg : args) {
@@ -104,8 +126,7 @@ static_assert(WideContent::kFixedBytes + abi::kMaxNameBytes +
                   abi::kMaxArgs * (WideContent::kArgRoom + kShortTextBytes) <=
               abi::kMaxRecordBytes);
 
-__attribute__((noinline)) WideContent Fitted(const Region& region, WideContent content) {
-  region.Count(abi::Tally::kShortenedTexts, 1);
+__attribute__((noinline)) WideContent Fitted(WideContent content) {
   content.args = content.args.first(std::min<size_t>(content.args.size(), abi::kMaxArgs));
   while (content.Room() > abi::kMaxRecordBytes) {
     content.text_limit = std::max(content.text_limit / 2, kShortTextBytes);
@@ -120,7 +141,8 @@ __attribute__((always_inline)) inline bool WriteWide(const Writer& writer, Recor
   WideContent content{name, id, args};
   size_t room = content.Room();
   if (room > abi::kMaxRecordBytes || args.size() > abi::kMaxArgs) [[unlikely]] {
-    content = Fitted(writer.region(), content);
+    CountShortened(writer, SourceOfRecord(head.type, head.track), name.level);
+    content = Fitted(content);
     room = content.Room();
   }
   char* const record = writer.Reserve(room);
@@ -162,53 +184,54 @@ planetrace_handle NewRange(const Writer& writer) {
   return uint64_t{writer.thread().generation} << 40 | (count << 25 >> 25);
 }
 
-void AddNote(abi::NoteKind kind, const char* format, va_list values) {
-  char text[sizeof(abi::Note::text)];
-  vsnprintf(text, sizeof text, format, values);
-  if (const Writer writer(Writer::Purpose::kOther); writer) writer.region().AddNote(kind, text);
-}
-
 }  // namespace
 
-__attribute__((flatten)) planetrace_handle Begin(Track track, const Name& name, Args args) {
-  const Writer writer;
-  if (!writer) return 0;
+planetrace_handle Begin(const Writer& writer, Track track, const Name& name, Args args) {
+  if (!writer) {
+    CountInterruptingEvent(abi::SourceOf(track), name.level);
+    return 0;
+  }
   ThreadState& thread = writer.thread();
   const uint32_t depth = std::min(thread.depth[static_cast<size_t>(track)]++, abi::kMaxDepth);
-  const ResolvedName resolved = Resolve(writer.region(), name);
+  const ResolvedName resolved = Resolve(writer, abi::SourceOf(track), name);
   const bool is_short = resolved.id != 0 && args.empty();
   RecordHead head{is_short ? RecordType::kBegin : RecordType::kWideBegin, track,
-                  static_cast<uint16_t>(depth), resolved.id};
+                  static_cast<uint16_t>(depth), ShortValueOf(resolved)};
   if (depth == abi::kMaxDepth) [[unlikely]] {
-    writer.region().CountDropAt(Ticks());
+    head.ticks = Ticks();
+    CountDrop(writer, head, name.level);
   } else if (!(is_short ? WriteHead(writer, head) : WriteWide(writer, head, resolved, 0, args))) {
-    writer.region().CountDropAt(head.ticks);
+    CountDrop(writer, head, name.level);
   }
   return thread.tag | depth;
 }
 
-planetrace_handle BeginCachedSlowly(Track track, const char* text, uint64_t& cache) {
-  return Begin(track, Name::Cached(text, cache));
+__attribute__((flatten)) planetrace_handle Begin(Track track, const Name& name, Args args) {
+  return Begin(Writer(), track, name, args);
+}
+
+planetrace_handle BeginSiteSlowly(planetrace_site& site) {
+  return Begin(Track::kScopes, Name::Cached(site.name, site.cache).AtLevel(site.level));
 }
 
 void End(Track track, planetrace_handle scope, Args args) {
   if (scope == 0) return;
-  const Writer writer(Writer::Purpose::kOther);
+  const Writer writer;
   if (!writer || scope >> kHandleGenerationShift != writer.thread().generation) return;
   const uint32_t open = writer.thread().depth[static_cast<size_t>(track)];
   const uint32_t depth = scope & kHandleDepthMask;
   if ((scope & ~kHandleDepthMask) == writer.thread().tag && depth < open) {
     EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, args);
   } else if (track == Track::kScopes) {
-    writer.region().AddNote(
-        abi::NoteKind::kLoss,
+    writer.accounts().AddNote(
+        Source::kScopes, abi::NoteKind::kLoss,
         "some scopes have the wrong length, because they ended after the scope around them, twice "
         "or on another thread: use ranges for work that does not nest");
   }
 }
 
 planetrace_handle ScopeToRange(Track track, planetrace_handle scope, planetrace_handle range) {
-  const Writer writer(Writer::Purpose::kOther);
+  const Writer writer;
   if (!writer || (scope & ~kHandleDepthMask) != writer.thread().tag) return 0;
   const uint32_t depth = scope & kHandleDepthMask;
   uint32_t& open = writer.thread().depth[static_cast<size_t>(track)];
@@ -220,8 +243,8 @@ planetrace_handle ScopeToRange(Track track, planetrace_handle scope, planetrace_
     return range;
   }
   // Without that record the scope can only end here.
-  writer.region().AddNote(abi::NoteKind::kLoss,
-                          "some overlapping scopes end early, because the buffer was full");
+  writer.accounts().AddNote(abi::SourceOf(track), abi::NoteKind::kLoss,
+                            "some overlapping scopes end early, because the buffer was full");
   EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, {});
   return 0;
 }
@@ -229,19 +252,37 @@ planetrace_handle ScopeToRange(Track track, planetrace_handle scope, planetrace_
 void EndSlowly(Track track, planetrace_handle scope) { End(track, scope, {}); }
 
 void Pop(Track track) {
-  const Writer writer(Writer::Purpose::kOther);
+  const Writer writer;
   if (!writer) return;
   const uint32_t open = writer.thread().depth[static_cast<size_t>(track)];
   if (open > 0) EndFrom(writer, track, open - 1, {});
 }
 
-planetrace_handle StartRange(const Name& name, Args args) {
+void BeginUnrecorded(Track track) {
   const Writer writer;
-  if (!writer) return 0;
+  if (!writer) return;
+  uint32_t& open = writer.thread().depth[static_cast<size_t>(track)];
+  if (open > 0) ++open;
+}
+
+void ForgetOpenScopes(Track track) {
+  const Writer writer;
+  if (!writer) return;
+  writer.thread().depth[static_cast<size_t>(track)] = 0;
+  writer.thread().tracks_with_gaps &= ~(uint64_t{1} << static_cast<size_t>(track));
+}
+
+planetrace_handle StartRange(Track track, const Name& name, Args args) {
+  const Writer writer;
+  if (!writer) {
+    CountInterruptingEvent(abi::SourceOf(track), name.level);
+    return 0;
+  }
   const planetrace_handle range = NewRange(writer);
-  RecordHead head{RecordType::kRangeStart};
-  if (WriteWide(writer, head, Resolve(writer.region(), name), range, args)) return range;
-  writer.region().CountDropAt(head.ticks);
+  RecordHead head{RecordType::kRangeStart, track};
+  if (WriteWide(writer, head, Resolve(writer, abi::SourceOf(track), name), range, args))
+    return range;
+  CountDrop(writer, head, name.level);
   return 0;
 }
 
@@ -250,29 +291,19 @@ void EndRange(planetrace_handle range) {
   Emit(RecordType::kRangeEnd, Track::kScopes, {}, range);
 }
 
-void Emit(RecordType type, Track track, const Name& name, uint64_t id, Args args, uint16_t depth) {
+bool Emit(RecordType type, Track track, const Name& name, uint64_t id, Args args, uint16_t depth) {
   const bool is_event = type == RecordType::kInstant || type == RecordType::kCounter ||
                         type == RecordType::kCollective;
-  const Writer writer(is_event ? Writer::Purpose::kEvent : Writer::Purpose::kOther);
-  if (!writer) return;
-  RecordHead head{type, track, depth};
-  if (!WriteWide(writer, head, Resolve(writer.region(), name), id, args) && is_event) {
-    writer.region().CountDropAt(head.ticks);
+  const Source source = SourceOfRecord(type, track);
+  const Writer writer;
+  if (!writer) {
+    if (is_event) CountInterruptingEvent(source, name.level);
+    return false;
   }
-}
-
-void ReportLoss(const char* format, ...) {
-  va_list values;
-  va_start(values, format);
-  AddNote(abi::NoteKind::kLoss, format, values);
-  va_end(values);
-}
-
-void Remark(const char* format, ...) {
-  va_list values;
-  va_start(values, format);
-  AddNote(abi::NoteKind::kRemark, format, values);
-  va_end(values);
+  RecordHead head{type, track, depth};
+  if (WriteWide(writer, head, Resolve(writer, source, name), id, args)) return true;
+  if (is_event) CountDrop(writer, head, name.level);
+  return false;
 }
 
 }  // namespace planetrace::agent

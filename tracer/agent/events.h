@@ -1,11 +1,13 @@
 // What a tracer calls to record host events. Test Recording() first. Safe in a signal handler.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 #include <string_view>
 
 #include "planetrace/planetrace.h"
+#include "tracer/agent/notes.h"
 #include "tracer/agent/writer.h"
 
 #pragma GCC visibility push(hidden)
@@ -15,32 +17,49 @@ namespace planetrace::agent {
 using abi::Track;
 using Args = std::span<const planetrace_arg>;
 
-// A name, and how it gets to the daemon.
+// An event's name, how that gets to the daemon, and the event's level if it has one.
 struct Name {
   // In each record.
   static Name Copied(std::string_view text) { return {text.data(), text.size()}; }
-  // Once a capture, if it repeats: costs a hash.
+  // Through the name table, for one that repeats: costs a hash.
   static Name Interned(std::string_view text) { return {text.data(), text.size(), nullptr, true}; }
-  // Once a capture. `cache` starts as 0 and belongs to this text, which ends in a NUL.
+  // Likewise, but the id is remembered. `cache` starts as 0 and belongs to this text, which ends in
+  // a NUL, and to this level. It holds the epoch above the `value` of a kBegin.
   static Name Cached(const char* text, uint64_t& cache) { return {text, 0, &cache}; }
+
+  // For events of the tracing API. Others are in every capture that wants their source.
+  Name AtLevel(int event_level) const {
+    return {text, size, cache, interned,
+            static_cast<uint16_t>(std::clamp(event_level, 1, abi::kMaxLevel))};
+  }
 
   const char* text = "";
   size_t size = 0;
   uint64_t* cache = nullptr;
   bool interned = false;
+  uint16_t level = 0;
 };
+
+inline bool IsCachedIn(uint32_t epoch, uint64_t cached) { return cached >> 32 == epoch; }
 
 // A handle is 8 bits that are the caller's, the thread's tag, and 16 bits of depth.
 inline constexpr uint64_t kHandleDepthMask = 0xffff;
 inline constexpr int kHandleGenerationShift = 32;
 
 planetrace_handle Begin(Track track, const Name& name, Args args = {});
-// Also ends any scope inside it that was left open. A handle of an earlier capture is passed over.
+// For a caller that must know the writer's epoch before it can give the name.
+planetrace_handle Begin(const Writer& writer, Track track, const Name& name, Args args = {});
+// Also ends any scope inside it that was left open. A handle of an earlier buffer is passed over.
 void End(Track track, planetrace_handle scope, Args args);
-// Ends the innermost scope, if it began in this capture.
+// Ends the innermost scope, if it began in this buffer.
 void Pop(Track track);
+// For a scope that begins while nothing is recorded and will end with Pop: keeps that Pop from
+// ending a recorded scope around it.
+void BeginUnrecorded(Track track);
+// Starts the calling thread's track from depth 0 again, for a tracer that begins a new run.
+void ForgetOpenScopes(Track track);
 
-planetrace_handle StartRange(const Name& name, Args args = {});
+planetrace_handle StartRange(Track track, const Name& name, Args args = {});
 void EndRange(planetrace_handle range);
 // Lets the thread's innermost scope go on as a range, so that the one around it can end first.
 // Returns the range's handle, which is `range` if that is given.
@@ -54,16 +73,13 @@ inline planetrace_handle RangeHandleFor(planetrace_handle scope, uint32_t number
 }
 
 // Any wide record that stands alone. Instants, counters and collectives count as events.
-void Emit(abi::RecordType type, Track track, const Name& name, uint64_t id = 0, Args args = {},
+// Returns false if it could not be written.
+bool Emit(abi::RecordType type, Track track, const Name& name, uint64_t id = 0, Args args = {},
           uint16_t depth = 0);
-
-// Tell the user about this capture, in printf's format. A loss says what is missing, and the cure.
-__attribute__((format(printf, 1, 2))) void ReportLoss(const char* format, ...);
-__attribute__((format(printf, 1, 2))) void Remark(const char* format, ...);
 
 // The rest does the same as Begin and End, in the fewest instructions when all goes well.
 
-planetrace_handle BeginCachedSlowly(Track track, const char* text, uint64_t& cache);
+planetrace_handle BeginSiteSlowly(planetrace_site& site);
 void EndSlowly(Track track, planetrace_handle scope);
 
 inline bool CanWriteShort(const ThreadState& thread, uint32_t depth) {
@@ -80,20 +96,22 @@ inline void WriteShort(ThreadState& thread, abi::RecordType type, Track track, u
   Writer::Publish(thread, sizeof(abi::RecordHead));
 }
 
-inline planetrace_handle BeginCached(Track track, const char* text, uint64_t& cache) {
+inline planetrace_handle BeginSite(planetrace_site& site) {
+  constexpr Track kTrack = Track::kScopes;
   if (ThreadState* thread = Writer::TryEnter(); thread != nullptr) [[likely]] {
-    const uint64_t cached = std::atomic_ref(cache).load(std::memory_order_acquire);
-    const uint32_t depth = thread->depth[static_cast<size_t>(track)];
-    if (cached >> 32 == thread->generation && CanWriteShort(*thread, depth)) [[likely]] {
-      thread->depth[static_cast<size_t>(track)] = depth + 1;
+    const uint64_t cached = std::atomic_ref(site.cache).load(std::memory_order_acquire);
+    const uint32_t depth = thread->depth[static_cast<size_t>(kTrack)];
+    if (IsCachedIn(thread->epoch.load(std::memory_order_relaxed), cached) &&
+        CanWriteShort(*thread, depth)) [[likely]] {
+      thread->depth[static_cast<size_t>(kTrack)] = depth + 1;
       const planetrace_handle scope = thread->tag | depth;
-      WriteShort(*thread, abi::RecordType::kBegin, track, depth, cached);
+      WriteShort(*thread, abi::RecordType::kBegin, kTrack, depth, cached);
       Writer::Leave(*thread);
       return scope;
     }
     Writer::Leave(*thread);
   }
-  return BeginCachedSlowly(track, text, cache);
+  return BeginSiteSlowly(site);
 }
 
 inline bool TryEndInnermost(ThreadState& thread, Track track) {

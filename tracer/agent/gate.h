@@ -15,24 +15,18 @@ class Gate {
     }
     return false;
   }
-  void Leave() { Add(-1U); }
+  void Leave() { count_.Add(-1U); }
 
   // It stays closed until each Close has had its Reopen.
-  void Close() { Add(kCloser); }
+  void Close() { count_.Add(kCloser); }
   bool AwaitEmpty(int64_t deadline_ms) const {
     return count_.WaitUntil([](uint32_t count) { return count % kCloser == 0; }, deadline_ms);
   }
-  void Reopen() { Add(-kCloser); }
+  void Reopen() { count_.Add(-kCloser); }
   void Reset() { count_.Set(0); }
 
  private:
   static constexpr uint32_t kCloser = 1 << 8;
-
-  void Add(uint32_t change) {
-    for (uint32_t count = count_.Get(); !count_.Replace(count, count + change);) {
-      count = count_.Get();
-    }
-  }
 
   Watched<uint32_t> count_;  // Those who closed it, above those inside.
 };

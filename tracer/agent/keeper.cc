@@ -33,12 +33,7 @@ bool has_main_thread_key;
 std::atomic<bool> main_thread_is_watched;
 std::atomic<bool> main_thread_is_ending;
 
-void RingKeeper() {
-  while (true) {
-    const uint32_t rings = keeper_bell.Get();
-    if (keeper_bell.Replace(rings, rings + 1)) return;
-  }
-}
+void RingKeeper() { keeper_bell.Add(1); }
 
 // A main thread that has ended stays as a zombie, with no working directory.
 bool MainThreadHasEnded() {

@@ -7,6 +7,7 @@
 #include "tracer/agent/connection.h"
 #include "tracer/agent/control.h"
 #include "tracer/agent/identity.h"
+#include "tracer/agent/join_wait.h"
 #include "tracer/agent/keeper.h"
 #include "tracer/agent/system.h"
 #include "tracer/agent/tracers.h"
@@ -72,7 +73,7 @@ void StartAgent() {
     join_wait_ms = wait_ms == nullptr ? 0 : strtol(wait_ms, nullptr, 10);
     StartControlThread(join_wait_ms);
   }
-  AwaitFirstCapture();
+  AwaitCaptures();
 }
 
 bool PauseAgent() {
@@ -83,7 +84,7 @@ bool PauseAgent() {
 void ResumeAgent() {
   const KeepErrno keep_errno;
   StartControlThread(join_wait_ms);
-  AwaitFirstCapture();
+  AwaitCaptures();
 }
 
 void SetCaptureLevel(int level) {
@@ -103,7 +104,7 @@ void BeforeExit() {
   if (active.generation == 0 || getpid() != started_in) return;
   FlushTracersAtExit();
   AwaitIdentitySent();
-  if (const Writer writer(Writer::Purpose::kOther); writer) writer.region().header().exited = 1;
+  if (const Writer writer; writer) writer.accounts().MarkExited();
 }
 
 }  // namespace planetrace::agent

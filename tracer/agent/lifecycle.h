@@ -33,8 +33,8 @@ inline bool WantsEvent(int level = 1) {
 }
 
 void SetCaptureLevel(int level);
-// The one place that sets the level which the job's inline checks read: the capture's or the
-// sink's.
+// The one place that sets the level which the job's inline checks read: the highest that a
+// capture or the sink wants.
 void PublishLevel();
 
 // Gives the tracers a moment to hand over what they hold. For a tracer's own atexit handler.

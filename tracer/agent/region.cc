@@ -3,51 +3,82 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include <cstdio>
-#include <cstring>
+#include <algorithm>
 #include <new>
 
-#include "tracer/agent/hash.h"
 #include "tracer/agent/system.h"
 
 namespace planetrace::agent {
 namespace {
 
 // The Region itself lives in private pages in front of the shared ones. Any page size divides this.
-constexpr size_t kPrivateBytes = 320 << 10;
+constexpr size_t kPrivateBytes = 576 << 10;
 static_assert(sizeof(Region) <= kPrivateBytes);
+
+// A forked child goes on from its parent's numbers, since it inherits the handles and cached ids
+// that hold them. Only the control thread uses these.
+constexpr uint32_t kGenerations = (1 << 24) - 1;
+uint32_t last_generation;
+uint32_t last_region_epoch;
 
 }  // namespace
 
-Region* Region::Map(int memfd, uint32_t generation, bool populate) {
+Region::Region(char* shared, uint32_t buffer_bytes, uint32_t shared_bytes, bool tags_levels)
+    : shared_(shared),
+      shared_bytes_(shared_bytes),
+      layout_(buffer_bytes),
+      tags_levels_(tags_levels),
+      generation_(last_generation = last_generation % kGenerations + 1),
+      first_epoch_(++last_region_epoch),
+      epoch_(first_epoch_),
+      names_(shared + layout_.names_at, layout_.names_bytes) {}
+
+Region* Region::Map(int memfd, const Options& options) {
   struct stat file {};
   if (fstat(memfd, &file) != 0) return nullptr;
-  if (file.st_size < abi::kMinBufferBytes || file.st_size > abi::kMaxBufferBytes) {
+  const int64_t buffer_bytes = options.buffer_bytes != 0 ? options.buffer_bytes : file.st_size;
+  if (buffer_bytes < abi::kMinBufferBytes || buffer_bytes > abi::kMaxBufferBytes ||
+      buffer_bytes > file.st_size ||
+      (buffer_bytes < file.st_size && buffer_bytes % alignof(abi::Header) != 0)) {
     errno = EINVAL;
     return nullptr;
   }
-  const auto bytes = static_cast<uint32_t>(file.st_size);
+  constexpr int64_t kAccountsBytes = abi::kMaxAccounts * sizeof(abi::Header);
+  const size_t bytes = std::min<int64_t>(file.st_size, buffer_bytes + kAccountsBytes);
   auto* memory = static_cast<char*>(MapPrivate(kPrivateBytes + bytes));
   if (memory == nullptr) return nullptr;
   madvise(memory, kPrivateBytes + bytes, MADV_DONTFORK);
   char* shared = memory + kPrivateBytes;
-  const int flags = MAP_SHARED | MAP_FIXED | (populate ? MAP_POPULATE : 0);
-  if (mmap(shared, bytes, PROT_READ | PROT_WRITE, flags, memfd, 0) == MAP_FAILED) {
+  const auto map = [&](size_t size, int flags) {
+    const int all_flags = MAP_SHARED | MAP_FIXED | flags;
+    return mmap(shared, size, PROT_READ | PROT_WRITE, all_flags, memfd, 0) != MAP_FAILED;
+  };
+  // Most accounts are never used, so only the buffer is populated.
+  if (!map(bytes, 0) || (options.populate && !map(buffer_bytes, MAP_POPULATE))) {
     const KeepErrno keep_errno;
     munmap(memory, kPrivateBytes + bytes);
     return nullptr;
   }
   madvise(shared, bytes, MADV_DONTFORK);
-  return new (memory) Region(shared, bytes, generation);
+  return new (memory) Region(shared, buffer_bytes, bytes, options.tags_levels);
 }
 
 void Region::Detach() {
   // On failure the shared pages stay, which is as safe.
-  (void)mmap(shared_, layout_.total_bytes, PROT_READ | PROT_WRITE,
+  (void)mmap(shared_, shared_bytes_, PROT_READ | PROT_WRITE,
              MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
 }
 
-void Region::Unmap() { munmap(this, kPrivateBytes + layout_.total_bytes); }
+void Region::Unmap() { munmap(this, kPrivateBytes + shared_bytes_); }
+
+void Region::AdvanceEpoch() { epoch_ = ++last_region_epoch; }
+
+abi::Header* Region::FindAccount(int64_t number) const {
+  const auto count =
+      static_cast<int64_t>((shared_bytes_ - layout_.total_bytes) / sizeof(abi::Header));
+  if (number < 0 || number >= count) return nullptr;
+  return reinterpret_cast<abi::Header*>(shared_ + layout_.total_bytes) + number;
+}
 
 uint32_t Region::ClaimAmong(uint32_t first, uint32_t count, std::atomic<uint32_t>& cursor) const {
   uint32_t at = cursor.load(std::memory_order_relaxed);
@@ -76,64 +107,11 @@ uint32_t Region::ClaimChunk(size_t bytes, bool prefer_large) {
   return chunk != kNoChunk ? chunk : claim(!prefer_large);
 }
 
-uint32_t Region::AddName(std::string_view name) {
-  const auto size = static_cast<uint32_t>(name.size());
-  const uint32_t entry = (sizeof size + size + abi::kNameAlignment - 1) & -abi::kNameAlignment;
-  uint32_t at = names_used_.load(std::memory_order_relaxed);
-  do {
-    if (name.size() > layout_.names_bytes / 8 || entry > layout_.names_bytes - at) return 0;
-  } while (!names_used_.compare_exchange_weak(at, at + entry, std::memory_order_relaxed));
-  char* to = shared_ + layout_.names_at + at;
-  memcpy(to, &size, sizeof size);
-  memcpy(to + sizeof size, name.data(), size);
-  return at / abi::kNameAlignment;
-}
-
-bool Region::NameEquals(uint32_t id, std::string_view name) const {
-  const char* entry = shared_ + layout_.names_at + size_t{id} * abi::kNameAlignment;
-  uint32_t size = 0;
-  memcpy(&size, entry, sizeof size);
-  return size == name.size() && memcmp(entry + sizeof size, name.data(), size) == 0;
-}
-
-uint32_t Region::InternName(std::string_view name) {
-  constexpr uint32_t kMaxProbes = 8;
-  const uint32_t hash = HashOf(name);
-  for (uint32_t probe = 0; probe < kMaxProbes; ++probe) {
-    std::atomic<uint64_t>& slot = interned_[(hash + probe) % kInternSlots];
-    uint64_t seen = slot.load(std::memory_order_acquire);
-    if (seen == 0) {
-      const uint32_t id = AddName(name);
-      if (id != 0) slot.compare_exchange_strong(seen, uint64_t{hash} << 32 | id);
-      return id;
-    }
-    const auto id = static_cast<uint32_t>(seen);
-    if (seen >> 32 == hash && NameEquals(id, name)) return id;
-  }
-  return 0;
-}
-
-void Region::CountDropAt(uint64_t ticks) const {
-  abi::Header& shared = header();
-  if (ticks >= shared.start_ticks.load(std::memory_order_relaxed) &&
-      ticks <= shared.stop_ticks.load(std::memory_order_relaxed)) {
-    shared.dropped.fetch_add(1, std::memory_order_relaxed);
-  }
-}
-
-void Region::Count(abi::Tally tally, uint64_t count) const {
-  header().tallies[static_cast<uint32_t>(tally)].fetch_add(count, std::memory_order_relaxed);
-}
-
-void Region::AddNote(abi::NoteKind kind, const char* text) const {
-  for (const abi::Note& note : header().notes) {
-    if (note.kind.load() == kind && strncmp(note.text, text, sizeof note.text - 1) == 0) return;
-  }
-  const uint32_t slot = header().notes_taken.fetch_add(1);
-  if (slot >= abi::kNoteSlots) return;
-  abi::Note& note = header().notes[slot];
-  memcpy(note.text, text, strnlen(text, sizeof note.text - 1));
-  note.kind.store(kind);
+void Region::RingDoorbell() const {
+  std::atomic<uint32_t>& doorbell = header().doorbell;
+  if (doorbell.load() == 0 || doorbell.exchange(0) == 0) return;
+  const KeepErrno keep_errno;
+  syscall(SYS_futex, &doorbell, FUTEX_WAKE, INT_MAX);
 }
 
 }  // namespace planetrace::agent

@@ -45,6 +45,11 @@ class Watched {
     return true;
   }
 
+  void Add(Value change) {
+    value_.fetch_add(change);
+    Wake();
+  }
+
   // False if `deadline_ms`, as NowMs counts, came first.
   template <typename Predicate>
   bool WaitUntil(Predicate&& holds, int64_t deadline_ms) const {

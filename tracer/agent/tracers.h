@@ -1,12 +1,34 @@
-// Sources of events that a capture must turn on. A new one is a folder, and a line in tracers.cc.
+// A tracer is a source of events that runs only while a capture asks for it, such as CUPTI.
 //
-// During a capture each tracer has a thread of its own, and the control thread waits for it only
-// so long. A driver or an interpreter that hangs therefore costs the capture that tracer alone.
+// To add one:
+//
+//   1. Give it a Source in abi/records.h, a Track there if it writes scopes, and a field of
+//      kPrepare in abi/messages.h.
+//   2. Make a folder beside this one that defines a Tracer. It writes its events through events.h,
+//      and what it has to tell the user through notes.h.
+//   3. Add it to the list in tracers.cc.
+//   4. Have the daemon send the field for the captures that want it.
+//
+// However many captures want a tracer, it runs once. A run lasts from the first capture that wants
+// it until the last has gone, on a thread of its own that the control thread never waits for. So a
+// driver or an interpreter that hangs costs a capture that tracer alone.
+//
+//            prepare                  start
+//   (off) ------------> (prepared) ------------> (recording)
+//     ^                     |      <------------      |
+//     |                     |         pause           |
+//     +-------- stop -------+-------------------------+
+//
+// A run may follow another within one buffer, and must then begin as if the buffer were new.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "tracer/abi/messages.h"
+#include "tracer/agent/accounts.h"
+
+#pragma GCC visibility push(hidden)
 
 namespace planetrace::agent {
 
@@ -21,20 +43,37 @@ class Findings {
   abi::Message& message_;
 };
 
-// Any function but `wanted` may be null. Tracers report through ReportLoss and Remark.
+// Any function but `wanted` may be null. One that has `start` must have `pause`.
 struct Tracer {
   const char* name;  // For the user: "CUPTI".
-  // On the control thread. `options` is the kPrepare message: keep what is needed of it.
-  bool (*wanted)(const abi::Message& options);
+  Source source;
 
-  // On the tracer's thread, in this order. `stop` follows `prepare` even if `start` never came.
-  void (*prepare)();
+  // These two read a capture's kPrepare, on the control thread, and change nothing.
+  bool (*wanted)(const abi::Message& request);
+  // Bits of the tracer's own choosing, for the extras that this capture asks of it.
+  uint32_t (*options)(const abi::Message& request);
+
+  // The steps of a run, which come one at a time on the tracer's thread.
+
+  // Gives the union of its captures' options: before `prepare`, and again whenever that changes.
+  void (*configure)(uint32_t options);
+  // Does whatever is slow, before the window opens. The capture waits `timeout_ms` for it at most.
+  void (*prepare)(int64_t timeout_ms);
+  // The first of its captures has started. A tracer that has nothing to switch on can leave this
+  // out, and test Recording(source) before each event.
   void (*start)();
-  void (*tick)();  // About every 100 ms.
+  // The last capture that had started has stopped, but another is prepared and will start.
+  void (*pause)();
+  // Some captures are stopping while the run goes on. They wait for this to write any events that
+  // the tracer still holds. If it cannot, it tells them alone: ReportLoss(stopping, ...).
+  void (*flush)(const Audience& stopping);
+  // About every 100 ms, from `prepare` to `stop`.
+  void (*tick)();
+  // Always the last step, whether or not the tracer is recording.
   void (*stop)();
+
   // Whether the process's exit waits briefly for `stop`, because events would be lost otherwise.
   bool (*must_stop_before_exit)();
-
   // On the keeper, at any time. It must not block or change the job.
   void (*inspect)(Findings& findings);
   // In the child, which has no capture and no thread but the calling one.
@@ -43,12 +82,15 @@ struct Tracer {
   bool (*starts_the_agent)();
 };
 
-void PrepareTracers(const abi::Message& options, int64_t deadline_ms);
-void StartTracers();
-void StopTracers();
+class TracerRun;
+// One for each tracer, for the control thread.
+std::span<TracerRun> AllTracerRuns();
+
 void FlushTracersAtExit();
 void InspectTracers(Findings& findings);
 void ResetTracersAfterFork();
 bool AnyTracerStartsTheAgent();
 
 }  // namespace planetrace::agent
+
+#pragma GCC visibility pop

@@ -15,12 +15,13 @@
 
 namespace planetrace::agent {
 
-ActiveCapture active;
+ActiveRecording active;
 __thread ThreadState* this_thread __attribute__((tls_model("initial-exec")));
 
 namespace {
 
-constexpr uint32_t kNoGeneration = ~0U;
+// What a ThreadState has for its generation and its epoch while it belongs to no buffer.
+constexpr uint32_t kNoBuffer = ~0U;
 constexpr size_t kThreadStatesPerMapping = 32;
 
 // States are never freed, only reused, so walking this list is always safe.
@@ -29,6 +30,11 @@ pthread_key_t thread_exit_key;
 bool has_thread_exit_key;
 // Closed, but a thread was stopped in the middle of a record. Only the control thread uses these.
 Region* lingering_regions[16];
+
+void ForgetBuffer(ThreadState& thread) {
+  thread.generation = kNoBuffer;
+  thread.epoch = kNoBuffer;
+}
 
 ThreadState* ClaimThreadState() {
   for (ThreadState* state = thread_states.load(); state != nullptr; state = state->next) {
@@ -51,7 +57,7 @@ ThreadState* ClaimThreadState() {
 ThreadState* RegisterThread() {
   ThreadState* state = ClaimThreadState();
   if (state == nullptr) return nullptr;
-  state->generation = kNoGeneration;
+  ForgetBuffer(*state);
   state->stands_in_for = 0;
   std::atomic_signal_fence(std::memory_order_seq_cst);
   // A signal handler may have got there first.
@@ -64,7 +70,7 @@ ThreadState* RegisterThread() {
   return state;
 }
 
-void JoinCapture(ThreadState& thread, Region& region) {
+void JoinBuffer(ThreadState& thread, Region& region) {
   thread.generation = region.generation();
   thread.region = &region;
   thread.chunk = nullptr;
@@ -76,16 +82,21 @@ void JoinCapture(ThreadState& thread, Region& region) {
 }
 
 void Seal(ThreadState& thread, abi::ChunkState state) {
-  if (thread.chunk != nullptr) thread.chunk->state.store(state, std::memory_order_release);
+  // This store must come before the look at the doorbell, or the daemon could go to sleep having
+  // seen neither a sealed chunk nor a ring.
+  if (thread.chunk != nullptr) thread.chunk->state.store(state, std::memory_order_seq_cst);
   thread.chunk = nullptr;
   thread.used = thread.capacity = 0;
 }
 
 void SealLastChunk() {
-  if (const Writer writer(Writer::Purpose::kOther); writer) {
-    Seal(writer.thread(), abi::ChunkState::kSealedLast);
-    writer.thread().generation = kNoGeneration;
-  }
+  const Writer writer;
+  if (!writer) return;
+  // The daemon keeps a writer on its books until a chunk says that it has ended, if only an empty
+  // one.
+  if (writer.thread().chunk == nullptr && writer.thread().next_sequence > 0) writer.Reserve(1);
+  Seal(writer.thread(), abi::ChunkState::kSealedLast);
+  ForgetBuffer(writer.thread());
 }
 
 void OnThreadExit(void* value) {
@@ -114,22 +125,19 @@ uint64_t MonotonicTicks() {
          active.monotonic_shift_ns.load(std::memory_order_relaxed);
 }
 
-ThreadState* Writer::Enter(Purpose purpose) {
+ThreadState* Writer::Enter() {
   if (active.generation.load(std::memory_order_acquire) == 0) return nullptr;
   const KeepErrno keep_errno;
   ThreadState* thread = this_thread != nullptr ? this_thread : RegisterThread();
   if (thread == nullptr) return nullptr;
-  const bool interrupted_a_record = thread->writing.exchange(true);
+  if (thread->writing.exchange(true)) return nullptr;
   Region* region = active.region.load();
-  if (interrupted_a_record) {
-    if (region != nullptr && purpose == Purpose::kEvent) region->CountDropAt(Ticks());
-    return nullptr;
-  }
   if (region == nullptr) {
     Leave(*thread);
     return nullptr;
   }
-  if (thread->generation != region->generation()) JoinCapture(*thread, *region);
+  if (thread->generation != region->generation()) JoinBuffer(*thread, *region);
+  thread->epoch = region->epoch();
   return thread;
 }
 
@@ -138,6 +146,7 @@ bool Writer::NextChunk(ThreadState& thread, size_t size) {
   Region& region = *thread.region;
   const size_t gap_bytes = std::popcount(thread.tracks_with_gaps) * sizeof(abi::RecordHead);
   const uint32_t chunk = region.ClaimChunk(gap_bytes + size, thread.next_sequence > 0);
+  region.RingDoorbell();
   if (chunk == Region::kNoChunk) return false;
   thread.chunk = &region.chunk_header(chunk);
   thread.data = region.chunk_data(chunk);
@@ -155,16 +164,28 @@ bool Writer::NextChunk(ThreadState& thread, size_t size) {
   return true;
 }
 
+void CountInterruptingEvent(Source source, int level) {
+  // The record that was interrupted keeps the region mapped.
+  if (this_thread == nullptr || !this_thread->writing) return;
+  if (Region* region = active.region.load()) region->accounts().CountDrop(source, level, Ticks());
+}
+
 ThreadState* NewStandIn(uint32_t thread_id) {
   ThreadState* state = ClaimThreadState();
   if (state == nullptr) return nullptr;
-  state->generation = kNoGeneration;
+  ForgetBuffer(*state);
   state->stands_in_for = thread_id;
   return state;
 }
 
-void ReleaseStandIn(ThreadState& stand_in, bool thread_has_ended) {
-  if (thread_has_ended && stand_in.generation == active.generation.load()) {
+void RestStandIn(ThreadState& stand_in) {
+  if (stand_in.generation != active.generation.load()) return;
+  const WritingAs writing_as(stand_in);
+  if (const Writer writer; writer) Seal(stand_in, abi::ChunkState::kSealed);
+}
+
+void ReleaseStandIn(ThreadState& stand_in) {
+  if (stand_in.generation == active.generation.load()) {
     const WritingAs writing_as(stand_in);
     SealLastChunk();
   }
@@ -178,11 +199,13 @@ void InitializeWriters() {
 
 void ResetWritersAfterFork() {
   active.level = 0;
+  active.sources = 0;
+  active.epoch = 0;
   active.generation = 0;
   active.region = nullptr;
   std::ranges::fill(lingering_regions, nullptr);  // A child does not inherit their pages.
   for (ThreadState* state = thread_states.load(); state != nullptr; state = state->next) {
-    state->generation = kNoGeneration;
+    ForgetBuffer(*state);
     state->writing = false;
     state->in_use = state == this_thread;
   }
@@ -198,10 +221,12 @@ void OpenRegion(Region& region) {
   active.uses_monotonic_clock = header.clock == abi::ClockKind::kMonotonic;
   active.region = &region;
   active.generation = region.generation();
+  active.epoch = region.epoch();
 }
 
 void CloseRegion(Region& region) {
   constexpr int64_t kPatienceMs = 200;
+  active.epoch = 0;
   active.generation = 0;
   active.region = nullptr;
   region.Detach();
@@ -224,6 +249,32 @@ void UnmapLingeringRegions() {
   for (Region*& region : lingering_regions) {
     if (region != nullptr && !AnyThreadIsWriting()) std::exchange(region, nullptr)->Unmap();
   }
+}
+
+void BeginNextEpoch(Region& region) {
+  region.AdvanceEpoch();
+  active.epoch = region.epoch();
+}
+
+bool AnyWriterIsInEarlierEpoch() {
+  for (const ThreadState* state = thread_states.load(); state != nullptr; state = state->next) {
+    if (state->writing && state->epoch != active.epoch) return true;
+  }
+  return false;
+}
+
+void GracePeriod::Begin(int64_t deadline_ms) {
+  next_ = thread_states.load();
+  deadline_ms_ = deadline_ms;
+}
+
+bool GracePeriod::IsOver(int64_t now_ms) {
+  // A busy thread is between two records only for moments, so one look would seldom catch it.
+  constexpr int kLooks = 256;
+  for (int looks = 0; next_ != nullptr && looks < kLooks; ++looks) {
+    for (; next_ != nullptr && !next_->writing; looks = 0) next_ = next_->next;
+  }
+  return next_ == nullptr || now_ms >= deadline_ms_;
 }
 
 }  // namespace planetrace::agent

@@ -1,8 +1,13 @@
-// How a thread puts records into the running capture. All of it is safe in a signal handler.
+// How a thread puts records into the buffer. All of it is safe in a signal handler.
+//
+// Two numbers tell a thread that what it remembers is out of date. The generation changes with each
+// buffer, and a scope's handle holds it. The epoch also changes with each period of the buffer's
+// name table, and a cached name id holds it. A writer checks the epoch alone, which covers both.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
+#include <string_view>
 
 #include "tracer/abi/records.h"
 #include "tracer/abi/ticks.h"
@@ -12,19 +17,26 @@
 
 namespace planetrace::agent {
 
-// What writers read of the running capture. It has whole pages to itself, which the kernel zeroes
-// in a forked child, even one that runs no fork handlers.
-struct alignas(65536) ActiveCapture {
-  std::atomic<uint32_t> generation;  // 0 with none.
-  std::atomic<int> level;            // 0 outside the time in which new events may begin.
+// What writers read of the buffer and its captures. It has whole pages to itself, which the kernel
+// zeroes in a forked child, even one that runs no fork handlers.
+struct alignas(65536) ActiveRecording {
+  std::atomic<uint32_t> epoch;       // 0 with no buffer.
+  std::atomic<uint32_t> generation;  // Likewise.
+  // The union of what the started captures want. With none, both are 0 and no new event may begin.
+  std::atomic<int> level;
+  std::atomic<uint32_t> sources;
   std::atomic<bool> uses_monotonic_clock;
   std::atomic<int64_t> monotonic_shift_ns;
   std::atomic<Region*> region;
 };
-extern ActiveCapture active;
+extern ActiveRecording active;
 
 inline bool Recording(int level = 1) {
   return __builtin_expect(active.level.load(std::memory_order_relaxed) >= level, 0);
+}
+// Whether a capture that wants the source has started.
+inline bool Recording(Source source) {
+  return (active.sources.load(std::memory_order_relaxed) & BitOf(source)) != 0;
 }
 
 uint64_t MonotonicTicks();
@@ -38,8 +50,8 @@ inline uint64_t Ticks() {
 struct alignas(64) ThreadState {
   // While it is set, the region is not unmapped, and a signal handler on this thread keeps out.
   std::atomic<bool> writing;
-  uint32_t generation;  // The capture that the rest belongs to.
-  uint32_t used;        // Of the chunk.
+  std::atomic<uint32_t> epoch;  // The name ids that it writes are of this one.
+  uint32_t used;                // Of the chunk.
   uint32_t capacity;
   char* data;
   abi::ChunkHeader* chunk;
@@ -47,6 +59,7 @@ struct alignas(64) ThreadState {
   Region* region;
   uint32_t depth[abi::kTracks];
 
+  uint32_t generation;     // The buffer that all the rest belongs to.
   uint32_t stands_in_for;  // A thread's id, or 0 in a thread's own state.
   uint32_t writer_id;
   uint32_t next_sequence;
@@ -58,19 +71,17 @@ struct alignas(64) ThreadState {
 };
 extern __thread ThreadState* this_thread __attribute__((tls_model("initial-exec")));
 
-// The calling thread's hold on the running capture. False if there is none to write to.
+// The calling thread's hold on the buffer. False if there is none to write to, or if this is a
+// signal handler that has interrupted another record.
 //
 //   Writer writer;
 //   if (!writer) return;
 //   if (char* to = writer.Reserve(size)) { ...; writer.Commit(size); } else { count the drop }
 class Writer {
  public:
-  // With kEvent, an event is counted as dropped if the thread is in the middle of another record.
-  enum class Purpose { kEvent, kOther };
-
-  explicit Writer(Purpose purpose = Purpose::kEvent) : thread_(TryEnter()) {
+  Writer() : thread_(TryEnter()) {
     if (thread_ == nullptr) [[unlikely]] {
-      thread_ = Enter(purpose);
+      thread_ = Enter();
     }
   }
   Writer(const Writer&) = delete;
@@ -82,6 +93,14 @@ class Writer {
   explicit operator bool() const { return thread_ != nullptr; }
   ThreadState& thread() const { return *thread_; }
   Region& region() const { return *thread_->region; }
+  Accounts& accounts() const { return region().accounts(); }
+
+  // A name's id is good for as long as this Writer lives, and for later ones of the same epoch. It
+  // is 0 if the table has no room, and the record must then hold the name itself.
+  uint32_t epoch() const { return thread_->epoch.load(std::memory_order_relaxed); }
+  uint32_t InternName(std::string_view name) const {
+    return region().names().Intern(region().PeriodOf(epoch()), name);
+  }
 
   // Null when the memory is full. `size` is at most kMaxRecordBytes. Commit a multiple of 8.
   char* Reserve(size_t size) const {
@@ -97,7 +116,10 @@ class Writer {
     if (thread == nullptr || thread->writing.load(std::memory_order_relaxed)) return nullptr;
     thread->writing.store(true, std::memory_order_relaxed);
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if (thread->generation == active.generation.load(std::memory_order_relaxed)) return thread;
+    if (thread->epoch.load(std::memory_order_relaxed) ==
+        active.epoch.load(std::memory_order_relaxed)) {
+      return thread;
+    }
     Leave(*thread);
     return nullptr;
   }
@@ -108,16 +130,22 @@ class Writer {
   static void Leave(ThreadState& thread) { thread.writing.store(false, std::memory_order_release); }
 
  private:
-  static ThreadState* Enter(Purpose purpose);
+  static ThreadState* Enter();
   static bool NextChunk(ThreadState& thread, size_t size);
 
   ThreadState* thread_;
 };
 
+// For an event that could get no Writer: counts it as dropped, unless there is no buffer.
+void CountInterruptingEvent(Source source, int level);
+
 // A second writer for a thread, through which another can record what that thread is too busy to.
 // It must have its tracks to itself, and one user at a time. Null if there is no memory.
 ThreadState* NewStandIn(uint32_t thread_id);
-void ReleaseStandIn(ThreadState& stand_in, bool thread_has_ended);
+// Gives its chunk back, for when it will write nothing for a while.
+void RestStandIn(ThreadState& stand_in);
+// Once its thread has ended.
+void ReleaseStandIn(ThreadState& stand_in);
 
 // While it lives, what the calling thread records goes through `stand_in`.
 class WritingAs {
@@ -141,11 +169,29 @@ class WritingAs {
 void InitializeWriters();
 void ResetWritersAfterFork();
 
+// The rest is for the control thread.
+
 void OpenRegion(Region& region);
 // Returns once the daemon's pages are out of the process.
 void CloseRegion(Region& region);
 // Gives back the addresses of closed regions that a slow writer has left since.
 void UnmapLingeringRegions();
+
+// Makes every writer take its name ids from the table's next period, from its next record on.
+void BeginNextEpoch(Region& region);
+bool AnyWriterIsInEarlierEpoch();
+
+// Tells when each record that was being written at its beginning is finished.
+class GracePeriod {
+ public:
+  void Begin(int64_t deadline_ms);
+  // Also true once the deadline has passed. It never waits.
+  bool IsOver(int64_t now_ms);
+
+ private:
+  const ThreadState* next_ = nullptr;  // The first that has not been seen between two records.
+  int64_t deadline_ms_ = 0;
+};
 
 }  // namespace planetrace::agent
 

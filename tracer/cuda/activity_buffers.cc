@@ -117,6 +117,7 @@ void CUPTIAPI TakeActivityBufferBack(CUcontext /*context*/, uint32_t /*stream*/,
   }
   saw_foreign_buffer = true;
   ReportLoss(
+      Source::kCupti,
       "GPU events may be missing, because another profiler in the job is using CUPTI too: end it "
       "and capture again");
 }

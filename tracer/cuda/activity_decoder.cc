@@ -16,7 +16,7 @@ using abi::GpuKind;
 using abi::RecordType;
 
 constexpr uint32_t kCachedCallIds = 1024;
-uint64_t call_name_ids[2][kCachedCallIds];  // A generation above a name's id.
+uint64_t call_name_ids[2][kCachedCallIds];  // An epoch above a name's id.
 std::atomic<bool> expects_untimed_work;
 std::atomic<bool> saw_finished_kernel;
 std::atomic<bool> saw_graph_node;
@@ -27,12 +27,12 @@ void Raise(std::atomic<bool>& flag) {
   if (!flag.load(std::memory_order_relaxed)) flag = true;
 }
 
-// False before the window, when nothing is a loss.
-bool CountGpuDrops(const Region& region, uint64_t count) {
-  abi::Header& header = region.header();
-  if (Ticks() < header.start_ticks) return false;
-  header.dropped += count;
-  return true;
+void CountGpuDrops(const Writer& writer, uint64_t count) {
+  writer.accounts().CountLateDrops(Source::kCupti, count, Ticks());
+}
+
+void CountInTally(const Writer& writer, abi::Tally tally, uint64_t count) {
+  writer.accounts().CountLate(tally, Source::kCupti, count, Ticks());
 }
 
 const char* CopyName(uint8_t kind) {
@@ -72,7 +72,7 @@ GpuActivity StreamWork(GpuKind kind, const Record& record) {
 
 class Decoder {
  public:
-  explicit Decoder(const Writer& writer) : writer_(writer), region_(writer.region()) {}
+  explicit Decoder(const Writer& writer) : writer_(writer) {}
 
   void Decode(const CUpti_Activity& record) {
     switch (record.kind) {
@@ -109,7 +109,7 @@ class Decoder {
       case CUPTI_ACTIVITY_KIND_CUDA_EVENT:  // They come unasked with waits, and add nothing.
         return;
       default:
-        return region_.Count(abi::Tally::kUnknownGpuRecords, 1);
+        return CountInTally(writer_, abi::Tally::kUnknownGpuRecords, 1);
     }
   }
 
@@ -123,7 +123,7 @@ class Decoder {
   template <typename Record>
   bool Write(Record record, RecordType type, const char* text) {
     const std::string_view name(text, std::min<size_t>(strlen(text), abi::kMaxNameBytes));
-    if (!name.empty()) record.name_id = region_.InternName(name);
+    if (!name.empty()) record.name_id = writer_.InternName(name);
     record.name_size = record.name_id != 0 ? 0 : static_cast<uint32_t>(name.size());
     record.head.type = type;
     record.head.value = static_cast<uint32_t>(sizeof record + abi::Padded(record.name_size));
@@ -138,13 +138,15 @@ class Decoder {
   // A record with a start but no end was still running at a forced flush, and is delivered.
   template <typename Record>
   void WriteEvent(const Record& record, RecordType type, const char* name) {
-    if (record.head.ticks == 0) return region_.Count(abi::Tally::kGpuRecordsWithoutTimes, 1);
-    if (!Write(record, type, name)) CountGpuDrops(region_, 1);
+    if (record.head.ticks == 0)
+      return CountInTally(writer_, abi::Tally::kGpuRecordsWithoutTimes, 1);
+    if (!Write(record, type, name)) CountGpuDrops(writer_, 1);
   }
 
   void WriteWork(const GpuActivity& work, const char* name) {
-    if (work.head.ticks == 0 && !expects_untimed_work && CountGpuDrops(region_, 1)) {
-      region_.Count(abi::Tally::kUntimedGpuWork, 1);
+    if (work.head.ticks == 0 && !expects_untimed_work) {
+      CountGpuDrops(writer_, 1);
+      CountInTally(writer_, abi::Tally::kUntimedGpuWork, 1);
     }
     if (work.graph != 0) Raise(saw_graph_node);
     if (work.head.ticks == 0 && expects_untimed_work) WriteQueued(work);
@@ -252,16 +254,17 @@ class Decoder {
     const std::atomic_ref cache(call.cbid < kCachedCallIds ? call_name_ids[is_driver][call.cbid]
                                                            : uncached);
     const char* name = nullptr;
-    if (cache.load() >> 32 != region_.generation()) {
+    const uint64_t cached = cache.load();
+    if (!IsCachedIn(writer_.epoch(), cached)) {
       const auto domain = is_driver ? CUPTI_CB_DOMAIN_DRIVER_API : CUPTI_CB_DOMAIN_RUNTIME_API;
       if (cupti.cuptiGetCallbackName(domain, call.cbid, &name) != CUPTI_SUCCESS || !name) {
         name = "CUDA call";
-      } else if (const uint32_t id = region_.InternName(name); id != 0) {
-        cache = uint64_t{region_.generation()} << 32 | id;
+      } else if (const uint32_t id = writer_.InternName(name); id != 0) {
+        cache = uint64_t{writer_.epoch()} << 32 | id;
       }
     }
     WriteEvent(abi::ApiCall{.head = {.ticks = call.start},
-                            .name_id = name == nullptr ? static_cast<uint32_t>(cache.load()) : 0,
+                            .name_id = name == nullptr ? static_cast<uint32_t>(cached) : 0,
                             .end_ns = call.end,
                             .correlation = call.correlationId,
                             .thread_id = call.threadId},
@@ -269,21 +272,19 @@ class Decoder {
   }
 
   const Writer& writer_;
-  Region& region_;
 };
 
 }  // namespace
 
 void DecodeActivityBuffer(uint8_t* buffer, size_t size) {
   CUptiResult result = CUPTI_ERROR_MAX_LIMIT_REACHED;
-  if (const Writer writer(Writer::Purpose::kOther); writer && size > 0) {
+  if (const Writer writer; writer && size > 0) {
     Decoder decoder(writer);
     CUpti_Activity* record = nullptr;
     while ((result = NextActivityRecord(buffer, size, &record)) == CUPTI_SUCCESS) {
       decoder.Decode(*record);
     }
-    if (result == CUPTI_ERROR_INVALID_KIND)
-      writer.region().Count(abi::Tally::kUnknownGpuRecords, 1);
+    if (result == CUPTI_ERROR_INVALID_KIND) CountInTally(writer, abi::Tally::kUnknownGpuRecords, 1);
   }
   if (result == CUPTI_ERROR_MAX_LIMIT_REACHED) return;
   CheckCupti(result, "cuptiActivityGetNextRecord", "part of a buffer of GPU events is missing");
@@ -314,7 +315,7 @@ void WriteClockPair(uint16_t flags) {
     body.id = time_ns;
   }
   latest_cupti_ns = body.id;
-  const Writer writer(Writer::Purpose::kOther);
+  const Writer writer;
   head.value = sizeof head + sizeof body;
   char* to = writer ? writer.Reserve(head.value) : nullptr;
   if (to == nullptr) return;
@@ -329,9 +330,9 @@ void CollectCuptiDrops() {
                   "GPU events may be missing uncounted")) {
     return;
   }
-  if (const Writer writer(Writer::Purpose::kOther); writer && dropped > 0) {
-    if (CountGpuDrops(writer.region(), dropped))
-      writer.region().Count(abi::Tally::kCuptiDrops, dropped);
+  if (const Writer writer; writer && dropped > 0) {
+    CountGpuDrops(writer, dropped);
+    CountInTally(writer, abi::Tally::kCuptiDrops, dropped);
   }
 }
 

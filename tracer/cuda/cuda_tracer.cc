@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "tracer/agent/events.h"
 #include "tracer/agent/identity.h"
@@ -23,6 +24,7 @@ constexpr char kInjectionCure[] =
     "CUDA_INJECTION64_PATH does not name libplanetrace.so: start the job with `planetrace run`, "
     "and not under another CUDA tool";
 
+constexpr uint32_t kTeardownOption = 1;
 constexpr int64_t kLongestWarmUpMs = 2000;
 constexpr int64_t kGiveUpPatienceMs = 3000;
 
@@ -55,7 +57,7 @@ void AttachIfAwaited(bool is_inside_cuinit) {
   if (!cuda_has_started || !attachment.Replace(Attachment::kAwaitingCuda, Attachment::kInUse)) {
     return;
   }
-  if (const Writer writer(Writer::Purpose::kOther); writer) {
+  if (const Writer writer; writer) {
     writer.region().header().expects_gpu_work = 1;
   }
   // Handlers run last first: this one before CUDA's, and the next before CUPTI's too.
@@ -65,12 +67,16 @@ void AttachIfAwaited(bool is_inside_cuinit) {
   attachment.Set(attached ? Attachment::kAttached : Attachment::kNone);
 }
 
-bool CudaIsWanted(const abi::Message& options) {
-  wants_teardown = options.Number(abi::field::kCuptiTeardown) != 0;
-  warm_up_deadline_ms =
-      NowMs() + std::min(kLongestWarmUpMs, options.Number(abi::field::kTimeoutMs) / 2);
-  return options.Number(abi::field::kGpu) != 0 && !cuda_is_the_parents && !is_exiting;
+bool CudaIsWanted(const abi::Message& request) {
+  return request.Number(abi::field::kGpu) != 0 && !cuda_is_the_parents && !is_exiting;
 }
+
+uint32_t CudaOptions(const abi::Message& request) {
+  return request.Number(abi::field::kCuptiTeardown) != 0 ? kTeardownOption : 0;
+}
+
+// The capture that asked for a teardown may have gone by the end of the run, so this is kept.
+void ConfigureCuda(uint32_t options) { wants_teardown |= (options & kTeardownOption) != 0; }
 
 void FlushIfAttached() {
   if (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) return;
@@ -85,7 +91,8 @@ void DetachIfAttached(bool teardown, const char* reason) {
     if (attachment.Get() < Attachment::kInUse) return;
     attachment.WaitUntil(is_free, kNeverMs);
   }
-  if (reason != nullptr) ReportLoss("GPU events end early, because %s", reason);
+  if (reason != nullptr)
+    ReportLastingLoss(Source::kCupti, "GPU events end early, because %s", reason);
   DetachCupti(teardown);
   attachment.Set(Attachment::kNone);
 }
@@ -109,6 +116,7 @@ void AwaitEarlierWork() {
     if (SawFinishedKernel() || is_exiting) return;
     if (NowMs() >= warm_up_deadline_ms) {
       return Remark(
+          Source::kCupti,
           "no kernel was seen to finish before the window, so the GPU may still have been "
           "running work that was launched before the capture, which CUPTI cannot see");
     }
@@ -120,8 +128,9 @@ void AwaitEarlierWork() {
   }
 }
 
-void PrepareCuda() {
+void PrepareCuda(int64_t timeout_ms) {
   constexpr int64_t kPgleAnswerMs = 200;
+  warm_up_deadline_ms = NowMs() + std::min(kLongestWarmUpMs, timeout_ms / 2);
   const bool attaches_late = cuda_has_started;
   if (attaches_late) CheckForPgle(NowMs() + kPgleAnswerMs);
   attachment.Set(Attachment::kAwaitingCuda);
@@ -134,11 +143,18 @@ void TickCuda() {
   FlushIfAttached();
 }
 
+void FlushCuda(const Audience& stopping) {
+  if (attachment.Get() == Attachment::kAwaitingCuda && CudaIsOutOfReach()) {
+    ReportLoss(stopping, "no GPU events, because %s", kInjectionCure);
+  }
+  FlushIfAttached();
+}
+
 void StopCuda() {
   if (attachment.Replace(Attachment::kAwaitingCuda, Attachment::kNone) && CudaIsOutOfReach()) {
-    ReportLoss("no GPU events, because %s", kInjectionCure);
+    ReportLoss(Source::kCupti, "no GPU events, because %s", kInjectionCure);
   }
-  DetachIfAttached(wants_teardown && !is_exiting, nullptr);
+  DetachIfAttached(std::exchange(wants_teardown, false) && !is_exiting, nullptr);
 }
 
 bool CudaMustStopBeforeExit() {
@@ -204,6 +220,7 @@ void InspectCuda(Findings& findings) {
 void ResetCudaAfterFork() {
   if (cuda_has_started.exchange(false)) cuda_is_the_parents = true;
   attachment.Set(Attachment::kNone);
+  wants_teardown = false;
   ResetBuffersAfterFork();
   ResetXlaAfterFork();
 }
@@ -234,8 +251,12 @@ void GiveUpCupti(const char* reason) {
 }
 
 constinit const Tracer kCudaTracer = {.name = "CUPTI",
+                                      .source = Source::kCupti,
                                       .wanted = CudaIsWanted,
+                                      .options = CudaOptions,
+                                      .configure = ConfigureCuda,
                                       .prepare = PrepareCuda,
+                                      .flush = FlushCuda,
                                       .tick = TickCuda,
                                       .stop = StopCuda,
                                       .must_stop_before_exit = CudaMustStopBeforeExit,

@@ -111,14 +111,16 @@ bool LoadCupti() {
   Path path;
   cupti.is_the_jobs = FindLoadedLibrary(kCuptiLibrary, path) > 0;
   if (LocateCupti(path) || LoadFromSearchPath(path)) return LoadCuptiFrom(path.text);
-  ReportLoss("no GPU events, because no libcupti was found: %s", kNoCuptiCure);
+  ReportLastingLoss(Source::kCupti, "no GPU events, because no libcupti was found: %s",
+                    kNoCuptiCure);
   return false;
 }
 
 bool LoadCuptiFrom(const char* path) {
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    ReportLoss("no GPU events, because CUPTI does not load (%s): %s", dlerror(), kNoCuptiCure);
+    ReportLastingLoss(Source::kCupti, "no GPU events, because CUPTI does not load (%s): %s",
+                      dlerror(), kNoCuptiCure);
     return false;
   }
   const char* missing = nullptr;
@@ -138,8 +140,10 @@ bool LoadCuptiFrom(const char* path) {
     return false;
   }
   if (version < kCupti12_1) {
-    ReportLoss("no GPU events, because %s is no CUPTI of 12.1 or later%s%s: upgrade the job's CUDA",
-               path, missing != nullptr ? "; it lacks " : "", missing != nullptr ? missing : "");
+    ReportLastingLoss(
+        Source::kCupti,
+        "no GPU events, because %s is no CUPTI of 12.1 or later%s%s: upgrade the job's CUDA", path,
+        missing != nullptr ? "; it lacks " : "", missing != nullptr ? missing : "");
     return false;
   }
   cupti.has_scoped_api = has_scoped_api && version >= kCupti13_3;
@@ -151,7 +155,8 @@ bool CheckCupti(CUptiResult result, const char* call, const char* effect) {
   if (result == CUPTI_SUCCESS) return true;
   const char* name = nullptr;
   if (cupti.cuptiGetResultString(result, &name) != CUPTI_SUCCESS || name == nullptr) name = "error";
-  ReportLoss("%s, because %s failed with %s (%d): %s", effect, call, name, result, CureFor(result));
+  ReportLastingLoss(Source::kCupti, "%s, because %s failed with %s (%d): %s", effect, call, name,
+                    result, CureFor(result));
   return false;
 }
 

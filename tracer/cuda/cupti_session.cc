@@ -80,8 +80,10 @@ void CUPTIAPI OnCuptiCallback(void* /*user_data*/, CUpti_CallbackDomain domain, 
     if (id != CUPTI_CBID_STATE_FATAL_ERROR) return;
     has_detached_itself = true;
     const auto& error = static_cast<const CUpti_StateData*>(data)->notification;
-    ReportLoss("GPU events end early, because CUPTI hit a fatal error (%d: %s): capture again",
-               error.result, error.message != nullptr ? error.message : "no message");
+    ReportLastingLoss(
+        Source::kCupti,
+        "GPU events end early, because CUPTI hit a fatal error (%d: %s): capture again",
+        error.result, error.message != nullptr ? error.message : "no message");
     return;
   }
   // One thread wins, and no other is held up.
@@ -131,7 +133,8 @@ void DrainBuffers() {
   Flush(may_force ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, kLastEventsMissing);
   for (const int64_t end_ms = NowMs() + kLateBufferMs; BuffersOnLoan() > 0; usleep(kPauseUs)) {
     if (NowMs() < end_ms) continue;
-    ReportLoss("GPU events are missing, because CUPTI did not return its buffers: %s",
+    ReportLoss(Source::kCupti,
+               "GPU events are missing, because CUPTI did not return its buffers: %s",
                may_force ? "another profiler in the job may have taken them over, so end it and "
                            "capture again"
                          : "they wait for work in flight, and forcing them out would spoil the "
@@ -146,7 +149,8 @@ bool TearDown() {
   // Before 12.6 it breaks graphs. From 13.2 it can leave CUPTI deaf for the rest of the process.
   if (cupti.version < kCupti12_6 || cupti.version >= kCupti13_2 || SawForeignBuffer() ||
       SawLinkedClient() || BuffersOnLoan() > 0) {
-    Remark("CUPTI was not torn down: that is safe only from 12.6 to 13.1, with no other client");
+    Remark(Source::kCupti,
+           "CUPTI was not torn down: that is safe only from 12.6 to 13.1, with no other client");
     return false;
   }
   teardown_state.Set(Teardown::kWanted);
@@ -159,7 +163,7 @@ bool TearDown() {
   if (!teardown_state.Replace(Teardown::kWanted, Teardown::kNotWanted)) {
     return teardown_state.WaitUntil(is_done, kNeverMs);
   }
-  Remark("CUPTI was not torn down, because the job made no CUDA call for a second");
+  Remark(Source::kCupti, "CUPTI was not torn down, because the job made no CUDA call for a second");
   return false;
 }
 
@@ -203,14 +207,15 @@ void DetachCupti(bool teardown) {
     RestoreActivitySettings();
     if (!teardown || !TearDown()) {
       Unsubscribe();
-      Remark("CUPTI stays loaded, which may slow launches slightly; see --cupti-teardown");
+      Remark(Source::kCupti,
+             "CUPTI stays loaded, which may slow launches slightly; see --cupti-teardown");
     }
   }
   EndLendingBuffers();
   if (cupti_sessions > 1 && cupti.version < kCupti13_1_1 && SawGraphNode()) {
-    Remark(
-        "before 13.1 Update 1, CUPTI gives graph launches wrong ids after its first session, so "
-        "their kernels may lack scopes: upgrade it (pip: nvidia-cuda-cupti)");
+    Remark(Source::kCupti,
+           "before 13.1 Update 1, CUPTI gives graph launches wrong ids after its first session, so "
+           "their kernels may lack scopes: upgrade it (pip: nvidia-cuda-cupti)");
   }
 }
 

@@ -93,7 +93,8 @@ bool TrySubscribing(CUpti_CallbackFunc callback, bool may_be_alone, Attempt& att
 
 bool RefuseToDisplace() {
   was_held_by_another = true;
-  ReportLoss(
+  ReportLastingLoss(
+      Source::kCupti,
       "no GPU events, because another profiler holds CUPTI: the job's own, such as torch.profiler, "
       "is tracing. Capture when it has stopped");
   return false;
@@ -112,12 +113,12 @@ bool Subscribe(CUpti_CallbackFunc callback) {
   if (LinkedClientIsTracing()) return RefuseToDisplace();
   Attempt attempt{};
   if (!TrySubscribing(callback, /*may_be_alone=*/!JobUsesPgle(), attempt)) {
-    ReportLoss("no GPU events, because %s", kPgleComesFirst);
+    ReportLastingLoss(Source::kCupti, "no GPU events, because %s", kPgleComesFirst);
     return false;
   }
   was_held_by_another = attempt.result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
   if (was_held_by_another && attempt.holder[0] != '\0')
-    Remark("CUPTI is held by: %s", attempt.holder);
+    LastingRemark(Source::kCupti, "CUPTI is held by: %s", attempt.holder);
   if (!CheckCupti(attempt.result, attempt.call, kNoGpuEvents)) return false;
   if (is_shared || left_a_kind_enabled || !AnyClientTraces()) return true;
   Unsubscribe();

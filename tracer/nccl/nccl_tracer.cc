@@ -27,10 +27,10 @@ bool NcclIsWanted(const abi::Message& options) {
   return options.Number(abi::field::kNccl, options.Number(abi::field::kGpu)) != 0;
 }
 
-void PrepareNccl() {
+void PrepareNccl(int64_t /*timeout_ms*/) {
   endless_operations_explained = OperationsWithoutEnds();
   ActivationMask::SwitchAll(true);
-  if (GaveWayToOtherPlugin()) Remark("%s", kOtherPluginComesFirst);
+  if (GaveWayToOtherPlugin()) LastingRemark(Source::kNccl, "%s", kOtherPluginComesFirst);
 }
 
 // Only a capture that holds such collectives needs to know why.
@@ -38,7 +38,8 @@ void ExplainMissingEnds() {
   const uint64_t count = OperationsWithoutEnds();
   if (count == endless_operations_explained) return;
   endless_operations_explained = count;
-  if (const char* why = ActivationMask::WhyNoEnds()) Remark("%s %s", kNoEnds, why);
+  if (const char* why = ActivationMask::WhyNoEnds())
+    LastingRemark(Source::kNccl, "%s %s", kNoEnds, why);
 }
 
 void TickNccl() {
@@ -53,6 +54,7 @@ void FlushNccl() {
   TickNccl();
   if (HasUnwrittenCollectiveEnds()) {
     ReportLoss(
+        Source::kNccl,
         "some collectives look unfinished, because the buffer had no room for their ends: raise "
         "--buffer-size");
   }
@@ -80,6 +82,7 @@ void InspectNccl(Findings& findings) {
 }  // namespace
 
 constinit const Tracer kNcclTracer = {.name = "NCCL",
+                                      .source = Source::kNccl,
                                       .wanted = NcclIsWanted,
                                       .prepare = PrepareNccl,
                                       .tick = TickNccl,

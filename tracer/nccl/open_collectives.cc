@@ -58,7 +58,7 @@ bool RanAndCameToRest(CollectiveState state) {
 
 // False if the buffer is full.
 bool WriteCollectiveEnd(uint64_t number, CollectiveEnd how, uint64_t ticks) {
-  const Writer writer(Writer::Purpose::kOther);
+  const Writer writer;
   if (!writer) return true;
   constexpr uint32_t kBytes = sizeof(abi::RecordHead) + sizeof(abi::WideBody);
   const abi::RecordHead head{.type = abi::RecordType::kRangeEnd,

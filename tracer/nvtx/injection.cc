@@ -15,7 +15,7 @@
 namespace planetrace::agent {
 namespace {
 
-// What NVTX answers with no tool attached. Depths are not kept between captures.
+// What NVTX answers with no tool attached. Depths are not kept while there is no buffer.
 constexpr int kUntracked = NVTX_NO_PUSH_POP_TRACKING;
 
 using Attributes = const nvtxEventAttributes_t*;
@@ -44,9 +44,14 @@ uint64_t CategoryKey(Domain domain, uint32_t category) {
 }
 
 uint64_t Act(Action action, Track track, const Name& name, Args args) {
-  if (action == Action::kStart) return StartRange(name, args);
+  if (action == Action::kStart) return StartRange(track, name, args);
   if (action == Action::kPush) return Begin(track, name, args);
   Emit(abi::RecordType::kInstant, track, name, 0, args);
+  return 0;
+}
+
+uint64_t Skip(Action action, Track track) {
+  if (action == Action::kPush) BeginUnrecorded(track);
   return 0;
 }
 
@@ -79,7 +84,7 @@ bool ReadPayload(const nvtxEventAttributes_t& event, planetrace_arg& arg) {
 }
 
 uint64_t ActOnAttributes(Action action, Domain domain, Attributes given) {
-  if (!WantsEvent()) return 0;
+  if (!WantsEvent()) return Skip(action, TrackOf(domain));
   const nvtxEventAttributes_t none{};
   const nvtxEventAttributes_t& event = given != nullptr ? *given : none;
   planetrace_arg list[3];
@@ -111,11 +116,15 @@ uint64_t ActOnAttributes(Action action, Domain domain, Attributes given) {
 
 template <Action kAction, typename Character>
 __attribute__((noinline)) uint64_t ActOnText(const Character* text) {
-  if (!WantsEvent()) return 0;
+  if (!WantsEvent()) return Skip(kAction, Track::kNvtx);
   return WithText(text, [](std::string_view name) {
     return Act(kAction, Track::kNvtx, Name::Copied(name), {});
   });
 }
+
+// A buffer can outlast its captures, and pushes and pops must stay paired in between. Otherwise a
+// push that was recorded would never end, or would end at another's pop.
+bool HasBuffer() { return __builtin_expect(active.epoch.load(std::memory_order_relaxed) != 0, 0); }
 
 template <typename Character>
 void MarkText(const Character* text) {
@@ -123,7 +132,7 @@ void MarkText(const Character* text) {
 }
 template <typename Character>
 int PushText(const Character* text) {
-  if (planetrace_enabled(1)) ActOnText<Action::kPush>(text);
+  if (planetrace_enabled(1) || HasBuffer()) ActOnText<Action::kPush>(text);
   return kUntracked;
 }
 
@@ -137,13 +146,13 @@ uint64_t StartEvent(Attributes event) { return StartIn(nullptr, event); }
 void EndIn(Domain /*domain*/, uint64_t range) { EndRange(range); }
 
 int PushIn(Domain domain, Attributes event) {
-  if (planetrace_enabled(1)) ActOnAttributes(Action::kPush, domain, event);
+  if (planetrace_enabled(1) || HasBuffer()) ActOnAttributes(Action::kPush, domain, event);
   return kUntracked;
 }
 int PushEvent(Attributes event) { return PushIn(nullptr, event); }
 
 int PopIn(Domain domain) {
-  if (Recording()) PopQuickly(TrackOf(domain));
+  if (HasBuffer()) PopQuickly(TrackOf(domain));
   return kUntracked;
 }
 int PopDefault() { return PopIn(nullptr); }

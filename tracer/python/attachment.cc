@@ -1,7 +1,7 @@
 #include "tracer/python/attachment.h"
 
-#include "tracer/agent/control.h"
 #include "tracer/agent/gate.h"
+#include "tracer/agent/join_wait.h"
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/threads.h"
 #include "tracer/python/calls.h"
@@ -15,26 +15,36 @@ namespace {
 constexpr int64_t kGatePatienceMs = 200;
 constexpr int64_t kJobPatienceMs = 2000;
 
-enum class Errand : uint32_t { kNone, kRunning, kRunAgain };
+// The state of the helper thread that updates the hooks.
+enum class HookUpdate : uint32_t {
+  kNone,
+  kRunning,
+  kRunAgain,  // Another request has come, which the helper may be too far along to see.
+};
 
 Gate interpreter_gate;
-Watched<Errand> errand;
+Watched<HookUpdate> hook_update;
 std::atomic<bool> hooks_are_wanted;
 std::atomic<bool> hooks_are_in;
-std::atomic<bool> hooks_were_refused;
+std::atomic<bool> hooks_were_refused;  // So they are not tried again in this run.
+std::atomic<bool> thread_names_are_due;
 std::atomic<bool> interpreter_has_ended;
-// A thread of the job holds the GIL while it waits for the capture, and will see to the hooks.
+// A thread of the job holds the GIL while it waits to join a capture. It puts the hooks in itself
+// afterwards, so the tracer must not wait for the GIL meanwhile.
 std::atomic<bool> job_awaits_agent;
-std::atomic<bool> is_told_of_the_end;
+std::atomic<bool> has_atexit_function;
 
 bool HasMonitoring() { return python.layout.minor >= 12; }
 
 bool InterpreterLives() { return !interpreter_has_ended && python.is_initialized() != 0; }
 
 bool AddHooks() {
+  // A check of the layout that we assume: the thread's state must hold this very thread.
   if (FieldAt<pthread_t>(python.current_thread(), python.layout.pthread) != pthread_self()) {
-    ReportLoss("no Python calls, because this build of Python %s differs from the usual ones",
-               python.version);
+    ReportLastingLoss(
+        Source::kPython,
+        "no Python calls, because this build of Python %s differs from the usual ones",
+        python.version);
     return false;
   }
   if (HasMonitoring()) return AddMonitoringHooks();
@@ -42,22 +52,26 @@ bool AddHooks() {
   return true;
 }
 
+// Needs the GIL.
 void UpdateHooks() {
   const bool wanted = hooks_are_wanted && !hooks_were_refused && !interpreter_has_ended;
   if (wanted && !hooks_are_in) {
     hooks_are_in = AddHooks();
     hooks_were_refused = !hooks_are_in;
-    WritePythonThreadNames();
+    thread_names_are_due = true;
   } else if (!wanted && hooks_are_in) {
     HasMonitoring() ? RemoveMonitoringHooks() : RemoveProfileHooks();
     hooks_are_in = false;
     ForgetFunctions();
-    WritePythonThreadNames();
+    thread_names_are_due = true;
   } else if (wanted && !HasMonitoring()) {
-    AddProfileHooks();
+    AddProfileHooks();  // Each thread has its own hook, and some may lack it.
   }
+  if (thread_names_are_due.exchange(false)) WritePythonThreadNames();
 }
 
+// For a thread of the job that has the GIL. If the helper is inside, it is waiting for the GIL, so
+// this lets go of that until the helper has left.
 void CloseInterpreterGate() {
   interpreter_gate.Close();
   if (interpreter_gate.AwaitEmpty(0)) return;
@@ -75,10 +89,11 @@ PyObject* OnInterpreterEnd(PyObject* /*self*/, PyObject* /*unused*/) {
   return python.none;
 }
 
-// Only atexit's functions run before the interpreter starts to kill threads that want the GIL.
-void AskToBeToldOfTheEnd() {
-  if (is_told_of_the_end) return;
-  is_told_of_the_end = true;
+// A finalizing interpreter ends any thread that asks for the GIL. Only the functions of the atexit
+// module run before it starts to, so one of those closes the gate.
+void RegisterAtexitFunction() {
+  if (has_atexit_function) return;
+  has_atexit_function = true;
   static PyMethodDef definition;
   definition = {"planetrace", reinterpret_cast<void*>(OnInterpreterEnd), kMethodNoArgs, nullptr};
   const bool was_imported = python.dict_item(python.modules(), "atexit") != nullptr;
@@ -86,6 +101,7 @@ void AskToBeToldOfTheEnd() {
   const Reference function(python.new_builtin(&definition, nullptr, nullptr, nullptr));
   if (!module || !function) return;
   const Reference registered(python.call_method(module.get(), "register", "O", function.get()));
+  // The job must not find a module in sys.modules that it never imported.
   if (!was_imported && python.delete_dict_item(python.modules(), "atexit") != 0) {
     python.clear_error();
   }
@@ -97,28 +113,41 @@ void UpdateHooksWithGil() {
   }
   if (InterpreterLives()) {
     const int before = python.ensure_gil();
-    AskToBeToldOfTheEnd();
+    RegisterAtexitFunction();
     UpdateHooks();
     python.release_gil(before);
   }
   interpreter_gate.Leave();
 }
 
-void RunErrand(void* /*unused*/) {
+void RunHookUpdates(void* /*unused*/) {
   do {
-    errand.Set(Errand::kRunning);
+    hook_update.Set(HookUpdate::kRunning);
     UpdateHooksWithGil();
-  } while (!errand.Replace(Errand::kRunning, Errand::kNone));
+  } while (!hook_update.Replace(HookUpdate::kRunning, HookUpdate::kNone));
 }
 
-void StartErrand() {
-  if (errand.Replace(Errand::kRunning, Errand::kRunAgain) ||
-      !errand.Replace(Errand::kNone, Errand::kRunning)) {
+// Starts the helper thread, or has the one that is running go round again.
+void RequestHookUpdate() {
+  if (hook_update.Replace(HookUpdate::kRunning, HookUpdate::kRunAgain) ||
+      !hook_update.Replace(HookUpdate::kNone, HookUpdate::kRunning)) {
     return;
   }
-  if (StartThread(RunErrand, nullptr)) return;
-  errand.Set(Errand::kNone);
-  ReportLoss("the Python tracer could not start a thread: raise the job's limit on them");
+  if (StartThread(RunHookUpdates, nullptr)) return;
+  hook_update.Set(HookUpdate::kNone);
+  ReportLoss(Source::kPython,
+             "the Python tracer could not start a thread: raise the job's limit on them");
+}
+
+void UpdateHooksBy(int64_t deadline_ms) {
+  if (!InterpreterLives()) return;
+  RequestHookUpdate();
+  hook_update.WaitUntil([](HookUpdate now) { return now == HookUpdate::kNone; }, deadline_ms);
+}
+
+// A process that joins in mid-capture has its agent before its interpreter is ready.
+bool InterpreterIsStarting() {
+  return has_atexit_function && !interpreter_has_ended && !hooks_are_in && !InterpreterLives();
 }
 
 pthread_t forking_thread;
@@ -136,20 +165,20 @@ void SetHooksWanted(bool wanted, int64_t deadline_ms) {
   hooks_were_refused = false;
   hooks_are_wanted = wanted;
   if (wanted && job_awaits_agent) return;
-  // A process that joins in mid-capture gets here before its interpreter is ready.
-  while (wanted && !interpreter_has_ended && !hooks_are_in && !InterpreterLives() &&
-         is_told_of_the_end && NowMs() < deadline_ms) {
-    usleep(500);
-  }
-  if (!InterpreterLives()) return;
-  StartErrand();
-  errand.WaitUntil([](Errand now) { return now == Errand::kNone; }, deadline_ms);
+  while (wanted && InterpreterIsStarting() && NowMs() < deadline_ms) usleep(500);
+  UpdateHooksBy(deadline_ms);
+}
+
+void VisitInterpreter(int64_t deadline_ms) {
+  thread_names_are_due = true;
+  // A thread that waits for the agent with the GIL has been outside any hook all along.
+  if (!job_awaits_agent) UpdateHooksBy(deadline_ms);
 }
 
 void MaintainHooks() {
   if (IsWaitingForGil() || hooks_were_refused) return;
   WhileInterpreterLives([] {
-    if (!hooks_are_in || (!HasMonitoring() && AnyThreadLacksProfileHook())) StartErrand();
+    if (!hooks_are_in || (!HasMonitoring() && AnyThreadLacksProfileHook())) RequestHookUpdate();
   });
 }
 
@@ -161,13 +190,13 @@ void WhileInterpreterLives(void (*read)()) {
 
 bool HooksAreIn() { return hooks_are_in; }
 
-bool IsWaitingForGil() { return errand.Get() != Errand::kNone; }
+bool IsWaitingForGil() { return hook_update.Get() != HookUpdate::kNone; }
 
 void OnInterpreterStart() {
   // A program that embeds Python may start it again after it has ended.
   if (interpreter_has_ended.exchange(false)) interpreter_gate.Reopen();
-  hooks_are_in = is_told_of_the_end = false;
-  AskToBeToldOfTheEnd();
+  hooks_are_in = has_atexit_function = false;
+  RegisterAtexitFunction();
   StartAgentHoldingGil();
 }
 
@@ -197,7 +226,7 @@ void AfterPythonForksInParent() { interpreter_gate.Reopen(); }
 void ResetAttachmentAfterFork() {
   interpreter_gate.Reset();
   if (interpreter_has_ended) interpreter_gate.Close();
-  errand.Set(Errand::kNone);
+  hook_update.Set(HookUpdate::kNone);
   hooks_are_wanted = job_awaits_agent = false;
 }
 

@@ -1,7 +1,10 @@
-// Puts the hooks in and takes them out, which needs the GIL, at moments when that is safe.
+// Puts the interpreter's hooks in and takes them out, which needs the GIL, at moments when that is
+// safe.
 //
-// The GIL may never come, so a thread of its own waits for it. A thread that asks for the GIL
-// during a fork or the interpreter's shutdown can hang or crash the job, so those close a gate.
+// A job may hold the GIL in native code for as long as it likes. So the tracer's thread never asks
+// for it: a short-lived helper thread does, and the tracer waits for that only so long. A thread
+// that asks for the GIL during a fork or the interpreter's shutdown can hang or crash the job, so
+// those two close a gate that the helper must pass.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +15,9 @@ namespace planetrace::agent {
 
 // Returns by `deadline_ms`; the change is then made whenever the GIL comes.
 void SetHooksWanted(bool wanted, int64_t deadline_ms);
-// Covers an interpreter or a thread that has come since.
+// Takes the GIL once more, and writes the names of Python's threads. Returns by `deadline_ms`.
+void VisitInterpreter(int64_t deadline_ms);
+// Hooks an interpreter that has started since, and threads that have lost or never had their hook.
 void MaintainHooks();
 // Runs `read` unless there is no interpreter to read, and keeps it from ending meanwhile.
 void WhileInterpreterLives(void (*read)());

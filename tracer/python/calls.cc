@@ -12,7 +12,7 @@
 namespace planetrace::agent {
 
 __thread PythonThread* this_python_thread __attribute__((tls_model("initial-exec")));
-std::atomic<uint32_t> call_epoch;
+std::atomic<uint32_t> current_stack_check;
 BuiltinName builtin_names[4096];
 
 namespace {
@@ -30,7 +30,8 @@ class RecordsLock {
 
 PythonThread* python_threads;
 const void* stack_codes[PythonThread::kMaxOpen];
-std::atomic<uint32_t> last_epoch;
+std::atomic<uint32_t> last_stack_check;
+std::atomic<uint32_t> current_run;  // Counts each start of the tracer.
 pthread_key_t python_thread_key;
 bool has_python_thread_key;
 
@@ -55,8 +56,8 @@ void GrowCalls(PythonThread& thread) {
   thread.capacity = capacity;
 }
 
-void ReleaseRecord(PythonThread& thread, bool thread_has_ended) {
-  ReleaseStandIn(*thread.writer, thread_has_ended);
+void ReleaseRecord(PythonThread& thread) {
+  ReleaseStandIn(*thread.writer);
   thread.writer = nullptr;
   ShrinkCalls(thread);
 }
@@ -68,7 +69,7 @@ void OnPythonThreadExit(void* value) {
     WriteOwnThreadName();
   }
   const RecordsLock lock;
-  ReleaseRecord(*this_python_thread, /*thread_has_ended=*/true);
+  ReleaseRecord(*this_python_thread);
   this_python_thread = nullptr;
 }
 
@@ -90,28 +91,39 @@ PythonThread* RecordOf(uint32_t thread_id) {
   }
   ShrinkCalls(*spare);
   spare->open = 0;
-  spare->epoch = ~0U;
-  spare->generation = 0;
+  spare->stack_check = ~0U;
+  spare->run = 0;
   spare->is_taken_over = false;
   spare->writer = NewStandIn(thread_id);
   return spare->writer == nullptr ? nullptr : spare;
 }
 
-void BeginCall(PythonThread& thread, const void* call, const Name& name) {
+// `name_in(epoch)` gives the name. It runs while the writer is held, so the epoch cannot change
+// between its look at a cache and the record.
+template <typename NameInEpoch>
+void BeginCall(PythonThread& thread, const void* call, NameInEpoch name_in) {
   if (thread.open == thread.capacity) GrowCalls(thread);
   if (thread.open < thread.capacity) thread.calls[thread.open] = call;
   ++thread.open;
   const WritingAs writing_as(*thread.writer);
-  Begin(Track::kPython, name);
+  const Writer writer;
+  Begin(writer, Track::kPython, writer ? name_in(writer.epoch()) : Name());
 }
 
-bool IsOfThisCapture(uint64_t cache) { return cache >> 32 == active.generation; }
+bool ThreadHasEnded(uint32_t thread_id) {
+  // This is how the kernel numbers a thread's CPU clock, which exists for as long as the thread.
+  const auto clock = static_cast<clockid_t>(~thread_id << 3 | 6);
+  timespec unused{};
+  return clock_gettime(clock, &unused) != 0;
+}
 
 // Ends and begins scopes until they are those of `stack`, which has the innermost first.
 void MatchStack(PythonThread& thread, std::span<const void*> stack, const FrameReader& reader) {
-  if (const uint32_t generation = active.generation; thread.generation != generation) {
-    thread.generation = generation;
+  if (const uint32_t run = current_run; thread.run != run) {
+    thread.run = run;
     thread.open = 0;
+    const WritingAs writing_as(*thread.writer);
+    ForgetOpenScopes(Track::kPython);
   }
   size_t unmatched = stack.size();
   uint32_t kept = 0;
@@ -125,7 +137,7 @@ void MatchStack(PythonThread& thread, std::span<const void*> stack, const FrameR
     const void* code = stack[--unmatched];
     FunctionName name;
     reader.NameOf(code, name);
-    BeginCall(thread, code, Name::Interned(name));
+    BeginCall(thread, code, [&name](uint32_t /*epoch*/) { return Name::Interned(name); });
   }
 }
 
@@ -135,45 +147,61 @@ void StartRecordingCalls() {
   if (!has_python_thread_key) {
     has_python_thread_key = pthread_key_create(&python_thread_key, OnPythonThreadExit) == 0;
   }
-  call_epoch = ++last_epoch;
+  ++current_run;
+  current_stack_check = ++last_stack_check;
 }
 
 void StopRecordingCalls() {
-  call_epoch = 0;
+  current_stack_check = 0;
   const RecordsLock lock;
   for (PythonThread* thread = python_threads; thread != nullptr; thread = thread->next) {
     if (thread->writer == nullptr || thread->is_taken_over) continue;
-    ReleaseRecord(*thread, /*thread_has_ended=*/false);
+    // A thread that has made no call will not release its record when it ends. One that lives keeps
+    // its writer for the next run, or the daemon would have a new one to track after every restart.
+    if (ThreadHasEnded(thread->writer->stands_in_for)) {
+      ReleaseRecord(*thread);
+    } else {
+      RestStandIn(*thread->writer);
+      ShrinkCalls(*thread);
+    }
   }
 }
 
 void RecheckStacks() {
-  if (uint32_t epoch = call_epoch; epoch != 0)
-    call_epoch.compare_exchange_strong(epoch, ++last_epoch);
+  if (uint32_t check = current_stack_check; check != 0) {
+    current_stack_check.compare_exchange_strong(check, ++last_stack_check);
+  }
 }
 
-bool RecordAllStacks() {
+uint64_t RecordAllStacks() {
   const FrameReader threads(FrameReader::Gil::kNotHeld);
-  if (threads.Field<int>(&python.layout.minor, 0) == 0) return false;
-  threads.ForEachThread([](const PyThreadState* state) {
-    if (!Recording()) {
-      return ReportLoss("the window closed before every Python stack was read: capture for longer");
-    }
+  if (threads.Field<int>(&python.layout.minor, 0) == 0) {
+    ReportLastingLoss(
+        Source::kPython,
+        "the stacks of Python threads that make no call are missing, because the job may not call "
+        "process_vm_readv: allow it in the job's seccomp profile");
+    return 0;
+  }
+  uint64_t last_ticks = 0;
+  threads.ForEachThread([&last_ticks](const PyThreadState* state) {
     FrameReader::Cache cache;
     const FrameReader reader(cache);
     const uint32_t thread_id = reader.ThreadIdOf(state);
     const RecordsLock lock;
-    const std::span<const void*> stack = reader.StackOf(state, stack_codes);
+    // Once no capture is left, the innermost frame is enough to tell that something is missing.
+    const bool is_wanted = Recording(Source::kPython);
+    const std::span<const void*> stack =
+        reader.StackOf(state, std::span(stack_codes, is_wanted ? std::size(stack_codes) : 1));
     PythonThread* thread = thread_id == 0 || stack.empty() ? nullptr : RecordOf(thread_id);
-    if (thread != nullptr && thread->generation != active.generation) {
-      MatchStack(*thread, stack, reader);
-    }
+    if (thread == nullptr || thread->run == current_run) return;
+    if (is_wanted) MatchStack(*thread, stack, reader);
+    last_ticks = Ticks();
   });
-  return true;
+  return last_ticks;
 }
 
 void ResetCallsAfterFork() {
-  call_epoch = 0;
+  current_stack_check = 0;
   pthread_mutex_init(&RecordsLock::mutex, nullptr);
   this_python_thread = nullptr;
   for (PythonThread* thread = python_threads; thread != nullptr; thread = thread->next) {
@@ -182,20 +210,21 @@ void ResetCallsAfterFork() {
 }
 
 PythonThread* JoinCalls() {
-  const uint32_t epoch = call_epoch;
+  const uint32_t check = current_stack_check;
   // A child of a bare clone has no capture, and may have the lock of a thread that it lacks.
-  if (epoch == 0 || active.generation == 0) return nullptr;
+  if (check == 0 || active.generation == 0) return nullptr;
   const KeepErrno keep_errno;
   const RecordsLock lock;
   PythonThread* thread = this_python_thread != nullptr ? this_python_thread : RecordOf(ThreadId());
   if (thread == nullptr) {
-    ReportLoss("a thread's Python calls are missing, since the process could map no more memory");
+    ReportLoss(Source::kPython,
+               "a thread's Python calls are missing, since the process could map no more memory");
     return nullptr;
   }
   this_python_thread = thread;
   if (has_python_thread_key) pthread_setspecific(python_thread_key, thread);
   thread->is_taken_over = true;
-  thread->epoch = epoch;
+  thread->stack_check = check;
   const FrameReader reader(FrameReader::Gil::kHeld);
   MatchStack(*thread, reader.StackOf(python.current_thread(), stack_codes), reader);
   return thread;
@@ -206,10 +235,12 @@ void BeginFunctionSlowly(PythonThread& thread, const void* code) {
   uint64_t uncached = 0;
   CachedFunction* function = CacheFunction(FunctionKey::Of(code));
   uint64_t& cache = function != nullptr ? function->cache : uncached;
-  if (IsOfThisCapture(cache)) return BeginCall(thread, code, Name::Cached("", cache));
   FunctionName name;
-  FrameReader(FrameReader::Gil::kHeld).NameOf(code, name);
-  BeginCall(thread, code, Name::Cached(name, cache));
+  BeginCall(thread, code, [&](uint32_t epoch) {
+    if (IsCachedIn(epoch, cache)) return Name::Cached("", cache);
+    FrameReader(FrameReader::Gil::kHeld).NameOf(code, name);
+    return Name::Cached(name, cache);
+  });
 }
 
 void BeginBuiltinSlowly(PythonThread& thread, const PyMethodDef& definition) {
@@ -218,9 +249,12 @@ void BeginBuiltinSlowly(PythonThread& thread, const PyMethodDef& definition) {
       name.function != definition.function) {
     name = {&definition, definition.name, definition.function, 0};
   }
-  char text[256] = "";
-  if (!IsOfThisCapture(name.cache)) snprintf(text, sizeof text, "<built-in> %s", definition.name);
-  BeginCall(thread, PythonThread::kBuiltin, Name::Cached(text, name.cache));
+  char text[256];
+  BeginCall(thread, PythonThread::kBuiltin, [&](uint32_t epoch) {
+    if (IsCachedIn(epoch, name.cache)) return Name::Cached("", name.cache);
+    snprintf(text, sizeof text, "<built-in> %s", definition.name);
+    return Name::Cached(text, name.cache);
+  });
 }
 
 void EndCallsFrom(PythonThread& thread, uint32_t depth) {

@@ -18,10 +18,10 @@ struct PythonThread {
   // Stands for a C function in `calls`.
   static constexpr const void* kBuiltin = nullptr;
 
-  uint32_t epoch;  // In which its own thread last checked `calls` against the real stack.
+  uint32_t stack_check;  // The one at which its own thread last compared `calls` with its stack.
   uint32_t open;
   ThreadState* writer;  // Null while no thread has this record.
-  uint32_t generation;
+  uint32_t run;         // The run of the tracer that `open` and `calls` belong to.
   bool is_taken_over;
   PythonThread* next;
   // The code object of each open scope. Interpreters leave some events unmatched: the end of a call
@@ -32,14 +32,15 @@ struct PythonThread {
 };
 
 extern __thread PythonThread* this_python_thread __attribute__((tls_model("initial-exec")));
-// 0 while calls are not recorded.
-extern std::atomic<uint32_t> call_epoch;
+// Gets a new number whenever every thread must look at its stack again. 0 while calls are not
+// recorded.
+extern std::atomic<uint32_t> current_stack_check;
 
 // These four need no GIL.
 void StartRecordingCalls();
 void StopRecordingCalls();
-// Returns false if the kernel lets the process read nothing.
-bool RecordAllStacks();
+// Returns the time at which it wrote its last stack, or 0 if there was none to write.
+uint64_t RecordAllStacks();
 void ResetCallsAfterFork();
 
 // For when events were missed: each thread looks at its stack again.
@@ -69,7 +70,8 @@ inline BuiltinName& BuiltinNameOf(const PyMethodDef& definition) {
 }
 
 inline bool IsUpToDate(const PythonThread* thread) {
-  return thread != nullptr && thread->epoch == call_epoch.load(std::memory_order_relaxed);
+  return thread != nullptr &&
+         thread->stack_check == current_stack_check.load(std::memory_order_relaxed);
 }
 
 inline PythonThread* CallingThread() {
@@ -85,8 +87,8 @@ inline bool TryBeginCall(PythonThread& thread, const void* call, uint64_t cache)
   ThreadState* writer = Writer::TryEnter(thread.writer);
   if (writer == nullptr) return false;
   const uint32_t depth = thread.open;
-  const bool can =
-      cache >> 32 == writer->generation && depth < thread.capacity && CanWriteShort(*writer, depth);
+  const bool can = IsCachedIn(writer->epoch.load(std::memory_order_relaxed), cache) &&
+                   depth < thread.capacity && CanWriteShort(*writer, depth);
   if (can) [[likely]] {
     thread.calls[depth] = call;
     writer->depth[static_cast<size_t>(Track::kPython)] = thread.open = depth + 1;

@@ -18,8 +18,9 @@ constexpr uint32_t kDeepestWithBuiltins = 1200;
 void StopWatchingCalls() {
   const Reference done(python.call_method(python.sys_attribute("monitoring"), "set_events", "il",
                                           tool_id, function_event_bits));
-  Remark("calls of built-in functions are left out from where a stack grew %u frames deep",
-         kDeepestWithBuiltins);
+  LastingRemark(Source::kPython,
+                "calls of built-in functions are left out from where a stack grew %u frames deep",
+                kDeepestWithBuiltins);
 }
 
 // Each gets the code, an offset in it, and for a call, what is called. None is immortal.
@@ -125,7 +126,9 @@ bool TakeToolId(PyObject* monitoring) {
 bool AddMonitoringHooks() {
   PyObject* monitoring = python.sys_attribute("monitoring");
   if (monitoring == nullptr || !TakeToolId(monitoring)) {
-    ReportLoss("no Python calls, because other tools hold sys.monitoring's ids 3 and 4: free one");
+    ReportLastingLoss(
+        Source::kPython,
+        "no Python calls, because other tools hold sys.monitoring's ids 3 and 4: free one");
     return false;
   }
   long bits = 0;
@@ -140,7 +143,8 @@ bool AddMonitoringHooks() {
     return true;
   }
   RemoveMonitoringHooks();
-  ReportLoss(
+  ReportLastingLoss(
+      Source::kPython,
       "no Python calls, because sys.monitoring refused the hooks: see the job's audit hooks");
   return false;
 }

@@ -81,7 +81,8 @@ ProfileFunction WithHook(ProfileFunction function) {
     if (chained[i] == nullptr) chained[i] = function;
     if (chained[i] == function) return kChainingHooks[i];
   }
-  ReportLoss("a thread's Python calls are missing, since the job has had too many other profilers");
+  ReportLoss(Source::kPython,
+             "a thread's Python calls are missing, since the job has had too many other profilers");
   return function;
 }
 
@@ -131,19 +132,22 @@ void AddProfileHooks() {
     if (WithoutHook(function) != function) return;
     if (function != nullptr && !CanBeChained(thread)) {
       return ReportLoss(
+          Source::kPython,
           "Python calls are missing while a native profiler, such as torch.profiler with "
           "with_stack, runs: capture at another time, or use Python 3.12 or later");
     }
     SetProfileFunction(thread, WithHook(function));
-    if (id > hooked_before || call_epoch == 0) return;
+    if (id > hooked_before || current_stack_check == 0) return;
     RecheckStacks();
     ReportLoss(
+        Source::kPython,
         "the job set a thread's profile function, so up to 0.1 s of its Python calls are missing: "
         "capture while no other profiler starts or stops, or use Python 3.12 or later");
   });
   // Ids are consecutive.
   if (hooked_before != 0 && hooked_before + new_threads < newest_hooked_id) {
     Remark(
+        Source::kPython,
         "native threads entered Python too briefly to be hooked, so any calls that they made are "
         "not shown: Python 3.12 and later show them");
   }

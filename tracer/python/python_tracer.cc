@@ -13,23 +13,22 @@ constexpr int64_t kGilPatienceMs = 500;
 
 bool traces_python;
 bool started_without_gil;
-
-bool PythonIsWanted(const abi::Message& options) {
-  return options.Number(abi::field::kPython) != 0;
-}
+uint64_t stacks_written_ticks;
 
 // The hooks go in now, so that no wait for the GIL comes between the window and its first call.
-void PreparePython() {
+void PreparePython(int64_t /*timeout_ms*/) {
   const PythonSupport support = FindPython();
   traces_python = support == PythonSupport::kSupported;
   started_without_gil = false;
+  stacks_written_ticks = 0;
   if (traces_python) {
     SetHooksWanted(true, NowMs() + kGilPatienceMs);
   } else if (support == PythonSupport::kAbsent) {
-    Remark("no Python calls, since the process does not run Python");
+    LastingRemark(Source::kPython, "no Python calls, since the process does not run Python");
   } else {
-    ReportLoss("no Python calls, because Python %s is not supported: use %s", python.version,
-               kSupportedPythons);
+    ReportLastingLoss(Source::kPython,
+                      "no Python calls, because Python %s is not supported: use %s", python.version,
+                      kSupportedPythons);
   }
 }
 
@@ -37,29 +36,53 @@ void StartPython() {
   if (!traces_python) return;
   StartRecordingCalls();
   started_without_gil = !HooksAreIn() && IsWaitingForGil();
-  WhileInterpreterLives([] {
-    if (RecordAllStacks()) return;
-    ReportLoss(
-        "the stacks of Python threads that make no call are missing, because the job may not call "
-        "process_vm_readv: allow it in the job's seccomp profile");
-  });
+  WhileInterpreterLives([] { stacks_written_ticks = RecordAllStacks(); });
+}
+
+// If the GIL has been held in native code since an earlier request, it is not worth another wait.
+int64_t GilDeadlineMs() { return IsWaitingForGil() ? 0 : NowMs() + kGilPatienceMs; }
+
+void PausePython() {
+  if (!traces_python) return;
+  StopRecordingCalls();
+  // Once the GIL has changed hands, no thread is still in a hook that saw calls being recorded. The
+  // next start relies on that, since it writes to every thread's record.
+  VisitInterpreter(GilDeadlineMs());
+}
+
+void RemarkOnHeldGil(const Audience& audience) {
+  if (!started_without_gil) return;
+  Remark(audience, "a thread held the GIL in native code %s, so no Python code could run",
+         HooksAreIn() ? "when the capture began" : "for the whole capture");
 }
 
 void TickPython() {
-  if (traces_python) MaintainHooks();
+  if (!traces_python) return;
+  MaintainHooks();
+  if (!HooksAreIn()) return;
+  RemarkOnHeldGil(Source::kPython);
+  started_without_gil = false;
+}
+
+void ReportWhatIsMissing(Audience stopping) {
+  if (KnownPythonSupport() == PythonSupport::kAbsent && FindPython() != PythonSupport::kAbsent) {
+    ReportLastingLoss(Source::kPython,
+                      "no Python calls, because Python was loaded in mid-capture: capture again");
+  }
+  RemarkOnHeldGil(stopping);
+  if (stacks_written_ticks == 0) return;
+  stopping.closed_before_ticks = stacks_written_ticks;
+  ReportLoss(stopping, "the window closed before every Python stack was read: capture for longer");
+}
+
+void FlushPython(const Audience& stopping) {
+  ReportWhatIsMissing(stopping);
+  if (traces_python) VisitInterpreter(GilDeadlineMs());  // For the threads' names.
 }
 
 void StopPython() {
-  if (!traces_python) {
-    if (KnownPythonSupport() == PythonSupport::kAbsent && FindPython() != PythonSupport::kAbsent) {
-      ReportLoss("no Python calls, because Python was loaded in mid-capture: capture again");
-    }
-    return;
-  }
-  if (started_without_gil) {
-    Remark("a thread held the GIL in native code %s, so no Python code could run",
-           HooksAreIn() ? "when the capture began" : "for the whole capture");
-  }
+  ReportWhatIsMissing(Source::kPython);
+  if (!traces_python) return;
   StopRecordingCalls();
   SetHooksWanted(false, started_without_gil && !HooksAreIn() ? 0 : NowMs() + kGilPatienceMs);
 }
@@ -92,14 +115,18 @@ bool PythonStartsTheAgent() {
 
 }  // namespace
 
-constinit const Tracer kPythonTracer = {.name = "Python",
-                                        .wanted = PythonIsWanted,
-                                        .prepare = PreparePython,
-                                        .start = StartPython,
-                                        .tick = TickPython,
-                                        .stop = StopPython,
-                                        .inspect = InspectPython,
-                                        .after_fork = ResetPythonAfterFork,
-                                        .starts_the_agent = PythonStartsTheAgent};
+constinit const Tracer kPythonTracer = {
+    .name = "Python",
+    .source = Source::kPython,
+    .wanted = [](const abi::Message& request) { return request.Number(abi::field::kPython) != 0; },
+    .prepare = PreparePython,
+    .start = StartPython,
+    .pause = PausePython,
+    .flush = FlushPython,
+    .tick = TickPython,
+    .stop = StopPython,
+    .inspect = InspectPython,
+    .after_fork = ResetPythonAfterFork,
+    .starts_the_agent = PythonStartsTheAgent};
 
 }  // namespace planetrace::agent

@@ -20,8 +20,6 @@ struct ProbeFunctions {
   uint64_t (*thread_id)();
 };
 
-OwnedObservation ObserveNothing(const RecordFunction& /*function*/) { return {nullptr}; }
-
 // The offset of the first run of words like `pattern` in [from, size), or 0.
 template <size_t kWords>
 int FindWords(const void* object, int from, int size, const int64_t (&pattern)[kWords]) {

@@ -26,6 +26,8 @@ struct OwnedObservation {
   ~OwnedObservation() {}
 };
 
+inline OwnedObservation ObserveNothing(const RecordFunction& /*function*/) { return {nullptr}; }
+
 enum class RecordScope : uint8_t { kFunction = 0, kBackward = 1, kUser = 7 };
 
 struct RecordFunctionCallback {

@@ -9,18 +9,24 @@
 
 namespace planetrace::agent {
 
-// PyTorch keeps it from an operator's start to its end, then deletes it as an at::ObserverContext,
-// which has a virtual destructor and nothing else.
+// What the agent remembers of one operator. PyTorch keeps it from the operator's start to its end,
+// and then deletes it as an at::ObserverContext, which has a virtual destructor and nothing else.
 struct Observation {
-  enum class Kind { kScope, kForward, kRange, kOptimizerStep };
+  enum class Kind : uint8_t {
+    kScope,
+    kForward,        // A scope that may make an autograd node, which the backward pass links to.
+    kOptimizerStep,  // A scope whose end may be the end of a training step.
+    kRange,          // An asynchronous operator, which may end on any thread.
+  };
 
   static void* operator new(size_t size) noexcept { return malloc(size); }
   static void operator delete(void* memory) { free(memory); }
   virtual ~Observation() = default;
 
-  Kind kind = Kind::kScope;
-  uint32_t number = 0;
   planetrace_handle handle = 0;
+  uint32_t run = 0;
+  uint32_t scope_number = 0;  // See OperatorThread.
+  Kind kind = Kind::kScope;
 };
 
 namespace {
@@ -28,42 +34,55 @@ namespace {
 constexpr std::string_view kOptimizerStepPrefix = "Optimizer.step#";
 
 struct OperatorThread {
-  // The sequence numbers below it have had their link.
-  int64_t first_unlinked;
-  // The outermost one that is open: an optimizer that wraps another is still one step.
+  uint32_t run;  // The run of the tracer that the rest belongs to.
+  // Autograd nodes with lower sequence numbers have been linked to their forward operators.
+  int64_t first_unlinked_sequence;
+  // The outermost Optimizer.step that is open. An optimizer that wraps another is still one step.
   planetrace_handle optimizer_step;
   OptimizerId optimizer;
-  // A record_function range around an `await` can end out of order. So scopes are numbered, and
-  // this has the number of the latest at each depth.
-  uint32_t last_number;
-  uint32_t numbers[32];
+  // Scopes must nest, but a record_function block around an `await` can outlive the scope around
+  // it. It is then turned into a range, and a new scope may take its depth and so its handle. To
+  // tell the two apart, scopes are numbered, and the thread keeps the number of the one at each
+  // depth.
+  uint32_t last_scope_number;
+  uint32_t scope_numbers[32];
 };
 __thread OperatorThread operator_thread __attribute__((tls_model("initial-exec")));
 
-std::atomic<bool> records_operators;
+std::atomic<uint32_t> operator_run;  // 0 while operators are not recorded.
+uint32_t last_operator_run;
 std::atomic<bool> records_shapes;
 
 int64_t SequenceOf(const RecordFunction& function) {
   return FieldAt<int64_t>(&function, libtorch.sequence_at);
 }
 
+// PyTorch's own number for the thread, not the kernel's.
 int64_t ThreadOf(const RecordFunction& function) {
   return FieldAt<int64_t>(&function, libtorch.thread_at);
 }
 
-// The high bit keeps it clear of planetrace_new_flow's ids, and of the daemon's above it.
-planetrace_arg Link(uint32_t direction, uint64_t forward_thread, uint64_t sequence) {
-  const uint64_t id = uint64_t{1} << 61 | (forward_thread & 0x1fffff) << 40 | sequence << 24 >> 24;
+// One end of the flow from a forward operator to its backward one. Both know the forward thread and
+// the sequence number, so the flow's id is made of those. Bit 61 keeps it apart from the ids of
+// planetrace_new_flow, which are below, and from the daemon's, which are above.
+planetrace_arg AutogradFlow(uint32_t direction, uint64_t forward_thread, uint64_t sequence) {
+  constexpr int kSequenceBits = 40;
+  constexpr int kThreadBits = 21;
+  const uint64_t id = uint64_t{1} << (kThreadBits + kSequenceBits) |
+                      forward_thread % (uint64_t{1} << kThreadBits) << kSequenceBits |
+                      sequence % (uint64_t{1} << kSequenceBits);
   return {nullptr, direction, 0, {.as_uint = id}};
 }
 
-// Every operator carries the number that the next autograd node will get. The one that made the
-// node is the first to end with the number used up.
+// Every forward operator carries the sequence number that the thread's next autograd node will get,
+// whether or not it goes on to make that node. The one that did is the first to end after the
+// thread's counter has moved past the number.
 bool MadeAutogradNode(int64_t sequence) {
-  if (sequence < operator_thread.first_unlinked || libtorch.next_sequence_number() <= sequence) {
+  if (sequence < operator_thread.first_unlinked_sequence ||
+      libtorch.next_sequence_number() <= sequence) {
     return false;
   }
-  operator_thread.first_unlinked = sequence + 1;
+  operator_thread.first_unlinked_sequence = sequence + 1;
   return true;
 }
 
@@ -72,42 +91,70 @@ bool IsInsideOptimizerStep(planetrace_handle scope) {
   return (outer & ~kHandleDepthMask) == (scope & ~kHandleDepthMask) && outer < scope;
 }
 
-// Null for a scope that is too deep to have one.
-uint32_t* NumberSlotOf(planetrace_handle scope) {
+// Where the number of the scope at that handle's depth is kept. Null if it is too deep for that.
+uint32_t* ScopeNumberAt(planetrace_handle scope) {
   const uint32_t depth = scope & kHandleDepthMask;
-  return depth < std::size(operator_thread.numbers) ? &operator_thread.numbers[depth] : nullptr;
+  return depth < std::size(operator_thread.scope_numbers) ? &operator_thread.scope_numbers[depth]
+                                                          : nullptr;
 }
 
-// Those that are still open inside `scope` go on as ranges, and so keep their true ends.
-void ReleaseScopesInside(planetrace_handle scope) {
+bool IsOpenScopeOfThisThread(const Observation& observation) {
+  const uint32_t* number = ScopeNumberAt(observation.handle);
+  return this_thread != nullptr && this_thread->tag == (observation.handle & ~kHandleDepthMask) &&
+         (number == nullptr || *number == observation.scope_number);
+}
+
+// `scope` is about to end. The scopes still open inside it go on as ranges, to keep their true
+// ends.
+void TurnInnerScopesIntoRanges(planetrace_handle scope) {
   const uint32_t open = this_thread->depth[static_cast<size_t>(Track::kTorch)];
-  for (planetrace_handle inner = (scope & ~kHandleDepthMask) + open; --inner > scope;) {
-    if (uint32_t* number = NumberSlotOf(inner)) {
+  // The handles of one thread differ only in their depth, which is their lowest bits.
+  for (planetrace_handle inner = (scope & ~kHandleDepthMask) + open - 1; inner > scope; --inner) {
+    if (uint32_t* number = ScopeNumberAt(inner)) {
       ScopeToRange(Track::kTorch, inner, RangeHandleFor(inner, std::exchange(*number, 0)));
     }
   }
 }
 
+// The daemon has ended whatever this thread had open when the last run stopped.
+__attribute__((noinline)) void JoinOperatorRun(uint32_t run) {
+  operator_thread = {.run = run, .last_scope_number = operator_thread.last_scope_number};
+  ForgetOpenScopes(Track::kTorch);
+  ForgetSteps();
+}
+
+// Writes up to three arguments that tie the operator to autograd, and returns how many.
+size_t DescribeAutograd(const RecordFunction& function, Observation& observation,
+                        planetrace_arg* args) {
+  const int64_t sequence = SequenceOf(function);
+  if (sequence < 0) return 0;
+  args[0] = IntArg("sequence_nr", sequence);
+  // Only an operator of the backward pass names a forward thread.
+  const auto forward_thread = FieldAt<int64_t>(&function, libtorch.forward_thread_at);
+  if (forward_thread == 0) {
+    observation.kind = Observation::Kind::kForward;
+    args[1] = IntArg("torch_thread", ThreadOf(function));
+    return 2;
+  }
+  args[1] = IntArg("forward_thread", forward_thread);
+  args[2] = AutogradFlow(PLANETRACE_ARG_FLOW_IN, forward_thread, sequence);
+  return 3;
+}
+
 }  // namespace
 
 OwnedObservation OnOperatorStart(const RecordFunction& function) {
-  if (!records_operators.load(std::memory_order_relaxed) || !Recording()) return {nullptr};
+  const uint32_t run = operator_run.load(std::memory_order_acquire);
+  if (run == 0 || !Recording()) return {nullptr};
+  if (operator_thread.run != run) [[unlikely]] {
+    JoinOperatorRun(run);
+  }
   auto* observation = new Observation;
   if (observation == nullptr) return {nullptr};
+  observation->run = run;
 
   planetrace_arg args[4];
-  size_t count = 0;
-  if (const int64_t sequence = SequenceOf(function); sequence >= 0) {
-    args[count++] = IntArg("sequence_nr", sequence);
-    const auto forward_thread = FieldAt<int64_t>(&function, libtorch.forward_thread_at);
-    if (forward_thread != 0) {
-      args[count++] = IntArg("forward_thread", forward_thread);
-      args[count++] = Link(PLANETRACE_ARG_FLOW_IN, forward_thread, sequence);
-    } else {
-      args[count++] = IntArg("torch_thread", ThreadOf(function));
-      observation->kind = Observation::Kind::kForward;
-    }
-  }
+  size_t count = DescribeAutograd(function, *observation, args);
   char buffer[2048];
   if (records_shapes.load(std::memory_order_relaxed)) {
     const std::string_view shapes = FormatShapes(function, buffer);
@@ -117,12 +164,12 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
   const std::string_view name = libtorch.name(&function);
   if (FieldAt<bool>(&function, libtorch.is_async_at)) {
     observation->kind = Observation::Kind::kRange;
-    observation->handle = StartRange(Name::Interned(name), {args, count});
+    observation->handle = StartRange(Track::kTorch, Name::Interned(name), {args, count});
     return {observation};
   }
   observation->handle = Begin(Track::kTorch, Name::Interned(name), {args, count});
-  observation->number = ++operator_thread.last_number;
-  if (uint32_t* number = NumberSlotOf(observation->handle)) *number = observation->number;
+  observation->scope_number = ++operator_thread.last_scope_number;
+  if (uint32_t* number = ScopeNumberAt(observation->handle)) *number = observation->scope_number;
   if (FieldAt<RecordScope>(&function, libtorch.scope_at) == RecordScope::kUser &&
       name.starts_with(kOptimizerStepPrefix) && !IsInsideOptimizerStep(observation->handle)) {
     observation->kind = Observation::Kind::kOptimizerStep;
@@ -134,33 +181,33 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
 
 void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
   using Kind = Observation::Kind;
-  if (observation == nullptr) return;
-  if (observation->kind == Kind::kRange) return EndRange(observation->handle);
-  const planetrace_handle scope = observation->handle;
-  const uint32_t* number = NumberSlotOf(scope);
-  if (this_thread == nullptr || this_thread->tag != (scope & ~kHandleDepthMask) ||
-      (number != nullptr && *number != observation->number)) {
-    return EndRange(RangeHandleFor(scope, observation->number));
+  if (observation == nullptr || observation->run != operator_run.load(std::memory_order_relaxed))
+    return;
+  const planetrace_handle handle = observation->handle;
+  if (observation->kind == Kind::kRange) return EndRange(handle);
+  if (!IsOpenScopeOfThisThread(*observation)) {
+    return EndRange(RangeHandleFor(handle, observation->scope_number));
   }
-  ReleaseScopesInside(scope);
+  TurnInnerScopesIntoRanges(handle);
   if (observation->kind == Kind::kForward && MadeAutogradNode(SequenceOf(function))) {
-    const planetrace_arg link =
-        Link(PLANETRACE_ARG_FLOW_OUT, ThreadOf(function), SequenceOf(function));
-    return End(Track::kTorch, scope, {&link, 1});
+    const planetrace_arg flow =
+        AutogradFlow(PLANETRACE_ARG_FLOW_OUT, ThreadOf(function), SequenceOf(function));
+    return End(Track::kTorch, handle, {&flow, 1});
   }
-  End(Track::kTorch, scope);
+  End(Track::kTorch, handle);
   if (observation->kind == Kind::kOptimizerStep) {
     operator_thread.optimizer_step = 0;
-    if (records_operators && Recording()) OnOptimizerStepped(operator_thread.optimizer);
+    if (Recording()) OnOptimizerStepped(operator_thread.optimizer);
   }
 }
 
-void StartRecordingOperators(bool with_shapes) {
+void StartRecordingOperators() {
   PrepareToFindSteps();
-  records_shapes = with_shapes;
-  records_operators = true;
+  operator_run = ++last_operator_run;
 }
 
-void StopRecordingOperators() { records_operators = false; }
+void StopRecordingOperators() { operator_run = 0; }
+
+void SetRecordingShapes(bool records) { records_shapes = records; }
 
 }  // namespace planetrace::agent

@@ -9,7 +9,9 @@ namespace planetrace::agent {
 OwnedObservation OnOperatorStart(const RecordFunction& function);
 void OnOperatorEnd(const RecordFunction& function, Observation* observation);
 
-void StartRecordingOperators(bool with_shapes);
+// Each start begins a new run, in which the operators that were open before are passed over.
+void StartRecordingOperators();
 void StopRecordingOperators();
+void SetRecordingShapes(bool records);
 
 }  // namespace planetrace::agent

@@ -9,7 +9,6 @@ namespace planetrace::agent {
 namespace {
 
 struct StepThread {
-  uint32_t generation;  // The capture that the rest belongs to.
   uint32_t other_count;
   int64_t next_number;
   planetrace_handle open_step;
@@ -104,9 +103,6 @@ OptimizerId IdentifyOptimizer(std::string_view range_name) {
 
 void OnOptimizerStepped(OptimizerId optimizer) {
   StepThread& thread = step_thread;
-  if (const uint32_t generation = active.generation; thread.generation != generation) {
-    thread = {.generation = generation};
-  }
   if (thread.pacer == 0 || thread.pacer == optimizer) return BeginNextStep(optimizer, {});
   OptimizerId* const end = thread.others + thread.other_count;
   if (std::find(thread.others, end, optimizer) != end) {
@@ -115,6 +111,11 @@ void OnOptimizerStepped(OptimizerId optimizer) {
   }
   if (thread.other_count < std::size(thread.others))
     thread.others[thread.other_count++] = optimizer;
+}
+
+void ForgetSteps() {
+  step_thread = {};
+  ForgetOpenScopes(Track::kSteps);
 }
 
 }  // namespace planetrace::agent

@@ -31,6 +31,9 @@ OptimizerId IdentifyOptimizer(std::string_view range_name);
 // Call it on the same thread once that range has ended, unless it lay inside another like it.
 void OnOptimizerStepped(OptimizerId optimizer);
 
+// Makes the calling thread find its steps anew, from number 0.
+void ForgetSteps();
+
 }  // namespace planetrace::agent
 
 #pragma GCC visibility pop

@@ -1,7 +1,5 @@
 #include "tracer/torch/torch_tracer.h"
 
-#include <utility>
-
 #include "tracer/agent/events.h"
 #include "tracer/agent/gate.h"
 #include "tracer/agent/libraries.h"
@@ -18,7 +16,17 @@ namespace {
 constexpr int64_t kTorchPatienceMs = 200;
 constexpr char kSupportedTorches[] = "PyTorch 2.1 to 2.16";
 
+constexpr uint32_t kShapesOption = 1;
+
 enum class TorchSupport { kUnknown, kUnsupported, kSupported };
+
+// PyTorch's handles for the callbacks that are added, or 0.
+struct TorchCallbacks {
+  std::atomic<uint64_t> operators;
+  // PyTorch gives the inputs to all callbacks if any asks for them. This one does nothing else, so
+  // shapes can be switched on and off while the first goes on, with no operator missed or doubled.
+  std::atomic<uint64_t> inputs;
+};
 
 // A child must not inherit the lock of PyTorch's list of callbacks, or the loader's, from our
 // thread; and exit destroys that list.
@@ -28,8 +36,9 @@ std::atomic<TorchSupport> torch_support;
 const char* torch_defect;
 bool wants_shapes;
 bool has_started;
-uint64_t callback_handle;
-std::atomic<uint64_t> parents_callback_handle;
+TorchCallbacks torch_callbacks;
+TorchCallbacks parents_callbacks;
+std::atomic<bool> has_parents_callbacks;
 
 void CloseTorchGate() {
   torch_gate.Close();
@@ -61,23 +70,26 @@ void InsideTorchGate(Work&& work) {
   torch_gate.Leave();
 }
 
-void RemoveTorchCallback() {
-  if (callback_handle != 0) libtorch.remove_callback(callback_handle);
-  callback_handle = 0;
+void RemoveCallback(std::atomic<uint64_t>& handle) {
+  if (const uint64_t taken = handle.exchange(0)) libtorch.remove_callback(taken);
 }
 
-// A forked child has its parent's callback. Removing it takes a lock that the fork may have left
+void RemoveCallbacks(TorchCallbacks& added) {
+  RemoveCallback(added.inputs);
+  RemoveCallback(added.operators);
+}
+
+// A forked child has its parent's callbacks. Removing them takes a lock that the fork may have left
 // locked for good, so no thread of the job may try.
 OwnedObservation OnOperatorStartInAnyProcess(const RecordFunction& function) {
-  if (parents_callback_handle.load(std::memory_order_relaxed) == 0) [[likely]] {
+  if (!has_parents_callbacks.load(std::memory_order_relaxed)) [[likely]] {
     return OnOperatorStart(function);
   }
-  const auto remove = [](void* handle) {
-    InsideTorchGate([handle] { libtorch.remove_callback(reinterpret_cast<uint64_t>(handle)); });
+  const auto remove = [](void* /*unused*/) {
+    InsideTorchGate([] { RemoveCallbacks(parents_callbacks); });
   };
   const KeepErrno keep_errno;
-  void* handle = reinterpret_cast<void*>(parents_callback_handle.exchange(0));
-  if (handle != nullptr) StartThread(remove, handle);
+  if (has_parents_callbacks.exchange(false)) StartThread(remove, nullptr);
   return {nullptr};
 }
 
@@ -90,56 +102,81 @@ void FindTorch() {
   torch_support = torch_defect == nullptr ? TorchSupport::kSupported : TorchSupport::kUnsupported;
 }
 
-bool ReadsShapes() { return wants_shapes && libtorch.rank_at != 0; }
+void UpdateShapes() {
+  if (wants_shapes && libtorch.rank_at == 0) {
+    Audience wanting_shapes(Source::kTorch);
+    wanting_shapes.with_options = kShapesOption;
+    ReportLastingLoss(
+        wanting_shapes,
+        "no shapes, because this PyTorch lays out its tensors in an unknown way: use %s",
+        kSupportedTorches);
+  }
+  const bool reads_shapes = wants_shapes && libtorch.rank_at != 0;
+  if (reads_shapes && torch_callbacks.inputs == 0) {
+    torch_callbacks.inputs =
+        libtorch.add_global_callback({.start = ObserveNothing, .needs_inputs = true});
+  }
+  SetRecordingShapes(reads_shapes);
+  if (!reads_shapes) RemoveCallback(torch_callbacks.inputs);
+}
 
-void AddTorchCallback() {
+void AddTorchCallbacks() {
   FindTorch();
   if (torch_support == TorchSupport::kUnsupported) {
-    ReportLoss("no operators, because the job's PyTorch %s: use %s", torch_defect,
-               kSupportedTorches);
+    ReportLastingLoss(Source::kTorch, "no operators, because the job's PyTorch %s: use %s",
+                      torch_defect, kSupportedTorches);
   }
   if (torch_support != TorchSupport::kSupported) return;
-  if (wants_shapes && !ReadsShapes()) {
-    ReportLoss("no shapes, because this PyTorch lays out its tensors in an unknown way: use %s",
-               kSupportedTorches);
-  }
-  if (const uint64_t parents = parents_callback_handle.exchange(0))
-    libtorch.remove_callback(parents);
-  RemoveTorchCallback();
-  if (has_started) StartRecordingOperators(ReadsShapes());
-  callback_handle = libtorch.add_global_callback(
-      {.start = OnOperatorStartInAnyProcess, .end = OnOperatorEnd, .needs_inputs = ReadsShapes()});
+  RemoveCallbacks(parents_callbacks);
+  has_parents_callbacks = false;
+  UpdateShapes();
+  if (has_started) StartRecordingOperators();
+  // The last run's is still there if a fork kept the gate closed at its end.
+  if (torch_callbacks.operators != 0) return;
+  torch_callbacks.operators =
+      libtorch.add_global_callback({.start = OnOperatorStartInAnyProcess, .end = OnOperatorEnd});
 }
 
-bool TorchIsWanted(const abi::Message& options) {
-  wants_shapes = options.Number(abi::field::kTorchShapes) != 0;
-  return options.Number(abi::field::kTorch) != 0;
+uint32_t TorchOptions(const abi::Message& request) {
+  return request.Number(abi::field::kTorchShapes) != 0 ? kShapesOption : 0;
 }
 
-void PrepareTorch() {
-  has_started = false;
+void ConfigureTorch(uint32_t options) {
+  wants_shapes = (options & kShapesOption) != 0;
+  if (torch_callbacks.operators != 0) InsideTorchGate(UpdateShapes);
+}
+
+void PrepareTorch(int64_t /*timeout_ms*/) {
   WatchForForks();
-  InsideTorchGate(AddTorchCallback);
+  InsideTorchGate(AddTorchCallbacks);
 }
 
 void StartTorch() {
   has_started = true;
-  if (callback_handle != 0) StartRecordingOperators(ReadsShapes());
+  if (torch_callbacks.operators != 0) StartRecordingOperators();
+}
+
+void PauseTorch() {
+  has_started = false;
+  StopRecordingOperators();
 }
 
 // `import torch` goes on for many ticks after it has loaded the library.
 void TickTorch() {
-  if (callback_handle == 0 && torch_support != TorchSupport::kUnsupported) {
-    InsideTorchGate(AddTorchCallback);
+  if (torch_callbacks.operators == 0 && torch_support != TorchSupport::kUnsupported) {
+    InsideTorchGate(AddTorchCallbacks);
   }
 }
 
+void RemarkIfTorchIsUnused(const Audience& stopping) {
+  if (torch_support != TorchSupport::kUnknown) return;
+  Remark(stopping, "no operators, since the process does not use PyTorch");
+}
+
 void StopTorch() {
-  StopRecordingOperators();
-  InsideTorchGate(RemoveTorchCallback);
-  if (torch_support == TorchSupport::kUnknown) {
-    Remark("no operators, since the process does not use PyTorch");
-  }
+  PauseTorch();
+  InsideTorchGate([] { RemoveCallbacks(torch_callbacks); });
+  RemarkIfTorchIsUnused(Source::kTorch);
 }
 
 bool OwesTorchRemark() { return torch_support == TorchSupport::kUnknown; }
@@ -159,21 +196,30 @@ void InspectTorch(Findings& findings) {
 }
 
 void ResetTorchAfterFork() {
-  StopRecordingOperators();
+  PauseTorch();
   torch_gate.Reset();
-  if (callback_handle != 0) parents_callback_handle = std::exchange(callback_handle, 0);
+  if (torch_callbacks.operators == 0) return;
+  parents_callbacks.operators = torch_callbacks.operators.exchange(0);
+  parents_callbacks.inputs = torch_callbacks.inputs.exchange(0);
+  has_parents_callbacks = true;
 }
 
 }  // namespace
 
-constinit const Tracer kTorchTracer = {.name = "PyTorch",
-                                       .wanted = TorchIsWanted,
-                                       .prepare = PrepareTorch,
-                                       .start = StartTorch,
-                                       .tick = TickTorch,
-                                       .stop = StopTorch,
-                                       .must_stop_before_exit = OwesTorchRemark,
-                                       .inspect = InspectTorch,
-                                       .after_fork = ResetTorchAfterFork};
+constinit const Tracer kTorchTracer = {
+    .name = "PyTorch",
+    .source = Source::kTorch,
+    .wanted = [](const abi::Message& request) { return request.Number(abi::field::kTorch) != 0; },
+    .options = TorchOptions,
+    .configure = ConfigureTorch,
+    .prepare = PrepareTorch,
+    .start = StartTorch,
+    .pause = PauseTorch,
+    .flush = RemarkIfTorchIsUnused,
+    .tick = TickTorch,
+    .stop = StopTorch,
+    .must_stop_before_exit = OwesTorchRemark,
+    .inspect = InspectTorch,
+    .after_fork = ResetTorchAfterFork};
 
 }  // namespace planetrace::agent
