@@ -38,8 +38,7 @@ void ExplainMissingEnds() {
   const uint64_t count = OperationsWithoutEnds();
   if (count == endless_operations_explained) return;
   endless_operations_explained = count;
-  if (const char* why = ActivationMask::WhyNoEnds())
-    LastingRemark(Source::kNccl, "%s %s", kNoEnds, why);
+  if (const char* why = ActivationMask::WhyNoEnds()) Remark(Source::kNccl, "%s %s", kNoEnds, why);
 }
 
 void TickNccl() {
