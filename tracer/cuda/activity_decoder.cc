@@ -119,7 +119,7 @@ class Decoder {
     return reinterpret_cast<const Record&>(record);
   }
 
-  // Names it unless it has a name id. False if there was no room.
+  // `text` is its name, or empty if it has a name id already. False if there was no room.
   template <typename Record>
   bool Write(Record record, RecordType type, const char* text) {
     const std::string_view name(text, std::min<size_t>(strlen(text), abi::kMaxNameBytes));
@@ -138,8 +138,9 @@ class Decoder {
   // A record with a start but no end was still running at a forced flush, and is delivered.
   template <typename Record>
   void WriteEvent(const Record& record, RecordType type, const char* name) {
-    if (record.head.ticks == 0)
+    if (record.head.ticks == 0) {
       return CountInTally(writer_, abi::Tally::kGpuRecordsWithoutTimes, 1);
+    }
     if (!Write(record, type, name)) CountGpuDrops(writer_, 1);
   }
 
@@ -153,7 +154,8 @@ class Decoder {
     WriteEvent(work, RecordType::kGpuActivity, name);
   }
 
-  // It is no event. It tells the daemon that something which it may not have seen holds the stream.
+  // This is no event. It tells the daemon that the stream was held up at the stop, perhaps by work
+  // from before the capture.
   void WriteQueued(GpuActivity work) {
     work.kind = GpuKind::kQueued;
     work.head.ticks = work.end_ns = latest_cupti_ns;
@@ -299,6 +301,7 @@ bool SawFinishedKernel() { return saw_finished_kernel; }
 bool SawGraphNode() { return saw_graph_node; }
 
 void WriteClockPair(uint16_t flags) {
+  // The thread may be preempted between the reads, so the quickest of a few tries counts.
   constexpr int kTries = 3;
   uint64_t shortest = ~uint64_t{0};
   abi::RecordHead head{.type = RecordType::kClockPair, .depth = flags};

@@ -5,13 +5,16 @@
 
 namespace planetrace::agent {
 
-// Copies a completed CUPTI buffer into the capture, names included: their pointers do not last.
+// Copies a completed CUPTI buffer into the shared memory. Names are copied too, since CUPTI's
+// pointers to them do not last.
 void DecodeActivityBuffer(uint8_t* buffer, size_t size);
 
-// A forced flush returns work that has not begun. Any other work without times is a loss.
+// Call it before a forced flush, which returns work that has not begun and so has no times. At any
+// other moment, work without times is a loss.
 void ExpectUntimedWork();
 
-// Records CUPTI's clock beside the capture's, so that the daemon can convert and can see a step.
+// Records CUPTI's clock beside the agent's. With these pairs the daemon converts CUPTI's times, and
+// notices when that clock jumps.
 void WriteClockPair(uint16_t flags = 0);
 
 // What the decoder has met since BeginDecoding.
@@ -19,7 +22,7 @@ void BeginDecoding();
 bool SawFinishedKernel();
 bool SawGraphNode();
 
-// Adds the records that CUPTI has dropped since the last call to the capture's losses.
+// Adds the records that CUPTI has dropped since the last call to the captures' losses.
 void CollectCuptiDrops();
 
 }  // namespace planetrace::agent

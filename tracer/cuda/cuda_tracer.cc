@@ -11,7 +11,7 @@
 #include "tracer/agent/threads.h"
 #include "tracer/cuda/activity_buffers.h"
 #include "tracer/cuda/activity_decoder.h"
-#include "tracer/cuda/cupti_library.h"
+#include "tracer/cuda/cupti_findings.h"
 #include "tracer/cuda/cupti_session.h"
 #include "tracer/cuda/driver.h"
 #include "tracer/cuda/subscription.h"
@@ -27,9 +27,16 @@ constexpr char kInjectionCure[] =
 constexpr uint32_t kTeardownOption = 1;
 constexpr int64_t kLongestWarmUpMs = 2000;
 constexpr int64_t kGiveUpPatienceMs = 3000;
+// A stopping capture may have to wait for another's flush before its own, and has 4 s for both.
+constexpr int64_t kFlushPatienceMs = 1800;
+constexpr useconds_t kFlushPauseUs = 10'000;
 
-// The tracer's thread and the job's thread in cuInit race to leave kAwaitingCuda. Only the thread
-// that has set kInUse calls CUPTI, to attach, flush or detach.
+// Three threads may want CUPTI: the tracer's, the job's in cuInit, and the one that GiveUpCupti
+// starts. Only the thread that has set kInUse calls it, to attach, flush or detach.
+//
+//   kNone --prepare--> kAwaitingCuda --CUDA has started--> kInUse <--> kAttached
+//     ^                      |                               |
+//     +--------stop----------+---detached, or refused--------+
 enum class Attachment : uint32_t { kNone, kAwaitingCuda, kInUse, kAttached };
 
 Watched<Attachment> attachment;
@@ -38,7 +45,7 @@ std::atomic<bool> cuda_has_started;
 std::atomic<bool> cuda_is_the_parents;
 std::atomic<bool> is_exiting;
 bool wants_teardown;
-int64_t warm_up_deadline_ms;
+bool warm_up_timed_out;
 bool injection_names_this_library;
 bool has_exit_handler;
 
@@ -47,6 +54,7 @@ __attribute__((constructor(kSettingsFirst))) void ReadInjectionSetting() {
   injection_names_this_library = path != nullptr && strstr(path, "libplanetrace") != nullptr;
 }
 
+// Whether the job has CUDA, but its driver will never call the agent.
 bool CudaIsOutOfReach() {
   Path driver;
   return !cuda_has_started && !cuda_is_the_parents && !injection_names_this_library &&
@@ -60,7 +68,8 @@ void AttachIfAwaited(bool is_inside_cuinit) {
   if (const Writer writer; writer) {
     writer.region().header().expects_gpu_work = 1;
   }
-  // Handlers run last first: this one before CUDA's, and the next before CUPTI's too.
+  // The last buffers must be drained before CUDA and CUPTI shut down. Exit handlers run newest
+  // first, so one is added now, in case attaching hangs, and one after CUPTI has added its own.
   if (!has_exit_handler) atexit(BeforeExit);
   const bool attached = AttachCupti(is_inside_cuinit);
   if (attached && !has_exit_handler) has_exit_handler = atexit(BeforeExit) == 0;
@@ -78,21 +87,27 @@ uint32_t CudaOptions(const abi::Message& request) {
 // The capture that asked for a teardown may have gone by the end of the run, so this is kept.
 void ConfigureCuda(uint32_t options) { wants_teardown |= (options & kTeardownOption) != 0; }
 
-void FlushIfAttached() {
-  if (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) return;
-  FlushCupti();
+// False if no more buffers are to be expected: CUPTI is not attached, or has failed.
+bool FlushIfAttached() {
+  // Another thread that has CUPTI is attaching it, or is draining it to detach.
+  if (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) {
+    return attachment.Get() >= Attachment::kInUse;
+  }
+  const bool has_flushed = FlushCupti();
   attachment.Set(Attachment::kAttached);
+  return has_flushed;
 }
 
-// With a `reason`, it is before the capture's end.
+// A `reason` says why CUPTI is being given up while captures still want it.
 void DetachIfAttached(bool teardown, const char* reason) {
   const auto is_free = [](Attachment now) { return now != Attachment::kInUse; };
   while (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) {
     if (attachment.Get() < Attachment::kInUse) return;
     attachment.WaitUntil(is_free, kNeverMs);
   }
-  if (reason != nullptr)
+  if (reason != nullptr) {
     ReportLastingLoss(Source::kCupti, "GPU events end early, because %s", reason);
+  }
   DetachCupti(teardown);
   attachment.Set(Attachment::kNone);
 }
@@ -105,49 +120,78 @@ int64_t CpuTimeOfOtherThreadsNs() {
 // show the GPU as idle while that work runs. A stream runs in order, so the first traced kernel to
 // finish shows that the queue has drained. Asking CUDA instead could spoil a graph being built.
 //
-// A job that does nothing is not waited for. One that waits for the GPU does something: CUDA spins
-// while it waits. XLA sleeps instead, so its silence tells nothing.
-void AwaitEarlierWork() {
-  constexpr useconds_t kPauseUs = 10'000;
+// An idle job is not waited for. A job that waits for its GPU does not look idle, since CUDA spins
+// while it waits. XLA sleeps instead, so a job with XLA is always waited for.
+//
+// Returns false if `deadline_ms` came first.
+bool AwaitEarlierWork(int64_t deadline_ms) {
   constexpr int kQuietPauses = 5;
   constexpr int64_t kBusyNsPerPause = 1'000'000;
   const bool may_sleep = XlaIsLoaded();
   for (int quiet = 0; quiet < kQuietPauses && attachment.Get() == Attachment::kAttached;) {
-    if (SawFinishedKernel() || is_exiting) return;
-    if (NowMs() >= warm_up_deadline_ms) {
-      return Remark(
-          Source::kCupti,
-          "no kernel was seen to finish before the window, so the GPU may still have been "
-          "running work that was launched before the capture, which CUPTI cannot see");
-    }
+    if (SawFinishedKernel() || is_exiting) return true;
+    if (NowMs() >= deadline_ms) return false;
     const int64_t cpu_time_ns = CpuTimeOfOtherThreadsNs();
-    usleep(kPauseUs);
+    usleep(kFlushPauseUs);
     const bool used_cpu = CpuTimeOfOtherThreadsNs() - cpu_time_ns > kBusyNsPerPause;
     FlushIfAttached();
     quiet = may_sleep || used_cpu || BuffersOnLoan() > 0 ? 0 : quiet + 1;
   }
+  return true;
+}
+
+// This holds for each capture that joins before the first kernel has finished.
+void RemarkOnEarlierWork() {
+  if (!warm_up_timed_out || SawFinishedKernel()) return;
+  Remark(Source::kCupti,
+         "no kernel was seen to finish before the window, so the GPU may still have been running "
+         "work that was launched before the capture, which CUPTI cannot see");
 }
 
 void PrepareCuda(int64_t timeout_ms) {
   constexpr int64_t kPgleAnswerMs = 200;
-  warm_up_deadline_ms = NowMs() + std::min(kLongestWarmUpMs, timeout_ms / 2);
+  const int64_t warm_up_deadline_ms = NowMs() + std::min(kLongestWarmUpMs, timeout_ms / 2);
   const bool attaches_late = cuda_has_started;
   if (attaches_late) CheckForPgle(NowMs() + kPgleAnswerMs);
   attachment.Set(Attachment::kAwaitingCuda);
   AttachIfAwaited(/*is_inside_cuinit=*/false);
-  if (attaches_late) AwaitEarlierWork();
+  warm_up_timed_out = attaches_late && !AwaitEarlierWork(warm_up_deadline_ms);
+  RemarkOnEarlierWork();
 }
 
-void TickCuda() {
+// Returns what FlushIfAttached does.
+bool PollCupti() {
   if (attachment.Get() == Attachment::kAttached && !SubscriptionIsShared()) CheckForPgle(0);
-  FlushIfAttached();
+  RemarkOnEarlierWork();
+  return FlushIfAttached();
 }
 
+// A forced flush would hand out the records of running work without their ends, for good, and so
+// would damage the captures that go on. Instead this waits until the buffers that are out now have
+// come back by themselves. They hold all the work that was launched in the stopping windows.
 void FlushCuda(const Audience& stopping) {
   if (attachment.Get() == Attachment::kAwaitingCuda && CudaIsOutOfReach()) {
     ReportLoss(stopping, "no GPU events, because %s", kInjectionCure);
   }
-  FlushIfAttached();
+  // CUPTI may borrow buffers during a flush, so the loans are counted after one.
+  if (!PollCupti()) return;
+  const uint64_t newest_loan = NewestLoan();
+  const int64_t deadline_ms = NowMs() + kFlushPatienceMs;
+  // At the process's exit `stop` comes next, and it forces the buffers out for everyone.
+  while (BuffersOnLoan(newest_loan) > 0 && !is_exiting) {
+    if (NowMs() >= deadline_ms) {
+      ReportLoss(stopping,
+                 "the last GPU events are missing, because CUPTI keeps them with work that is "
+                 "still running, and forcing them out would spoil another capture: capture again "
+                 "when that one has ended");
+      break;
+    }
+    usleep(kFlushPauseUs);
+    if (!PollCupti()) break;
+  }
+  Audience wanted_teardown = stopping;
+  wanted_teardown.with_options = kTeardownOption;
+  Remark(wanted_teardown, "CUPTI is torn down only once the other captures have ended too");
 }
 
 void StopCuda() {
@@ -160,45 +204,6 @@ void StopCuda() {
 bool CudaMustStopBeforeExit() {
   is_exiting = true;
   return attachment.Get() >= Attachment::kInUse;
-}
-
-void InspectCupti(Findings& findings) {
-  Path path;
-  if (!LocateCupti(path)) {
-    return findings.Add(abi::field::kProblem, "CUPTI: none is beside the job's CUDA: %s",
-                        kNoCuptiCure);
-  }
-  Path real;
-  if (realpath(path.text, real.text) == nullptr) {
-    return findings.Add(abi::field::kProblem, "CUPTI: %s does not exist: %s", path.text,
-                        kNoCuptiCure);
-  }
-  const int copies = FindLoadedLibrary(kCuptiLibrary, path);
-  if (cupti.version == 0) {
-    findings.Add(abi::field::kInfo, "CUPTI: %s, %s", real.text,
-                 copies > 0 ? "loaded by the job" : "to be loaded at the first capture");
-  } else {
-    findings.Add(abi::field::kInfo, "CUPTI: %s, API version %u", real.text, cupti.version);
-  }
-  if (cupti.version != 0 ? cupti.version < kCupti13_0_1 : strstr(path.text, ".so.12") != nullptr) {
-    findings.Add(abi::field::kInfo,
-                 "CUPTI: NVIDIA fixed rare hangs at the end of tracing in CUDA 13.0 Update 1");
-  }
-  if (copies > 1) {
-    findings.Add(abi::field::kProblem,
-                 "CUPTI: %d copies are loaded, and only one can trace: start the job with "
-                 "PLANETRACE_CUPTI naming the one that its framework uses, or with only one "
-                 "installed",
-                 copies);
-  }
-  if (JobUsesPgle()) {
-    findings.Add(abi::field::kInfo, "CUPTI: unless it can be shared, %s", kPgleComesFirst);
-  }
-  if (CuptiWasHeldByAnother() || SawForeignBuffer()) {
-    findings.Add(abi::field::kProblem,
-                 "CUPTI: another profiler had it at the last capture: end that profiler. "
-                 "torch.profiler keeps CUPTI unless the job runs with TEARDOWN_CUPTI=1");
-  }
 }
 
 void InspectCuda(Findings& findings) {
@@ -236,7 +241,7 @@ void OnCudaStart() {
 
 }  // namespace
 
-// On a thread of its own, so that the job goes on even if CUPTI hangs.
+// It detaches on a new thread, so that the job goes on even if CUPTI hangs.
 void GiveUpCupti(const char* reason) {
   if (attachment.Get() < Attachment::kInUse) return;
   const KeepErrno keep_errno;
@@ -257,7 +262,7 @@ constinit const Tracer kCudaTracer = {.name = "CUPTI",
                                       .configure = ConfigureCuda,
                                       .prepare = PrepareCuda,
                                       .flush = FlushCuda,
-                                      .tick = TickCuda,
+                                      .tick = [] { PollCupti(); },
                                       .stop = StopCuda,
                                       .must_stop_before_exit = CudaMustStopBeforeExit,
                                       .inspect = InspectCuda,

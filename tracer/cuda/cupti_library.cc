@@ -47,14 +47,16 @@ bool FindBesideRuntime(Path& path) {
   if (slash == nullptr) return false;
   *slash = '\0';
   const auto major = static_cast<int>(strtol(slash + sizeof kRuntime, nullptr, 10));
-  // One folder, the CUDA 12 wheels, and two ways into a toolkit.
+  // In order: CUDA 13's wheels and conda keep both in one folder, CUDA 12's wheels have a folder
+  // each, and a toolkit's runtime is in lib64 or in targets/ARCH/lib.
   return FindUnder(
       runtime.text,
       {".", "../../cuda_cupti/lib", "../extras/CUPTI/lib64", "../../../extras/CUPTI/lib64"}, major,
       path);
 }
 
-// For a job whose runtime is linked in: the newest that the driver can run.
+// A job that links the runtime statically gives no hint, so it gets the newest CUPTI that the
+// driver can run.
 bool FindInToolkit(Path& path) {
   for (int major = DriverVersion() / 1000; major >= kOldestCuda; --major) {
     for (const char* root : {static_cast<const char*>(cuda_home.text), "/usr/local/cuda", "/usr"}) {
@@ -97,6 +99,14 @@ const char* CureFor(CUptiResult result) {
   }
 }
 
+void ReportCuptiFailure(void (*report)(Audience, const char*, ...), CUptiResult result,
+                        const char* call, const char* effect) {
+  const char* name = nullptr;
+  if (cupti.cuptiGetResultString(result, &name) != CUPTI_SUCCESS || name == nullptr) name = "error";
+  report(Source::kCupti, "%s, because %s failed with %s (%d): %s", effect, call, name, result,
+         CureFor(result));
+}
+
 }  // namespace
 
 bool LocateCupti(Path& path) {
@@ -136,7 +146,7 @@ bool LoadCuptiFrom(const char* path) {
   PLANETRACE_OPTIONAL_CUPTI_FUNCTIONS(PLANETRACE_FIND)
   uint32_t version = 0;
   if (missing == nullptr &&
-      !CheckCupti(cupti.cuptiGetVersion(&version), "cuptiGetVersion", "no GPU events")) {
+      !CheckCuptiSetup(cupti.cuptiGetVersion(&version), "cuptiGetVersion", "no GPU events")) {
     return false;
   }
   if (version < kCupti12_1) {
@@ -152,12 +162,13 @@ bool LoadCuptiFrom(const char* path) {
 }
 
 bool CheckCupti(CUptiResult result, const char* call, const char* effect) {
-  if (result == CUPTI_SUCCESS) return true;
-  const char* name = nullptr;
-  if (cupti.cuptiGetResultString(result, &name) != CUPTI_SUCCESS || name == nullptr) name = "error";
-  ReportLastingLoss(Source::kCupti, "%s, because %s failed with %s (%d): %s", effect, call, name,
-                    result, CureFor(result));
-  return false;
+  if (result != CUPTI_SUCCESS) ReportCuptiFailure(ReportLoss, result, call, effect);
+  return result == CUPTI_SUCCESS;
+}
+
+bool CheckCuptiSetup(CUptiResult result, const char* call, const char* effect) {
+  if (result != CUPTI_SUCCESS) ReportCuptiFailure(ReportLastingLoss, result, call, effect);
+  return result == CUPTI_SUCCESS;
 }
 
 }  // namespace planetrace::agent

@@ -101,5 +101,7 @@ bool LoadCuptiFrom(const char* path);
 
 // True for success. Otherwise it reports `effect` as a loss, with the call and the cure.
 bool CheckCupti(CUptiResult result, const char* call, const char* effect);
+// The same for a call made while attaching, whose failure also costs the captures that join later.
+bool CheckCuptiSetup(CUptiResult result, const char* call, const char* effect);
 
 }  // namespace planetrace::agent

@@ -21,10 +21,11 @@ constexpr int64_t kTeardownMs = 1000;
 struct ActivityKind {
   CUpti_ActivityKind kind;
   const char* effect_of_failure;
-  bool is_dumped;  // Describes what was there before the capture, too.
+  bool is_dumped;  // CUPTI can also list the things of this kind that exist already.
 };
 
-// Never KERNEL, which serializes the job. Launch calls come before the work that they launch.
+// KERNEL is not among them, since it makes kernels run one at a time. Calls are enabled before the
+// work that they launch and disabled after it, so that no kernel lacks its launch.
 constexpr ActivityKind kActivityKinds[] = {
     {CUPTI_ACTIVITY_KIND_DEVICE, "the GPUs' names and UUIDs are missing", true},
     {CUPTI_ACTIVITY_KIND_CONTEXT, "waits may show on the wrong GPU", true},
@@ -70,8 +71,8 @@ enum class Teardown : uint32_t { kNotWanted, kWanted, kRunning, kDone };
 
 int cupti_sessions;
 bool is_enabled[std::size(kActivityKinds)];
-bool is_dump_owed;
-std::atomic<bool> has_detached_itself;
+bool is_dump_owed;                      // See DumpDevicesIfOwed.
+std::atomic<bool> has_detached_itself;  // CUPTI does that after a fatal error.
 Watched<Teardown> teardown_state;
 
 void CUPTIAPI OnCuptiCallback(void* /*user_data*/, CUpti_CallbackDomain domain, CUpti_CallbackId id,
@@ -86,7 +87,8 @@ void CUPTIAPI OnCuptiCallback(void* /*user_data*/, CUpti_CallbackDomain domain, 
         error.result, error.message != nullptr ? error.message : "no message");
     return;
   }
-  // One thread wins, and no other is held up.
+  // CUPTI may be finalized only as a CUDA call returns, and TearDown has asked for these callbacks.
+  // The first thread to get here does it, and no other is held up.
   if (static_cast<const CUpti_CallbackData*>(data)->callbackSite == CUPTI_API_EXIT &&
       teardown_state.Replace(Teardown::kWanted, Teardown::kRunning)) {
     Unsubscribe();
@@ -99,16 +101,18 @@ void CUPTIAPI OnCuptiCallback(void* /*user_data*/, CUpti_CallbackDomain domain, 
 void EnableActivities(bool is_inside_cuinit) {
   for (size_t i = 0; i < std::size(kActivityKinds); ++i) {
     const auto [kind, effect, is_dumped] = kActivityKinds[i];
-    is_enabled[i] = is_dumped && !is_inside_cuinit
-                        ? CheckCupti(EnableAndDumpKind(kind), "cuptiActivityEnableAndDump", effect)
-                        : CheckCupti(EnableKind(kind), "cuptiActivityEnable", effect);
+    is_enabled[i] =
+        is_dumped && !is_inside_cuinit
+            ? CheckCuptiSetup(EnableAndDumpKind(kind), "cuptiActivityEnableAndDump", effect)
+            : CheckCuptiSetup(EnableKind(kind), "cuptiActivityEnable", effect);
   }
   LeaveOutCalls(kNoisyRuntimeCalls, kNoisyDriverCalls);
   LeaveOutPolls();
   is_dump_owed = is_inside_cuinit;
 }
 
-// In case CUDA had found its GPUs before it called the agent.
+// CUDA may have found its GPUs before it called the agent from cuInit. They can be listed only once
+// cuInit has returned, so this is tried at each flush until it works.
 void DumpDevicesIfOwed() {
   is_dump_owed = is_dump_owed && EnableAndDumpKind(CUPTI_ACTIVITY_KIND_DEVICE) != CUPTI_SUCCESS;
 }
@@ -117,7 +121,8 @@ bool Flush(uint32_t flags, const char* effect) {
   return CheckCupti(cupti.cuptiActivityFlushAll(flags), "cuptiActivityFlushAll", effect);
 }
 
-// Unforced flushes come first, since a forced one takes the end time from work in flight.
+// Gets every buffer back. A forced flush hands out the records of running work without their ends,
+// so that work is first given a moment to finish.
 void DrainBuffers() {
   constexpr useconds_t kPauseUs = 5000;
   WriteClockPair();
@@ -144,7 +149,7 @@ void DrainBuffers() {
   CollectCuptiDrops();
 }
 
-// True if the subscription is gone.
+// Has the job's next CUDA call unsubscribe and finalize CUPTI. Returns whether it did.
 bool TearDown() {
   // Before 12.6 it breaks graphs. From 13.2 it can leave CUPTI deaf for the rest of the process.
   if (cupti.version < kCupti12_6 || cupti.version >= kCupti13_2 || SawForeignBuffer() ||
@@ -167,13 +172,22 @@ bool TearDown() {
   return false;
 }
 
+void RemarkOnGraphIds() {
+  if (cupti_sessions > 1 && cupti.version < kCupti13_1_1 && SawGraphNode()) {
+    LastingRemark(
+        Source::kCupti,
+        "before 13.1 Update 1, CUPTI gives graph launches wrong ids after its first session, so "
+        "their kernels may lack scopes: upgrade it (pip: nvidia-cuda-cupti)");
+  }
+}
+
 }  // namespace
 
 bool AttachCupti(bool is_inside_cuinit) {
   BeginDecoding();
   has_detached_itself = false;
   if (!LoadCupti() || !Subscribe(OnCuptiCallback)) return false;
-  // 12.1 has no such domain.
+  // This fails on 12.1, which does not announce fatal errors.
   cupti.cuptiEnableCallback(1, Subscriber(), CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR);
   BeginLendingBuffers();
   if (!TakeActivitySettings()) {
@@ -187,12 +201,14 @@ bool AttachCupti(bool is_inside_cuinit) {
   return true;
 }
 
-void FlushCupti() {
-  if (has_detached_itself) return;
+bool FlushCupti() {
+  if (has_detached_itself) return false;
   DumpDevicesIfOwed();
   WriteClockPair();
-  Flush(0, "GPU events may be missing");
+  const bool has_flushed = Flush(0, "GPU events may be missing");
   CollectCuptiDrops();
+  RemarkOnGraphIds();
+  return has_flushed;
 }
 
 void DetachCupti(bool teardown) {
@@ -212,11 +228,7 @@ void DetachCupti(bool teardown) {
     }
   }
   EndLendingBuffers();
-  if (cupti_sessions > 1 && cupti.version < kCupti13_1_1 && SawGraphNode()) {
-    Remark(Source::kCupti,
-           "before 13.1 Update 1, CUPTI gives graph launches wrong ids after its first session, so "
-           "their kernels may lack scopes: upgrade it (pip: nvidia-cuda-cupti)");
-  }
+  RemarkOnGraphIds();
 }
 
 }  // namespace planetrace::agent

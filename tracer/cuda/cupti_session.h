@@ -1,13 +1,16 @@
-// One capture's use of CUPTI. Only one thread at a time calls these, and none holds a lock.
+// One use of CUPTI, from the first capture that wants it until the last has stopped. Only one
+// thread at a time calls these functions, and it holds no lock while it does.
 #pragma once
 
 namespace planetrace::agent {
 
 // On failure it reports the loss and leaves CUPTI as it was.
 bool AttachCupti(bool is_inside_cuinit);
-// CUPTI's own periodic flush would return full buffers only.
-void FlushCupti();
-// With `teardown` it also finalizes CUPTI, where that is known to work.
+// Has CUPTI return the buffers in which all work has finished, full or not. Its own periodic flush
+// would return only full ones. False if CUPTI failed, which has then been reported.
+bool FlushCupti();
+// Forces out the remaining buffers. With `teardown` it also finalizes CUPTI, where that is known to
+// work.
 void DetachCupti(bool teardown);
 
 }  // namespace planetrace::agent

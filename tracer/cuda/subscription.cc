@@ -17,7 +17,7 @@ constexpr int kAllSyncRecordsAttribute = 16;
 constexpr int kThreadIdTypeAttribute = 21;
 
 CUpti_SubscriberHandle subscriber;
-std::atomic<bool> uses_scoped_api;  // For good, once it is set.
+std::atomic<bool> uses_scoped_api;  // Once it is set, the process can never go back.
 std::atomic<bool> is_shared;
 std::atomic<bool> was_held_by_another;
 bool left_a_kind_enabled;
@@ -65,7 +65,12 @@ bool GlobalApiIsGone() {
   return cupti.has_scoped_api && cupti.cuptiGetTimestamp(&time_ns) == CUPTI_ERROR_NOT_COMPATIBLE;
 }
 
-// False if the only way in is to hold CUPTI alone, and `may_be_alone` is false.
+// Tries the ways into CUPTI in this order, and leaves the last one's result in `attempt`:
+//   1. the scoped API beside other clients, if the job uses that API or would;
+//   2. the global API;
+//   3. the scoped API beside others, if the global one is taken or gone;
+//   4. the scoped API alone, if the global one is gone.
+// It returns false, without going past the first, if that failed and `may_be_alone` is false.
 bool TrySubscribing(CUpti_CallbackFunc callback, bool may_be_alone, Attempt& attempt) {
   is_shared = false;
   const bool prefers_scoped = cupti.has_scoped_api && (uses_scoped_api || XlaUsesScopedCupti());
@@ -117,9 +122,11 @@ bool Subscribe(CUpti_CallbackFunc callback) {
     return false;
   }
   was_held_by_another = attempt.result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
-  if (was_held_by_another && attempt.holder[0] != '\0')
+  if (was_held_by_another && attempt.holder[0] != '\0') {
     LastingRemark(Source::kCupti, "CUPTI is held by: %s", attempt.holder);
-  if (!CheckCupti(attempt.result, attempt.call, kNoGpuEvents)) return false;
+  }
+  if (!CheckCuptiSetup(attempt.result, attempt.call, kNoGpuEvents)) return false;
+  // A kind that the agent once failed to disable would look like another client's.
   if (is_shared || left_a_kind_enabled || !AnyClientTraces()) return true;
   Unsubscribe();
   return RefuseToDisplace();
@@ -157,27 +164,28 @@ bool TakeActivitySettings() {
     const auto take_back = [](uint8_t* buffer, size_t size, size_t valid_size, void* /*info*/) {
       TakeActivityBufferBack(nullptr, 0, buffer, size, valid_size);
     };
-    return CheckCupti(
+    return CheckCuptiSetup(
                SetScopedAttribute(kThreadIdTypeAttribute, CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM),
                "cuptiActivitySetAttribute_v2", kNoGpuEvents) &&
-           CheckCupti(cupti.cuptiActivityRegisterCallbacks_v2(subscriber, lend, take_back),
-                      "cuptiActivityRegisterCallbacks_v2", kNoGpuEvents);
+           CheckCuptiSetup(cupti.cuptiActivityRegisterCallbacks_v2(subscriber, lend, take_back),
+                           "cuptiActivityRegisterCallbacks_v2", kNoGpuEvents);
   }
-  if (!CheckCupti(cupti.cuptiGetThreadIdType(&earlier_thread_id_type), "cuptiGetThreadIdType",
-                  kNoGpuEvents) ||
-      !CheckCupti(cupti.cuptiSetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM),
-                  "cuptiSetThreadIdType", kNoGpuEvents)) {
+  if (!CheckCuptiSetup(cupti.cuptiGetThreadIdType(&earlier_thread_id_type), "cuptiGetThreadIdType",
+                       kNoGpuEvents) ||
+      !CheckCuptiSetup(cupti.cuptiSetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM),
+                       "cuptiSetThreadIdType", kNoGpuEvents)) {
     return false;
   }
-  if (CheckCupti(cupti.cuptiActivityRegisterCallbacks(LendActivityBuffer, TakeActivityBufferBack),
-                 "cuptiActivityRegisterCallbacks", kNoGpuEvents)) {
+  if (CheckCuptiSetup(
+          cupti.cuptiActivityRegisterCallbacks(LendActivityBuffer, TakeActivityBufferBack),
+          "cuptiActivityRegisterCallbacks", kNoGpuEvents)) {
     return true;
   }
   cupti.cuptiSetThreadIdType(earlier_thread_id_type);
   return false;
 }
 
-// What the scoped API sets goes with the subscriber.
+// The scoped API's settings belong to the subscriber, so they need no restoring.
 void RestoreActivitySettings() {
   if (uses_scoped_api) return;
   if (cupti.cuptiActivityEnableAllSyncRecords) cupti.cuptiActivityEnableAllSyncRecords(1);

@@ -22,14 +22,14 @@ bool CuptiWasHeldByAnother();
 // Whether kernels, copies or calls are being traced, by anyone. Always false before CUPTI 13.2.
 bool AnyClientTraces();
 
-// Registers the agent's buffers and asks for the kernel's thread ids, or reports the loss.
+// Registers the agent's buffers and asks for Linux's thread ids, or reports the loss.
 bool TakeActivitySettings();
 void RestoreActivitySettings();
 
-// Failure, as on old releases, only means more events.
+// Asks for no records of these calls. Old releases cannot do that, and only give more events.
 void LeaveOutCalls(std::span<const CUpti_CallbackId> runtime,
                    std::span<const CUpti_CallbackId> driver);
-// Or each poll of an unfinished event or stream would be a wait.
+// By default CUPTI reports each query of an unfinished event or stream as a wait.
 void LeaveOutPolls();
 
 CUptiResult EnableKind(CUpti_ActivityKind kind);

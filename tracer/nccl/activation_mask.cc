@@ -1,5 +1,6 @@
 #include "tracer/nccl/activation_mask.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -35,7 +36,7 @@ ActivationMask::Ends ActivationMask::InitialEnds(int interface, int release) {
   if (interface < 5) return Ends::kNeverInThisRelease;
   const char* setting = getenv("PLANETRACE_NCCL_ENDS");
   if (setting != nullptr && strcmp(setting, "0") == 0) return Ends::kNeverByRequest;
-  if (setting != nullptr && strcmp(setting, "1") == 0) return Ends::kAlways;
+  if (setting != nullptr && strcmp(setting, "1") == 0) return Ends::kAlwaysByRequest;
   return release >= 22800 && release < 23100 ? Ends::kDuringCaptures : Ends::kNeverInThisRelease;
 }
 
@@ -48,7 +49,11 @@ void ActivationMask::SwitchAll(bool on) {
   }
 }
 
-bool ActivationMask::AllAreOn() { return masks_are_on.load(std::memory_order_relaxed); }
+bool ActivationMask::AnyGraphKeepsEndsOn() {
+  return std::ranges::any_of(activation_masks, [](const ActivationMask& mask) {
+    return mask.ends_ == Ends::kAlwaysAfterGraph;
+  });
+}
 
 const char* ActivationMask::WhyNoEnds() {
   for (const ActivationMask& mask : activation_masks) {
@@ -80,7 +85,7 @@ bool ActivationMask::OnCallInGraph() {
     if (ChangeEnds(Ends::kDuringCaptures, Ends::kNeverAfterUnsafeCall)) WriteBits();
     return false;
   }
-  ends_ = Ends::kAlways;
+  if (ends_ != Ends::kAlwaysByRequest) ends_ = Ends::kAlwaysAfterGraph;
   WriteBits();
   return true;
 }
@@ -111,7 +116,8 @@ int ActivationMask::WantedBits() const {
     case Ends::kDuringCaptures:
       return bits | (on ? nccl::kKernelChannel : kCallEvents);
     case Ends::kUntilGroupsEnd:
-    case Ends::kAlways:
+    case Ends::kAlwaysByRequest:
+    case Ends::kAlwaysAfterGraph:
       return bits | kCallEvents | nccl::kKernelChannel;
     default:
       return bits;

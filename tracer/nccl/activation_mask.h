@@ -32,10 +32,11 @@ class ActivationMask {
 
   // Turns the reporting of collectives on or off, in every copy of NCCL.
   static void SwitchAll(bool on);
-  static bool AllAreOn();
 
   // Why some copy of NCCL is not asked for ends, as the rest of a sentence. Null if all are.
   static const char* WhyNoEnds();
+  // Whether a graph that was built during a capture has forced kKernelChannel to stay set.
+  static bool AnyGraphKeepsEndsOn();
 
   // Whether a call that is being made now has kKernelChannel set.
   bool AsksForEnds() const;
@@ -53,7 +54,8 @@ class ActivationMask {
     kUndecided,
     kDuringCaptures,
     kUntilGroupsEnd,  // Then never again. Clearing it inside a group could split a pair.
-    kAlways,
+    kAlwaysByRequest,
+    kAlwaysAfterGraph,
     kNeverInThisRelease,
     kNeverByRequest,
     kNeverAfterUnsafeCall,

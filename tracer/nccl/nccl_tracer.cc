@@ -1,7 +1,9 @@
 #include "tracer/nccl/nccl_tracer.h"
 
-#include "tracer/agent/events.h"
+#include <utility>
+
 #include "tracer/agent/libraries.h"
+#include "tracer/agent/notes.h"
 #include "tracer/agent/system.h"
 #include "tracer/nccl/activation_mask.h"
 #include "tracer/nccl/collective_record.h"
@@ -21,10 +23,15 @@ constexpr char kOtherPluginComesFirst[] =
 
 constexpr char kNoEnds[] = "collectives have no duration on the NCCL line, because";
 
+constexpr char kGraphKeepsEndsOn[] =
+    "the job built a CUDA graph while NCCL was timing its collectives, so those timers stay on for "
+    "the life of the job and slow the graph's replays: PLANETRACE_NCCL_ENDS=0 in the job avoids "
+    "that";
+
 uint64_t endless_operations_explained;
 
-bool NcclIsWanted(const abi::Message& options) {
-  return options.Number(abi::field::kNccl, options.Number(abi::field::kGpu)) != 0;
+bool NcclIsWanted(const abi::Message& request) {
+  return request.Number(abi::field::kNccl, request.Number(abi::field::kGpu)) != 0;
 }
 
 void PrepareNccl(int64_t /*timeout_ms*/) {
@@ -33,35 +40,36 @@ void PrepareNccl(int64_t /*timeout_ms*/) {
   if (GaveWayToOtherPlugin()) LastingRemark(Source::kNccl, "%s", kOtherPluginComesFirst);
 }
 
-// Only a capture that holds such collectives needs to know why.
-void ExplainMissingEnds() {
+// A capture is told why collectives have no ends only if one was recorded without.
+void ExplainEnds() {
   const uint64_t count = OperationsWithoutEnds();
-  if (count == endless_operations_explained) return;
-  endless_operations_explained = count;
-  if (const char* why = ActivationMask::WhyNoEnds()) Remark(Source::kNccl, "%s %s", kNoEnds, why);
+  const char* why = ActivationMask::WhyNoEnds();
+  if (std::exchange(endless_operations_explained, count) != count && why != nullptr) {
+    Remark(Source::kNccl, "%s %s", kNoEnds, why);
+  }
+  if (ActivationMask::AnyGraphKeepsEndsOn()) LastingRemark(Source::kNccl, "%s", kGraphKeepsEndsOn);
 }
 
 void TickNccl() {
   SettleCollectives();
-  ExplainMissingEnds();
+  ExplainEnds();
 }
 
 // Whatever is open after this shows as cut at the stop, so it has to be truly unfinished.
-void FlushNccl() {
+void FlushNccl(const Audience& stopping) {
   constexpr useconds_t kProxyPatienceUs = 10'000;
   if (SettleCollectives()) usleep(kProxyPatienceUs);
   TickNccl();
   if (HasUnwrittenCollectiveEnds()) {
-    ReportLoss(
-        Source::kNccl,
-        "some collectives look unfinished, because the buffer had no room for their ends: raise "
-        "--buffer-size");
+    ReportLoss(stopping,
+               "some collectives look unfinished, because the buffer had no room for their ends: "
+               "raise --buffer-size");
   }
 }
 
 void StopNccl() {
   ActivationMask::SwitchAll(false);
-  FlushNccl();
+  FlushNccl(Source::kNccl);
 }
 
 void InspectNccl(Findings& findings) {
@@ -76,6 +84,9 @@ void InspectNccl(Findings& findings) {
   if (const char* why = ActivationMask::WhyNoEnds()) {
     findings.Add(abi::field::kInfo, "NCCL: %s %s", kNoEnds, why);
   }
+  if (ActivationMask::AnyGraphKeepsEndsOn()) {
+    findings.Add(abi::field::kWarning, "NCCL: %s", kGraphKeepsEndsOn);
+  }
 }
 
 }  // namespace
@@ -84,6 +95,7 @@ constinit const Tracer kNcclTracer = {.name = "NCCL",
                                       .source = Source::kNccl,
                                       .wanted = NcclIsWanted,
                                       .prepare = PrepareNccl,
+                                      .flush = FlushNccl,
                                       .tick = TickNccl,
                                       .stop = StopNccl,
                                       .inspect = InspectNccl,

@@ -61,7 +61,7 @@ __thread KernelGroup kernel_group __attribute__((tls_model("initial-exec")));
 std::atomic<uint64_t> nccl_groups_numbered;
 
 // NCCL also calls between captures: to be watched, and for graphs that were built during one.
-bool RecordingCollectives() { return Recording(Source::kNccl) && ActivationMask::AllAreOn(); }
+bool RecordingCollectives() { return Recording(Source::kNccl); }
 
 // "ncclBfloat16" has 2 bytes, and "ncclFloat8e4m3" 1. NCCL calls ncclUint8 "Unknown".
 uint64_t BytesOfType(const char* data_type) {

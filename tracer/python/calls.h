@@ -39,9 +39,7 @@ extern std::atomic<uint32_t> current_stack_check;
 // These four need no GIL.
 void StartRecordingCalls();
 void StopRecordingCalls();
-// Returns the time at which it wrote its last stack, or 0 if there was none to write. It gives up
-// when no capture is left, and another call then goes on from there.
-inline constexpr uint64_t kStacksUnfinished = UINT64_MAX;
+// Returns the time at which it wrote its last stack, or 0 if there was none to write.
 uint64_t RecordAllStacks();
 void ResetCallsAfterFork();
 
