@@ -104,6 +104,7 @@ absl::string_view CategoryOf(const Event& event, bool is_launch) {
   if (kind == LineKind::kWaits) return "cuda_sync";
   if (kind == LineKind::kMemory) return "memory";
   if (kind == LineKind::kOverhead) return "overhead";
+  if (kind == LineKind::kNccl) return "nccl_collective";
   if (IsDevicePlane(*event.track->plane)) return "gpu_user_annotation";
   if (kind == LineKind::kCudaApi || is_launch) {
     const bool is_driver = absl::StartsWith(name, "cu") && absl::ascii_isupper(name[2]);

@@ -12,6 +12,7 @@ enum class TraceCategory {
   kApi,
   kRange,
   kMemory,
+  kCollective,  // From when NCCL queued it until it ended, which is no work of the host's.
   kAllocation,  // PyTorch's "[memory]".
   kOverhead,
   kProfilerMark,  // The profiler's own span, and the instants at its ends.

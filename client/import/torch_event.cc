@@ -112,6 +112,9 @@ void TorchEvent::Translate(const JsonRecord& record, std::optional<int64_t> pid)
     case TraceCategory::kMemory:
       kind_ = LineKind::kMemory;
       break;
+    case TraceCategory::kCollective:
+      kind_ = LineKind::kNccl;
+      break;
     case TraceCategory::kAllocation:
       TranslateAllocation();
       break;

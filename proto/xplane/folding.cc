@@ -4,7 +4,7 @@ namespace planetrace {
 
 bool SharesThreadLine(LineKind kind) {
   return kind == LineKind::kScopes || kind == LineKind::kNvtx || kind == LineKind::kCudaApi ||
-         kind == LineKind::kTorch || kind == LineKind::kSteps || kind == LineKind::kNccl;
+         kind == LineKind::kTorch || kind == LineKind::kSteps;
 }
 
 absl::string_view SuffixOf(LineKind kind) {
@@ -15,6 +15,8 @@ absl::string_view SuffixOf(LineKind kind) {
       return " (CUPTI overhead)";
     case LineKind::kRanges:
       return " (ranges)";
+    case LineKind::kNccl:
+      return " (NCCL)";
     case LineKind::kWaits:
       return " (waits)";
     case LineKind::kMemory:
