@@ -5,7 +5,7 @@ target_link_libraries(server_log PUBLIC proto_base)
 add_folder_library(server/agents server_log tracer_abi)
 add_folder_library(server/convert proto_xplane tracer_abi)
 add_folder_library(server/counters server_convert)
-add_folder_library(server/recording server_agents server_convert server_capture)
+add_folder_library(server/recording server_agents server_convert)
 add_folder_library(server/capture server_recording server_counters)
 add_folder_library(server/tensorflow server_capture proto_tensorflow)
 

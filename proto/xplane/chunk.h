@@ -120,6 +120,7 @@ struct Row {
   uint32_t type = 0;
   uint32_t shape = 0;
   uint32_t values_at = 0;  // Its stats' bits start here in Chunk::values.
+  uint32_t tag = 0;        // For the use of whoever builds the chunk. It is not stored.
 
   int64_t end_ps() const { return start_ps + duration_ps; }
 };

@@ -111,21 +111,28 @@ void Agent::Send(const abi::Message& message, int fd) const {
   sendmsg(socket_.get(), &packet, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
-std::shared_ptr<const abi::Message> Agent::Await(abi::MessageType type, uint64_t serial,
-                                                 absl::Time deadline) const {
-  const auto answer = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    const auto found = answers_.find(type);
-    return found != answers_.end() && found->second->head().serial >= serial ? found->second
-                                                                             : nullptr;
+std::optional<std::string> Agent::TakeAnswer(abi::MessageType type, uint64_t serial) {
+  const absl::MutexLock lock(&mutex_);
+  auto answer = answers_.extract({serial, type});
+  return answer ? std::optional(std::move(answer.mapped())) : std::nullopt;
+}
+
+std::shared_ptr<const abi::Message> Agent::AwaitFindings(uint64_t serial,
+                                                         absl::Time deadline) const {
+  const auto has_come = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return findings_ != nullptr && findings_->head().serial >= serial;
   };
   const auto is_settled = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    return answer() != nullptr || departure_ != Departure::kNone;
+    return has_come() || departure_ != Departure::kNone;
   };
   const absl::MutexLock lock(&mutex_);
-  if (deadline != absl::InfinitePast()) {
-    mutex_.AwaitWithDeadline(absl::Condition(&is_settled), deadline);
-  }
-  return answer();
+  mutex_.AwaitWithDeadline(absl::Condition(&is_settled), deadline);
+  return has_come() ? findings_ : nullptr;
+}
+
+uint32_t Agent::accounts() const {
+  const absl::MutexLock lock(&mutex_);
+  return accounts_;
 }
 
 Agent::Departure Agent::departure() const {
@@ -173,6 +180,7 @@ bool Agent::Receive(const abi::Message& message) {
       return false;
     }
     version_ = head.version;
+    accounts_ = std::min<uint32_t>(NumberOf(message, abi::field::kAccounts, 0), abi::kMaxAccounts);
     ReadIdentity(message);
     if (version_ > abi::kAbiVersion) {
       Degrade(process_, kFailed,
@@ -186,17 +194,18 @@ bool Agent::Receive(const abi::Message& message) {
   if (head.type == abi::MessageType::kMoreArguments) {
     AddArguments(message.Text(abi::field::kArguments));
   }
-  if (head.type == abi::MessageType::kPrepared || head.type == abi::MessageType::kStopped ||
-      head.type == abi::MessageType::kFindings) {
+  if (head.type == abi::MessageType::kFindings) {
     ReadIdentity(message);
-    answers_[head.type] = std::make_shared<abi::Message>(message);
+    findings_ = std::make_shared<abi::Message>(message);
+  }
+  if (head.type == abi::MessageType::kPrepared || head.type == abi::MessageType::kStopped) {
+    ReadIdentity(message);
+    // Nobody takes an answer that comes too late, so the oldest make room.
+    if (answers_.size() > 2 * abi::kMaxAccounts) answers_.erase(answers_.begin());
+    answers_[{head.serial, head.type}] =
+        ValidUtf8(std::string(message.Text(abi::field::kError).substr(0, sizeof(abi::Note))));
   }
   return true;
-}
-
-bool Agent::has_said_hello() const {
-  const absl::MutexLock lock(&mutex_);
-  return version_ != 0;
 }
 
 void Agent::Depart(bool sent_garbage) {

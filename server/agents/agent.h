@@ -26,6 +26,12 @@ class Agent {
     kSentGarbage,  // The daemon hung up on it.
   };
 
+  enum class Event {
+    kHello,  // The first, or one with a new rank or title.
+    kAnswer,
+    kDeparture,
+  };
+
   Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree);
 
   // In the daemon's pid namespace, or 0 if it has none there.
@@ -38,18 +44,21 @@ class Agent {
   // The command is only the program and its script, unless `with_arguments`.
   v1::Process Describe(bool with_arguments = false) const;
   std::string release() const;
+  // See abi::field::kAccounts. 0 if the agent does not say.
+  uint32_t accounts() const;
   bool IsStoppedBySignal() const;
 
   // Never blocks. A process that does not read its socket only misses the message.
   void Send(const abi::Message& message, int fd = -1) const;
-  // Null if `deadline` or the process's departure comes first.
-  std::shared_ptr<const abi::Message> Await(abi::MessageType type, uint64_t serial,
-                                            absl::Time deadline) const;
+  // Nothing until a kPrepared or kStopped with that serial has come. Then its error, which is empty
+  // as a rule, and only once.
+  std::optional<std::string> TakeAnswer(abi::MessageType type, uint64_t serial);
+  // Those of that inspection or a later one. Null if `deadline` or the departure comes first.
+  std::shared_ptr<const abi::Message> AwaitFindings(uint64_t serial, absl::Time deadline) const;
   Departure departure() const;
 
   // For the hub. Receive is false for what no agent would send.
   bool Receive(const abi::Message& message);
-  bool has_said_hello() const;
   void Depart(bool sent_garbage);
 
  private:
@@ -67,7 +76,9 @@ class Agent {
   std::shared_ptr<ProcessTree::Node> node_ ABSL_GUARDED_BY(mutex_);
   std::string command_line_ ABSL_GUARDED_BY(mutex_);  // With abi::kArgumentSeparator.
   std::string release_ ABSL_GUARDED_BY(mutex_);
-  std::map<abi::MessageType, std::shared_ptr<const abi::Message>> answers_ ABSL_GUARDED_BY(mutex_);
+  uint32_t accounts_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::pair<uint64_t, abi::MessageType>, std::string> answers_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const abi::Message> findings_ ABSL_GUARDED_BY(mutex_);
   Departure departure_ ABSL_GUARDED_BY(mutex_) = Departure::kNone;
 };
 

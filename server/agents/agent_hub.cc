@@ -20,8 +20,8 @@ constexpr uint64_t kStopKey = kListenerKey + 1;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<AgentHub>> AgentHub::Create(const std::filesystem::path& runtime_dir,
-                                                           OnHello on_hello) {
-  std::unique_ptr<AgentHub> hub(new AgentHub(runtime_dir, std::move(on_hello)));
+                                                           OnEvent on_event) {
+  std::unique_ptr<AgentHub> hub(new AgentHub(runtime_dir, std::move(on_event)));
   RETURN_IF_ERROR(hub->listener_.Listen());
   hub->epoll_ = UniqueFd(epoll_create1(EPOLL_CLOEXEC));
   hub->stop_event_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
@@ -33,8 +33,8 @@ absl::StatusOr<std::unique_ptr<AgentHub>> AgentHub::Create(const std::filesystem
   return hub;
 }
 
-AgentHub::AgentHub(const std::filesystem::path& runtime_dir, OnHello on_hello)
-    : on_hello_(std::move(on_hello)),
+AgentHub::AgentHub(const std::filesystem::path& runtime_dir, OnEvent on_event)
+    : on_event_(std::move(on_event)),
       listener_(runtime_dir / abi::kAgentSocketName, SOCK_SEQPACKET) {}
 
 AgentHub::~AgentHub() {
@@ -47,15 +47,6 @@ AgentHub::~AgentHub() {
 bool AgentHub::Watch(int fd, uint64_t key) const {
   epoll_event event{.events = EPOLLIN, .data = {.u64 = key}};
   return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0;
-}
-
-std::vector<std::shared_ptr<Agent>> AgentHub::List() const {
-  const absl::MutexLock lock(&mutex_);
-  std::vector<std::shared_ptr<Agent>> listed;
-  for (const auto& [id, agent] : agents_) {
-    if (agent->has_said_hello()) listed.push_back(agent);
-  }
-  return listed;
 }
 
 void AgentHub::Run() {
@@ -93,7 +84,6 @@ bool AgentHub::Accept() {
   socklen_t size = sizeof peer;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return true;
   const auto agent = std::make_shared<Agent>(std::move(socket), peer, ++last_id_, tree_);
-  const absl::MutexLock lock(&mutex_);
   if (agents_.size() < kMaxAgents && Watch(agent->socket(), agent->id())) {
     agents_[agent->id()] = agent;
     return true;
@@ -105,17 +95,13 @@ bool AgentHub::Accept() {
 }
 
 void AgentHub::ReadFrom(uint32_t id) {
-  std::shared_ptr<Agent> agent;
-  {
-    const absl::MutexLock lock(&mutex_);
-    agent = agents_.at(id);
-  }
+  const std::shared_ptr<Agent> agent = agents_.at(id);
   abi::Message message;
   const ssize_t size = recv(agent->socket(), message.data(), abi::kMaxMessageBytes, MSG_TRUNC);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
   if (size > 0 && message.SetReceivedSize(size) && agent->Receive(message)) {
-    if (message.head().type == abi::MessageType::kHello) on_hello_(agent);
-    return;
+    const bool is_hello = message.head().type == abi::MessageType::kHello;
+    return on_event_(agent, is_hello ? Agent::Event::kHello : Agent::Event::kAnswer);
   }
   if (size > 0) {
     Log(Severity::kWarning, "dropped an agent that sent garbage",
@@ -123,8 +109,8 @@ void AgentHub::ReadFrom(uint32_t id) {
   }
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, agent->socket(), nullptr);
   agent->Depart(size > 0);
-  const absl::MutexLock lock(&mutex_);
   agents_.erase(id);
+  on_event_(agent, Agent::Event::kDeparture);
 }
 
 }  // namespace planetrace

@@ -17,20 +17,17 @@ namespace planetrace {
 class AgentHub {
  public:
   static constexpr size_t kMaxAgents = 4096;
-  using OnHello = std::function<void(const std::shared_ptr<Agent>&)>;
+  using OnEvent = std::function<void(const std::shared_ptr<Agent>&, Agent::Event)>;
 
-  // `on_hello` runs on the hub's thread, once the agent is listed and whenever it has a new rank or
-  // title.
+  // `on_event` runs on the hub's thread.
   static absl::StatusOr<std::unique_ptr<AgentHub>> Create(const std::filesystem::path& runtime_dir,
-                                                          OnHello on_hello);
+                                                          OnEvent on_event);
   ~AgentHub();
 
-  // In the order in which they came.
-  std::vector<std::shared_ptr<Agent>> List() const;
   const std::filesystem::path& socket_path() const { return listener_.path(); }
 
  private:
-  AgentHub(const std::filesystem::path& runtime_dir, OnHello on_hello);
+  AgentHub(const std::filesystem::path& runtime_dir, OnEvent on_event);
   bool Watch(int fd, uint64_t key) const;
   void Run();
   void LookAfterListener();
@@ -38,14 +35,13 @@ class AgentHub {
   bool Accept();
   void ReadFrom(uint32_t id);
 
-  OnHello on_hello_;
+  OnEvent on_event_;
   RuntimeSocket listener_;
   UniqueFd epoll_;
   UniqueFd stop_event_;
   uint32_t last_id_ = 0;
   const std::shared_ptr<ProcessTree> tree_ = std::make_shared<ProcessTree>();
-  mutable absl::Mutex mutex_;
-  std::map<uint32_t, std::shared_ptr<Agent>> agents_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, std::shared_ptr<Agent>> agents_;
   std::thread thread_;
 };
 

@@ -8,7 +8,6 @@
 
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
-#include "proto/base/text.h"
 #include "tracer/abi/ticks.h"
 
 namespace planetrace {
@@ -20,16 +19,18 @@ constexpr size_t kMaxWriters = 1 << 18;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(uint32_t bytes,
-                                                                   abi::ClockKind clock) {
+                                                                   abi::ClockKind clock,
+                                                                   uint32_t accounts) {
+  const size_t mapped_bytes = bytes + accounts * sizeof(abi::Header);
   UniqueFd fd(memfd_create(SharedMemoryName(getpid()).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!fd.valid() || ftruncate(fd.get(), bytes) != 0 ||
+  if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(mapped_bytes)) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return ErrnoError("cannot create shared memory");
   }
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
+  void* memory = mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
   if (memory == MAP_FAILED) return ErrnoError("cannot map shared memory");
   std::unique_ptr<SharedBuffer> buffer(
-      new SharedBuffer(std::move(fd), static_cast<char*>(memory), bytes));
+      new SharedBuffer(std::move(fd), static_cast<char*>(memory), bytes, mapped_bytes));
   abi::Header& header = buffer->untrusted_header();
   header.version = abi::kAbiVersion;
   header.clock = clock;
@@ -40,10 +41,20 @@ absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(uint32_t byte
   return buffer;
 }
 
-SharedBuffer::SharedBuffer(UniqueFd fd, char* memory, uint32_t bytes)
-    : fd_(std::move(fd)), memory_(memory), layout_(bytes), read_bytes_(layout_.chunks) {}
+SharedBuffer::SharedBuffer(UniqueFd fd, char* memory, uint32_t bytes, size_t mapped_bytes)
+    : fd_(std::move(fd)),
+      memory_(memory),
+      mapped_bytes_(mapped_bytes),
+      layout_(bytes),
+      read_bytes_(layout_.chunks) {}
 
-SharedBuffer::~SharedBuffer() { munmap(memory_, layout_.total_bytes); }
+SharedBuffer::~SharedBuffer() { munmap(memory_, mapped_bytes_); }
+
+abi::Header& SharedBuffer::OpenAccount(uint32_t index) const {
+  auto* account = new (memory_ + layout_.total_bytes + index * sizeof(abi::Header)) abi::Header();
+  account->start_ticks = account->stop_ticks = UINT64_MAX;
+  return *account;
+}
 
 void SharedBuffer::Populate(uint32_t bytes) {
   constexpr uint32_t kLeastPageBytes = 4096;
@@ -71,7 +82,7 @@ absl::Status SharedBuffer::FindChunks() {
   return absl::OkStatus();
 }
 
-absl::Status SharedBuffer::DrainChunk(const Found& found,
+absl::Status SharedBuffer::DrainChunk(const Found& found, Drained& drained,
                                       const std::function<absl::Status(const Piece&)>& take) {
   abi::ChunkHeader& header = HeaderOf(found.chunk);
   // The state is read first: once it says sealed, the length is final.
@@ -90,36 +101,26 @@ absl::Status SharedBuffer::DrainChunk(const Found& found,
     header.state.store(abi::ChunkState::kFree, std::memory_order_release);
     untrusted_header().free_chunks.fetch_add(1, std::memory_order_relaxed);
     ++next_sequence_[found.writer];
+    ++drained.freed_chunks;
   }
   if (piece.is_last) next_sequence_.erase(found.writer);
+  ++drained.pieces;
   return take(piece);
 }
 
-absl::StatusOr<size_t> SharedBuffer::Drain(const std::function<absl::Status(const Piece&)>& take) {
+absl::StatusOr<SharedBuffer::Drained> SharedBuffer::Drain(
+    const std::function<absl::Status(const Piece&)>& take) {
   RETURN_IF_ERROR(FindChunks());
-  has_stranded_chunks_ = false;
-  size_t pieces = 0;
+  Drained drained;
   for (const Found& found : found_) {
     if (next_sequence_[found.writer] != found.sequence) {
-      has_stranded_chunks_ = true;
+      drained.has_stranded_chunks = true;
       continue;
     }
-    RETURN_IF_ERROR(DrainChunk(found, take));
-    ++pieces;
+    RETURN_IF_ERROR(DrainChunk(found, drained, take));
   }
   if (next_sequence_.size() > kMaxWriters) return absl::DataLossError("too many threads at once");
-  return pieces;
-}
-
-std::vector<SharedBuffer::Note> SharedBuffer::CopyNotes() const {
-  std::vector<Note> notes;
-  for (const abi::Note& note : untrusted_header().notes) {
-    const abi::NoteKind kind = note.kind;
-    if (kind != abi::NoteKind::kRemark && kind != abi::NoteKind::kLoss) continue;
-    const std::string text(note.text, sizeof note.text);
-    notes.push_back({kind == abi::NoteKind::kLoss, ValidUtf8(text.substr(0, text.find('\0')))});
-  }
-  return notes;
+  return drained;
 }
 
 }  // namespace planetrace

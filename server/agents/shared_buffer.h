@@ -23,32 +23,37 @@ class SharedBuffer {
     absl::string_view records;
     bool is_last;  // The thread has ended.
   };
-  struct Note {
-    bool is_loss;
-    std::string text;
+  // What one pass found.
+  struct Drained {
+    size_t pieces = 0;
+    size_t freed_chunks = 0;
+    bool has_stranded_chunks = false;  // It passed over one whose predecessor was not finished.
   };
 
-  static absl::StatusOr<std::unique_ptr<SharedBuffer>> Create(uint32_t bytes, abi::ClockKind clock);
+  // The accounts come after the buffer's `bytes`, and take memory only once they are opened.
+  static absl::StatusOr<std::unique_ptr<SharedBuffer>> Create(uint32_t bytes, abi::ClockKind clock,
+                                                              uint32_t accounts = 0);
   ~SharedBuffer();
 
   // Has the kernel allocate the next `bytes` of it. A page is charged to whoever touches it first,
   // which should not be the job.
   void Populate(uint32_t bytes);
+  bool is_populated() const { return populated_bytes_ >= layout_.total_bytes; }
+  uint32_t bytes() const { return layout_.total_bytes; }
 
-  // For the agent. It is sealed, so the agent cannot shrink it under the daemon.
+  // For the agent, once. It is sealed, so the agent cannot shrink it under the daemon.
   UniqueFd TakeFd() { return std::move(fd_); }
   abi::Header& untrusted_header() const { return *reinterpret_cast<abi::Header*>(memory_); }
   std::span<const char> untrusted_names() const {
     return {memory_ + layout_.names_at, layout_.names_bytes};
   }
 
-  // Passes on what has been written since the last call, each thread's in order, and frees the
-  // chunks that are finished. Returns how many pieces there were.
-  absl::StatusOr<size_t> Drain(const std::function<absl::Status(const Piece&)>& take);
-  // Whether the last Drain passed over a chunk whose predecessor had not been finished.
-  bool has_stranded_chunks() const { return has_stranded_chunks_; }
+  // Clears an account, which the agent must have finished with. Its window has not begun.
+  abi::Header& OpenAccount(uint32_t index) const;
 
-  std::vector<Note> CopyNotes() const;
+  // Passes on what has been written since the last call, each thread's in order, and frees the
+  // chunks that are finished.
+  absl::StatusOr<Drained> Drain(const std::function<absl::Status(const Piece&)>& take);
 
  private:
   struct Found {
@@ -59,23 +64,23 @@ class SharedBuffer {
         default;  // NOLINT(modernize-use-nullptr): there is no 0.
   };
 
-  SharedBuffer(UniqueFd fd, char* memory, uint32_t bytes);
+  SharedBuffer(UniqueFd fd, char* memory, uint32_t bytes, size_t mapped_bytes);
   abi::ChunkHeader& HeaderOf(uint32_t chunk) const {
     return abi::Layout::ChunkHeadersOf(&untrusted_header())[chunk];
   }
   absl::Status FindChunks();
-  absl::Status DrainChunk(const Found& found,
+  absl::Status DrainChunk(const Found& found, Drained& drained,
                           const std::function<absl::Status(const Piece&)>& take);
 
   UniqueFd fd_;
   char* memory_;
+  size_t mapped_bytes_;
   abi::Layout layout_;
   uint32_t populated_bytes_ = 0;
   std::vector<uint32_t> read_bytes_;  // Of each chunk.
   absl::flat_hash_map<uint32_t, uint32_t> next_sequence_;
   std::vector<Found> found_;
   std::string copy_;
-  bool has_stranded_chunks_ = false;
 };
 
 }  // namespace planetrace

@@ -14,8 +14,10 @@ class Capture {
  public:
   virtual ~Capture() = default;
 
-  // The capture's clock: the wall clock at Prepare, going on at a steady rate. Takes no lock.
+  // The capture's clock: the wall clock at Prepare, going on at the rate of the daemon's clock.
   virtual int64_t NowNs() const = 0;
+  // False for a capture from before the daemon's restart, whose clock went with the old daemon.
+  virtual bool has_clock() const = 0;
   // What a peer must show to read that clock.
   virtual const std::string& peer_secret() const = 0;
 

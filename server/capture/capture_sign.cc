@@ -9,11 +9,18 @@
 namespace planetrace {
 
 CaptureSign::CaptureSign(const std::filesystem::path& runtime_dir)
-    : path_(runtime_dir / abi::kCaptureSignName) {
+    : path_(runtime_dir / abi::kCaptureSignName) {}
+
+void CaptureSign::Raise() {
+  const absl::MutexLock lock(&mutex_);
+  ++holders_;
   Renew();
 }
 
-CaptureSign::~CaptureSign() { unlink(path_.c_str()); }
+void CaptureSign::Lower() {
+  const absl::MutexLock lock(&mutex_);
+  if (--holders_ == 0) unlink(path_.c_str());
+}
 
 // Neither call follows a link or needs a descriptor. mknod does nothing if the file is there.
 void CaptureSign::Renew() const {

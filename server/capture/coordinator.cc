@@ -4,12 +4,12 @@
 
 #include <map>
 
-#include "absl/time/clock.h"
+#include "absl/algorithm/container.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
-#include "server/agents/agent_hub.h"
 #include "server/capture/diagnosis.h"
+#include "server/capture/host_outcome.h"
 #include "server/capture/live_capture.h"
 #include "server/log.h"
 
@@ -18,7 +18,10 @@ namespace {
 
 // Jobs that were there before the daemon need this long to find it.
 constexpr absl::Duration kAgentArrival = absl::Milliseconds(abi::kReconnectMs + 150);
-constexpr absl::Duration kClosingPatience = absl::Seconds(8);
+
+bool MaySee(const Caller& caller, const SpooledCapture& capture) {
+  return !caller.only_uid || caller.only_uid == capture.only_uid();
+}
 
 class HostCoordinator : public Coordinator {
  public:
@@ -26,30 +29,45 @@ class HostCoordinator : public Coordinator {
     spool_budget_->max_bytes = options_.max_spool_bytes;
   }
 
-  ~HostCoordinator() override {
-    HostCoordinator::Shutdown();
-    ending_.Notify();
-    if (janitor_.joinable()) janitor_.join();
-    hub_.reset();
-  }
+  ~HostCoordinator() override { HostCoordinator::Shutdown(); }
 
   absl::Status Open() {
     RETURN_IF_ERROR(CreateSpoolFolder());
-    for (auto& capture : SpooledCapture::LoadAll(options_.spool_dir, spool_budget_)) {
+    for (auto& capture :
+         SpooledCapture::LoadAll(options_.spool_dir, spool_budget_, *options_.clock)) {
       const absl::MutexLock lock(&mutex_);
       captures_[capture->id()] = capture;
     }
-    ASSIGN_OR_RETURN(hub_, AgentHub::Create(options_.runtime_dir,
-                                            [this](const auto& agent) { Welcome(agent); }));
-    janitor_ = std::thread(&HostCoordinator::ExpireCaptures, this);
+    janitor_->Wake();
     return absl::OkStatus();
+  }
+
+  void OnAgentEvent(const std::shared_ptr<Agent>& agent, Agent::Event event) override {
+    std::shared_ptr<Recording> recording;  // Destroyed, if at all, once the lock is released.
+    const absl::MutexLock lock(&mutex_);
+    if (event == Agent::Event::kHello && !recordings_.contains(agent->id())) {
+      recordings_[agent->id()] = std::make_shared<Recording>(recording_context_, agent);
+    }
+    const auto found = recordings_.find(agent->id());
+    if (found == recordings_.end()) return;  // It left without a hello.
+    recording = found->second;
+    if (event == Agent::Event::kDeparture) recordings_.erase(found);
+    if (event != Agent::Event::kHello) return recording->Wake();
+    for (const auto& capture : Running()) capture->AddLatecomer(recording);
+    recording->AnswerHello();
   }
 
   absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
       const Caller& caller, const v1::ListProcessesRequest& request) override {
     ASSIGN_OR_RETURN(const auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     AwaitAgents();
-    std::vector<std::shared_ptr<Agent>> agents = hub_->List();
+    std::vector<std::shared_ptr<Agent>> agents;
+    std::vector<std::shared_ptr<LiveCapture>> running;
+    {
+      const absl::MutexLock lock(&mutex_);
+      for (const auto& [id, recording] : recordings_) agents.push_back(recording->shared_agent());
+      running = Running();
+    }
     const bool has_none = std::none_of(agents.begin(), agents.end(),
                                        [&](const auto& agent) { return filter.MaySee(*agent); });
     std::erase_if(agents, [&](const auto& agent) { return !filter.Matches(*agent); });
@@ -58,7 +76,7 @@ class HostCoordinator : public Coordinator {
     response.set_daemon_id(daemon_id_);
     if (request.diagnose()) {
       DiagnoseHost(options_, response);
-      DiagnoseAgents(agents, ++last_serial_, response);
+      DiagnoseAgents(agents, ++last_inspection_, response);
     }
     v1::Host& host = *response.mutable_host();
     host.set_name(options_.host_name);
@@ -66,7 +84,9 @@ class HostCoordinator : public Coordinator {
     host.set_status(kComplete);
     for (const auto& agent : agents) *host.add_processes() = agent->Describe(request.arguments());
     if (has_none) AddNote(host, kNoProcessesReason);
-    if (const auto running = Running()) AddNote(host, running->Occupancy());
+    for (const auto& capture : running) {
+      if (MaySee(caller, *capture)) AddNote(host, capture->Description());
+    }
     return response;
   }
 
@@ -75,9 +95,6 @@ class HostCoordinator : public Coordinator {
     ASSIGN_OR_RETURN(auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     // An open-ended capture can take them in as they come.
     if (request.duration_ns() != 0) AwaitAgents();
-    if (const auto running = Running(); running && running->is_closing()) {
-      running->AwaitFinish(kClosingPatience);
-    }
     ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
                      Begin(caller, request, std::move(filter)));
     capture->AwaitPrepared();
@@ -113,14 +130,18 @@ class HostCoordinator : public Coordinator {
     return absl::OkStatus();
   }
 
-  std::shared_ptr<Capture> Latest() override {
+  std::shared_ptr<Capture> FindAny(absl::FunctionRef<bool(const Capture&)> matches) override {
     const absl::MutexLock lock(&mutex_);
-    return latest_;
+    for (const auto& [id, capture] : captures_) {
+      if (matches(*capture)) return capture;
+    }
+    return nullptr;
   }
 
   Totals totals() override {
-    return {.agents = hub_->List().size(),
-            .captures_running = Running() != nullptr ? 1U : 0U,
+    const absl::MutexLock lock(&mutex_);
+    return {.agents = recordings_.size(),
+            .captures_running = Running().size(),
             .captures = captures_finished_,
             .events = events_,
             .dropped = dropped_,
@@ -128,14 +149,16 @@ class HostCoordinator : public Coordinator {
   }
 
   void Shutdown() override {
+    std::vector<std::shared_ptr<LiveCapture>> running;
     {
       const absl::MutexLock lock(&mutex_);
       is_shut_down_ = true;
+      running = Running();
     }
-    if (const auto running = Running()) {
-      running->Interrupt("the capture ended early, because the daemon was told to stop");
-      running->AwaitFinish(absl::InfiniteDuration());
+    for (const auto& capture : running) {
+      capture->Interrupt("the capture ended early, because the daemon was told to stop");
     }
+    for (const auto& capture : running) capture->AwaitFinish();
   }
 
  private:
@@ -149,42 +172,48 @@ class HostCoordinator : public Coordinator {
   }
 
   void AwaitAgents() const {
-    const absl::Duration uptime = absl::Nanoseconds(abi::ReadClockNs(CLOCK_MONOTONIC) - born_ns_);
-    absl::SleepFor(kAgentArrival - uptime);
+    const MachineClock& machine = *options_.clock;
+    machine.Sleep(kAgentArrival - absl::Nanoseconds(machine.SteadyNs() - born_ns_));
   }
 
-  std::shared_ptr<LiveCapture> Running() {
-    const absl::MutexLock lock(&mutex_);
-    return latest_ != nullptr && !latest_->is_finished() ? latest_ : nullptr;
-  }
-
-  void Welcome(const std::shared_ptr<Agent>& agent) {
-    const auto running = Running();
-    if (running == nullptr || !running->AddLatecomer(agent)) {
-      agent->Send(abi::Message(abi::MessageType::kIdle, 0));
+  std::vector<std::shared_ptr<LiveCapture>> Running() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::vector<std::shared_ptr<LiveCapture>> running;
+    for (const auto& [id, capture] : live_captures_) {
+      if (!capture->is_finished()) running.push_back(capture);
     }
+    return running;
+  }
+
+  absl::Status CheckAdmission(const Caller& caller, const v1::PrepareRequest& request) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (is_shut_down_) return absl::UnavailableError("the daemon is shutting down");
+    for (const auto& [id, capture] : live_captures_) {
+      if (request.session_id().empty() || capture->session_id() != request.session_id()) continue;
+      return absl::AlreadyExistsError(options_.host_name + " is part of this session already");
+    }
+    const auto is_callers = [&](const auto& capture) {
+      return capture->only_uid() == caller.only_uid;
+    };
+    if (absl::c_count_if(Running(), is_callers) < kMaxCapturesPerUser) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        options_.host_name, " is running ", kMaxCapturesPerUser,
+        " captures for this user, which is the limit: try again when one has ended (`planetrace "
+        "ps` lists them)"));
   }
 
   absl::StatusOr<std::shared_ptr<LiveCapture>> Begin(const Caller& caller,
                                                      const v1::PrepareRequest& request,
                                                      ProcessFilter filter) {
     const absl::MutexLock lock(&mutex_);
-    if (is_shut_down_) return absl::UnavailableError("the daemon is shutting down");
-    if (latest_ != nullptr && !request.session_id().empty() &&
-        latest_->session_id() == request.session_id()) {
-      return absl::AlreadyExistsError(options_.host_name + " is part of this session already");
-    }
-    if (latest_ != nullptr && !latest_->is_finished()) {
-      return absl::FailedPreconditionError(latest_->Occupancy() + ": try again then");
-    }
+    RETURN_IF_ERROR(CheckAdmission(caller, request));
     RETURN_IF_ERROR(CreateSpoolFolder());
-    ASSIGN_OR_RETURN(
-        latest_, LiveCapture::Create({options_, spool_budget_, caller, request, std::move(filter),
-                                      ++last_serial_,
-                                      [this](const auto& report) { CountFinished(report); }}));
-    captures_[latest_->id()] = latest_;
-    latest_->AddAll(hub_->List());
-    return latest_;
+    ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
+                     LiveCapture::Create(capture_context_, caller, request, std::move(filter)));
+    captures_[capture->id()] = live_captures_[capture->id()] = capture;
+    std::vector<std::shared_ptr<Recording>> recordings;
+    for (const auto& [id, recording] : recordings_) recordings.push_back(recording);
+    capture->AddAll(recordings);
+    return capture;
   }
 
   void CountFinished(const v1::CaptureReport& report) {
@@ -211,8 +240,7 @@ class HostCoordinator : public Coordinator {
                                                               const std::string& id) {
     const absl::MutexLock lock(&mutex_);
     const auto found = captures_.find(id);
-    if (found == captures_.end() ||
-        (caller.only_uid && caller.only_uid != found->second->only_uid())) {
+    if (found == captures_.end() || !MaySee(caller, *found->second)) {
       return absl::NotFoundError(
           "the daemon does not have this capture: it was fetched already, it expired, or the "
           "daemon restarted without its spool");
@@ -225,48 +253,55 @@ class HostCoordinator : public Coordinator {
   void Forget(SpooledCapture& capture) {
     capture.Discard();
     const absl::MutexLock lock(&mutex_);
-    if (latest_.get() == &capture) latest_.reset();
+    live_captures_.erase(capture.id());
     captures_.erase(capture.id());
   }
 
-  void ExpireCaptures() {
-    const absl::Duration pause =
-        std::clamp(options_.spool_expiry / 4, absl::Milliseconds(50), absl::Minutes(1));
-    while (!ending_.WaitForNotificationWithTimeout(pause)) {
-      std::vector<std::shared_ptr<SpooledCapture>> expired;
-      {
-        const absl::MutexLock lock(&mutex_);
-        for (const auto& [id, capture] : captures_) {
-          const bool is_running = capture == latest_ && !latest_->is_finished();
-          if (!is_running && capture->TimeUnused() > options_.spool_expiry) {
-            expired.push_back(capture);
-          }
-        }
-      }
-      for (const auto& capture : expired) {
-        Log(Severity::kWarning, "capture expired unfetched", {{"capture", capture->id()}});
-        Forget(*capture);
+  Pause ExpireCaptures() {
+    std::vector<std::shared_ptr<SpooledCapture>> expired;
+    {
+      const absl::MutexLock lock(&mutex_);
+      for (const auto& [id, capture] : captures_) {
+        const auto live = live_captures_.find(id);
+        const bool is_running = live != live_captures_.end() && !live->second->is_finished();
+        if (!is_running && capture->TimeUnused() > options_.spool_expiry)
+          expired.push_back(capture);
       }
     }
+    for (const auto& capture : expired) {
+      Log(Severity::kWarning, "capture expired unfetched", {{"capture", capture->id()}});
+      Forget(*capture);
+    }
+    return {std::clamp(options_.spool_expiry / 4, absl::Milliseconds(50), absl::Minutes(1))};
   }
 
   const CoordinatorOptions options_;
   const std::string daemon_id_ = RandomId();
-  const int64_t born_ns_ = abi::ReadClockNs(CLOCK_MONOTONIC);
+  DaemonClock clock_{*options_.clock, BestClockKind()};
+  const int64_t born_ns_ = options_.clock->SteadyNs();
+  BufferBudget buffer_budget_{options_.buffer_budget_bytes};
   const std::shared_ptr<SpoolBudget> spool_budget_ = std::make_shared<SpoolBudget>();
-  std::atomic<uint64_t> last_serial_ = 0;
+  CaptureSign sign_{options_.runtime_dir};
+  const RecordingContext recording_context_{*options_.scheduler, clock_, buffer_budget_,
+                                            options_.spool_dir};
+  const LiveCapture::Context capture_context_{
+      options_, recording_context_, sign_, spool_budget_,
+      [this](const v1::CaptureReport& report) { CountFinished(report); }};
+  std::atomic<uint64_t> last_inspection_ = 0;
   std::atomic<uint64_t> captures_finished_ = 0;
   std::atomic<uint64_t> events_ = 0;
   std::atomic<uint64_t> dropped_ = 0;
 
   absl::Mutex mutex_;
+  std::map<uint32_t, std::shared_ptr<Recording>> recordings_ ABSL_GUARDED_BY(mutex_);
+  // Both by id. The second has those that this daemon has run, whether they have finished or not.
   std::map<std::string, std::shared_ptr<SpooledCapture>> captures_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<LiveCapture> latest_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<LiveCapture>> live_captures_ ABSL_GUARDED_BY(mutex_);
   bool is_shut_down_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::unique_ptr<AgentHub> hub_;
-  absl::Notification ending_;
-  std::thread janitor_;
+  // Last, so that it ends before the rest is destroyed.
+  const std::unique_ptr<Task> janitor_ =
+      options_.scheduler->NewTask([this] { return ExpireCaptures(); });
 };
 
 }  // namespace

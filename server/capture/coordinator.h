@@ -7,9 +7,12 @@
 #include <optional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "server/agents/agent.h"
 #include "server/capture/capture.h"
 #include "server/recording/machine_clock.h"
+#include "server/recording/scheduler.h"
 
 namespace planetrace {
 
@@ -26,6 +29,7 @@ struct CoordinatorOptions {
   absl::Duration spool_expiry = absl::Hours(1);
   uint64_t buffer_budget_bytes = 256 << 20;  // Shared memory for all processes together.
   const MachineClock* clock = nullptr;
+  Scheduler* scheduler = nullptr;
 };
 
 struct Totals {
@@ -37,12 +41,19 @@ struct Totals {
   uint64_t spool_bytes = 0;
 };
 
-// All that the daemon does, apart from any transport. Any thread may call any method.
+// All that the daemon does, apart from any transport: it keeps a recording for each connected
+// process, and runs the captures that subscribe to them. Any thread may call any method.
 class Coordinator {
  public:
-  // Listens for agents in the runtime folder, and takes over the captures stored in the spool.
+  // How many may run at once for each user. Those who see all processes count as one user, so a
+  // process is in at most twice as many, for which its agent has accounts.
+  static constexpr int kMaxCapturesPerUser = abi::kMaxAccounts / 2;
+
+  // Takes over the captures that are stored in the spool.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Create(const CoordinatorOptions& options);
   virtual ~Coordinator() = default;
+
+  virtual void OnAgentEvent(const std::shared_ptr<Agent>& agent, Agent::Event event) = 0;
 
   virtual absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
       const Caller& caller, const v1::ListProcessesRequest& request) = 0;
@@ -54,11 +65,11 @@ class Coordinator {
                                                         const std::string& capture_id) = 0;
   virtual absl::Status Release(const Caller& caller, const v1::ReleaseRequest& request) = 0;
 
-  // The capture that was prepared last, or null once it has been released.
-  virtual std::shared_ptr<Capture> Latest() = 0;
+  // Any capture that `matches`, or null. It renews no lease.
+  virtual std::shared_ptr<Capture> FindAny(absl::FunctionRef<bool(const Capture&)> matches) = 0;
   virtual Totals totals() = 0;
 
-  // Ends a running capture, waits for its last events, and refuses new ones. Reading goes on.
+  // Ends the running captures, waits for their last events, and refuses new ones. Reading goes on.
   virtual void Shutdown() = 0;
 };
 

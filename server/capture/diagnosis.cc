@@ -6,7 +6,7 @@
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "server/counters/gpu_counters.h"
-#include "server/recording/calibration.h"
+#include "server/recording/daemon_clock.h"
 
 namespace planetrace {
 namespace {
@@ -85,7 +85,7 @@ void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t 
       problem(process.reason());
     } else if (agent->IsStoppedBySignal()) {
       problem("the process is stopped by a signal or a debugger: let it go on (kill -CONT)");
-    } else if (const auto answer = agent->Await(abi::MessageType::kFindings, serial, deadline)) {
+    } else if (const auto answer = agent->AwaitFindings(serial, deadline)) {
       AddAgentFindings(*agent, *answer, response);
     } else if (agent->departure() == Agent::Departure::kNone) {
       problem("it does not answer: the process is stopped, starved of CPU or attaching a tracer");

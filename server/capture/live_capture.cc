@@ -1,146 +1,193 @@
 #include "server/capture/live_capture.h"
 
-#include "absl/time/clock.h"
+#include "absl/algorithm/container.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "proto/xplane/frame.h"
-#include "server/recording/calibration.h"
+#include "server/capture/capture_options.h"
+#include "server/capture/host_outcome.h"
 
 namespace planetrace {
 namespace {
 
-using Stage = ProcessRecording::Stage;
-
-constexpr absl::Duration kDefaultAttachTimeout = absl::Seconds(20);
-constexpr absl::Duration kLongestAttachTimeout = absl::Minutes(10);
-constexpr absl::Duration kDefaultLease = absl::Seconds(30);
 constexpr absl::Duration kStartPatience = absl::Milliseconds(1500);
-constexpr absl::Duration kSupervisorPause = absl::Milliseconds(5);
-constexpr int64_t kReconsiderPs = 100 * kPsPerMs;
-constexpr int64_t kSaveReportPs = 1000 * kPsPerMs;
-
-absl::Duration DurationOr(int64_t ns, absl::Duration fallback) {
-  return ns > 0 ? absl::Nanoseconds(ns) : fallback;
-}
+// How often a wait for processes looks whether they are stopped, and so will not answer.
+constexpr absl::Duration kStoppedCheckPause = absl::Milliseconds(20);
+constexpr int64_t kUpkeepNs = 250 * kNsPerMs;
+constexpr int64_t kSaveReportNs = 1000 * kNsPerMs;
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<LiveCapture>> LiveCapture::Create(Setup setup) {
-  const uint64_t bytes = setup.request.options().buffer_bytes();
-  if (bytes != 0 && (bytes < abi::kMinBufferBytes || bytes > abi::kMaxBufferBytes)) {
-    return absl::InvalidArgumentError(absl::StrCat("the buffer size must be from ",
-                                                   FormatBytes(abi::kMinBufferBytes), " to ",
-                                                   FormatBytes(abi::kMaxBufferBytes)));
-  }
-  std::shared_ptr<LiveCapture> capture(new LiveCapture(setup));
-  RETURN_IF_ERROR(capture->OpenSpool(setup.spool_budget));
-  capture->plan_.spool = &capture->spool();
-  if (!setup.request.options().no_counters()) capture->StartCounters();
-  capture->supervisor_ = std::thread(&LiveCapture::Supervise, capture.get());
+absl::StatusOr<std::shared_ptr<LiveCapture>> LiveCapture::Create(const Context& context,
+                                                                 const Caller& caller,
+                                                                 const v1::PrepareRequest& request,
+                                                                 ProcessFilter filter) {
+  RETURN_IF_ERROR(CheckOptions(request.options()));
+  std::shared_ptr<LiveCapture> capture(
+      new LiveCapture(context, caller, request, std::move(filter)));
+  RETURN_IF_ERROR(capture->OpenSpool(context.spool_budget));
+  if (!request.options().no_counters()) capture->StartCounters();
+  context.sign.Raise();
+  capture->task_ =
+      context.recording.scheduler.NewTask([raw = capture.get()] { return raw->Step(); });
+  capture->task_->Wake();
   return capture;
 }
 
-LiveCapture::LiveCapture(Setup& setup)
-    : SpooledCapture(setup.options.spool_dir, RandomId(), setup.caller.only_uid),
-      options_(setup.options),
-      request_(setup.request),
-      filter_(std::move(setup.filter)),
-      on_finish_(std::move(setup.on_finish)),
-      plan_{
-          setup.serial, request_.options(),
-          std::min(DurationOr(request_.timeout_ns(), kDefaultAttachTimeout), kLongestAttachTimeout),
-          CalibrateClock(*options_.clock, BestClockKind()), folder()},
-      sign_(options_.runtime_dir),
-      budget_(options_.buffer_budget_bytes) {
-  host_.set_name(options_.host_name);
+LiveCapture::LiveCapture(const Context& context, const Caller& caller,
+                         const v1::PrepareRequest& request, ProcessFilter filter)
+    : SpooledCapture(context.options.spool_dir, RandomId(), caller.only_uid,
+                     *context.options.clock),
+      context_(context),
+      request_(request),
+      filter_(std::move(filter)),
+      shift_ns_(context.recording.clock.ShiftToWallNs()) {
+  host_.set_name(context.options.host_name);
   host_.set_version(PLANETRACE_VERSION);
   host_.set_status(kComplete);
 }
 
 LiveCapture::~LiveCapture() {
+  if (task_ == nullptr) return;
   Interrupt("");
-  if (supervisor_.joinable()) supervisor_.join();
+  AwaitFinish();
 }
 
-bool LiveCapture::Add(const std::shared_ptr<Agent>& agent, uint64_t fair_bytes, bool is_latecomer) {
-  if (is_closing()) return false;
-  if (agents_seen_.contains(agent->id())) return true;
-  if (!filter_.Matches(*agent)) {
-    if (filter_.MaySee(*agent) && candidates_.emplace(agent->id(), agent).second) ++filtered_out_;
+int64_t LiveCapture::OnDaemonClock(int64_t time_ns) const {
+  return std::clamp<int64_t>(time_ns, 0, kNeverNs / 4 * 3) - shift_ns_;
+}
+
+Window LiveCapture::OnOwnClock(Window window) const {
+  for (int64_t* time_ns : {&window.start_ns, &window.stop_ns}) {
+    if (*time_ns != kNeverNs) *time_ns += shift_ns_;
+  }
+  return window;
+}
+
+bool LiveCapture::IsClosing() const { return DaemonNowNs() > window_.stop_ns; }
+
+void LiveCapture::SetWindow(Window window) {
+  window_ = window;
+  for (const auto& [id, member] : members_) member.recording->Wake();
+  task_->Wake();
+}
+
+Window LiveCapture::window() const {
+  const absl::MutexLock lock(&mutex_);
+  return window_;
+}
+
+absl::Status LiveCapture::Take(SharedChunk& chunk) {
+  if (counters_ != nullptr) counters_->Notice(chunk.chunk());
+  const absl::StatusOr<std::string>& frame = chunk.Frame(shift_ns_);
+  return frame.ok() ? spool().Append(*frame) : frame.status();
+}
+
+void LiveCapture::Report(Stage stage, v1::Process process) {
+  const absl::MutexLock lock(&mutex_);
+  Member& member = members_.at(process.id());
+  --members_at_stage_[static_cast<size_t>(std::exchange(member.stage, stage))];
+  ++members_at_stage_[static_cast<size_t>(stage)];
+  reports_[process.id()] = std::move(process);
+  // The step lets go of the recording, which must not be destroyed on its own thread.
+  if (stage == Stage::kFinished) task_->Wake();
+}
+
+// True if it is in the capture. A process that was there at the beginning has a share of the buffer
+// budget.
+bool LiveCapture::Add(const std::shared_ptr<Recording>& recording,
+                      std::optional<uint64_t> share_bytes) {
+  const Agent& agent = recording->agent();
+  if (IsClosing()) return false;
+  if (reports_.contains(agent.id())) return true;
+  if (!filter_.Matches(agent)) {
+    if (filter_.MaySee(agent) && candidates_.emplace(agent.id(), recording).second) ++filtered_out_;
     return false;
   }
-  if (agents_seen_.size() == kMaxProcesses) {
+  if (reports_.size() == kMaxProcesses) {
     Degrade(
         host_, kPartial,
         absl::StrCat("processes after the first ", kMaxProcesses, " are left out: filter them"));
     return false;
   }
-  agents_seen_.insert(agent->id());
-  const uint64_t asked_bytes = request_.options().buffer_bytes();
-  const uint32_t bytes = budget_.Take(asked_bytes != 0 ? asked_bytes : fair_bytes);
-  recordings_.push_back(std::make_unique<ProcessRecording>(plan_, agent, bytes, is_latecomer));
+  members_[agent.id()] = {recording};
+  ++members_at_stage_[static_cast<size_t>(Stage::kPreparing)];
+  reports_[agent.id()] = agent.Describe(request_.options().arguments());
+  SubscriptionRequest subscription = SubscriptionFor(request_);
+  subscription.subscriber = this;
+  subscription.is_latecomer = !share_bytes;
+  subscription.share_bytes = share_bytes.value_or(0);
+  recording->Subscribe(subscription);
+  if (members_.size() == 1) task_->Wake();  // The counters have something to sample now.
   return true;
 }
 
-void LiveCapture::AddAll(const std::vector<std::shared_ptr<Agent>>& agents) {
-  const auto wanted = std::count_if(agents.begin(), agents.end(),
-                                    [this](const auto& agent) { return filter_.Matches(*agent); });
+void LiveCapture::AddAll(const std::vector<std::shared_ptr<Recording>>& recordings) {
+  const uint64_t share_bytes = context_.recording.budget.FirstShare(absl::c_count_if(
+      recordings, [this](const auto& recording) { return filter_.Matches(recording->agent()); }));
   const absl::MutexLock lock(&mutex_);
-  const uint64_t fair_bytes = budget_.FirstShare(wanted);
-  for (const auto& agent : agents) Add(agent, fair_bytes, false);
-}
-
-bool LiveCapture::AddLatecomer(const std::shared_ptr<Agent>& agent) {
-  const absl::MutexLock lock(&mutex_);
-  return Add(agent, budget_.LateShare(recordings_.size()), true);
-}
-
-void LiveCapture::ReconsiderFilteredOut() {
-  const absl::MutexLock lock(&mutex_);
-  for (auto at = candidates_.begin(); at != candidates_.end();) {
-    const std::shared_ptr<Agent> agent = at->second;
-    const bool is_settled = Add(agent, budget_.LateShare(recordings_.size()), true) ||
-                            agent->departure() != Agent::Departure::kNone;
-    at = is_settled ? candidates_.erase(at) : std::next(at);
+  for (const auto& recording : recordings) {
+    if (Add(recording, share_bytes)) recording->Wake();
   }
 }
 
-bool LiveCapture::AnyIsAt(Stage stage) const {
+void LiveCapture::AddLatecomer(const std::shared_ptr<Recording>& recording) {
   const absl::MutexLock lock(&mutex_);
-  return std::any_of(recordings_.begin(), recordings_.end(), [stage](const auto& recording) {
-    return recording->stage() == stage && !recording->agent().IsStoppedBySignal();
+  Add(recording, std::nullopt);
+}
+
+// A worker gets its rank from its parent, and so without a hello of its own.
+void LiveCapture::ReconsiderCandidates() {
+  std::vector<std::shared_ptr<Recording>> settled;  // Destroyed once the lock is released.
+  const absl::MutexLock lock(&mutex_);
+  std::erase_if(candidates_, [&](const auto& candidate) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const std::shared_ptr<Recording>& recording = candidate.second;
+    const bool is_added = Add(recording, std::nullopt);
+    if (is_added) recording->Wake();
+    if (!is_added && recording->agent().departure() == Agent::Departure::kNone) return false;
+    settled.push_back(recording);
+    return true;
   });
 }
 
 void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
-  const int64_t deadline_ns = NowNs() + absl::ToInt64Nanoseconds(patience);
-  while (AnyIsAt(stage) && NowNs() < deadline_ns && !is_closing()) {
+  const int64_t deadline_ns = DaemonNowNs() + absl::ToInt64Nanoseconds(patience);
+  const auto is_empty = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return members_at_stage_[static_cast<size_t>(stage)] == 0;
+  };
+  const auto may_go_on = [stage](const auto& entry) {
+    return entry.second.stage == stage && !entry.second.recording->agent().IsStoppedBySignal();
+  };
+  const absl::MutexLock lock(&mutex_);
+  while (
+      !context_.recording.scheduler.Await(mutex_, absl::Condition(&is_empty), kStoppedCheckPause) &&
+      absl::c_any_of(members_, may_go_on) && DaemonNowNs() < deadline_ns && !IsClosing()) {
     RenewLease();
-    absl::SleepFor(absl::Milliseconds(2));
   }
 }
 
 void LiveCapture::AwaitPrepared() {
   // An agent answers at the timeout even if a tracer is still attaching.
-  AwaitNoneAt(Stage::kPreparing, plan_.attach_timeout + absl::Milliseconds(200));
+  AwaitNoneAt(Stage::kPreparing,
+              SubscriptionFor(request_).attach_timeout + absl::Milliseconds(200));
 }
 
 absl::Status LiveCapture::Start(int64_t start_ns, int64_t stop_ns) {
   {
     const absl::MutexLock lock(&mutex_);
-    if (plan_.start_ps == kNeverPs) {
-      if (is_closing()) {
+    if (window_.start_ns == kNeverNs) {
+      if (IsClosing()) {
         return absl::FailedPreconditionError(
             absl::StrCat("the capture ended before it was started: ", host_.reason()));
       }
-      const int64_t start_ps = start_ns == 0 ? plan_.clock.NowPs() : plan_.clock.PsOfNs(start_ns);
-      if (stop_ns != 0) plan_.stop_ps = std::max(start_ps, plan_.clock.PsOfNs(stop_ns));
-      plan_.start_ps = start_ps;
+      const int64_t opens_ns = start_ns == 0 ? DaemonNowNs() : OnDaemonClock(start_ns);
+      SetWindow(
+          {opens_ns, stop_ns == 0 ? window_.stop_ns : std::max(opens_ns, OnDaemonClock(stop_ns))});
     }
   }
-  if (plan_.clock.NowPs() + kStartLeadPs >= plan_.start_ps) {
+  if (DaemonNowNs() + kStartLeadNs >= window().start_ns) {
     AwaitNoneAt(Stage::kPrepared, kStartPatience);
   }
   return absl::OkStatus();
@@ -149,36 +196,41 @@ absl::Status LiveCapture::Start(int64_t start_ns, int64_t stop_ns) {
 void LiveCapture::Stop(int64_t stop_ns) {
   const absl::MutexLock lock(&mutex_);
   // Events up to now may have been delivered, and after the stop agents no longer record.
-  if (!is_closing()) plan_.stop_ps = std::max(plan_.clock.NowPs(), plan_.clock.PsOfNs(stop_ns));
+  if (!IsClosing()) SetWindow({window_.start_ns, std::max(DaemonNowNs(), OnDaemonClock(stop_ns))});
 }
 
 void LiveCapture::Interrupt(absl::string_view reason) {
   const absl::MutexLock lock(&mutex_);
-  if (is_closing()) return;
+  if (is_finished_ || IsClosing()) return;
   if (!reason.empty()) Degrade(host_, kPartial, reason);
-  plan_.stop_ps = plan_.clock.NowPs();
+  SetWindow({window_.start_ns, DaemonNowNs()});
 }
 
-bool LiveCapture::AwaitFinish(absl::Duration patience) const {
-  return finished_.WaitForNotificationWithTimeout(patience);
+bool LiveCapture::is_finished() const {
+  const absl::MutexLock lock(&mutex_);
+  return is_finished_;
+}
+
+void LiveCapture::AwaitFinish() {
+  const absl::MutexLock lock(&mutex_);
+  context_.recording.scheduler.Await(mutex_, absl::Condition(&is_finished_),
+                                     absl::InfiniteDuration());
 }
 
 void LiveCapture::Discard() {
   Interrupt("");
-  finished_.WaitForNotification();
+  AwaitFinish();
   SpooledCapture::Discard();
 }
 
-std::string LiveCapture::Occupancy() const {
-  const Window window = plan_.window();
+std::string LiveCapture::Description() const {
+  const int64_t stop_ns = window().stop_ns;
   const int64_t left_ns =
-      window.stop_ps == kNeverPs
-          ? request_.duration_ns()
-          : std::max<int64_t>(window.stop_ps - plan_.clock.NowPs(), 1000) / 1000;
+      stop_ns == kNeverNs ? request_.duration_ns() : std::max<int64_t>(stop_ns - DaemonNowNs(), 1);
   const std::string who = absl::StrCat(request_.owner().empty() ? "someone" : request_.owner(),
-                                       " is capturing ", options_.host_name);
+                                       " is capturing ", context_.options.host_name);
   if (left_ns <= 0) return who + " until they stop";
-  const absl::Time end = absl::Now() + absl::Nanoseconds(left_ns);
+  const absl::Time end = absl::FromUnixNanos(NowNs()) + absl::Nanoseconds(left_ns);
   return absl::StrCat(who, " until ", absl::FormatTime("%H:%M:%S UTC", end, absl::UTCTimeZone()),
                       " (", FormatNanoseconds(static_cast<double>(left_ns)), " from now)");
 }
@@ -188,37 +240,21 @@ v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   v1::Host& host = *report.mutable_host();
   const absl::MutexLock lock(&mutex_);
   host = host_;
-  host.mutable_processes()->Add(retired_.begin(), retired_.end());
-  for (const auto& recording : recordings_) *host.add_processes() = recording->Report();
-  std::sort(host.mutable_processes()->pointer_begin(), host.mutable_processes()->pointer_end(),
-            [](const v1::Process* a, const v1::Process* b) { return a->id() < b->id(); });
-  if (is_final) DescribeOutcome(filtered_out_, host);
+  for (const auto& [id, process] : reports_) *host.add_processes() = process;
+  if (is_final) DescribeHostOutcome(filtered_out_, host);
   report.set_finished(is_final);
-  report.set_spool_bytes(plan_.spool->size());
-  const Window window = plan_.window();
-  if (window.start_ps != kNeverPs)
-    report.set_start_ns(plan_.clock.anchor_ns + window.start_ps / 1000);
-  if (window.stop_ps != kNeverPs) report.set_stop_ns(plan_.clock.anchor_ns + window.stop_ps / 1000);
+  report.set_spool_bytes(spool().size());
+  const Window window = OnOwnClock(window_);
+  if (window.start_ns != kNeverNs) report.set_start_ns(window.start_ns);
+  if (window.stop_ns != kNeverNs) report.set_stop_ns(window.stop_ns);
   return report;
 }
 
 v1::CaptureReport LiveCapture::Report() { return BuildReport(is_finished()); }
 
-// True once the window has closed and every process is done.
-bool LiveCapture::RetireFinished() {
-  const absl::MutexLock lock(&mutex_);
-  std::erase_if(recordings_, [this](const auto& recording) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    if (recording->stage() != Stage::kFinished) return false;
-    retired_.push_back(recording->Report());
-    budget_.GiveBack(recording->buffer_bytes());
-    return true;
-  });
-  return is_closing() && recordings_.empty();
-}
-
 void LiveCapture::StartCounters() {
-  plan_.counters = std::make_unique<CounterSampler>(
-      plan_.clock, CounterSourcesUnder("/"), [this](const Chunk& chunk, uint32_t process_id) {
+  counters_ = std::make_unique<CounterSampler>(
+      NowNs(), CounterSourcesUnder("/"), [this](const Chunk& chunk, uint32_t process_id) {
         // Samples are the daemon's own, so they are not among the events that a job wrote.
         const absl::StatusOr<std::string> frame = EncodeFrame(chunk, process_id, /*events=*/0);
         const absl::Status stored = frame.ok() ? spool().Append(*frame) : frame.status();
@@ -228,52 +264,68 @@ void LiveCapture::StartCounters() {
       });
 }
 
-void LiveCapture::UpdateCounters() {
-  std::vector<SampledProcess> processes;
-  {
+void LiveCapture::Finish() {
+  context_.sign.Lower();
+  if (counters_ != nullptr) {
+    const std::vector<std::string> notes = counters_->Finish(OnOwnClock(window()));
+    counters_.reset();
     const absl::MutexLock lock(&mutex_);
-    for (const auto& recording : recordings_) {
-      processes.push_back({recording->agent().id(), recording->agent().host_pid()});
-    }
+    for (const std::string& note : notes) AddNote(host_, note);
   }
-  plan_.counters->Update(plan_.window(), std::move(processes));
-}
-
-void LiveCapture::FinishCounters() {
-  const std::vector<std::string> notes = plan_.counters->Finish(plan_.window());
-  const absl::MutexLock lock(&mutex_);
-  for (const std::string& note : notes) AddNote(host_, note);
-}
-
-void LiveCapture::Supervise() {
-  const absl::Duration lease = DurationOr(request_.lease_ns(), kDefaultLease);
-  int64_t next_reconsider_ps = 0;
-  for (int64_t next_save_ps = 0; !RetireFinished(); absl::SleepFor(kSupervisorPause)) {
-    if (TimeUnused() > lease) {
-      Interrupt(absl::StrCat("the capture ended early, because its client was gone for ",
-                             absl::FormatDuration(lease)));
-    }
-    if (plan_.counters != nullptr) UpdateCounters();
-    if (plan_.clock.NowPs() >= next_reconsider_ps) {
-      ReconsiderFilteredOut();
-      next_reconsider_ps = plan_.clock.NowPs() + kReconsiderPs;
-    }
-    if (plan_.clock.NowPs() < next_save_ps) continue;
-    sign_->Renew();
-    SaveReport(BuildReport(false));
-    next_save_ps = plan_.clock.NowPs() + kSaveReportPs;
-  }
-  sign_.reset();
-  {
-    const absl::MutexLock lock(&mutex_);
-    candidates_.clear();  // Each holds a socket open.
-  }
-  if (plan_.counters != nullptr) FinishCounters();
   const v1::CaptureReport report = BuildReport(true);
   SaveReport(report);
-  on_finish_(report);
-  finished_.Notify();
+  context_.on_finish(report);
+  std::map<uint32_t, std::shared_ptr<Recording>> candidates;  // Each holds a socket open.
+  {
+    const absl::MutexLock lock(&mutex_);
+    candidates.swap(candidates_);
+    is_finished_ = true;
+  }
   spool().Close();
+}
+
+Pause LiveCapture::Step() {
+  if (is_finished()) return {};
+  if (const absl::Duration lease = LeaseOf(request_); TimeUnused() > lease) {
+    Interrupt(absl::StrCat("the capture ended early, because its client was gone for ",
+                           absl::FormatDuration(lease)));
+  }
+  const int64_t now_ns = DaemonNowNs();
+  if (now_ns >= next_reconsider_ns_) {
+    ReconsiderCandidates();
+    next_reconsider_ns_ = now_ns + kUpkeepNs / 2;
+  }
+
+  std::vector<std::shared_ptr<Recording>> finished;  // Destroyed once the lock is released.
+  std::vector<SampledProcess> processes;
+  Window window;
+  {
+    const absl::MutexLock lock(&mutex_);
+    std::erase_if(members_, [&](const auto& entry) {
+      const auto& [id, member] = entry;
+      if (member.stage == Stage::kFinished) {
+        finished.push_back(member.recording);
+      } else {
+        processes.push_back({id, member.recording->agent().host_pid()});
+      }
+      return member.stage == Stage::kFinished;
+    });
+    window = window_;
+  }
+  finished.clear();
+  if (now_ns > window.stop_ns && processes.empty()) {
+    Finish();
+    return {};
+  }
+
+  if (counters_ != nullptr) counters_->Update(NowNs(), OnOwnClock(window), std::move(processes));
+  if (now_ns >= next_save_ns_) {
+    context_.sign.Renew();
+    SaveReport(BuildReport(false));
+    next_save_ns_ = now_ns + kSaveReportNs;
+  }
+  const int64_t until_stop_ns = now_ns > window.stop_ns ? kNeverNs : window.stop_ns + 1 - now_ns;
+  return {absl::Nanoseconds(std::min(kUpkeepNs, until_stop_ns))};
 }
 
 }  // namespace planetrace

@@ -1,93 +1,110 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
-#include <set>
-#include <thread>
 #include <vector>
 
-#include "absl/synchronization/notification.h"
 #include "server/capture/capture_sign.h"
 #include "server/capture/coordinator.h"
 #include "server/capture/process_filter.h"
 #include "server/capture/spooled_capture.h"
-#include "server/recording/buffer_budget.h"
-#include "server/recording/process_recording.h"
+#include "server/counters/counter_sampler.h"
+#include "server/recording/recording.h"
 
 namespace planetrace {
 
-// A capture that this daemon runs: its window, its processes, and its end.
-class LiveCapture : public SpooledCapture {
+// A capture that this daemon runs. It subscribes to the recording of each process that its filter
+// matches, with its own window and tracers, and writes what it gets into its spool.
+class LiveCapture : public SpooledCapture, private Subscriber {
  public:
   static constexpr size_t kMaxProcesses = 4096;
 
-  struct Setup {
+  // What all of a daemon's captures share.
+  struct Context {
     const CoordinatorOptions& options;
+    const RecordingContext& recording;
+    CaptureSign& sign;
     std::shared_ptr<SpoolBudget> spool_budget;
-    const Caller& caller;
-    const v1::PrepareRequest& request;
-    ProcessFilter filter;
-    uint64_t serial;
     std::function<void(const v1::CaptureReport&)> on_finish;
   };
-  static absl::StatusOr<std::shared_ptr<LiveCapture>> Create(Setup setup);
+  static absl::StatusOr<std::shared_ptr<LiveCapture>> Create(const Context& context,
+                                                             const Caller& caller,
+                                                             const v1::PrepareRequest& request,
+                                                             ProcessFilter filter);
   ~LiveCapture() override;
 
-  // Takes in the processes that are there at the beginning, and then each that comes later.
-  void AddAll(const std::vector<std::shared_ptr<Agent>>& agents);
-  bool AddLatecomer(const std::shared_ptr<Agent>& agent);
+  // Takes in the processes that are there at the beginning.
+  void AddAll(const std::vector<std::shared_ptr<Recording>>& recordings);
+  // For one that has started since, or has a new rank or title. The caller wakes the recording.
+  void AddLatecomer(const std::shared_ptr<Recording>& recording);
   void AwaitPrepared();
 
   // Closes the window now. `reason`, if any, makes the host partial.
   void Interrupt(absl::string_view reason);
-  bool AwaitFinish(absl::Duration patience) const;
-  bool is_finished() const { return finished_.HasBeenNotified(); }
-  bool is_closing() const { return plan_.clock.NowPs() > plan_.stop_ps; }
+  void AwaitFinish();
+  bool is_finished() const;
   const std::string& session_id() const { return request_.session_id(); }
-  // Who holds it and until when, for someone who has to wait.
-  std::string Occupancy() const;
+  // Whose it is and when it ends, for `planetrace ps`.
+  std::string Description() const;
 
   void Discard() override;
-  int64_t NowNs() const override { return plan_.clock.NowNs(); }
+  int64_t NowNs() const override { return DaemonNowNs() + shift_ns_; }
+  bool has_clock() const override { return true; }
   absl::Status Start(int64_t start_ns, int64_t stop_ns) override;
   void Stop(int64_t stop_ns) override;
   v1::CaptureReport Report() override;
 
  private:
-  explicit LiveCapture(Setup& setup);
-  bool Add(const std::shared_ptr<Agent>& agent, uint64_t fair_bytes, bool is_latecomer)
+  struct Member {
+    std::shared_ptr<Recording> recording;
+    Stage stage = Stage::kPreparing;
+  };
+
+  LiveCapture(const Context& context, const Caller& caller, const v1::PrepareRequest& request,
+              ProcessFilter filter);
+
+  Window window() const override;
+  absl::Status Take(SharedChunk& chunk) override;
+  void Report(Stage stage, v1::Process process) override;
+
+  int64_t DaemonNowNs() const { return context_.recording.clock.NowNs(); }
+  int64_t OnDaemonClock(int64_t time_ns) const;
+  Window OnOwnClock(Window window) const;
+  bool IsClosing() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetWindow(Window window) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Add(const std::shared_ptr<Recording>& recording, std::optional<uint64_t> share_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ReconsiderFilteredOut();
-  bool AnyIsAt(ProcessRecording::Stage stage) const;
-  void AwaitNoneAt(ProcessRecording::Stage stage, absl::Duration patience);
-  bool RetireFinished();
+  void ReconsiderCandidates();
+  void AwaitNoneAt(Stage stage, absl::Duration patience);
   v1::CaptureReport BuildReport(bool is_final) const;
   void StartCounters();
-  void UpdateCounters();
-  void FinishCounters();
-  void Supervise();
+  Pause Step();
+  void Finish();
 
-  const CoordinatorOptions options_;
+  const Context& context_;
   const v1::PrepareRequest request_;
   const ProcessFilter filter_;
-  const std::function<void(const v1::CaptureReport&)> on_finish_;
-  CapturePlan plan_;
-  std::optional<CaptureSign> sign_;
+  const int64_t shift_ns_;                    // From the daemon's clock to this capture's.
+  std::unique_ptr<CounterSampler> counters_;  // Null if none are wanted.
+  // The step's own.
+  int64_t next_save_ns_ = 0;
+  int64_t next_reconsider_ns_ = 0;
 
   mutable absl::Mutex mutex_;
-  std::vector<std::unique_ptr<ProcessRecording>> recordings_ ABSL_GUARDED_BY(mutex_);
-  std::vector<v1::Process> retired_ ABSL_GUARDED_BY(mutex_);
-  std::set<uint32_t> agents_seen_ ABSL_GUARDED_BY(mutex_);
+  Window window_ ABSL_GUARDED_BY(mutex_);  // On the daemon's clock.
+  // All three are by the process's id. A member that has finished leaves only its report.
+  std::map<uint32_t, Member> members_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, v1::Process> reports_ ABSL_GUARDED_BY(mutex_);
+  // Connected processes that the filter does not match, but may once they learn their ranks.
+  std::map<uint32_t, std::shared_ptr<Recording>> candidates_ ABSL_GUARDED_BY(mutex_);
+  std::array<size_t, 4> members_at_stage_ ABSL_GUARDED_BY(mutex_) = {};
   size_t filtered_out_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Those of them that are still connected, by id. One may yet learn its rank or change its title.
-  std::map<uint32_t, std::shared_ptr<Agent>> candidates_ ABSL_GUARDED_BY(mutex_);
-  BufferBudget budget_ ABSL_GUARDED_BY(mutex_);
   v1::Host host_ ABSL_GUARDED_BY(mutex_);
+  bool is_finished_ ABSL_GUARDED_BY(mutex_) = false;
 
-  absl::Notification finished_;
-  std::thread supervisor_;
+  std::unique_ptr<Task> task_;  // Last, so that it ends before the rest is destroyed.
 };
 
 }  // namespace planetrace

@@ -25,7 +25,7 @@ Spool::~Spool() { budget_->used_bytes -= file_.size() - freed_bytes_; }
 
 absl::Status Spool::Append(absl::string_view frame) {
   const absl::MutexLock lock(&mutex_);
-  if (budget_->used_bytes + frame.size() > budget_->max_bytes) {
+  if (!budget_->Admits(file_.size() - freed_bytes_, frame.size())) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the daemon's spool reached its limit of ", FormatBytes(budget_->max_bytes),
                      ": raise its --max-spool-size, or use a faster link"));

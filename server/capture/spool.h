@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <memory>
@@ -12,7 +13,16 @@
 namespace planetrace {
 
 // The disk space that all of a daemon's captures share.
+//
+// A capture whose client has stalled must not take it all. So the last eighth is open only to
+// captures that hold little, as those do whose clients keep up.
 struct SpoolBudget {
+  bool Admits(uint64_t held_bytes, uint64_t more_bytes) const {
+    const uint64_t free_bytes = max_bytes - std::min<uint64_t>(max_bytes, used_bytes);
+    return more_bytes <= free_bytes &&
+           (free_bytes - more_bytes >= max_bytes / 8 || held_bytes <= free_bytes / 4);
+  }
+
   uint64_t max_bytes = 0;
   std::atomic<uint64_t> used_bytes = 0;
 };

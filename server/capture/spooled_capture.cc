@@ -1,11 +1,9 @@
 #include "server/capture/spooled_capture.h"
 
-#include "absl/time/clock.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/spool.pb.h"
-#include "tracer/abi/ticks.h"
 
 namespace planetrace {
 namespace {
@@ -26,7 +24,8 @@ void MarkInterrupted(v1::CaptureReport& report) {
 }  // namespace
 
 std::vector<std::shared_ptr<SpooledCapture>> SpooledCapture::LoadAll(
-    const std::filesystem::path& folder, const std::shared_ptr<SpoolBudget>& budget) {
+    const std::filesystem::path& folder, const std::shared_ptr<SpoolBudget>& budget,
+    const MachineClock& machine) {
   std::vector<std::shared_ptr<SpooledCapture>> captures;
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
@@ -39,7 +38,7 @@ std::vector<std::shared_ptr<SpooledCapture>> SpooledCapture::LoadAll(
     }
     const std::shared_ptr<SpooledCapture> capture(new SpooledCapture(
         folder, stored.capture_id(),
-        stored.has_only_uid() ? std::optional<uid_t>(stored.only_uid()) : std::nullopt));
+        stored.has_only_uid() ? std::optional<uid_t>(stored.only_uid()) : std::nullopt, machine));
     if (!capture->OpenSpool(budget).ok()) continue;
     capture->spool().Close();
     capture->stored_report_ = stored.report();
@@ -51,10 +50,11 @@ std::vector<std::shared_ptr<SpooledCapture>> SpooledCapture::LoadAll(
 }
 
 SpooledCapture::SpooledCapture(std::filesystem::path folder, std::string id,
-                               std::optional<uid_t> only_uid)
+                               std::optional<uid_t> only_uid, const MachineClock& machine)
     : folder_(std::move(folder)),
       id_(std::move(id)),
       only_uid_(only_uid),
+      machine_(machine),
       peer_secret_(RandomBytes(kPeerSecretBytes)) {
   RenewLease();
 }
@@ -77,19 +77,16 @@ void SpooledCapture::SaveReport(const v1::CaptureReport& report) const {
   ReplaceFile(PathOf(kReportExtension), stored.SerializeAsString(), 0600).IgnoreError();
 }
 
-void SpooledCapture::RenewLease() { last_use_ns_ = abi::ReadClockNs(CLOCK_MONOTONIC); }
+void SpooledCapture::RenewLease() { last_use_ns_ = machine_.SteadyNs(); }
 
 absl::Duration SpooledCapture::TimeUnused() const {
-  return absl::Nanoseconds(abi::ReadClockNs(CLOCK_MONOTONIC) - last_use_ns_);
+  return absl::Nanoseconds(machine_.SteadyNs() - last_use_ns_);
 }
 
 void SpooledCapture::Discard() {
   unlink(PathOf(kChunksExtension).c_str());
   unlink(PathOf(kReportExtension).c_str());
 }
-
-// Its own clock went with the daemon that ran it.
-int64_t SpooledCapture::NowNs() const { return 0; }
 
 absl::Status SpooledCapture::Start(int64_t /*start_ns*/, int64_t /*stop_ns*/) {
   return absl::FailedPreconditionError("the daemon has restarted since the capture was prepared");

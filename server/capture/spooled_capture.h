@@ -11,6 +11,7 @@
 
 #include "server/capture/capture.h"
 #include "server/capture/spool.h"
+#include "server/recording/machine_clock.h"
 
 namespace planetrace {
 
@@ -19,19 +20,21 @@ namespace planetrace {
 class SpooledCapture : public Capture {
  public:
   static std::vector<std::shared_ptr<SpooledCapture>> LoadAll(
-      const std::filesystem::path& folder, const std::shared_ptr<SpoolBudget>& budget);
+      const std::filesystem::path& folder, const std::shared_ptr<SpoolBudget>& budget,
+      const MachineClock& machine);
 
   const std::string& id() const { return id_; }
   // Set if its caller could see only that user's processes.
   std::optional<uid_t> only_uid() const { return only_uid_; }
-  Spool& spool() { return *spool_; }
+  Spool& spool() const { return *spool_; }
 
   void RenewLease();
   absl::Duration TimeUnused() const;
   // Ends it if it runs, and removes its files.
   virtual void Discard();
 
-  int64_t NowNs() const override;
+  int64_t NowNs() const override { return 0; }
+  bool has_clock() const override { return false; }
   const std::string& peer_secret() const override { return peer_secret_; }
   absl::Status Start(int64_t start_ns, int64_t stop_ns) override;
   void Stop(int64_t /*stop_ns*/) override {}
@@ -40,10 +43,10 @@ class SpooledCapture : public Capture {
                                    absl::Duration patience) override;
 
  protected:
-  SpooledCapture(std::filesystem::path folder, std::string id, std::optional<uid_t> only_uid);
+  SpooledCapture(std::filesystem::path folder, std::string id, std::optional<uid_t> only_uid,
+                 const MachineClock& machine);
   absl::Status OpenSpool(std::shared_ptr<SpoolBudget> budget);
   void SaveReport(const v1::CaptureReport& report) const;
-  const std::filesystem::path& folder() const { return folder_; }
 
  private:
   std::filesystem::path PathOf(absl::string_view extension) const;
@@ -51,6 +54,7 @@ class SpooledCapture : public Capture {
   const std::filesystem::path folder_;
   const std::string id_;
   const std::optional<uid_t> only_uid_;
+  const MachineClock& machine_;
   const std::string peer_secret_;
   std::unique_ptr<Spool> spool_;
   std::atomic<int64_t> last_use_ns_ = 0;

@@ -30,10 +30,12 @@ uint32_t ContentBit(abi::GpuKind kind, absl::string_view name) {
 
 }  // namespace
 
-DevicePlane::DevicePlane(uint32_t id, const PlaneOutput& output, const StreamNames& stream_names)
+DevicePlane::DevicePlane(uint32_t id, PlaneOutput& output, Selection selection,
+                         const StreamNames& stream_names)
     : output_(output),
+      selection_(selection),
       stream_names_(stream_names),
-      builder_(absl::StrCat(kGpuPlanePrefix, id), id) {}
+      builder_(output, absl::StrCat(kGpuPlanePrefix, id), id) {}
 
 void DevicePlane::Describe(const abi::GpuDevice& device, absl::string_view name) {
   device_ = device;
@@ -75,14 +77,14 @@ Stat DevicePlane::OpStat(const abi::GpuActivity& work, absl::string_view name,
   return entry->second;
 }
 
-void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, CuptiClock::Span span,
+void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, Span span,
                       const LaunchCause* cause) {
   const auto add = [this](absl::string_view key, StatValue value) {
     stats_.push_back(builder_.StatOf({key, value}));
   };
   // XProf takes any device event with a correlation id or an op for work, which a wait is not.
   const bool runs_on_stream = work.kind <= abi::GpuKind::kMemset;
-  LineInfo line = output_.Line(work.stream, LineKind::kStream);
+  LineKind line_kind = LineKind::kStream;
   stats_.clear();
   if (runs_on_stream) {
     if (kinds_on_stream_.size() == kMaxNamedStreams) kinds_on_stream_.clear();
@@ -90,9 +92,9 @@ void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, Cupt
     if (work.correlation != abi::kNoId) add(stat::kCorrelationId, StatValue::Int(work.correlation));
     add(stat::kContextId, StatValue::Text(absl::StrCat("$$", work.context)));
   } else if (work.kind == abi::GpuKind::kWait) {
-    line.kind = LineKind::kWaits;
+    line_kind = LineKind::kWaits;
   } else {
-    line = output_.Line(0, LineKind::kMemory);
+    line_kind = LineKind::kMemory;
     add("addr", StatValue::Uint(work.address));
   }
   if (!DetailsKey(work.kind).empty()) stats_.push_back(DetailsStat(work));
@@ -105,23 +107,20 @@ void DevicePlane::Add(const abi::GpuActivity& work, absl::string_view name, Cupt
   stats_.insert(stats_.end(), cause_stats_.begin(), cause_stats_.end());
 
   Row row = builder_.MakeRow(builder_.TypeOf(name), stats_);
-  row.start_ps = span.start_ps;
-  row.duration_ps = span.end_ps - span.start_ps;
-  if (work.end_ns == 0 && span.end_ps <= output_.window.stop_ps) MarkCut(builder_, row, kCutAtExit);
-  builder_.Append(builder_.RunOf(line), row);
+  if (work.end_ns == 0) builder_.MarkCut(row, kCutAtExit);
+  const uint32_t run = builder_.RunOf(line_kind == LineKind::kMemory ? 0 : work.stream, line_kind);
+  builder_.Place(run, row, span, {.tracers = Selection::kCupti});
   if (builder_.IsFull()) Flush();
 }
 
-int64_t DevicePlane::AddUnseenWork() {
-  const Window& window = output_.window;
-  const std::optional<UnseenWork::Backlog> backlog = unseen_.Find();
-  if (!backlog || backlog->end_ps <= window.start_ps) return 0;
-  const uint32_t run = builder_.RunOf(output_.Line(backlog->stream, LineKind::kStream));
+ConvertedChunk DevicePlane::ShowUnseenWork(const UnseenWork::Backlog& backlog, Window window) {
+  Flush();
+  const NamedStat op{stat::kTfOp, StatValue::Text("launched_before_the_capture:unknown_work")};
+  const Row row = builder_.MakeRow("Work launched before the capture", {&op, 1});
   // It begins just before the window, which then marks it as cut.
-  const int64_t start_ps = window.start_ps - 1000;
-  builder_.Add(run, start_ps, backlog->end_ps - start_ps, "Work launched before the capture",
-               {{stat::kTfOp, StatValue::Text("launched_before_the_capture:unknown_work")}});
-  return std::min(backlog->end_ps, window.stop_ps) - window.start_ps;
+  builder_.Place(builder_.RunOf(backlog.stream, LineKind::kStream), row,
+                 {window.start_ns - 1, backlog.end_ns}, {.tracers = Selection::kCupti});
+  return FinishChunk();
 }
 
 void DevicePlane::NameLines() {
@@ -145,21 +144,19 @@ void DevicePlane::NameLines() {
   }
 }
 
-void DevicePlane::Flush() {
-  if (builder_.row_count() == 0) return;
+ConvertedChunk DevicePlane::FinishChunk() {
   NameLines();
   if (is_described_) AddCapabilities(device_, device_name_, builder_);
-  const Chunk chunk = output_.Clip(builder_);
+  ConvertedChunk converted = builder_.Finish();
+  converted.only_for = selection_;
   details_.clear();
   own_ops_.clear();
   UseCause(nullptr);
-  if (chunk.RowCount() == 0) return;
-  // Readers take chunks with no rows first, and so know the UUID before they meet an event.
-  if (is_described_ && !std::exchange(is_announced_, true)) {
-    AddCapabilities(device_, device_name_, builder_);
-    output_.deliver(builder_.Finish());
-  }
-  output_.deliver(chunk);
+  return converted;
+}
+
+void DevicePlane::Flush() {
+  if (builder_.row_count() != 0) output_.Deliver(FinishChunk());
 }
 
 }  // namespace planetrace

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "server/convert/cupti_clock.h"
 #include "server/convert/launch_cause.h"
 #include "server/convert/plane_output.h"
 #include "server/convert/unseen_work.h"
@@ -15,38 +14,37 @@ namespace planetrace {
 
 using StreamNames = absl::flat_hash_map<uint32_t, std::string>;
 
-// One process's work on one GPU.
+// One process's work on one GPU, for the subscribers that have one selection.
 class DevicePlane {
  public:
-  DevicePlane(uint32_t id, const PlaneOutput& output, const StreamNames& stream_names);
+  DevicePlane(uint32_t id, PlaneOutput& output, Selection selection,
+              const StreamNames& stream_names);
 
   void Describe(const abi::GpuDevice& device, absl::string_view name);
-  bool is_described() const { return is_described_; }
 
   // `cause` is null if the launch is unknown. A correlation id of kNoId is left out.
-  void Add(const abi::GpuActivity& work, absl::string_view name, CuptiClock::Span span,
+  void Add(const abi::GpuActivity& work, absl::string_view name, Span span,
            const LaunchCause* cause);
-  UnseenWork& unseen() { return unseen_; }
-  // Shows the work that ran into the window unseen as one event. Returns its length there.
-  int64_t AddUnseenWork();
+  // A chunk with one event, for the work that ran into the window unseen.
+  ConvertedChunk ShowUnseenWork(const UnseenWork::Backlog& backlog, Window window);
   void Flush();
 
  private:
   void NameLines();
+  ConvertedChunk FinishChunk();
   Stat DetailsStat(const abi::GpuActivity& work);
   void UseCause(const LaunchCause* cause);
   Stat OpStat(const abi::GpuActivity& work, absl::string_view name, const LaunchCause* cause);
 
-  const PlaneOutput& output_;
+  PlaneOutput& output_;
+  const Selection selection_;
   const StreamNames& stream_names_;
   abi::GpuDevice device_{};
   std::string device_name_;
   bool is_described_ = false;
-  bool is_announced_ = false;
-  ChunkBuilder builder_;
+  PlaneBuilder builder_;
   absl::flat_hash_map<uint32_t, uint32_t> kinds_on_stream_;
   std::vector<Stat> stats_;
-  UnseenWork unseen_;
 
   // These hold indexes into the builder, and go when it starts afresh.
   absl::flat_hash_map<std::string, Stat> details_;

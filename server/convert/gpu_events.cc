@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "proto/xplane/vocabulary.h"
@@ -12,10 +13,11 @@ namespace planetrace {
 namespace {
 
 constexpr size_t kMaxWaitingEvents = 1 << 17;
-constexpr int64_t kRetryPs = 50 * kPsPerMs;
+constexpr int64_t kRetryNs = 50 * kNsPerMs;
 constexpr size_t kMaxGpuNameBytes = 16 << 20;
-constexpr size_t kMaxGpuIds = 1 << 16;  // Of contexts, threads and streams that are remembered.
+constexpr size_t kMaxGpuIds = 1 << 16;  // Of contexts and threads that are remembered.
 constexpr uint32_t kMaxDevices = 256;
+constexpr Selection kNeedsCupti{.tracers = Selection::kCupti};
 
 // "cudaLaunchKernel_v7000" has the runtime's release in it. "cuMemAlloc_v2" is a real name.
 std::string CallName(absl::string_view name) {
@@ -31,10 +33,6 @@ bool LaunchesWork(absl::string_view call) {
          absl::StrContains(call, "Memset");
 }
 
-bool IsInside(CuptiClock::Span span, const Window& window) {
-  return span.end_ps >= window.start_ps && span.start_ps <= window.stop_ps;
-}
-
 template <typename Map>
 Map& WithRoom(Map& map) {
   if (map.size() >= kMaxGpuIds) map.clear();
@@ -43,16 +41,26 @@ Map& WithRoom(Map& map) {
 
 }  // namespace
 
-GpuEvents::GpuEvents(const PlaneOutput& output, NameTable& names, ThreadNames& thread_names,
-                     const std::filesystem::path& scratch_folder)
+GpuEvents::GpuEvents(PlaneOutput& output, NameTable& names, const ThreadNames& thread_names,
+                     const StreamNames& stream_names, const std::filesystem::path& scratch_folder)
     : output_(output),
       names_(names),
       thread_names_(thread_names),
+      stream_names_(stream_names),
       history_(scratch_folder),
-      cause_(history_),
-      clock_(output.clock),
+      clock_(output.scale, output.now_ns),
       launches_(scratch_folder),
-      calls_(kHostPlane) {}
+      calls_(output, kHostPlane) {}
+
+void GpuEvents::SetSelections(const std::vector<Selection>& selections) {
+  views_.remove_if(
+      [&](const View& view) { return !absl::c_linear_search(selections, view.selection); });
+  for (const Selection selection : selections) {
+    if (absl::c_none_of(views_, [&](const View& view) { return view.selection == selection; })) {
+      views_.emplace_back(history_, selection);
+    }
+  }
+}
 
 template <typename Record>
 bool GpuEvents::Read(absl::string_view bytes, Named<Record>& named) {
@@ -92,20 +100,14 @@ bool GpuEvents::Add(abi::RecordType type, absl::string_view record) {
     Named<abi::GpuActivity> work{};
     if (!Read(record, work)) return false;
     if (work.record.kind < abi::GpuKind::kKernel || work.record.kind > abi::GpuKind::kQueued) {
-      ++counts_.unknown_records;
+      output_.Count(Irregularity::kUnknownRecord, kNeedsCupti, std::nullopt);
     } else {
       this_round_.work.push_back(std::move(work));
     }
   } else if (type == abi::RecordType::kGpuDevice) {
     Named<abi::GpuDevice> device{};
     if (!Read(record, device)) return false;
-    if (device.record.id >= kMaxDevices) return true;
-    if (device.record.is_visible != 0) visible_devices_.insert(device.record.id);
-    // A card that the process cannot see may share its number with one that it can.
-    DevicePlane& plane = PlaneOf(device.record.id);
-    if (device.record.is_visible != 0 || !plane.is_described()) {
-      plane.Describe(device.record, *device.name);
-    }
+    if (device.record.id < kMaxDevices) Describe(device);
   } else {
     Named<abi::GpuContext> context{};
     if (!Read(record, context)) return false;
@@ -116,38 +118,46 @@ bool GpuEvents::Add(abi::RecordType type, absl::string_view record) {
 }
 
 void GpuEvents::AddClockPair(const abi::RecordHead& head, uint64_t cupti_time) {
-  clock_.AddPair(head.ticks, cupti_time);
-  counts_.has_stepped = clock_.has_stepped();
+  if (clock_.AddPair(head.ticks, cupti_time)) {
+    output_.Count(Irregularity::kClockStep, kNeedsCupti, std::nullopt);
+  }
   if ((head.depth & abi::kTracedFromCudaStart) != 0) is_traced_from_start_ = true;
 }
 
-void GpuEvents::NameStream(uint32_t stream, absl::string_view name) {
-  constexpr size_t kMaxStreamNameBytes = 256;
-  WithRoom(stream_names_)[stream] = std::string(name.substr(0, kMaxStreamNameBytes));
+void GpuEvents::Describe(const Named<abi::GpuDevice>& device) {
+  const uint32_t id = device.record.id;
+  if (device.record.is_visible != 0) visible_devices_.insert(id);
+  // A card that the process cannot see may share its number with one that it can.
+  if (device.record.is_visible == 0 && devices_[id].description) return;
+  devices_[id].description = device;
+  for (View& view : views_) PlaneOf(view, id).Describe(device.record, *device.name);
 }
 
-DevicePlane& GpuEvents::PlaneOf(uint32_t device) {
-  return planes_.try_emplace(device, device, output_, stream_names_).first->second;
+DevicePlane& GpuEvents::PlaneOf(View& view, uint32_t device) {
+  const auto [entry, is_new] =
+      view.planes.try_emplace(device, device, output_, view.selection, stream_names_);
+  if (!is_new) return entry->second;
+  if (const auto& description = devices_[device].description) {
+    entry->second.Describe(description->record, *description->name);
+  }
+  return entry->second;
 }
 
-std::optional<CuptiClock::Span> GpuEvents::SpanOf(uint64_t start, uint64_t end) {
-  const std::optional<CuptiClock::Span> span = clock_.Convert(start, end, now_ps_);
-  if (!span) ++counts_.off_clock;
+std::optional<Span> GpuEvents::SpanOf(uint64_t start, uint64_t end) {
+  const std::optional<Span> span = clock_.Convert(start, end, output_.now_ns);
+  if (!span) output_.Count(Irregularity::kOffClock, kNeedsCupti, std::nullopt);
   return span;
 }
 
-void GpuEvents::AddHostRow(uint32_t thread_id, LineKind kind, CuptiClock::Span span,
-                           const std::string& name, std::span<const NamedStat> stats) {
-  Row row = calls_.MakeRow(name, stats);
-  row.start_ps = span.start_ps;
-  row.duration_ps = span.end_ps - span.start_ps;
-  calls_.Append(calls_.RunOf(output_.Line(thread_id, kind)), row);
+void GpuEvents::AddHostRow(uint32_t thread_id, LineKind kind, Span span, const std::string& name,
+                           std::span<const NamedStat> stats) {
+  calls_.Place(calls_.RunOf(thread_id, kind), calls_.MakeRow(name, stats), span, kNeedsCupti);
   if (calls_.IsFull()) FlushCalls();
 }
 
 void GpuEvents::AddCall(const Named<abi::ApiCall>& call, uint32_t device) {
   const abi::ApiCall& record = call.record;
-  const std::optional<CuptiClock::Span> span = SpanOf(record.head.ticks, record.end_ns);
+  const std::optional<Span> span = SpanOf(record.head.ticks, record.end_ns);
   if (!span) return;
   const Launch launch = launches_.Add(record, *call.name, *span);
 
@@ -160,7 +170,7 @@ void GpuEvents::AddCall(const Named<abi::ApiCall>& call, uint32_t device) {
       device = last != device_of_thread_.end() ? last->second : first_device_;
     if (device < kMaxDevices) stats[count++] = {stat::kDeviceId, StatValue::Int(device)};
 
-    if (const ScopeHistory::Context step = history_.StepAt(launch.time_ps); step != step_) {
+    if (const ScopeHistory::Context step = history_.StepAt(launch.time_ns); step != step_) {
       ScopeHistory::Stack stack;
       step_thread_ = step != 0 && history_.Load(step, stack) ? stack.scopes[0].thread_id : 0;
       step_ = step;
@@ -182,29 +192,36 @@ uint32_t GpuEvents::DeviceOf(const abi::GpuActivity& work, bool is_last_try) con
   return is_last_try && visible_devices_.size() == 1 ? *visible_devices_.begin() : abi::kNoId;
 }
 
-void GpuEvents::AddToDevice(const Named<abi::GpuActivity>& work, uint32_t device,
-                            CuptiClock::Span span, const std::optional<Launch>& launch) {
+void GpuEvents::AddToDevice(const Named<abi::GpuActivity>& work, uint32_t device, Span span,
+                            const std::optional<Launch>& launch) {
   abi::GpuActivity record = work.record;
-  DevicePlane& plane = PlaneOf(device);
   if (!is_traced_from_start_) {
-    plane.unseen().Add(record, *work.name, span, launch ? launch->return_ps : span.start_ps);
+    devices_[device].unseen.Add(record, *work.name, span,
+                                launch ? launch->return_ns : span.start_ns);
   }
   if (record.kind == abi::GpuKind::kQueued) return;
   // NCCL reports neither a graph's kernels, which share one launch, nor its symmetric ones.
   const bool is_nccl = absl::StartsWith(*work.name, "nccl");
   const bool is_collective =
       is_nccl && record.graph == 0 && !absl::StartsWith(*work.name, "ncclSym");
-  const bool is_joined = launch && cause_.Find(launch->thread_id, launch->time_ps,
-                                               is_collective ? absl::string_view(*work.name) : "");
   const bool is_work = record.kind <= abi::GpuKind::kMemset;
-  if (is_work && IsInside(span, output_.window)) {
-    if (!is_joined) ++counts_.unjoined;
-    if (is_joined && is_nccl && !cause_.has_collective()) ++counts_.unidentified_collectives;
-  }
   if (launch && is_work) WithRoom(device_of_thread_)[launch->thread_id] = device;
   // Readers would follow a wrong id to another launch.
   if (!launch && record.graph != 0) record.correlation = abi::kNoId;
-  plane.Add(record, *work.name, span, is_joined ? &cause_ : nullptr);
+
+  bool is_joined = false;  // The same in every view.
+  bool lacks_collective = false;
+  for (View& view : views_) {
+    is_joined = launch && view.cause.Find(launch->thread_id, launch->time_ns,
+                                          is_collective ? absl::string_view(*work.name) : "");
+    if (view.selection.Has(Selection::kNccl)) lacks_collective = !view.cause.has_collective();
+    PlaneOf(view, device).Add(record, *work.name, span, is_joined ? &view.cause : nullptr);
+  }
+  if (is_work && !is_joined) output_.Count(Irregularity::kUnjoined, kNeedsCupti, span);
+  if (is_work && is_joined && is_nccl && lacks_collective) {
+    output_.Count(Irregularity::kUnidentifiedCollective,
+                  {.tracers = Selection::kCupti | Selection::kNccl}, span);
+  }
 }
 
 bool GpuEvents::TryToAdd(const Named<abi::GpuActivity>& work, bool is_last_try) {
@@ -212,23 +229,23 @@ bool GpuEvents::TryToAdd(const Named<abi::GpuActivity>& work, bool is_last_try) 
   const uint32_t device = DeviceOf(record, is_last_try);
   const std::optional<Launch> launch = launches_.Find(record);
   const bool has_device = device != abi::kNoId;
-  if (!is_last_try && !(launch && has_device && PlaneOf(device).is_described())) return false;
+  if (!is_last_try && !(launch && has_device && devices_[device].description)) return false;
 
-  const std::optional<CuptiClock::Span> span = SpanOf(record.head.ticks, record.end_ns);
+  const std::optional<Span> span = SpanOf(record.head.ticks, record.end_ns);
   if (!span) return true;
   if (has_device) {
     AddToDevice(work, device, *span, launch);
   } else if (record.kind != abi::GpuKind::kQueued) {
     // On any GPU's plane it would be a guess. It goes beside the thread that asked for it.
-    if (IsInside(*span, output_.window)) ++counts_.without_device;
+    output_.Count(Irregularity::kWithoutDevice, kNeedsCupti, span);
     AddHostRow(launch ? launch->thread_id : 0, LineKind::kRanges, *span, *work.name, {});
   }
   return true;
 }
 
-void GpuEvents::RetryWaiting(bool is_last_try) {
-  std::erase_if(waiting_, [&](const auto& work) { return TryToAdd(work, is_last_try); });
-  next_retry_ps_ = now_ps_ + kRetryPs;
+void GpuEvents::RetryWaiting() {
+  std::erase_if(waiting_, [this](const auto& work) { return TryToAdd(work, false); });
+  next_retry_ns_ = output_.now_ns + kRetryNs;
 }
 
 void GpuEvents::Convert(Round& round) {
@@ -247,8 +264,8 @@ void GpuEvents::Convert(Round& round) {
     const auto found = device_of_launch.find(call.record.correlation);
     AddCall(call, found == device_of_launch.end() ? abi::kNoId : found->second);
   }
-  if (now_ps_ >= next_retry_ps_ || waiting_.size() + round.work.size() > kMaxWaitingEvents) {
-    RetryWaiting(false);
+  if (output_.now_ns >= next_retry_ns_ || waiting_.size() + round.work.size() > kMaxWaitingEvents) {
+    RetryWaiting();
   }
   for (Named<abi::GpuActivity>& work : round.work) {
     const abi::GpuActivity& record = work.record;
@@ -267,31 +284,41 @@ void GpuEvents::Convert(Round& round) {
 }
 
 void GpuEvents::EndRound() {
-  now_ps_ = output_.clock.NowPs();
   Convert(last_round_);
   std::swap(last_round_, this_round_);
 }
 
 void GpuEvents::FlushCalls() {
   if (calls_.row_count() == 0) return;
-  thread_names_.Apply(calls_);
-  const Chunk chunk = output_.Clip(calls_);
-  if (chunk.RowCount() > 0) output_.deliver(chunk);
+  thread_names_.Apply(calls_.chunk());
+  output_.Deliver(calls_.Finish());
 }
 
 void GpuEvents::Flush() {
   FlushCalls();
-  for (auto& [id, plane] : planes_) plane.Flush();
+  for (View& view : views_) {
+    for (auto& [id, plane] : view.planes) plane.Flush();
+  }
 }
 
-void GpuEvents::Finish() {
-  EndRound();
-  EndRound();
-  RetryWaiting(true);
-  for (auto& [id, plane] : planes_) {
-    counts_.unseen_ps = std::max(counts_.unseen_ps, plane.AddUnseenWork());
+void GpuEvents::Settle(int64_t until_ns) {
+  std::erase_if(waiting_, [&](const Named<abi::GpuActivity>& work) {
+    const auto span = clock_.Convert(work.record.head.ticks, work.record.end_ns, output_.now_ns);
+    return TryToAdd(work, /*is_last_try=*/!span || span->start_ns <= until_ns);
+  });
+}
+
+std::vector<ConvertedChunk> GpuEvents::ShowUnseenWork(Selection selection, Window window) {
+  std::vector<ConvertedChunk> chunks;
+  for (View& view : views_) {
+    if (view.selection != selection) continue;
+    for (const auto& [id, device] : devices_) {
+      const std::optional<UnseenWork::Backlog> backlog = device.unseen.Find();
+      if (!backlog || backlog->end_ns <= window.start_ns) continue;
+      chunks.push_back(PlaneOf(view, id).ShowUnseenWork(*backlog, window));
+    }
   }
-  Flush();
+  return chunks;
 }
 
 }  // namespace planetrace

@@ -8,6 +8,8 @@ namespace planetrace {
 namespace {
 
 constexpr size_t kMaxEarlyRangeEnds = 1 << 18;
+// A chunk whose rows all stay open is begun afresh this often, to keep its anchor recent.
+constexpr int64_t kLongestChunkNs = 3'600'000 * kNsPerMs;
 
 LineKind LineKindOf(abi::Track track) {
   switch (track) {
@@ -24,31 +26,43 @@ LineKind LineKindOf(abi::Track track) {
   }
 }
 
+// Tells a scope from the others that are open on its thread.
 uint32_t HistoryKey(abi::Track track, uint32_t depth) {
   return static_cast<uint32_t>(track) << 16 | depth;
 }
 
-// An open row on its way into the next chunk, and the places that point to it.
-struct CarriedRow {
-  uint32_t* run;
-  uint32_t* index;
-  LineInfo line;
-  Row row;
-};
+// Appends a row of `from`, whose tables are not those of `to`, and leaves it open. Returns its run
+// and its index there.
+std::pair<uint32_t, uint32_t> CopyOpenRow(const Chunk& from, const LineInfo& line, const Row& open,
+                                          PlaneBuilder& to) {
+  std::vector<NamedStat> stats;
+  from.ForEachStat(open, [&](const NamedStat& stat) { stats.push_back(stat); });
+  Row row = to.MakeRow(from.types[open.type].name, stats);
+  const uint32_t run = to.RunOf(line.id, line.kind);
+  const int64_t start_ns = line.timestamp_ns + open.start_ps / 1000;
+  row.start_ps = to.PsOf(start_ns);
+  row.duration_ps = PlaneBuilder::kLeftOut;
+  row.tag = open.tag;
+  // It has been open for longer than a chunk can say.
+  if (to.NsOf(row.start_ps) > start_ns && !from.FindStat(open, stat::kCut)) {
+    to.MarkCut(row, kCutAtStart);
+  }
+  return {run, to.Append(run, row)};
+}
 
 }  // namespace
 
-HostEvents::HostEvents(const PlaneOutput& output, NameTable& names, ThreadNames& thread_names)
-    : output_(output), names_(names), thread_names_(thread_names), builder_(kHostPlane) {}
+HostEvents::HostEvents(PlaneOutput& output, NameTable& names, const ThreadNames& thread_names)
+    : output_(output), names_(names), thread_names_(thread_names), builder_(output, kHostPlane) {}
 
 HostEvents::Thread& HostEvents::ThreadOf(uint32_t writer, uint32_t thread_id) {
   return threads_.try_emplace(writer, Thread{thread_id}).first->second;
 }
 
-void HostEvents::EndThread(uint32_t writer, int64_t time_ps) {
+void HostEvents::EndThread(uint32_t writer, int64_t time_ns) {
   const auto found = threads_.find(writer);
   if (found == threads_.end()) return;
-  CutThread(found->second, time_ps, kCutAtExit);
+  CutThread(found->second, time_ns, kCutAtExit);
   if (history_ != nullptr) history_->EndThread(found->second.id);
   threads_.erase(found);
 }
@@ -56,29 +70,34 @@ void HostEvents::EndThread(uint32_t writer, int64_t time_ps) {
 uint32_t HostEvents::FindRun(Thread& thread, abi::Track id) {
   Track& track = TrackOf(thread, id);
   if (std::exchange(track.chunk_number, chunk_number_) != chunk_number_) {
-    track.run = builder_.RunOf(output_.Line(thread.id, LineKindOf(id)));
+    track.run = builder_.RunOf(thread.id, LineKindOf(id));
+    track.tracers = Selection::BitOf(abi::SourceOf(id));
   }
   return track.run;
 }
 
-bool HostEvents::BeginSlowly(Thread& thread, const abi::RecordHead& head, int64_t time_ps) {
-  const std::optional<absl::string_view> name = names_.Find(head.value);
+bool HostEvents::BeginSlowly(Thread& thread, const abi::RecordHead& head, int64_t time_ns) {
+  const uint32_t id = head.value & abi::kNameIdMask;
+  const std::optional<absl::string_view> name = names_.Find(id);
   if (!name) return false;
-  named_.SetName(*name);
-  if (named_.is_step || history_ != nullptr) {
-    Begin(thread, head, time_ps, named_);
+  WideRecord& record = scratch_record_;
+  record.SetName(*name);
+  record.level = head.value >> abi::kShortLevelShift;
+  if (record.is_step || history_ != nullptr) {
+    Begin(thread, head, time_ns, record);
     return true;
   }
-  const Row row = builder_.MakeRow(named_.name, named_.stats);
-  if (rows_of_names_.size() <= head.value) rows_of_names_.resize(head.value + 1);
-  rows_of_names_[head.value] = {row.type, row.shape, row.values_at};
-  Open(thread, head, time_ps, rows_of_names_[head.value]);
+  const Row row = builder_.MakeRow(record.name, record.stats);
+  if (rows_of_names_.size() <= id) rows_of_names_.resize(id + 1);
+  rows_of_names_[id] = {row.type, row.shape, row.values_at};
+  Open(thread, head, time_ns, rows_of_names_[id], record.level);
   return true;
 }
 
-void HostEvents::Begin(Thread& thread, const abi::RecordHead& head, int64_t time_ps,
+void HostEvents::Begin(Thread& thread, const abi::RecordHead& head, int64_t time_ns,
                        WideRecord& record) {
-  // The steps that a tracer finds give way to the job's own.
+  // The PyTorch tracer infers steps from the optimizer. Once the job has marked a step itself, the
+  // inferred ones become plain scopes, so that no step is counted twice.
   const bool is_found_step = head.track == abi::Track::kSteps;
   if (record.is_step && !is_found_step) job_marks_steps_ = true;
   if (is_found_step && job_marks_steps_) {
@@ -86,31 +105,36 @@ void HostEvents::Begin(Thread& thread, const abi::RecordHead& head, int64_t time
     record.stats.clear();
   }
   const Row row = builder_.MakeRow(record.name, record.stats);
-  const Track& track = Open(thread, head, time_ps, {row.type, row.shape, row.values_at});
-  if (history_ != nullptr) Remember(thread, head.track, track.open.back(), record.is_step);
+  const Track& track =
+      Open(thread, head, time_ns, {row.type, row.shape, row.values_at}, record.level);
+  if (history_ != nullptr) AddToHistory(thread, head.track, track.open.back(), record.is_step);
 }
 
-void HostEvents::Remember(const Thread& thread, abi::Track track, const OpenScope& open,
-                          bool is_step) {
+// Python calls are left out: they are many, and kernels are not labelled with them.
+void HostEvents::AddToHistory(const Thread& thread, abi::Track track, const OpenScope& open,
+                              bool is_step) {
   if (track == abi::Track::kPython) return;
   Row& row = RowOf(thread.tracks[static_cast<size_t>(track)].run, open.row);
   const Chunk& chunk = builder_.chunk();
-  remembered_.kind = LineKindOf(track);
-  remembered_.thread_id = thread.id;
-  remembered_.name = chunk.types[row.type].name;
-  remembered_.stats.clear();
-  chunk.ForEachStat(row, [this](const NamedStat& stat) { remembered_.stats.push_back(stat); });
-  const ScopeHistory::Context step =
-      history_->Open(remembered_, HistoryKey(track, open.depth), row.start_ps, is_step);
+  scratch_scope_.kind = LineKindOf(track);
+  scratch_scope_.thread_id = thread.id;
+  scratch_scope_.name = chunk.types[row.type].name;
+  scratch_scope_.needs = Selection::NeedsOf(row);
+  scratch_scope_.stats.clear();
+  chunk.ForEachStat(row, [this](const NamedStat& stat) { scratch_scope_.stats.push_back(stat); });
+  const ScopeHistory::Context step = history_->Open(scratch_scope_, HistoryKey(track, open.depth),
+                                                    builder_.NsOf(row.start_ps), is_step);
   if (step == 0 || chunk.FindStat(row, stat::kProducerId)) return;
   const NamedStat flow[] = {{stat::kProducerType, StatValue::Int(kGenericFlow)},
                             {stat::kProducerId, StatValue::Uint(FlowOfStep(step))}};
-  AddStats(builder_, row, flow);
+  builder_.AddStats(row, flow);
 }
 
-void HostEvents::KeepHistory(ScopeHistory& history) {
-  history_ = &history;
+void HostEvents::KeepHistory(ScopeHistory* history) {
+  history_ = history;
+  if (history == nullptr) return;
   for (auto& [writer, thread] : threads_) {
+    // The history nests a thread's scopes in the order in which they began, whatever their tracks.
     std::vector<std::tuple<int64_t, size_t, size_t>> by_start;
     for (size_t id = 0; id < thread.tracks.size(); ++id) {
       const Track& track = thread.tracks[id];
@@ -122,176 +146,216 @@ void HostEvents::KeepHistory(ScopeHistory& history) {
     for (const auto& [start_ps, id, i] : by_start) {
       const Track& track = thread.tracks[id];
       const Row& row = RowOf(track.run, track.open[i].row);
-      Remember(thread, static_cast<abi::Track>(id), track.open[i],
-               builder_.chunk().FindStat(row, stat::kStepNumber).has_value());
+      AddToHistory(thread, static_cast<abi::Track>(id), track.open[i],
+                   builder_.chunk().FindStat(row, stat::kStepNumber).has_value());
     }
   }
 }
 
-void HostEvents::End(Thread& thread, const abi::RecordHead& head, int64_t time_ps,
+void HostEvents::End(Thread& thread, const abi::RecordHead& head, int64_t time_ns,
                      std::span<const NamedStat> stats) {
-  CutFrom(thread, head.track, head.depth + 1, time_ps, kCutByLoss);
+  CutFrom(thread, head.track, head.depth + 1, time_ns, kCutByLoss);
   Track& track = TrackOf(thread, head.track);
-  // Otherwise its begin was dropped, and counted.
+  // With no open scope at this depth, the begin was dropped. The agent has counted that.
   if (track.open.empty() || track.open.back().depth != head.depth) return;
   Row& row = RowOf(track.run, track.open.back().row);
-  SetEnd(row, time_ps);
-  if (!stats.empty()) AddStats(builder_, row, stats);
+  SetEnd(row, time_ns);
+  if (!stats.empty()) builder_.AddStats(row, stats);
   track.open.pop_back();
   if (history_ != nullptr && head.track != abi::Track::kPython) {
-    history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ps);
+    history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ns);
   }
 }
 
-void HostEvents::Gap(Thread& thread, const abi::RecordHead& head, int64_t time_ps) {
-  CutFrom(thread, head.track, head.depth, time_ps, kCutByLoss);
+void HostEvents::Gap(Thread& thread, const abi::RecordHead& head, int64_t time_ns) {
+  CutFrom(thread, head.track, head.depth, time_ns, kCutByLoss);
 }
 
-void HostEvents::Cut(Row& row, int64_t time_ps, absl::string_view why) {
-  SetEnd(row, time_ps);
-  if (time_ps <= output_.window.stop_ps) MarkCut(builder_, row, why);
+void HostEvents::Cut(Row& row, int64_t time_ns, absl::string_view why) {
+  SetEnd(row, time_ns);
+  builder_.MarkCut(row, why);
 }
 
-void HostEvents::CutFrom(Thread& thread, abi::Track id, uint32_t depth, int64_t time_ps,
+void HostEvents::CutFrom(Thread& thread, abi::Track id, uint32_t depth, int64_t time_ns,
                          absl::string_view why) {
   Track& track = TrackOf(thread, id);
   for (; !track.open.empty() && track.open.back().depth >= depth; track.open.pop_back()) {
-    Cut(RowOf(track.run, track.open.back().row), time_ps, why);
+    Cut(RowOf(track.run, track.open.back().row), time_ns, why);
     if (history_ != nullptr) {
-      history_->Close(thread.id, HistoryKey(id, track.open.back().depth), time_ps);
+      history_->Close(thread.id, HistoryKey(id, track.open.back().depth), time_ns);
     }
   }
 }
 
-void HostEvents::CutThread(Thread& thread, int64_t time_ps, absl::string_view why) {
+void HostEvents::CutThread(Thread& thread, int64_t time_ns, absl::string_view why) {
   for (size_t id = 0; id < thread.tracks.size(); ++id) {
-    CutFrom(thread, static_cast<abi::Track>(id), 0, time_ps, why);
+    CutFrom(thread, static_cast<abi::Track>(id), 0, time_ns, why);
   }
 }
 
-void HostEvents::AddPoint(uint32_t run, int64_t time_ps, absl::string_view name,
-                          std::span<const NamedStat> stats) {
-  Row row = builder_.MakeRow(name, stats);
-  row.start_ps = time_ps;
-  builder_.Append(run, row);
-}
-
-void HostEvents::Instant(Thread& thread, abi::Track track, int64_t time_ps,
+void HostEvents::Instant(Thread& thread, abi::Track track, int64_t time_ns,
                          const WideRecord& record) {
-  AddPoint(FindRun(thread, track), time_ps, record.name, record.stats);
+  builder_.Place(FindRun(thread, track), builder_.MakeRow(record.name, record.stats),
+                 {time_ns, time_ns}, {record.level, Selection::BitOf(abi::SourceOf(track))});
 }
 
 void HostEvents::Collective(Thread& thread, const abi::RecordHead& head, const WideRecord& record) {
-  AddPoint(builder_.RunOf(output_.Line(thread.id, LineKind::kNccl)),
-           output_.clock.PsOfTicks(head.ticks), record.name, record.stats);
+  constexpr Selection kNeeds{.tracers = Selection::kNccl};
+  const int64_t written_ns = output_.scale.NsOf(head.ticks);
+  builder_.Place(builder_.RunOf(thread.id, LineKind::kNccl),
+                 builder_.MakeRow(record.name, record.stats), {written_ns, written_ns}, kNeeds);
   if (history_ == nullptr) return;
   const auto launch = std::bit_cast<abi::CollectiveLaunch>(record.id);
-  const ScopeHistory::Scope scope{LineKind::kNccl, launch.thread_id, record.name, record.stats};
-  const int64_t time_ps =
-      output_.clock.PsOfTicks(head.ticks - (uint64_t{launch.lead} << abi::kLeadShift));
-  if (launch.lead != 0) return history_->AddCollective(scope, time_ps, std::nullopt);
+  const ScopeHistory::Scope scope{LineKind::kNccl, launch.thread_id, record.name, record.stats,
+                                  kNeeds};
+  const int64_t time_ns =
+      output_.scale.NsOf(head.ticks - (uint64_t{launch.lead} << abi::kLeadShift));
+  if (launch.lead != 0) return history_->AddCollective(scope, time_ns, std::nullopt);
   // CUPTI also knows of launches from before the agent recorded. They belong to other collectives.
-  history_->AddCollective(scope, output_.recording_since_ps, time_ps);
+  history_->AddCollective(scope, output_.collectives_since_ns, time_ns);
 }
 
-void HostEvents::Counter(int64_t time_ps, const WideRecord& record) {
-  LineInfo line = output_.Line(0, LineKind::kCounters);
-  line.name = kCounterLine;
+void HostEvents::Counter(int64_t time_ns, const WideRecord& record) {
   const NamedStat value{stat::kCounterValue, {StatKind::kDouble, record.id}};
-  AddPoint(builder_.RunOf(line), time_ps, record.full_name, {&value, 1});
+  builder_.Place(builder_.RunOf(0, LineKind::kCounters),
+                 builder_.MakeRow(record.full_name, {&value, 1}), {time_ns, time_ns},
+                 {.level = record.level});
 }
 
-void HostEvents::StartRange(Thread& thread, int64_t time_ps, const WideRecord& record) {
-  const uint32_t run = builder_.RunOf(output_.Line(thread.id, LineKind::kRanges));
-  Row row = builder_.MakeRow(record.name, record.stats);
-  row.start_ps = time_ps;
-  row.duration_ps = PlaneOutput::kLeftOut;
-  const auto early_end = early_range_ends_.extract(record.id);
-  if (early_end) SetEnd(row, early_end.mapped());
-  const uint32_t index = builder_.Append(run, row);
-  if (!early_end) ranges_[record.id] = {run, index};
+void HostEvents::StartRange(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
+                            const WideRecord& record) {
+  const uint32_t run = builder_.RunOf(thread.id, line);
+  const uint32_t row = builder_.Place(run, builder_.MakeRow(record.name, record.stats),
+                                      {time_ns, time_ns}, {record.level, Selection::BitOf(source)});
+  RowOf(run, row).duration_ps = PlaneBuilder::kLeftOut;
+  AwaitRangeEnd(record.id, {run, row});
 }
 
-void HostEvents::EndRange(uint64_t id, int64_t time_ps) {
+void HostEvents::AwaitRangeEnd(uint64_t id, OpenRange range) {
+  if (const auto early_end = early_range_ends_.extract(id)) {
+    SetEnd(RowOf(range.run, range.row), early_end.mapped());
+  } else {
+    ranges_[id] = range;
+  }
+}
+
+void HostEvents::EndRange(uint64_t id, int64_t time_ns) {
   if (const auto range = ranges_.extract(id)) {
-    return SetEnd(RowOf(range.mapped().run, range.mapped().row), time_ps);
+    return SetEnd(RowOf(range.mapped().run, range.mapped().row), time_ns);
   }
   if (early_range_ends_.size() >= kMaxEarlyRangeEnds) early_range_ends_.clear();
-  early_range_ends_[id] = time_ps;
+  early_range_ends_[id] = time_ns;
 }
 
-void HostEvents::ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ps,
+void HostEvents::ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ns,
                               uint64_t id) {
-  CutFrom(thread, head.track, head.depth + 1, time_ps, kCutByLoss);
+  CutFrom(thread, head.track, head.depth + 1, time_ns, kCutByLoss);
   Track& track = TrackOf(thread, head.track);
   if (track.open.empty() || track.open.back().depth != head.depth) return;
   const uint32_t row = track.open.back().row;
   track.open.pop_back();
-  if (history_ != nullptr) history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ps);
-  if (const auto early_end = early_range_ends_.extract(id)) {
-    SetEnd(RowOf(track.run, row), early_end.mapped());
-  } else {
-    ranges_[id] = {track.run, row};
-  }
+  if (history_ != nullptr) history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ns);
+  AwaitRangeEnd(id, {track.run, row});
 }
 
-void HostEvents::CutRanges(int64_t time_ps, absl::string_view why) {
-  for (const auto& [id, range] : ranges_) Cut(RowOf(range.run, range.row), time_ps, why);
+void HostEvents::EndSource(abi::Source source, int64_t time_ns) {
+  // The tracer may have started again since, and what it has begun in that run stays open.
+  const auto is_left_open = [&](const Row& row) {
+    return Selection::NeedsOf(row).tracers == Selection::BitOf(source) &&
+           builder_.NsOf(row.start_ps) <= time_ns;
+  };
+  for (auto& [writer, thread] : threads_) {
+    for (size_t id = 0; id < thread.tracks.size(); ++id) {
+      Track& track = thread.tracks[id];
+      std::erase_if(track.open, [&, thread_id = thread.id](const OpenScope& open) {
+        Row& row = RowOf(track.run, open.row);
+        if (!is_left_open(row)) return false;
+        Cut(row, time_ns, kCutByLoss);
+        if (history_ != nullptr) {
+          history_->Close(thread_id, HistoryKey(static_cast<abi::Track>(id), open.depth), time_ns);
+        }
+        return true;
+      });
+    }
+  }
+  absl::erase_if(ranges_, [&](const auto& entry) {
+    Row& row = RowOf(entry.second.run, entry.second.row);
+    if (!is_left_open(row)) return false;
+    Cut(row, time_ns, kCutByLoss);
+    return true;
+  });
+}
+
+void HostEvents::CutRanges(int64_t time_ns, absl::string_view why) {
+  for (const auto& [id, range] : ranges_) Cut(RowOf(range.run, range.row), time_ns, why);
   ranges_.clear();
 }
 
-void HostEvents::DeliverClosedRows() {
-  std::vector<CarriedRow> carried;
-  const auto carry = [&](uint32_t& run, uint32_t& index) {
-    const Run& old = builder_.chunk().runs[run];
-    carried.push_back({&run, &index, old.line, old.rows[index]});
-  };
+void HostEvents::ForEachOpenRow(absl::FunctionRef<void(uint32_t&, uint32_t&)> visit) {
   for (auto& [writer, thread] : threads_) {
     for (Track& track : thread.tracks) {
-      for (OpenScope& open : track.open) carry(track.run, open.row);
-      if (!track.open.empty()) track.chunk_number = chunk_number_ + 1;
+      for (OpenScope& open : track.open) visit(track.run, open.row);
     }
   }
-  for (auto& [id, range] : ranges_) carry(range.run, range.row);
+  for (auto& [id, range] : ranges_) visit(range.run, range.row);
+}
 
-  thread_names_.Apply(builder_);
-  const Chunk chunk = output_.Clip(builder_);
+ConvertedChunk HostEvents::OpenEvents(int64_t time_ns) {
+  PlaneBuilder copy(output_, kHostPlane);
+  const Chunk& chunk = builder_.chunk();
+  ForEachOpenRow([&](uint32_t run, uint32_t index) {
+    const auto [to_run, to_index] =
+        CopyOpenRow(chunk, chunk.runs[run].line, RowOf(run, index), copy);
+    Row& row = copy.chunk().runs[to_run].rows[to_index];
+    row.duration_ps = std::max<int64_t>(copy.PsOf(time_ns) - row.start_ps, 0);
+  });
+  thread_names_.Apply(copy.chunk());
+  return copy.Finish();
+}
+
+void HostEvents::DeliverClosedRows() {
+  // An open row on its way into the next chunk, and the places that must then point to it.
+  struct CarriedRow {
+    uint32_t* run;
+    uint32_t* index;
+    LineInfo line;
+    Row row;
+  };
+  std::vector<CarriedRow> carried;
+  ForEachOpenRow([&](uint32_t& run, uint32_t& index) {
+    carried.push_back({&run, &index, builder_.chunk().runs[run].line, RowOf(run, index)});
+  });
+
+  thread_names_.Apply(builder_.chunk());
+  ConvertedChunk converted = builder_.Finish();
   ++chunk_number_;
   rows_of_names_.clear();
-  std::vector<NamedStat> stats;
-  for (CarriedRow& open : carried) {
-    stats.clear();
-    chunk.ForEachStat(open.row, [&](const NamedStat& stat) { stats.push_back(stat); });
-    Row row = builder_.MakeRow(chunk.types[open.row.type].name, stats);
-    row.start_ps = open.row.start_ps;
-    row.duration_ps = PlaneOutput::kLeftOut;
-    *open.run = builder_.RunOf(open.line);
-    *open.index = builder_.Append(*open.run, row);
+  for (const CarriedRow& open : carried) {
+    std::tie(*open.run, *open.index) = CopyOpenRow(converted.chunk, open.line, open.row, builder_);
   }
-  carried_rows_ = carried.size();
-  if (chunk.RowCount() > 0) output_.deliver(chunk);
+  if (!converted.chunk.runs.empty()) output_.Deliver(std::move(converted));
 }
 
 void HostEvents::Flush() {
-  // Rows that were carried and have since ended wait for company, or for the end.
-  if (builder_.row_count() > carried_rows_ || IsFull()) DeliverClosedRows();
+  size_t open_rows = 0;
+  ForEachOpenRow([&](uint32_t /*run*/, uint32_t /*row*/) { ++open_rows; });
+  const bool is_stale =
+      !builder_.chunk().runs.empty() && output_.now_ns - builder_.anchor_ns() > kLongestChunkNs;
+  if (builder_.row_count() > open_rows || is_stale || IsFull()) DeliverClosedRows();
   if (!IsFull()) return;
-  // The job opens more than it ever ends. Cutting them bounds the memory and loses no event.
-  CutRanges(output_.clock.NowPs(), kCutByLoss);
+  // The open rows alone fill a chunk, so the job opens more than it ever ends. Cutting them bounds
+  // the memory and loses no event. Ranges go first, since they are what leaks as a rule.
+  CutRanges(output_.now_ns, kCutByLoss);
   DeliverClosedRows();
   if (!IsFull()) return;
-  for (auto& [writer, thread] : threads_) CutThread(thread, output_.clock.NowPs(), kCutByLoss);
+  for (auto& [writer, thread] : threads_) CutThread(thread, output_.now_ns, kCutByLoss);
   DeliverClosedRows();
 }
 
-void HostEvents::Finish(int64_t time_ps) {
-  CutRanges(time_ps, kCutAtExit);
-  for (auto& [writer, thread] : threads_) CutThread(thread, time_ps, kCutAtExit);
+void HostEvents::Finish(int64_t time_ns) {
+  CutRanges(time_ns, kCutAtExit);
+  for (auto& [writer, thread] : threads_) CutThread(thread, time_ns, kCutAtExit);
   DeliverClosedRows();
-  thread_names_.AddRenamedLines(builder_, output_);
-  if (builder_.chunk().runs.empty()) return;
-  thread_names_.Apply(builder_);
-  output_.deliver(builder_.Finish());
 }
 
 }  // namespace planetrace

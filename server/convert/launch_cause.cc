@@ -63,15 +63,21 @@ std::optional<absl::string_view> TextOf(const ScopeHistory::Scope& scope, absl::
 bool LaunchCause::LoadPart(int part, ScopeHistory::Context wanted) {
   if (std::exchange(contexts_[part], wanted) == wanted) return false;
   is_known_[part] = history_.Load(wanted, stacks_[part]);
-  if (!is_known_[part]) stacks_[part].scopes.clear();
+  std::deque<ScopeHistory::Scope>& scopes = stacks_[part].scopes;
+  if (!is_known_[part]) scopes.clear();
+  std::erase_if(scopes, [this](const auto& scope) { return !selection_.Covers(scope.needs); });
+  for (ScopeHistory::Scope& scope : scopes) {
+    std::erase_if(scope.stats,
+                  [&](const NamedStat& stat) { return selection_.Omits(scope.needs, stat.key); });
+  }
   return true;
 }
 
-bool LaunchCause::Find(uint32_t thread_id, int64_t time_ps, absl::string_view nccl_kernel) {
-  bool has_changed = LoadPart(kScopesPart, history_.ScopesAt(thread_id, time_ps));
-  has_changed |= LoadPart(kStepPart, history_.StepAt(time_ps));
+bool LaunchCause::Find(uint32_t thread_id, int64_t time_ns, absl::string_view nccl_kernel) {
+  bool has_changed = LoadPart(kScopesPart, history_.ScopesAt(thread_id, time_ns));
+  has_changed |= LoadPart(kStepPart, history_.StepAt(time_ns));
   has_changed |= LoadPart(kCollectivePart,
-                          nccl_kernel.empty() ? 0 : history_.CollectiveAt(thread_id, time_ps));
+                          nccl_kernel.empty() ? 0 : history_.CollectiveAt(thread_id, time_ns));
   if (has_collective() && !CanRun(nccl_kernel, stacks_[kCollectivePart].scopes[0].name)) {
     has_changed |= LoadPart(kCollectivePart, 0);
   }

@@ -8,14 +8,16 @@
 
 namespace planetrace {
 
-// What a device event inherits from the moment of its launch.
+// What a device event inherits from the moment of its launch. Scopes that `selection` does not
+// cover are passed over, as if they had not been recorded.
 class LaunchCause {
  public:
-  explicit LaunchCause(ScopeHistory& history) : history_(history) {}
+  LaunchCause(ScopeHistory& history, Selection selection)
+      : history_(history), selection_(selection) {}
 
   // False if the history no longer reaches that far back. `nccl_kernel` is the kernel's name if
   // NCCL may have reported its collective, and otherwise empty.
-  bool Find(uint32_t thread_id, int64_t time_ps, absl::string_view nccl_kernel = {});
+  bool Find(uint32_t thread_id, int64_t time_ns, absl::string_view nccl_kernel = {});
 
   // `level N`, the scopes' metadata with the innermost winning, the step, and the collective.
   // Valid until the next Find.
@@ -36,6 +38,7 @@ class LaunchCause {
   bool LoadPart(int part, ScopeHistory::Context wanted);
 
   ScopeHistory& history_;
+  const Selection selection_;
   ScopeHistory::Context contexts_[3] = {};  // Scopes, step, collective.
   ScopeHistory::Stack stacks_[3];
   bool is_known_[3] = {true, true, true};

@@ -1,5 +1,7 @@
 #include "server/convert/launch_index.h"
 
+#include <numeric>
+
 #include "absl/strings/match.h"
 
 namespace planetrace {
@@ -8,14 +10,14 @@ namespace {
 constexpr int kSlotBits = 24;
 constexpr size_t kLaunchMemoryBytes = 4 << 20;
 constexpr size_t kRememberedGraphLaunches = 1 << 16;
-constexpr int64_t kPsPerMicrosecond = 1'000'000;
+constexpr int64_t kNsPerMicrosecond = 1000;
 
 // A call's slot in the file is the low bits of its id.
 struct StoredCall {
   uint32_t high_id_bits : 32 - kSlotBits;
   uint32_t microseconds_to_return : kSlotBits;
   uint32_t thread_id;
-  int64_t time_ps;
+  int64_t time_ns;
 };
 static_assert(sizeof(StoredCall) == 16);
 
@@ -25,22 +27,22 @@ LaunchIndex::LaunchIndex(const std::filesystem::path& scratch_folder)
     : calls_(scratch_folder, sizeof(StoredCall) << kSlotBits, kLaunchMemoryBytes),
       graph_launches_(kRememberedGraphLaunches) {}
 
-Launch LaunchIndex::Add(const abi::ApiCall& call, absl::string_view name, CuptiClock::Span span) {
-  const Launch launch{call.thread_id, (span.start_ps + span.end_ps) / 2, span.end_ps};
+Launch LaunchIndex::Add(const abi::ApiCall& call, absl::string_view name, Span span) {
+  const Launch launch{call.thread_id, std::midpoint(span.start_ns, span.end_ns), span.end_ns};
   if (absl::StrContains(name, "GraphLaunch")) {
     // A driver call inside a runtime call shares its id, and is the same launch.
     const GraphLaunch* other = graph_launches_.Find(call.correlation);
     const bool is_ambiguous =
         other != nullptr &&
         (other->is_ambiguous || other->launch.thread_id != call.thread_id ||
-         other->span.end_ps < span.start_ps || span.end_ps < other->span.start_ps);
+         other->span.end_ns < span.start_ns || span.end_ns < other->span.start_ns);
     graph_launches_.Put(call.correlation, {launch, span, is_ambiguous});
     return launch;
   }
   const int64_t to_return =
-      std::min<int64_t>((span.end_ps - launch.time_ps) / kPsPerMicrosecond, (1 << kSlotBits) - 1);
+      std::min<int64_t>((span.end_ns - launch.time_ns) / kNsPerMicrosecond, (1 << kSlotBits) - 1);
   const StoredCall stored{call.correlation >> kSlotBits, static_cast<uint32_t>(to_return),
-                          call.thread_id, launch.time_ps};
+                          call.thread_id, launch.time_ns};
   calls_.Write(uint64_t{call.correlation} * sizeof stored, &stored, sizeof stored);
   return launch;
 }
@@ -50,8 +52,8 @@ std::optional<Launch> LaunchIndex::Find(const abi::GpuActivity& work) {
     StoredCall stored{};
     calls_.Read(uint64_t{work.correlation} * sizeof stored, &stored, sizeof stored);
     if (stored.thread_id != 0 && stored.high_id_bits == work.correlation >> kSlotBits) {
-      return Launch{stored.thread_id, stored.time_ps,
-                    stored.time_ps + stored.microseconds_to_return * kPsPerMicrosecond};
+      return Launch{stored.thread_id, stored.time_ns,
+                    stored.time_ns + stored.microseconds_to_return * kNsPerMicrosecond};
     }
     // Memory that a graph allocates has the id of its launch, and no graph of its own.
     if (work.kind <= abi::GpuKind::kMemset) return std::nullopt;

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "proto/base/recent_map.h"
-#include "server/convert/cupti_clock.h"
 #include "server/convert/paged_file.h"
+#include "server/convert/timeline.h"
 #include "tracer/abi/gpu_records.h"
 
 namespace planetrace {
@@ -14,8 +14,8 @@ struct Launch {
   uint32_t thread_id;
   // The middle of the call, which is furthest from the scopes' edges, and so from the clocks'
   // error.
-  int64_t time_ps;
-  int64_t return_ps;
+  int64_t time_ns;
+  int64_t return_ns;
 };
 
 // Finds the call that launched a piece of device work, by its correlation id.
@@ -27,13 +27,13 @@ class LaunchIndex {
  public:
   explicit LaunchIndex(const std::filesystem::path& scratch_folder);
 
-  Launch Add(const abi::ApiCall& call, absl::string_view name, CuptiClock::Span span);
+  Launch Add(const abi::ApiCall& call, absl::string_view name, Span span);
   std::optional<Launch> Find(const abi::GpuActivity& work);
 
  private:
   struct GraphLaunch {
     Launch launch;
-    CuptiClock::Span span;
+    Span span;
     bool is_ambiguous;
   };
 

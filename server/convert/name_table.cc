@@ -20,4 +20,14 @@ std::optional<absl::string_view> NameTable::Find(uint32_t id) {
   return names_.try_emplace(id, untrusted_.data() + text_at, size).first->second;
 }
 
+void NameTable::Forget(uint32_t period) {
+  const size_t first_id_of_second_half = untrusted_.size() / 2 / abi::kNameAlignment;
+  for (auto entry = names_.begin(); entry != names_.end();) {
+    const auto current = entry++;
+    if ((current->first >= first_id_of_second_half) != (period % 2 == 1)) continue;
+    copied_bytes_ -= current->second.size();
+    names_.erase(current);
+  }
+}
+
 }  // namespace planetrace

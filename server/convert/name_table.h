@@ -15,8 +15,10 @@ class NameTable {
  public:
   explicit NameTable(std::span<const char> untrusted) : untrusted_(untrusted) {}
 
-  // Nothing if the id, or what it leads to, is not a name. The text lives as long as the table.
+  // Nothing if the id, or what it leads to, is not a name. The text lives until Forget.
   std::optional<absl::string_view> Find(uint32_t id);
+  // The agent is about to fill that period's half of the table with other names.
+  void Forget(uint32_t period);
 
  private:
   std::span<const char> untrusted_;

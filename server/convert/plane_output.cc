@@ -1,50 +1,59 @@
 #include "server/convert/plane_output.h"
 
+#include "absl/algorithm/container.h"
 #include "absl/container/inlined_vector.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
 
-void AddStats(ChunkBuilder& builder, Row& row, std::span<const NamedStat> more) {
+uint32_t PlaneBuilder::RunOf(int64_t line_id, LineKind kind) {
+  if (chunk().runs.empty()) anchor_ns_ = output_.now_ns;
+  return ChunkBuilder::RunOf({.id = line_id, .kind = kind, .timestamp_ns = anchor_ns_});
+}
+
+uint32_t PlaneBuilder::Place(uint32_t run, Row row, Span span, Selection needs) {
+  row.start_ps = PsOf(span.start_ns);
+  row.duration_ps = PsOf(span.end_ns) - row.start_ps;
+  row.tag = needs.AsTag();
+  return Append(run, row);
+}
+
+void PlaneBuilder::AddStats(Row& row, std::span<const NamedStat> more) {
   absl::InlinedVector<Stat, 8> stats;
   uint32_t at = row.values_at;
-  for (const StatSlot& slot : builder.chunk().shapes[row.shape]) {
-    stats.push_back({slot.key, slot.kind, builder.chunk().values[at++]});
+  for (const StatSlot& slot : chunk().shapes[row.shape]) {
+    stats.push_back({slot.key, slot.kind, chunk().values[at++]});
   }
-  for (const NamedStat& stat : more) stats.push_back(builder.StatOf(stat));
-  const Row extended = builder.MakeRow(row.type, {stats.data(), stats.size()});
+  for (const NamedStat& stat : more) stats.push_back(StatOf(stat));
+  const Row extended = MakeRow(row.type, {stats.data(), stats.size()});
   row.shape = extended.shape;
   row.values_at = extended.values_at;
 }
 
-void MarkCut(ChunkBuilder& builder, Row& row, absl::string_view why) {
+void PlaneBuilder::MarkCut(Row& row, absl::string_view why) {
   const NamedStat cut{stat::kCut, StatValue::Text(why)};
-  AddStats(builder, row, {&cut, 1});
+  AddStats(row, {&cut, 1});
 }
 
-Chunk PlaneOutput::Clip(ChunkBuilder& builder) const {
-  for (Run& run : builder.chunk().runs) {
-    const auto is_whole = [this](const Row& row) {
-      return row.duration_ps >= 0 && row.start_ps >= window.start_ps &&
-             row.end_ps() <= window.stop_ps;
-    };
-    auto kept = std::find_if_not(run.rows.begin(), run.rows.end(), is_whole);
-    for (Row row : std::span(kept, run.rows.end())) {
-      const int64_t end_ps = row.end_ps();
-      if (row.duration_ps < 0 || end_ps < window.start_ps || row.start_ps > window.stop_ps)
-        continue;
-      const bool is_early = row.start_ps < window.start_ps;
-      const bool is_late = end_ps > window.stop_ps;
-      if (is_early || is_late) {
-        row.start_ps = std::max(row.start_ps, window.start_ps);
-        row.duration_ps = std::min(end_ps, window.stop_ps) - row.start_ps;
-        MarkCut(builder, row, !is_late ? kCutAtStart : is_early ? kCutAtBoth : kCutAtStop);
-      }
-      *kept++ = row;
-    }
-    run.rows.erase(kept, run.rows.end());
+ConvertedChunk PlaneBuilder::Finish() {
+  Selection needs;
+  int64_t start_ps = kReachNs * 1000;
+  int64_t end_ps = -start_ps;
+  for (Run& run : chunk().runs) {
+    std::erase_if(run.rows, [&](const Row& row) {
+      needs = needs | Selection::NeedsOf(row);
+      if (row.duration_ps < 0) return true;
+      start_ps = std::min(start_ps, row.start_ps);
+      end_ps = std::max(end_ps, row.end_ps());
+      return false;
+    });
   }
-  return builder.Finish();
+  std::erase_if(chunk().runs, [](const Run& run) { return run.rows.empty(); });
+  if (needs.Has(Selection::kTorch) &&
+      absl::c_linear_search(chunk().strings, Selection::kShapeStat)) {
+    needs.tracers |= Selection::kTorchShapes;
+  }
+  return {ChunkBuilder::Finish(), {NsOf(start_ps), NsOf(end_ps)}, needs};
 }
 
 }  // namespace planetrace

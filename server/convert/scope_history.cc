@@ -38,6 +38,7 @@ bool LoadScope(absl::string_view bytes, ScopeHistory::Scope& scope) {
     bytes.remove_prefix(key.size() + text.size());
     if (is_first) {
       scope = {static_cast<LineKind>(item.kind), static_cast<uint32_t>(item.bits), key};
+      scope.needs = std::bit_cast<Selection>(static_cast<uint32_t>(item.bits >> 32));
     } else {
       scope.stats.push_back({key, {static_cast<StatKind>(item.kind), item.bits, text}});
     }
@@ -57,7 +58,8 @@ uint64_t ScopeHistory::Append(const void* data, size_t size) {
 
 ScopeHistory::Node ScopeHistory::Store(const Scope& scope) {
   scratch_.clear();
-  StoreItem(scratch_, static_cast<uint64_t>(scope.kind), scope.thread_id, scope.name, "");
+  StoreItem(scratch_, static_cast<uint64_t>(scope.kind),
+            uint64_t{scope.needs.AsTag()} << 32 | scope.thread_id, scope.name, "");
   for (const auto& [key, value] : scope.stats) {
     StoreItem(scratch_, static_cast<uint64_t>(value.kind), value.bits, key, value.text);
   }
@@ -67,47 +69,47 @@ ScopeHistory::Node ScopeHistory::Store(const Scope& scope) {
 void ScopeHistory::Spill(Changes& changes) {
   const std::vector<Change>& recent = changes.recent;
   if (recent.empty()) return;
-  changes.spilled.push_back({recent[0].time_ps,
+  changes.spilled.push_back({recent[0].time_ns,
                              Append(recent.data(), recent.size() * sizeof(Change)),
                              static_cast<uint32_t>(recent.size())});
   changes.recent.clear();
 }
 
-void ScopeHistory::Record(Changes& changes, int64_t time_ps, Context context) {
-  changes.last_ps = std::max(changes.last_ps, time_ps);
+void ScopeHistory::Record(Changes& changes, int64_t time_ns, Context context) {
+  changes.last_ns = std::max(changes.last_ns, time_ns);
   if (changes.recent.size() == kChangesPerBlock) Spill(changes);
-  changes.recent.push_back({changes.last_ps, context});
+  changes.recent.push_back({changes.last_ns, context});
 }
 
-ScopeHistory::Context ScopeHistory::Open(const Scope& scope, uint32_t key, int64_t time_ps,
+ScopeHistory::Context ScopeHistory::Open(const Scope& scope, uint32_t key, int64_t time_ns,
                                          bool is_step) {
   Thread& thread = threads_[scope.thread_id];
   if (thread.open.size() == kMaxLevels) return 0;
   OpenScope open{key, Store(scope)};
   if (is_step) {
     open.step = current_step_ = Append(&open.node, sizeof open.node);
-    Record(steps_, time_ps, open.step);
+    Record(steps_, time_ns, open.step);
   }
   if (!thread.open.empty()) open.node.parent = thread.open.back().context;
   open.context = Append(&open.node, sizeof open.node);
   thread.open.push_back(open);
-  Record(thread.scopes, time_ps, open.context);
+  Record(thread.scopes, time_ns, open.context);
   return open.step;
 }
 
-void ScopeHistory::Close(uint32_t thread_id, uint32_t key, int64_t time_ps) {
+void ScopeHistory::Close(uint32_t thread_id, uint32_t key, int64_t time_ns) {
   Thread& thread = threads_[thread_id];
   std::vector<OpenScope>& open = thread.open;
   size_t at = open.size();
   while (at > 0 && open[at - 1].key != key) --at;
   if (at-- == 0) return;
-  if (open[at].step != 0 && open[at].step == current_step_) Record(steps_, time_ps, 0);
+  if (open[at].step != 0 && open[at].step == current_step_) Record(steps_, time_ns, 0);
   open.erase(open.begin() + static_cast<ptrdiff_t>(at));
   for (; at < open.size(); ++at) {
     open[at].node.parent = at == 0 ? 0 : open[at - 1].context;
     open[at].context = Append(&open[at].node, sizeof(Node));
   }
-  Record(thread.scopes, time_ps, open.empty() ? 0 : open.back().context);
+  Record(thread.scopes, time_ns, open.empty() ? 0 : open.back().context);
 }
 
 void ScopeHistory::EndThread(uint32_t thread_id) {
@@ -118,33 +120,33 @@ void ScopeHistory::EndThread(uint32_t thread_id) {
   found->second.open = std::vector<OpenScope>();
 }
 
-void ScopeHistory::AddCollective(const Scope& scope, int64_t from_ps,
-                                 std::optional<int64_t> to_ps) {
+void ScopeHistory::AddCollective(const Scope& scope, int64_t from_ns,
+                                 std::optional<int64_t> to_ns) {
   if (scope.thread_id == 0) return;
   const Node node = Store(scope);
   const Context context = Append(&node, sizeof node);
   Changes& changes = threads_[scope.thread_id].collectives;
-  Record(changes, from_ps, context);
-  if (to_ps) return Record(changes, *to_ps, 0);
+  Record(changes, from_ns, context);
+  if (to_ns) return Record(changes, *to_ns, 0);
   // One that a CUDA callback reported can arrive after those that its thread launched later.
   std::vector<Change>& recent = changes.recent;
-  if (from_ps == changes.last_ps || (from_ps < recent[0].time_ps && !changes.spilled.empty()))
+  if (from_ns == changes.last_ns || (from_ns < recent[0].time_ns && !changes.spilled.empty()))
     return;
   recent.pop_back();
-  const auto is_later = [](int64_t time, const Change& change) { return time < change.time_ps; };
-  recent.insert(std::upper_bound(recent.begin(), recent.end(), from_ps, is_later),
-                {from_ps, context});
+  const auto is_later = [](int64_t time, const Change& change) { return time < change.time_ns; };
+  recent.insert(std::upper_bound(recent.begin(), recent.end(), from_ns, is_later),
+                {from_ns, context});
 }
 
-ScopeHistory::Context ScopeHistory::At(const Changes& changes, int64_t time_ps) {
-  const auto is_later = [](int64_t time, const Change& change) { return time < change.time_ps; };
+ScopeHistory::Context ScopeHistory::At(const Changes& changes, int64_t time_ns) {
+  const auto is_later = [](int64_t time, const Change& change) { return time < change.time_ns; };
   const std::vector<Change>& recent = changes.recent;
-  if (!recent.empty() && recent[0].time_ps <= time_ps) {
-    return (std::upper_bound(recent.begin(), recent.end(), time_ps, is_later) - 1)->context;
+  if (!recent.empty() && recent[0].time_ns <= time_ns) {
+    return (std::upper_bound(recent.begin(), recent.end(), time_ns, is_later) - 1)->context;
   }
   const auto after =
-      std::upper_bound(changes.spilled.begin(), changes.spilled.end(), time_ps,
-                       [](int64_t time, const Block& block) { return time < block.first_ps; });
+      std::upper_bound(changes.spilled.begin(), changes.spilled.end(), time_ns,
+                       [](int64_t time, const Block& block) { return time < block.first_ns; });
   if (after == changes.spilled.begin()) return 0;
   const Block& block = *(after - 1);
   if (!Holds(block.offset)) return kForgotten;
@@ -153,26 +155,26 @@ ScopeHistory::Context ScopeHistory::At(const Changes& changes, int64_t time_ps) 
     const size_t middle = (low + high) / 2;
     Change change{};
     log_.Read(block.offset + middle * sizeof change, &change, sizeof change);
-    if (is_later(time_ps, change)) {
+    if (is_later(time_ns, change)) {
       high = middle;
     } else {
       low = middle + 1;
-      context = change.time_ps == 0 && change.context == 0 ? kForgotten : change.context;
+      context = change.time_ns == 0 && change.context == 0 ? kForgotten : change.context;
     }
   }
   return context;
 }
 
-ScopeHistory::Context ScopeHistory::ScopesAt(uint32_t thread_id, int64_t time_ps) {
+ScopeHistory::Context ScopeHistory::ScopesAt(uint32_t thread_id, int64_t time_ns) {
   const auto found = threads_.find(thread_id);
-  return found == threads_.end() ? 0 : At(found->second.scopes, time_ps);
+  return found == threads_.end() ? 0 : At(found->second.scopes, time_ns);
 }
 
-ScopeHistory::Context ScopeHistory::StepAt(int64_t time_ps) { return At(steps_, time_ps); }
+ScopeHistory::Context ScopeHistory::StepAt(int64_t time_ns) { return At(steps_, time_ns); }
 
-ScopeHistory::Context ScopeHistory::CollectiveAt(uint32_t thread_id, int64_t time_ps) {
+ScopeHistory::Context ScopeHistory::CollectiveAt(uint32_t thread_id, int64_t time_ns) {
   const auto found = threads_.find(thread_id);
-  return found == threads_.end() ? 0 : At(found->second.collectives, time_ps);
+  return found == threads_.end() ? 0 : At(found->second.collectives, time_ns);
 }
 
 bool ScopeHistory::Load(Context context, Stack& stack) {

@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "proto/xplane/chunk.h"
 #include "server/convert/paged_file.h"
+#include "server/convert/selection.h"
 
 namespace planetrace {
 
@@ -27,6 +28,7 @@ class ScopeHistory {
     uint32_t thread_id = 0;
     absl::string_view name;
     std::vector<NamedStat> stats;
+    Selection needs;
   };
   // Scopes, outermost first, and the text that they point into.
   struct Stack {
@@ -38,35 +40,35 @@ class ScopeHistory {
 
   // `key` tells the scope from the thread's other open ones, which need not nest with it.
   // A step returns its context.
-  Context Open(const Scope& scope, uint32_t key, int64_t time_ps, bool is_step);
-  void Close(uint32_t thread_id, uint32_t key, int64_t time_ps);
+  Context Open(const Scope& scope, uint32_t key, int64_t time_ns, bool is_step);
+  void Close(uint32_t thread_id, uint32_t key, int64_t time_ns);
   void EndThread(uint32_t thread_id);
 
   // The collective owns what `scope.thread_id` launches between those times, less what an earlier
   // one owns. With no end, it lasts until the next. Thread 0 owns nothing.
-  void AddCollective(const Scope& scope, int64_t from_ps, std::optional<int64_t> to_ps);
+  void AddCollective(const Scope& scope, int64_t from_ns, std::optional<int64_t> to_ns);
 
-  Context ScopesAt(uint32_t thread_id, int64_t time_ps);
-  Context StepAt(int64_t time_ps);  // On whichever thread.
-  Context CollectiveAt(uint32_t thread_id, int64_t time_ps);
+  Context ScopesAt(uint32_t thread_id, int64_t time_ns);
+  Context StepAt(int64_t time_ns);  // On whichever thread.
+  Context CollectiveAt(uint32_t thread_id, int64_t time_ns);
 
   // False if it has been forgotten.
   bool Load(Context context, Stack& stack);
 
  private:
   struct Change {
-    int64_t time_ps;
+    int64_t time_ns;
     Context context;
   };
   struct Block {
-    int64_t first_ps;
+    int64_t first_ns;
     uint64_t offset;
     uint32_t changes;
   };
   struct Changes {
     std::vector<Block> spilled;
     std::vector<Change> recent;
-    int64_t last_ps = INT64_MIN;
+    int64_t last_ns = INT64_MIN;
   };
   struct Node {
     Context parent;
@@ -88,9 +90,9 @@ class ScopeHistory {
   uint64_t Append(const void* data, size_t size);
   bool Holds(uint64_t offset) const { return offset != 0 && end_ - offset <= log_.capacity(); }
   Node Store(const Scope& scope);
-  void Record(Changes& changes, int64_t time_ps, Context context);
+  void Record(Changes& changes, int64_t time_ns, Context context);
   void Spill(Changes& changes);
-  Context At(const Changes& changes, int64_t time_ps);
+  Context At(const Changes& changes, int64_t time_ns);
 
   PagedFile log_;
   uint64_t end_ = 1;

@@ -1,53 +1,51 @@
-// How one capture tells time. Converters count picoseconds from the capture's anchor.
+// How the daemon tells time. Every time in it is in nanoseconds on the daemon's one clock, which
+// began as the wall clock and never steps.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 
-#include "tracer/abi/shared_memory.h"
-#include "tracer/abi/ticks.h"
-
 namespace planetrace {
 
-// A straight line through the agents' ticks, so that a wall clock which steps bends nothing.
-struct CaptureClock {
-  static constexpr double kLimitNs = 20 * 86400e9;  // A chunk holds 26 days either way.
+inline constexpr int64_t kNsPerMs = 1'000'000;
+inline constexpr int64_t kNeverNs = int64_t{1} << 62;
 
-  abi::ClockKind kind = abi::ClockKind::kCounter;
-  uint64_t anchor_ticks = 0;
-  int64_t anchor_ns = 0;  // The wall clock at `anchor_ticks`.
-  double ns_per_tick = 1;
-
-  uint64_t ReadTicks() const {
-    return kind == abi::ClockKind::kCounter ? abi::ReadCounter()
-                                            : abi::ReadClockNs(CLOCK_MONOTONIC);
-  }
-  // Whole nanoseconds, which are as fine as the clocks are and compress better.
-  int64_t PsOfTicks(uint64_t ticks) const {
-    const double ns = static_cast<double>(static_cast<int64_t>(ticks - anchor_ticks)) * ns_per_tick;
-    return static_cast<int64_t>(std::clamp(ns, -kLimitNs, kLimitNs)) * 1000;
-  }
-  int64_t PsOfNs(int64_t ns) const {
-    const auto limit = static_cast<int64_t>(kLimitNs);
-    return (std::clamp(ns, anchor_ns - limit, anchor_ns + limit) - anchor_ns) * 1000;
-  }
-  uint64_t TicksOfPs(int64_t ps) const {
-    const int64_t ns = ps / 1000;
-    const int64_t ticks = std::llround(static_cast<double>(ns) / ns_per_tick);
-    return ticks < 0 ? anchor_ticks - std::min<uint64_t>(-ticks, anchor_ticks)
-                     : anchor_ticks + ticks;
-  }
-  int64_t NowPs() const { return PsOfTicks(ReadTicks()); }
-  int64_t NowNs() const { return anchor_ns + NowPs() / 1000; }
+struct Span {
+  int64_t start_ns = 0;
+  int64_t end_ns = 0;
 };
 
-inline constexpr int64_t kPsPerMs = 1'000'000'000;
-inline constexpr int64_t kNeverPs = int64_t{1} << 61;
-
+// The time that a subscriber asks for. Both ends belong to it.
 struct Window {
-  int64_t start_ps = kNeverPs;
-  int64_t stop_ps = kNeverPs;
+  bool Overlaps(Span span) const { return span.end_ns >= start_ns && span.start_ns <= stop_ns; }
+  bool operator==(const Window&) const = default;
+
+  int64_t start_ns = kNeverNs;
+  int64_t stop_ns = kNeverNs;
+};
+
+// Turns the agents' ticks into time. It is a line that bends at one point, so that a better
+// measurement of the rate moves none of the times that were worked out before.
+struct TickScale {
+  int64_t NsOf(uint64_t ticks) const {
+    constexpr double kLimitNs = 1e18;  // Ticks come from the job, and may be nonsense.
+    const auto since = static_cast<int64_t>(ticks - bend_ticks);
+    const double ns = static_cast<double>(since) * (since < 0 ? earlier_ns_per_tick : ns_per_tick);
+    return bend_ns + static_cast<int64_t>(std::clamp(ns, -kLimitNs, kLimitNs));
+  }
+  uint64_t TicksOf(int64_t ns) const {
+    constexpr double kLimitTicks = 4e18;
+    const double rate = ns < bend_ns ? earlier_ns_per_tick : ns_per_tick;
+    const int64_t ticks = std::llround(
+        std::clamp(static_cast<double>(ns - bend_ns) / rate, -kLimitTicks, kLimitTicks));
+    return ticks < 0 ? bend_ticks - std::min<uint64_t>(-ticks, bend_ticks) : bend_ticks + ticks;
+  }
+
+  uint64_t bend_ticks = 0;
+  int64_t bend_ns = 0;
+  double earlier_ns_per_tick = 1;
+  double ns_per_tick = 1;
 };
 
 }  // namespace planetrace

@@ -3,7 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "server/convert/cupti_clock.h"
+#include "absl/strings/string_view.h"
+#include "server/convert/timeline.h"
 #include "tracer/abi/gpu_records.h"
 
 namespace planetrace {
@@ -19,26 +20,24 @@ namespace planetrace {
 // its end says the same.
 class UnseenWork {
  public:
-  // In any order. `launched_ps` is when the launch call returned.
-  void Add(const abi::GpuActivity& work, absl::string_view name, CuptiClock::Span span,
-           int64_t launched_ps);
+  // In any order. `launched_ns` is when the launch call returned.
+  void Add(const abi::GpuActivity& work, absl::string_view name, Span span, int64_t launched_ns);
 
   struct Backlog {
     uint32_t stream;  // 0 if it is unknown.
-    int64_t end_ps;
+    int64_t end_ns;
   };
-  // Once, after the last Add.
-  std::optional<Backlog> Find();
+  std::optional<Backlog> Find() const;
 
  private:
   struct Evidence {
-    int64_t start_ps;  // For a synchronization, when it returned.
-    int64_t end_ps;
-    int64_t launched_ps;
+    int64_t start_ns;  // For a synchronization, when it returned.
+    int64_t end_ns;
+    int64_t launched_ns;
     uint32_t stream;
     enum : uint8_t { kWork, kWait, kWaitForAll } kind;
 
-    bool operator<(const Evidence& other) const { return start_ps < other.start_ps; }
+    bool operator<(const Evidence& other) const { return start_ns < other.start_ns; }
   };
 
   std::vector<Evidence> earliest_;  // A heap, with the latest of them on top.

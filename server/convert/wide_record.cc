@@ -65,8 +65,9 @@ bool WideRecord::Parse(absl::string_view record, NameTable& names) {
   record.remove_prefix(sizeof(abi::RecordHead));
   if (!TakePart(record, body) || body.arg_count > abi::kMaxArgs) return false;
   id = body.id;
+  level = body.name_is_id >> abi::kWideLevelShift;
   absl::string_view text;
-  if (body.name_is_id != 0) {
+  if ((body.name_is_id & 1) != 0) {
     const std::optional<absl::string_view> found = names.Find(body.name);
     if (!found) return false;
     text = *found;

@@ -22,6 +22,7 @@ struct WideRecord {
   absl::string_view name;        // Less its "#key=value#".
   std::vector<NamedStat> stats;  // The annotation's, then the arguments.
   bool is_step = false;
+  uint16_t level = 0;  // 0 unless the tracing API wrote it.
 };
 
 }  // namespace planetrace

@@ -21,21 +21,20 @@ class CounterPlanes {
  public:
   static constexpr size_t kMaxSeries = 512;  // Shown for each process and card, and for the host.
 
-  // Times count from `anchor_ns`.
-  CounterPlanes(int64_t anchor_ns, ChunkDelivery deliver);
+  explicit CounterPlanes(ChunkDelivery deliver) : deliver_(std::move(deliver)) {}
 
-  void Add(int64_t time_ps, const Readings& readings);
-  // The last one has kNeverPs for its time.
-  void Flush(int64_t now_ps, const std::set<std::string>& busy_uuids);
+  void Add(int64_t time_ns, const Readings& readings);
+  // The last one has kNeverNs for its time.
+  void Flush(int64_t now_ns, const std::set<std::string>& busy_uuids);
 
  private:
   struct Sample {
-    int64_t time_ps = 0;
+    int64_t time_ns = 0;
     std::string name;
     double value = 0;
   };
   struct Total {
-    int64_t time_ps = 0;
+    int64_t time_ns = 0;
     double value = 0;
   };
   struct Subject {
@@ -46,10 +45,9 @@ class CounterPlanes {
     std::deque<Sample> samples;
   };
 
-  void Write(const Sample& sample, ChunkBuilder& plane) const;
+  static void Write(const std::deque<Sample>& samples, ChunkBuilder& plane);
   void FlushCard(Subject& subject);
 
-  const int64_t anchor_ns_;
   const ChunkDelivery deliver_;
   std::map<uint32_t, Subject> processes_;  // 0 is the host.
   std::map<uint32_t, Subject> cards_;

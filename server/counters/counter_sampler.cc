@@ -4,26 +4,25 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "absl/synchronization/notification.h"
 #include "proto/xplane/vocabulary.h"
 #include "server/counters/gpu_counters.h"
 #include "server/counters/machine_counters.h"
+#include "tracer/abi/ticks.h"
 
 namespace planetrace {
 namespace {
 
 constexpr absl::Duration kSamplePeriod = absl::Milliseconds(100);
-constexpr absl::Duration kWindowPause = absl::Milliseconds(5);
 constexpr absl::Duration kEndPatience = absl::Milliseconds(100);
 // A source with much to read is sampled less often, so that it takes at most 1/50 of a core.
 constexpr int kPausePerCpuTime = 50;
-constexpr int64_t kCounterFlushPs = 1000 * kPsPerMs;
-constexpr int64_t kStuckPs = 1000 * kPsPerMs;
+constexpr int64_t kCounterFlushNs = 1000 * kNsPerMs;
+constexpr int64_t kStuckNs = 1000 * kNsPerMs;
 constexpr size_t kMaxBusyCards = 1024;
 // Each capture can leave a stuck thread behind.
-constexpr int kMaxSamplingThreads = 64;
+constexpr int kMaxAbandonedThreads = 64;
 
-std::atomic<int> sampling_threads = 0;
+std::atomic<int> abandoned_threads = 0;
 
 absl::Duration ThreadCpuTime() {
   return absl::Nanoseconds(abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID));
@@ -37,109 +36,119 @@ std::vector<CounterSource> CounterSourcesUnder(const std::filesystem::path& root
           {"GPU", NewGpuCollector}};
 }
 
+// All that the sources' threads share with the sampler, which they may outlive.
 struct CounterSampler::Exchange {
-  Exchange(const CaptureClock& clock, size_t sources)
-      : clock(clock), called_ps(sources, kNeverPs) {}
+  int64_t NowNs() const { return abi::ReadClockNs(CLOCK_MONOTONIC) + clock_offset_ns; }
+  void SetNow(int64_t now_ns) { clock_offset_ns = now_ns - abi::ReadClockNs(CLOCK_MONOTONIC); }
 
-  const CaptureClock clock;
-  absl::Notification ending;
+  std::atomic<int64_t> clock_offset_ns = 0;
 
   absl::Mutex mutex;  // Never held while a source is called.
+  absl::CondVar changed;
+  bool is_ending = false;
+  bool is_abandoned = false;
   Window window;
   std::vector<SampledProcess> processes;
   std::vector<std::pair<int64_t, std::vector<Readings>>> rounds;
-  std::vector<int64_t> called_ps;  // For each source, when the call that it is in began.
+  std::vector<int64_t> called_ns;  // For each source, when the call that it is in began.
   int threads = 0;
 };
 
-CounterSampler::CounterSampler(const CaptureClock& clock, std::vector<CounterSource> sources,
+CounterSampler::CounterSampler(int64_t now_ns, std::vector<CounterSource> sources,
                                ChunkDelivery deliver)
-    : exchange_(std::make_shared<Exchange>(clock, sources.size())),
-      planes_(clock.anchor_ns, std::move(deliver)) {
+    : exchange_(std::make_shared<Exchange>()), planes_(std::move(deliver)) {
+  exchange_->SetNow(now_ns);
+  exchange_->called_ns.assign(sources.size(), now_ns);
   const absl::MutexLock lock(&exchange_->mutex);
   for (size_t index = 0; index < sources.size(); ++index) {
     names_.push_back(sources[index].name);
-    exchange_->called_ps[index] = clock.NowPs();
-    if (sampling_threads >= kMaxSamplingThreads) continue;
-    ++sampling_threads;
+    if (abandoned_threads >= kMaxAbandonedThreads) continue;
     ++exchange_->threads;
     std::thread([exchange = exchange_, source = std::move(sources[index]), index] {
       Sample(*exchange, source, index);
-      --sampling_threads;
       const absl::MutexLock lock(&exchange->mutex);
-      exchange->called_ps[index] = kNeverPs;
+      exchange->called_ns[index] = kNeverNs;
       --exchange->threads;
+      if (exchange->is_abandoned) --abandoned_threads;
     }).detach();
   }
 }
 
 CounterSampler::~CounterSampler() {
-  if (!exchange_->ending.HasBeenNotified()) exchange_->ending.Notify();
+  const absl::MutexLock lock(&exchange_->mutex);
+  exchange_->is_ending = exchange_->is_abandoned = true;
+  abandoned_threads += exchange_->threads;
+  exchange_->changed.SignalAll();
 }
 
 void CounterSampler::Sample(Exchange& exchange, const CounterSource& source, size_t index) {
   const std::unique_ptr<Collector> collector = source.open();
   if (collector == nullptr) return;
-  for (absl::Duration pause; !exchange.ending.WaitForNotificationWithTimeout(pause);) {
-    const int64_t began_ps = exchange.clock.NowPs();
-    std::vector<SampledProcess> processes;
-    {
-      const absl::MutexLock lock(&exchange.mutex);
-      if (began_ps >= exchange.window.start_ps && began_ps <= exchange.window.stop_ps) {
-        processes = exchange.processes;
-      }
-      exchange.called_ps[index] = processes.empty() ? kNeverPs : began_ps;
+  const absl::MutexLock lock(&exchange.mutex);
+  exchange.called_ns[index] = kNeverNs;
+  for (int64_t next_ns = 0; !exchange.is_ending;) {
+    const int64_t began_ns = exchange.NowNs();
+    const bool has_nothing = exchange.processes.empty() || began_ns > exchange.window.stop_ns;
+    const int64_t due_ns = has_nothing ? kNeverNs : std::max(next_ns, exchange.window.start_ns);
+    if (began_ns < due_ns) {
+      exchange.changed.WaitWithTimeout(&exchange.mutex, absl::Nanoseconds(due_ns - began_ns));
+      continue;
     }
-    pause = kWindowPause;
-    if (processes.empty()) continue;
+    const std::vector<SampledProcess> processes = exchange.processes;
+    exchange.called_ns[index] = began_ns;
+    exchange.mutex.Unlock();
     const absl::Duration cpu_time = ThreadCpuTime();
     std::vector<Readings> readings = collector->Collect(processes);
-    const int64_t ended_ps = exchange.clock.NowPs();
-    pause = std::max(kSamplePeriod, kPausePerCpuTime * (ThreadCpuTime() - cpu_time));
-    const absl::MutexLock lock(&exchange.mutex);
-    exchange.called_ps[index] = kNeverPs;
-    exchange.rounds.emplace_back(ended_ps, std::move(readings));
+    const int64_t ended_ns = exchange.NowNs();
+    next_ns = ended_ns + absl::ToInt64Nanoseconds(std::max(
+                             kSamplePeriod, kPausePerCpuTime * (ThreadCpuTime() - cpu_time)));
+    exchange.mutex.Lock();
+    exchange.called_ns[index] = kNeverNs;
+    exchange.rounds.emplace_back(ended_ns, std::move(readings));
   }
 }
 
-void CounterSampler::Update(Window window, std::vector<SampledProcess> processes) {
+void CounterSampler::Update(int64_t now_ns, Window window, std::vector<SampledProcess> processes) {
+  exchange_->SetNow(now_ns);
   decltype(Exchange::rounds) rounds;
   {
     const absl::MutexLock lock(&exchange_->mutex);
+    if (exchange_->window != window || exchange_->processes.empty()) exchange_->changed.SignalAll();
     exchange_->window = window;
     exchange_->processes = std::move(processes);
     rounds.swap(exchange_->rounds);
   }
-  for (const auto& [time_ps, round] : rounds) {
-    if (time_ps > window.stop_ps) continue;
-    for (const Readings& readings : round) planes_.Add(time_ps, readings);
+  for (const auto& [time_ns, round] : rounds) {
+    if (time_ns > window.stop_ns) continue;
+    for (const Readings& readings : round) planes_.Add(time_ns, readings);
   }
-  if (const int64_t now_ps = exchange_->clock.NowPs(); now_ps >= next_flush_ps_) {
-    Flush(now_ps);
-    next_flush_ps_ = now_ps + kCounterFlushPs;
+  if (now_ns >= next_flush_ns_) {
+    Flush(now_ns);
+    next_flush_ns_ = now_ns + kCounterFlushNs;
   }
 }
 
-void CounterSampler::Flush(int64_t now_ps) {
+void CounterSampler::Flush(int64_t now_ns) {
   std::set<std::string> busy_uuids;
   {
     const absl::MutexLock lock(&mutex_);
     busy_uuids = busy_uuids_;
   }
-  planes_.Flush(now_ps, busy_uuids);
+  planes_.Flush(now_ns, busy_uuids);
 }
 
 std::vector<std::string> CounterSampler::Finish(Window window) {
-  exchange_->ending.Notify();
-  Update(window, {});
-  Flush(kNeverPs);
+  Update(exchange_->NowNs(), window, {});
+  Flush(kNeverNs);
   // So that as a rule no thread is inside NVML when the daemon exits.
   const auto all_ended = [this] { return exchange_->threads == 0; };
   const absl::MutexLock lock(&exchange_->mutex);
+  exchange_->is_ending = true;
+  exchange_->changed.SignalAll();
   exchange_->mutex.AwaitWithTimeout(absl::Condition(&all_ended), kEndPatience);
   std::vector<std::string> notes;
   for (size_t index = 0; index < names_.size(); ++index) {
-    if (exchange_->clock.NowPs() - exchange_->called_ps[index] < kStuckPs) continue;
+    if (exchange_->NowNs() - exchange_->called_ns[index] < kStuckNs) continue;
     notes.push_back(
         absl::StrCat("the ", names_[index], " counters are incomplete, since reading them hangs"));
   }

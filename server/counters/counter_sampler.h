@@ -25,13 +25,14 @@ std::vector<CounterSource> CounterSourcesUnder(const std::filesystem::path& root
 // thread that shares nothing else with the capture, and that is left behind if it must be.
 class CounterSampler {
  public:
-  // `deliver` is called only from Update and Finish.
-  CounterSampler(const CaptureClock& clock, std::vector<CounterSource> sources,
-                 ChunkDelivery deliver);
+  // All times are on one clock of the caller's, which now reads `now_ns`. `deliver` is called only
+  // from Update and Finish.
+  CounterSampler(int64_t now_ns, std::vector<CounterSource> sources, ChunkDelivery deliver);
   ~CounterSampler();
 
-  // For one thread, which calls Update often and Finish once. Finish returns notes for the user.
-  void Update(Window window, std::vector<SampledProcess> processes);
+  // For one thread, which calls Update on each change and a few times a second, and Finish once.
+  // Finish returns notes for the user.
+  void Update(int64_t now_ns, Window window, std::vector<SampledProcess> processes);
   std::vector<std::string> Finish(Window window);
 
   // Any thread shows it the chunks of traced work, from which it learns the cards in use.
@@ -41,12 +42,12 @@ class CounterSampler {
   struct Exchange;
 
   static void Sample(Exchange& exchange, const CounterSource& source, size_t index);
-  void Flush(int64_t now_ps);
+  void Flush(int64_t now_ns);
 
   const std::shared_ptr<Exchange> exchange_;
   std::vector<std::string> names_;
   CounterPlanes planes_;
-  int64_t next_flush_ps_ = 0;
+  int64_t next_flush_ns_ = 0;
 
   absl::Mutex mutex_;
   std::set<std::string> busy_uuids_ ABSL_GUARDED_BY(mutex_);

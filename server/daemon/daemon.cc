@@ -13,6 +13,7 @@
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "server/agents/agent_hub.h"
 #include "server/agents/descriptors.h"
 #include "server/daemon/folders.h"
 #include "server/daemon/listeners.h"
@@ -120,7 +121,13 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
   options.runtime_dir = folders.runtime();
   options.spool_dir = folders.spool();
   options.clock = &clock;
+  Scheduler scheduler;
+  options.scheduler = &scheduler;
   ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator, Coordinator::Create(options));
+  ASSIGN_OR_RETURN(const std::unique_ptr<AgentHub> hub,
+                   AgentHub::Create(folders.runtime(), [&](const auto& agent, Agent::Event event) {
+                     coordinator->OnAgentEvent(agent, event);
+                   }));
 
   std::unique_ptr<PeerClockServer> peer_clock;
   if (flags.peer_listen) {

@@ -1,21 +1,27 @@
-// Says what became of a process and of a host in a capture, in words that a user can act on.
+// Says what became of a process in a capture, in words that a user can act on.
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "proto/session.pb.h"
 #include "server/agents/agent.h"
-#include "server/agents/shared_buffer.h"
-#include "server/convert/gpu_events.h"
+#include "server/convert/plane_output.h"
+#include "tracer/abi/shared_memory.h"
 
 namespace planetrace {
 
+// What the daemon knows, beside what the agent has put in the capture's account.
 struct ProcessFacts {
-  uint32_t buffer_bytes = 0;
   bool is_latecomer = false;
   bool is_final = false;
-  std::string failure;     // Why it could not take part.
-  std::string corruption;  // What was wrong in its shared memory.
+  uint32_t buffer_bytes = 0;
+  bool shares_other_size = false;  // The buffer is an earlier capture's, and not as asked for.
+  std::string failure;             // Why it could not take part.
+  std::string corruption;          // What was wrong in its shared memory.
+  bool has_begun = false;
+  int64_t late_ns = 0;  // From the start of the window to when it began.
+  bool traces_gpu = false;
   bool has_stopped = false;
   bool is_frozen = false;
   Agent::Departure departure = Agent::Departure::kNone;
@@ -23,19 +29,11 @@ struct ProcessFacts {
   uint64_t events = 0;
   uint64_t unspooled = 0;
   std::string spool_error;
-  GpuCounts gpu;
+  std::map<Irregularity, uint64_t> irregular;
+  int64_t unseen_gpu_ns = 0;  // How long a GPU ran work that was launched before CUPTI attached.
 };
 
-// Fills in the status, reason, notes and counts. `buffer` is null if the process never had one.
-void DescribeOutcome(const ProcessFacts& facts, const SharedBuffer* buffer,
-                     const PlaneOutput& output, v1::Process& process);
-
-inline constexpr char kNoProcessesReason[] =
-    "no process is connected to this daemon: start the job with `planetrace run -- COMMAND`, as "
-    "the same user and with the same PLANETRACE_RUNTIME_DIR. A program shows up once it uses CUDA, "
-    "NVTX, Python or the tracing API";
-
-// Sets a finished host's status from its processes'.
-void DescribeOutcome(size_t processes_filtered_out, v1::Host& host);
+// Fills in the status, reason, notes and counts. `account` is null if the process never had one.
+void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::Process& process);
 
 }  // namespace planetrace

@@ -128,13 +128,12 @@ void PeerClockServer::Answer(Coordinator& coordinator) {
     const ssize_t size =
         recvfrom(socket_.get(), &question, sizeof question, 0, asker.get(), &asker.size);
     if (size <= static_cast<ssize_t>(sizeof(ProbeHeader))) continue;
-    const std::shared_ptr<Capture> capture = coordinator.Latest();
+    const std::shared_ptr<Capture> capture = coordinator.FindAny([&](const Capture& candidate) {
+      const std::string& secret = candidate.peer_secret();
+      return size - sizeof(ProbeHeader) == secret.size() &&
+             CRYPTO_memcmp(question.secret, secret.data(), secret.size()) == 0;
+    });
     if (capture == nullptr) continue;
-    const std::string& secret = capture->peer_secret();
-    if (size - sizeof(ProbeHeader) != secret.size() ||
-        CRYPTO_memcmp(question.secret, secret.data(), secret.size()) != 0) {
-      continue;
-    }
     const ProbeHeader answer{question.header.nonce, capture->NowNs()};
     sendto(socket_.get(), &answer, sizeof answer, MSG_DONTWAIT | MSG_NOSIGNAL, asker.get(),
            asker.size);

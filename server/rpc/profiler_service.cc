@@ -224,7 +224,7 @@ class ProfilerService final : public v1::Profiler::Service {
   // A capture that outlived a restart of the daemon has lost its clock.
   absl::StatusOr<std::shared_ptr<Capture>> FindClock(const Caller& caller, const std::string& id) {
     ASSIGN_OR_RETURN(std::shared_ptr<Capture> capture, coordinator_.Find(caller, id));
-    if (capture == coordinator_.Latest()) return capture;
+    if (capture->has_clock()) return capture;
     return absl::FailedPreconditionError("the clock of this capture no longer runs");
   }
 

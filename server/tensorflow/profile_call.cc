@@ -9,6 +9,7 @@
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 #include "proto/xplane/frame.h"
+#include "server/convert/timeline.h"
 #include "server/log.h"
 #include "server/tensorflow/reply_space.h"
 
@@ -16,7 +17,6 @@ namespace planetrace {
 namespace {
 
 constexpr uint64_t kLongestProfileMs = 3'600'000;
-constexpr int64_t kNsPerMs = 1'000'000;
 // For the agents to switch on.
 constexpr int64_t kProfileLeadNs = 150 * kNsPerMs;
 constexpr absl::Duration kProfileTick = absl::Milliseconds(50);
@@ -41,7 +41,7 @@ v1::CaptureOptions CaptureOptionsOf(const tensorflow::ProfileOptions& asked) {
   return options;
 }
 
-// During a delay the jobs are left alone, and others may capture.
+// During a delay the jobs are left alone.
 absl::Status AwaitTimeToPrepare(const ProfileCall& call, uint64_t start_ns) {
   const absl::Time start = absl::UnixEpoch() + absl::Nanoseconds(1) * static_cast<double>(start_ns);
   if (start - absl::Now() > absl::Milliseconds(kLongestProfileMs)) {

@@ -169,15 +169,6 @@ def test_empty_results_each_say_why(daemon):
     assert "no events" in idle.hosts[0]["reason"]
 
 
-def test_second_capture_is_told_who_holds_the_first(daemon):
-    daemon.job()
-    with daemon.capture():
-        second = daemon.client("capture", "-d", "1s", "-o", daemon.rig.new_path("session"))
-    assert second.returncode == 1
-    assert " is capturing " in second.stdout + second.stderr
-    assert " until " in second.stdout + second.stderr
-
-
 def test_record_sees_a_command_from_start_to_exit(rig):
     session = rig.record(SCRIPTED_JOB, "known 2 10", "fork 3", "trace-at-exit")
     session.expect_complete()

@@ -15,6 +15,7 @@
 #include "server/agents/agent.h"
 #include "server/agents/shared_buffer.h"
 #include "server/convert/process_converter.h"
+#include "server/convert/slice.h"
 #include "tests/fuzz/import_targets.h"
 
 namespace planetrace {
@@ -31,21 +32,40 @@ void RequireRoundTrip(const Chunk& chunk) {
   Require(decoded.ok() && decoded->RowCount() == chunk.RowCount());
 }
 
+// Encodes each chunk whole, and as one subscriber gets it.
+class RoundTripOutput : public PlaneOutput {
+ public:
+  static constexpr Selection kSelection{.level = 2,
+                                        .tracers = Selection::kCupti | Selection::kTorch};
+
+  void Deliver(ConvertedChunk converted) override {
+    RequireRoundTrip(converted.chunk);
+    const std::optional<Slice> slice = Slice::For(converted, kSelection, {1, 1'000'000});
+    if (slice) RequireRoundTrip(slice->CopyFrom(converted.chunk));
+  }
+  void Count(Irregularity /*kind*/, Selection /*needs*/, std::optional<Span> /*span*/) override {}
+};
+
 // The first byte picks options. Records follow, and also serve as the name table.
 void FuzzRecords(absl::string_view input) {
   if (input.empty()) return;
   const char options = input[0];
   input.remove_prefix(1);
-  const PlaneOutput output{{.ns_per_tick = 1e-6}, {1000, 1'000'000'000}, RequireRoundTrip};
+  RoundTripOutput output;
+  output.scale.earlier_ns_per_tick = output.scale.ns_per_tick = 1e-6;
+  output.now_ns = 500'000;
   ProcessConverter converter(output, input, "");
+  converter.SetSelections({&RoundTripOutput::kSelection, 1});
   if ((options & 1) != 0) converter.ExpectGpuWork();
   for (uint32_t pass = 0; pass < 2; ++pass) {
     converter.Add((options & 2) != 0 ? pass : 0, 7, input).IgnoreError();
     converter.EndRound();
     if ((options & 4) != 0) converter.Flush();
     if ((options & 8) != 0) converter.EndWriter(0);
+    if ((options & 16) != 0) converter.ForgetNames(pass);
+    if ((options & 32) != 0) output.Deliver(converter.OpenEvents());
   }
-  converter.Finish(500'000'000);
+  converter.Finish(output.now_ns);
 }
 
 // Each five bytes set one field of one chunk's header; a round of draining follows every fourth.

@@ -145,12 +145,13 @@ def test_a_profile_past_the_limit_names_our_client(rig, scopes, ends_by_itself):
     assert service.is_idle()
 
 
-def test_a_caller_that_leaves_frees_the_daemon(rig):
+def test_a_profile_outlasts_other_calls_and_ends_when_its_caller_leaves(rig):
     service = Service(rig)
     job = service.daemon.job()
     call = service.begin(job)
     service.terminate(encode({1: b"another run"}))
-    assert "is capturing" in service.refusal({1: 50})[1]
+    assert service.profile(encode({1: 50}))
+    assert job.do("is-recording") == "1"
     call.cancel()
     wait_for(service.is_idle, "the capture to be dropped")
     assert job.do("is-recording") == "0"

@@ -3,9 +3,11 @@
 #include <cstring>
 #include <set>
 
-#include "absl/strings/str_cat.h"
 #include "server/convert/process_converter.h"
+#include "server/convert/slice.h"
 #include "server/recording/process_outcome.h"
+#include "tests/server/row_texts.h"
+#include "tests/support/record_bytes.h"
 
 namespace planetrace {
 namespace {
@@ -15,67 +17,58 @@ using testing::ElementsAre;
 using testing::UnorderedElementsAre;
 
 // Feeds hand-made records to a converter whose ticks are nanoseconds, with a window of 100 to 1000.
-class Converter : public testing::Test {
+class Converter : public testing::Test, public PlaneOutput {
  protected:
   Converter() {
     const uint32_t size = 1;
     memcpy(&names_[abi::kNameAlignment], &size, sizeof size);
     names_[abi::kNameAlignment + sizeof size] = 's';
+    now_ns = 2000;
+    converter_.SetSelections({&selection_, 1});
   }
 
-  template <typename Part>
-  static std::string Bytes(const Part& part) {
-    return {reinterpret_cast<const char*>(&part), sizeof part};
-  }
   static std::string Short(RecordType type, uint16_t depth, uint64_t ticks) {
-    return Bytes(abi::RecordHead{type, abi::Track::kScopes, depth, 1, ticks});
+    return ShortRecord(type, depth, ticks);
   }
-  static std::string Wide(RecordType type, uint64_t ticks, uint64_t id, std::string name) {
-    const abi::WideBody body{id, static_cast<uint32_t>(name.size())};
-    name.resize(abi::Padded(name.size()));
-    const auto size = static_cast<uint32_t>(sizeof(abi::RecordHead) + sizeof body + name.size());
-    return Bytes(abi::RecordHead{type, abi::Track::kScopes, 0, size, ticks}) + Bytes(body) + name;
+  static std::string Wide(RecordType type, uint64_t ticks, uint64_t id, const std::string& name) {
+    return WideRecordOf(type, ticks, id, name);
   }
-
   static std::string Work(abi::GpuActivity work, uint64_t start, uint64_t end) {
     work.head = {RecordType::kGpuActivity, abi::Track::kScopes, 0, sizeof work, start};
     work.name_id = 1;
     work.end_ns = end;
-    return Bytes(work);
+    return BytesOf(work);
   }
   static std::string Device(uint32_t id) {
     const abi::RecordHead head{RecordType::kGpuDevice, abi::Track::kScopes, 0,
                                sizeof(abi::GpuDevice)};
-    return Bytes(abi::GpuDevice{.head = head, .name_id = 1, .id = id, .is_visible = 1});
+    return BytesOf(abi::GpuDevice{.head = head, .name_id = 1, .id = id, .is_visible = 1});
   }
 
   void Add(const std::string& records, uint32_t writer = 0) {
     ASSERT_TRUE(converter_.Add(writer, 40 + writer, records).ok());
   }
   std::vector<std::string> Finish() {
-    converter_.Finish(2'000'000);
+    converter_.Finish(now_ns);
     return rows_;
   }
 
-  void Collect(const Chunk& chunk) {
-    planes_.insert(chunk.plane_name);
-    for (const planetrace::Run& run : chunk.runs) {
-      for (const Row& row : run.rows) {
-        std::string text = absl::StrCat(chunk.types[row.type].name, " ", row.start_ps / 1000, "-",
-                                        row.end_ps() / 1000);
-        chunk.ForEachStat(row, [&](const NamedStat& stat) {
-          absl::StrAppend(&text, " ", stat.key, "=", stat.value.ToString());
-        });
-        rows_.push_back(text);
-      }
-    }
+  void Deliver(ConvertedChunk converted) override {
+    const std::optional<Slice> slice = Slice::For(converted, selection_, {100, 1000});
+    if (!slice) return;
+    planes_.insert(converted.chunk.plane_name);
+    AppendRowTexts(slice->CopyFrom(converted.chunk), 0, 1, rows_);
+  }
+  void Count(Irregularity kind, Selection /*needs*/, std::optional<Span> /*span*/) override {
+    ++counts_[kind];
   }
 
+  Selection selection_{.level = 2, .tracers = 0xffff};
   std::vector<std::string> rows_;
   std::set<std::string> planes_;
+  std::map<Irregularity, uint64_t> counts_;
   std::string names_ = std::string(64, '\0');
-  PlaneOutput output_{{}, {100'000, 1'000'000}, [this](const Chunk& chunk) { Collect(chunk); }};
-  ProcessConverter converter_{output_, names_, testing::TempDir()};
+  ProcessConverter converter_{*this, names_, testing::TempDir()};
 };
 
 TEST_F(Converter, CutsAtBothEdgesOfTheWindow) {
@@ -119,33 +112,49 @@ TEST_F(Converter, RangesThatNeverEndAreDeliveredBeforeTheStop) {
   EXPECT_EQ(Finish().size(), count);
 }
 
+TEST_F(Converter, ATracerThatStopsLeavesNothingOpenForItsNextRun) {
+  const auto call = [](RecordType type, uint64_t ticks, const std::string& name) {
+    return WideRecordOf(type, ticks, 0, name, {.track = abi::Track::kPython});
+  };
+  Add(Short(RecordType::kBegin, 0, 110) + call(RecordType::kWideBegin, 120, "left open"), 0);
+  Add(Wide(RecordType::kTracerStopped, 200, static_cast<int>(abi::Source::kPython), ""), 1);
+  converter_.EndRound();
+  // Written before the stop, but read after it.
+  Add(call(RecordType::kWideBegin, 130, "ended") + call(RecordType::kWideEnd, 190, ""), 2);
+  Add(call(RecordType::kWideBegin, 300, "next run"), 3);
+  converter_.EndRound();
+  EXPECT_THAT(Finish(),
+              UnorderedElementsAre("s 110-1000 cut=stop", "left open 120-200 cut=lost end",
+                                   "ended 130-190", "next run 300-1000 cut=stop"));
+}
+
 TEST_F(Converter, RefusesMalformedRecords) {
   std::string overlong = Wide(RecordType::kInstant, 200, 0, "name");
   overlong[sizeof(abi::RecordHead) + offsetof(abi::WideBody, name)] = 100;
   const std::string malformed[] = {
       "short",
       overlong,
-      Bytes(abi::RecordHead{RecordType::kBegin, abi::Track::kScopes, 0, 999}),
-      Bytes(abi::RecordHead{RecordType::kEnd, static_cast<abi::Track>(abi::kTracks)}),
-      Bytes(abi::RecordHead{RecordType::kInstant, abi::Track::kScopes, 0, 0}),
-      Bytes(abi::RecordHead{RecordType::kGpuActivity, abi::Track::kScopes, 0, 16}),
-      Bytes(abi::RecordHead{}),
-      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 8}),
-      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 17}) + "x",
-      Bytes(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 24})};
+      BytesOf(abi::RecordHead{RecordType::kBegin, abi::Track::kScopes, 0, 999}),
+      BytesOf(abi::RecordHead{RecordType::kEnd, static_cast<abi::Track>(abi::kTracks)}),
+      BytesOf(abi::RecordHead{RecordType::kInstant, abi::Track::kScopes, 0, 0}),
+      BytesOf(abi::RecordHead{RecordType::kGpuActivity, abi::Track::kScopes, 0, 16}),
+      BytesOf(abi::RecordHead{}),
+      BytesOf(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 8}),
+      BytesOf(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 17}) + "x",
+      BytesOf(abi::RecordHead{static_cast<RecordType>(99), abi::Track::kScopes, 0, 24})};
   for (const std::string& record : malformed) EXPECT_FALSE(converter_.Add(0, 1, record).ok());
   EXPECT_THAT(Finish(), ElementsAre());
 }
 
 TEST_F(Converter, SkipsAndCountsWhatANewerAgentAdds) {
   Add(Short(RecordType::kBegin, 0, 200) + Short(static_cast<RecordType>(9), 0, 210) +
-      Wide(static_cast<RecordType>(27), 220, 0, "new") +
+      Wide(static_cast<RecordType>(31), 220, 0, "new") +
       Wide(static_cast<RecordType>(200), 230, 0, "newer") +
       Work({.kind = static_cast<abi::GpuKind>(77)}, 240, 250) + Short(RecordType::kEnd, 0, 300));
   EXPECT_THAT(Finish(), ElementsAre("s 200-300"));
-  const auto buffer = *SharedBuffer::Create(abi::kMinBufferBytes, abi::ClockKind::kCounter);
+  const abi::Header account{};
   v1::Process process;
-  DescribeOutcome({.gpu = converter_.gpu_counts()}, buffer.get(), output_, process);
+  DescribeOutcome({.irregular = counts_}, &account, process);
   EXPECT_EQ(process.dropped(), 4);
   EXPECT_EQ(process.status(), "partial");
 }
@@ -156,7 +165,7 @@ TEST_F(Converter, WorkOnAnUnknownDeviceIsOnNoGpusPlane) {
       Work({.device = 4000, .context = 6, .kind = abi::GpuKind::kKernel}, 400, 500));
   EXPECT_THAT(Finish(), ElementsAre("s 200-300", "s 400-500"));
   EXPECT_THAT(planes_, ElementsAre("/host:CPU"));
-  EXPECT_EQ(converter_.gpu_counts().without_device, 2);
+  EXPECT_EQ(counts_[Irregularity::kWithoutDevice], 2);
 }
 
 TEST_F(Converter, AWaitIsOnTheDeviceOfItsContextsWork) {
@@ -165,7 +174,7 @@ TEST_F(Converter, AWaitIsOnTheDeviceOfItsContextsWork) {
       Work({.device = 1, .context = 5, .kind = abi::GpuKind::kKernel}, 400, 500));
   EXPECT_EQ(Finish().size(), 2);
   EXPECT_THAT(planes_, ElementsAre("/device:GPU:1"));
-  EXPECT_EQ(converter_.gpu_counts().without_device, 0);
+  EXPECT_EQ(counts_[Irregularity::kWithoutDevice], 0);
 }
 
 TEST_F(Converter, AProcessThatSeesOneDeviceCanOnlyMeanThatOne) {

@@ -22,7 +22,7 @@ using ::testing::Key;
 using ::testing::Pair;
 using ::testing::UnorderedElementsAre;
 
-constexpr int64_t kOneSecondPs = 1000 * kPsPerMs;
+constexpr int64_t kOneSecondNs = 1000 * kNsPerMs;
 
 class CountersTest : public ::testing::Test {
  protected:
@@ -44,9 +44,9 @@ class CountersTest : public ::testing::Test {
 
   void Sample(Collector& collector, int second) {
     for (const Readings& readings : collector.Collect({{.id = 7, .pid = 41}, {.id = 8}})) {
-      planes_.Add(second * kOneSecondPs, readings);
+      planes_.Add(second * kOneSecondNs, readings);
     }
-    planes_.Flush(second * kOneSecondPs, {});
+    planes_.Flush(second * kOneSecondNs, {});
   }
 
   const ChunkDelivery deliver_ = [this](const Chunk& chunk, uint32_t process_id) {
@@ -59,7 +59,7 @@ class CountersTest : public ::testing::Test {
   };
   const TemporaryFolder root_ = *TemporaryFolder::Create();
   std::map<std::string, std::vector<double>> series_;
-  CounterPlanes planes_{0, deliver_};
+  CounterPlanes planes_{deliver_};
 };
 
 TEST_F(CountersTest, ProcessTotalsBecomeRates) {
@@ -142,9 +142,9 @@ TEST_F(CountersTest, OnlyACardWithWorkGetsAPlane) {
   for (const Card& card : {Card{0, "idle"}, Card{1, "busy"}, Card{2, "held", true}}) {
     planes_.Add(0, {.card = card, .values = {{"power (W)", 300}}});
   }
-  planes_.Flush(kOneSecondPs, {});
+  planes_.Flush(kOneSecondNs, {});
   EXPECT_THAT(series_, IsEmpty());
-  planes_.Flush(kNeverPs, {"busy"});
+  planes_.Flush(kNeverNs, {"busy"});
   EXPECT_THAT(series_,
               ElementsAre(Key("0 /device:GPU:1 power (W)"), Key("0 /host:CPU GPU 2 power (W)")));
 }
@@ -156,14 +156,13 @@ TEST_F(CountersTest, ASourceThatHangsHoldsUpNeitherTheOthersNorTheEnd) {
                               return nullptr;
                             }};
   WriteProcess(1);
-  const CaptureClock clock{abi::ClockKind::kMonotonic,
-                           static_cast<uint64_t>(abi::ReadClockNs(CLOCK_MONOTONIC))};
-  CounterSampler sampler(clock, {stuck, CounterSourcesUnder(root_.path())[0]}, deliver_);
-  while (series_.empty() || clock.NowPs() < 2 * kOneSecondPs) {
-    sampler.Update({.start_ps = 0}, {{.id = 7, .pid = 41}});
+  const auto now_ns = [born = absl::Now()] { return absl::ToInt64Nanoseconds(absl::Now() - born); };
+  CounterSampler sampler(now_ns(), {stuck, CounterSourcesUnder(root_.path())[0]}, deliver_);
+  while (series_.empty() || now_ns() < 2 * kOneSecondNs) {
+    sampler.Update(now_ns(), {.start_ns = 0}, {{.id = 7, .pid = 41}});
     absl::SleepFor(absl::Milliseconds(5));
   }
-  EXPECT_THAT(sampler.Finish({0, clock.NowPs()}), Contains(HasSubstr("stuck counters")));
+  EXPECT_THAT(sampler.Finish({0, now_ns()}), Contains(HasSubstr("stuck counters")));
   EXPECT_THAT(series_, Contains(Key("7 /host:CPU resident memory (MiB)")));
   thaw->Notify();
 }

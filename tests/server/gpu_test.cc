@@ -108,66 +108,63 @@ TEST(OwnOp, IsAlwaysInAFormThatXProfKnows) {
 TEST(UnseenWork, EndsWhereTheBacklogDoes) {
   struct Kernel {
     uint32_t stream;
-    int64_t launched_ps;
-    CuptiClock::Span span;
+    int64_t launched_ns;
+    Span span;
   };
   std::mt19937 random(1);
   for (int round = 0; round < 40; ++round) {
-    const int64_t backlog_ps = round % 2 * static_cast<int64_t>(100 + random() % 900) * kPsPerMs;
-    std::vector<Kernel> kernels = {{9, 0, {1000, kPsPerMs}}};
-    int64_t idle_at_ps = backlog_ps;
+    const int64_t backlog_ns = round % 2 * static_cast<int64_t>(100 + random() % 900) * kNsPerMs;
+    std::vector<Kernel> kernels = {{9, 0, {1, kNsPerMs}}};
+    int64_t idle_at_ns = backlog_ns;
     for (int64_t i = 0, count = round < 4 ? 40'000 : 100; i < count; ++i) {
-      const int64_t start_ps = std::max(idle_at_ps, i * kPsPerMs);
-      idle_at_ps = start_ps + static_cast<int64_t>(1 + random() % 30) * kPsPerMs;
-      kernels.push_back({7, i * kPsPerMs, {start_ps, idle_at_ps}});
+      const int64_t start_ns = std::max(idle_at_ns, i * kNsPerMs);
+      idle_at_ns = start_ns + static_cast<int64_t>(1 + random() % 30) * kNsPerMs;
+      kernels.push_back({7, i * kNsPerMs, {start_ns, idle_at_ns}});
     }
     // This stream's first kernel waits too, but for traced work.
-    kernels.push_back({8, backlog_ps, {kernels[90].span.end_ps, kernels[90].span.end_ps + 5}});
+    kernels.push_back({8, backlog_ns, {kernels[90].span.end_ns, kernels[90].span.end_ns + 5}});
     std::shuffle(kernels.begin(), kernels.end(), random);
     UnseenWork unseen;
     for (const Kernel& kernel : kernels) {
       unseen.Add({.stream = kernel.stream, .kind = abi::GpuKind::kKernel}, "k", kernel.span,
-                 kernel.launched_ps);
+                 kernel.launched_ns);
     }
     const std::optional<UnseenWork::Backlog> found = unseen.Find();
-    ASSERT_EQ(found ? found->end_ps : 0, backlog_ps);
+    ASSERT_EQ(found ? found->end_ns : 0, backlog_ns);
     ASSERT_EQ(found ? found->stream : 7, 7);
   }
 }
 
 constexpr int64_t kEpochNs = 1'800'000'000'000'000'000;
 constexpr int64_t kSecondNs = 1'000'000'000;
-constexpr int64_t kNowPs = 10'000 * kPsPerMs;
-constexpr CaptureClock kTwoGigahertz{
-    .anchor_ticks = uint64_t{1} << 50, .anchor_ns = kEpochNs, .ns_per_tick = 0.5};
+constexpr int64_t kNowNs = kEpochNs + 10 * kSecondNs;
+constexpr TickScale kTwoGigahertz{uint64_t{1} << 50, kEpochNs, 0.5, 0.5};
 
-uint64_t TicksAt(int64_t ns) { return kTwoGigahertz.anchor_ticks + 2 * ns; }
+uint64_t TicksAt(int64_t ns) { return kTwoGigahertz.bend_ticks + 2 * ns; }
 
 TEST(CuptiClock, FollowsASlewAndAStepBack) {
-  CuptiClock clock(kTwoGigahertz);
-  clock.AddPair(TicksAt(0), kEpochNs);
-  clock.AddPair(TicksAt(kSecondNs), kEpochNs + kSecondNs + 100'000);
-  EXPECT_FALSE(clock.has_stepped());
-  clock.AddPair(TicksAt(2 * kSecondNs), kEpochNs - 60 * kSecondNs);
-  EXPECT_TRUE(clock.has_stepped());
+  CuptiClock clock(kTwoGigahertz, kEpochNs);
+  EXPECT_FALSE(clock.AddPair(TicksAt(0), kEpochNs));
+  EXPECT_FALSE(clock.AddPair(TicksAt(kSecondNs), kEpochNs + kSecondNs + 100'000));
+  EXPECT_TRUE(clock.AddPair(TicksAt(2 * kSecondNs), kEpochNs - 60 * kSecondNs));
   const int64_t slewed = kEpochNs + kSecondNs / 2 + 50'000;
-  EXPECT_EQ(clock.Convert(slewed, slewed + 7, kNowPs)->start_ps, 500 * kPsPerMs);
+  EXPECT_EQ(clock.Convert(slewed, slewed + 7, kNowNs)->start_ns, kEpochNs + kSecondNs / 2);
   const int64_t stepped = kEpochNs - 59 * kSecondNs;
-  EXPECT_EQ(clock.Convert(stepped, stepped + 7, kNowPs)->end_ps, 3000 * kPsPerMs + 7000);
+  EXPECT_EQ(clock.Convert(stepped, stepped + 7, kNowNs)->end_ns, kEpochNs + 3 * kSecondNs + 7);
 }
 
 TEST(CuptiClock, RecognisesTheCounterAndRefusesNonsense) {
-  CuptiClock clock(kTwoGigahertz);
+  CuptiClock clock(kTwoGigahertz, kEpochNs);
   clock.AddPair(TicksAt(0), TicksAt(0) + 40);
-  const auto span = clock.Convert(TicksAt(1000), TicksAt(1500), kNowPs);
-  EXPECT_EQ(span->start_ps, 1'000'000);
-  EXPECT_EQ(span->end_ps, 1'500'000);
-  EXPECT_FALSE(clock.Convert(12345, 12346, kNowPs));
-  EXPECT_FALSE(clock.Convert(~uint64_t{0}, 1, kNowPs));
+  const auto span = clock.Convert(TicksAt(1000), TicksAt(1500), kNowNs);
+  EXPECT_EQ(span->start_ns, kEpochNs + 1000);
+  EXPECT_EQ(span->end_ns, kEpochNs + 1500);
+  EXPECT_FALSE(clock.Convert(12345, 12346, kNowNs));
+  EXPECT_FALSE(clock.Convert(~uint64_t{0} / 3, 1, kNowNs));
 }
 
-std::string CauseAt(LaunchCause& cause, uint32_t thread, int64_t time_ps) {
-  if (!cause.Find(thread, time_ps)) return "forgotten";
+std::string CauseAt(LaunchCause& cause, uint32_t thread, int64_t time_ns) {
+  if (!cause.Find(thread, time_ns)) return "forgotten";
   std::string text;
   for (const auto& [key, value] : cause.stats())
     absl::StrAppend(&text, key, "=", value.ToString(), ";");
@@ -180,7 +177,7 @@ TEST(ScopeHistory, ScopesOfTwoSourcesNeedNotNest) {
   history.Open({LineKind::kTorch, 1, "aten::mm", {{"k", StatValue::Int(2)}}}, 2, 20, false);
   history.Close(1, 1, 30);
   history.Close(1, 2, 40);
-  LaunchCause cause(history);
+  LaunchCause cause(history, {});
   EXPECT_EQ(CauseAt(cause, 1, 5), "");
   EXPECT_EQ(CauseAt(cause, 1, 15), "level 0=a;k=1;a:a");
   EXPECT_EQ(CauseAt(cause, 1, 25), "level 0=a;k=2;level 1=aten::mm;aten/mm:mm");
@@ -191,14 +188,14 @@ TEST(ScopeHistory, ScopesOfTwoSourcesNeedNotNest) {
 
 TEST(ScopeHistory, ACollectiveThatIsReportedLateKeepsItsPlace) {
   ScopeHistory history(testing::TempDir());
-  for (const int64_t from_ps : {30, 10, 20}) {
-    history.AddCollective({LineKind::kNccl, 1, "AllReduce", {{"from", StatValue::Int(from_ps)}}},
-                          from_ps, std::nullopt);
+  for (const int64_t from_ns : {30, 10, 20}) {
+    history.AddCollective({LineKind::kNccl, 1, "AllReduce", {{"from", StatValue::Int(from_ns)}}},
+                          from_ns, std::nullopt);
   }
-  LaunchCause cause(history);
-  for (const int64_t from_ps : {10, 20, 30}) {
-    ASSERT_TRUE(cause.Find(1, from_ps + 5, "ncclDevKernel_AllReduce_Sum"));
-    EXPECT_EQ(cause.stats().at(0).value.AsInt(), from_ps);
+  LaunchCause cause(history, {});
+  for (const int64_t from_ns : {10, 20, 30}) {
+    ASSERT_TRUE(cause.Find(1, from_ns + 5, "ncclDevKernel_AllReduce_Sum"));
+    EXPECT_EQ(cause.stats().at(0).value.AsInt(), from_ns);
   }
 }
 
@@ -206,7 +203,7 @@ TEST(LaunchCause, ACompiledRegionIsNoOperator) {
   ScopeHistory history(testing::TempDir());
   history.Open({LineKind::kTorch, 1, "Torch-Compiled Region: 0/0"}, 1, 10, false);
   history.Open({LineKind::kTorch, 1, "aten::mm"}, 2, 20, false);
-  LaunchCause cause(history);
+  LaunchCause cause(history, {});
   cause.Find(1, 15);
   EXPECT_TRUE(cause.is_compiled_region());
   cause.Find(1, 25);
@@ -226,7 +223,7 @@ TEST(ScopeHistory, ReadsBackWhatItSpilled) {
   ScopeHistory history(testing::TempDir(), 64 << 10);
   OpenAndCloseMany(history, 20'000);
   history.EndThread(1);
-  LaunchCause cause(history);
+  LaunchCause cause(history, {});
   for (int i = 20'000; i > 0; i -= 37) {
     ASSERT_EQ(CauseAt(cause, 1, 10 * i + 2), absl::StrCat("level 0=s", i, ";s", i, ":s", i));
     ASSERT_EQ(CauseAt(cause, 1, 10 * i + 7), "");
@@ -236,7 +233,7 @@ TEST(ScopeHistory, ReadsBackWhatItSpilled) {
 TEST(ScopeHistory, SaysSoWhenTheDiskTookNothing) {
   ScopeHistory history("/no/such/folder", 64 << 10);
   OpenAndCloseMany(history, 20'000);
-  LaunchCause cause(history);
+  LaunchCause cause(history, {});
   EXPECT_EQ(CauseAt(cause, 1, 12), "forgotten");
   EXPECT_EQ(CauseAt(cause, 1, 200'002), "level 0=s20000;s20000:s20000");
 }

@@ -83,9 +83,9 @@ TEST(BufferBudget, TheDefaultHoldsHundredsOfLatecomersAfterAnyNumberOfRanks) {
     BufferBudget budget(kBudget);
     uint64_t given = 0;
     const uint64_t share = budget.FirstShare(ranks);
-    for (uint64_t i = 0; i < ranks; ++i) given += budget.Take(share);
+    for (uint64_t i = 0; i < ranks; ++i) given += budget.TakeFirstShare(share);
     uint64_t late = 0;
-    for (uint32_t bytes = 0; (bytes = budget.Take(budget.LateShare(ranks + late))) != 0; ++late) {
+    for (uint32_t bytes = 0; (bytes = budget.TakeLateShare()) != 0; ++late) {
       given += bytes;
     }
     EXPECT_GE(late, 256);

@@ -1,0 +1,57 @@
+#include "server/capture/capture_options.h"
+
+#include "absl/strings/str_cat.h"
+#include "proto/base/units.h"
+#include "tracer/abi/shared_memory.h"
+
+namespace planetrace {
+namespace {
+
+constexpr uint32_t kDefaultLevel = 2;
+constexpr absl::Duration kDefaultAttachTimeout = absl::Seconds(20);
+constexpr absl::Duration kLongestAttachTimeout = absl::Minutes(10);
+constexpr absl::Duration kDefaultLease = absl::Seconds(30);
+
+absl::Duration DurationOr(int64_t ns, absl::Duration fallback) {
+  return ns > 0 ? absl::Nanoseconds(ns) : fallback;
+}
+
+Selection SelectionOf(const v1::CaptureOptions& options) {
+  Selection selection;
+  selection.level =
+      options.level() == 0 ? kDefaultLevel : std::min<uint32_t>(options.level(), abi::kMaxLevel);
+  if (!options.no_gpu()) selection.tracers |= Selection::kCupti;
+  if (!options.no_nccl()) selection.tracers |= Selection::kNccl;
+  if (options.python()) selection.tracers |= Selection::kPython;
+  if (options.torch()) selection.tracers |= Selection::kTorch;
+  if (options.torch_shapes()) selection.tracers |= Selection::kTorch | Selection::kTorchShapes;
+  return selection;
+}
+
+}  // namespace
+
+absl::Status CheckOptions(const v1::CaptureOptions& options) {
+  const uint64_t bytes = options.buffer_bytes();
+  if (bytes == 0 || (bytes >= abi::kMinBufferBytes && bytes <= abi::kMaxBufferBytes)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("the buffer size must be from ",
+                                                 FormatBytes(abi::kMinBufferBytes), " to ",
+                                                 FormatBytes(abi::kMaxBufferBytes)));
+}
+
+SubscriptionRequest SubscriptionFor(const v1::PrepareRequest& request) {
+  const v1::CaptureOptions& options = request.options();
+  return {.selection = SelectionOf(options),
+          .cupti_teardown = options.cupti_teardown(),
+          .with_arguments = options.arguments(),
+          .attach_timeout = std::min(DurationOr(request.timeout_ns(), kDefaultAttachTimeout),
+                                     kLongestAttachTimeout),
+          .asked_bytes = options.buffer_bytes()};
+}
+
+absl::Duration LeaseOf(const v1::PrepareRequest& request) {
+  return DurationOr(request.lease_ns(), kDefaultLease);
+}
+
+}  // namespace planetrace

@@ -1,0 +1,16 @@
+// What a Prepare request asks of the daemon, with its defaults filled in.
+#pragma once
+
+#include "absl/status/status.h"
+#include "proto/profiler.pb.h"
+#include "server/recording/subscriber.h"
+
+namespace planetrace {
+
+absl::Status CheckOptions(const v1::CaptureOptions& options);
+// All but the subscriber, and what depends on the process.
+SubscriptionRequest SubscriptionFor(const v1::PrepareRequest& request);
+// The capture ends when nobody has asked about it for this long.
+absl::Duration LeaseOf(const v1::PrepareRequest& request);
+
+}  // namespace planetrace

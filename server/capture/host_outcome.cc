@@ -1,0 +1,36 @@
+#include "server/capture/host_outcome.h"
+
+#include "proto/base/outcome.h"
+#include "proto/base/units.h"
+
+namespace planetrace {
+
+void DescribeHostOutcome(size_t processes_filtered_out, v1::Host& host) {
+  if (host.processes().empty()) {
+    if (processes_filtered_out == 0) return Degrade(host, kFailed, kNoProcessesReason);
+    return Degrade(host, kSkipped,
+                   absl::StrCat("the filter matches none of its ",
+                                Plural(processes_filtered_out, "process", "processes")));
+  }
+  uint64_t events = 0;
+  int failed = 0;
+  int incomplete = 0;
+  const v1::Process* example = nullptr;
+  for (const v1::Process& process : host.processes()) {
+    events += process.events();
+    failed += process.status() == kFailed ? 1 : 0;
+    if (process.status() != kFailed && process.status() != kPartial) continue;
+    if (incomplete++ == 0) example = &process;
+  }
+  if (example != nullptr) {
+    Degrade(host, failed == host.processes_size() ? kFailed : kPartial,
+            absl::StrCat(incomplete, " of ", Plural(host.processes_size(), "process", "processes"),
+                         incomplete == 1 ? " is" : " are", " not complete"));
+  } else if (events == 0) {
+    Degrade(host, kPartial,
+            "no events: no process made a CUDA call, NVTX range or scope in the window. Capture "
+            "while the job is busy, or add --python or --torch");
+  }
+}
+
+}  // namespace planetrace

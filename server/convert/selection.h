@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "proto/xplane/chunk.h"
+#include "tracer/abi/records.h"
+
+namespace planetrace {
+
+// A level of detail and a set of tracers. It says what a subscriber asks for, and also what a row
+// needs to be asked for: a subscriber gets the rows whose needs its selection covers.
+struct Selection {
+  // The bits of `tracers`. The tracing API and NVTX have none, since everyone gets them.
+  static constexpr uint16_t BitOf(abi::Source source) {
+    return source == abi::Source::kScopes ? 0 : 1U << static_cast<int>(source);
+  }
+  static constexpr uint16_t kCupti = 1U << static_cast<int>(abi::Source::kCupti);
+  static constexpr uint16_t kNccl = 1U << static_cast<int>(abi::Source::kNccl);
+  static constexpr uint16_t kPython = 1U << static_cast<int>(abi::Source::kPython);
+  static constexpr uint16_t kTorch = 1U << static_cast<int>(abi::Source::kTorch);
+  // No tracer of its own: it is the stat `kShapeStat` of PyTorch's operators.
+  static constexpr uint16_t kTorchShapes = 1U << 15;
+  static constexpr absl::string_view kShapeStat = "shape";
+
+  static Selection NeedsOf(const Row& row) { return std::bit_cast<Selection>(row.tag); }
+  uint32_t AsTag() const { return std::bit_cast<uint32_t>(*this); }
+
+  bool Has(uint16_t bits) const { return (tracers & bits) == bits; }
+  bool Covers(Selection needs) const { return level >= needs.level && Has(needs.tracers); }
+  // Whether a stat of a row that it covers must be left out.
+  bool Omits(Selection needs, absl::string_view key) const {
+    return needs.Has(kTorch) && !Has(kTorchShapes) && key == kShapeStat;
+  }
+
+  Selection operator|(Selection other) const {
+    return {std::max(level, other.level), static_cast<uint16_t>(tracers | other.tracers)};
+  }
+  Selection operator&(Selection other) const {
+    return {std::min(level, other.level), static_cast<uint16_t>(tracers & other.tracers)};
+  }
+  bool operator==(const Selection&) const = default;
+
+  uint16_t level = 0;
+  uint16_t tracers = 0;
+};
+
+}  // namespace planetrace

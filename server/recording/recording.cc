@@ -1,0 +1,315 @@
+#include "server/recording/recording.h"
+
+#include "absl/algorithm/container.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+#include "server/convert/slice.h"
+
+namespace planetrace {
+namespace {
+
+// A busy job is read this often, so that it never has to ring.
+constexpr absl::Duration kDrainPause = absl::Milliseconds(4);
+constexpr size_t kPiecesWorthNoPause = 16;
+constexpr uint32_t kPopulatedEachRound = 512 << 10;
+constexpr int64_t kFlushNs = 500 * kNsPerMs;
+constexpr int64_t kReportNs = 100 * kNsPerMs;
+// The first pass may miss a chunk that is sealed as it goes by, and a record that depends on other
+// threads' records takes effect one pass after it is read.
+constexpr int kLastPasses = 3;
+
+}  // namespace
+
+Recording::Recording(const RecordingContext& context, std::shared_ptr<Agent> agent)
+    : context_(context),
+      agent_(std::move(agent)),
+      task_(context.scheduler.NewTask([this] { return Step(); })) {}
+
+Recording::~Recording() = default;
+
+void Recording::Subscribe(const SubscriptionRequest& request) {
+  const absl::MutexLock lock(&mutex_);
+  requests_.push_back(request);
+  has_work_ = true;
+}
+
+void Recording::Wake() {
+  const absl::MutexLock lock(&mutex_);
+  if (has_work_) task_->Wake();
+}
+
+void Recording::AnswerHello() {
+  const absl::MutexLock lock(&mutex_);
+  if (!has_work_) return agent_->Send(abi::Message(abi::MessageType::kIdle, 0));
+  has_new_hello_ = true;
+  task_->Wake();
+}
+
+void Recording::ReadClock() {
+  const DaemonClock::Reading reading = context_.clock.Read();
+  now_ns = reading.now_ns;
+  scale = reading.scale;
+}
+
+absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
+  BufferBudget& budget = context_.budget;
+  const uint32_t bytes = request.asked_bytes != 0 ? budget.Take(request.asked_bytes)
+                         : request.is_latecomer   ? budget.TakeLateShare()
+                                                  : budget.TakeFirstShare(request.share_bytes);
+  if (bytes == 0) {
+    return absl::ResourceExhaustedError(
+        "the daemon's shared memory is all in use: raise its --buffer-budget, or filter processes");
+  }
+  auto buffer = SharedBuffer::Create(bytes, context_.clock.kind(), agent_->accounts());
+  if (!buffer.ok()) {
+    budget.GiveBack(bytes);
+    return absl::InternalError("the daemon " + MessageOf(buffer.status()));
+  }
+  buffer_ = *std::move(buffer);
+  converter_ = std::make_unique<ProcessConverter>(
+      static_cast<PlaneOutput&>(*this), buffer_->untrusted_names(), context_.scratch_folder);
+  // A latecomer is waiting for its buffer, and may be gone before it has used much of it.
+  if (!request.is_latecomer) buffer_->Populate(bytes);
+  next_flush_ns_ = now_ns + kFlushNs;
+  return absl::OkStatus();
+}
+
+void Recording::CloseBuffer() {
+  context_.budget.GiveBack(buffer_->bytes());
+  converter_.reset();
+  buffer_.reset();
+  corruption_.clear();
+  names_released_ = next_account_ = 0;
+  unanswered_stops_.clear();
+}
+
+// They are used in turn, since a thread that was held up may still count a drop in an old one.
+absl::StatusOr<std::optional<uint32_t>> Recording::ChooseAccount() {
+  const uint32_t accounts = agent_->accounts();
+  if (accounts == 0) {
+    if (active_.empty()) return std::optional<uint32_t>();
+    return absl::FailedPreconditionError(
+        absl::StrCat("another capture is recording it, and its agent, release ", agent_->release(),
+                     ", serves only one at a time: try again later, or restart the job with a "
+                     "newer planetrace"));
+  }
+  std::erase_if(unanswered_stops_, [this](const auto& entry) {
+    return agent_->TakeAnswer(abi::MessageType::kStopped, entry.second).has_value();
+  });
+  for (uint32_t tries = 0; tries < accounts; ++tries) {
+    const uint32_t index = next_account_++ % accounts;
+    const auto has_it = [index](const Subscription& one) { return one.account_index() == index; };
+    if (!unanswered_stops_.contains(index) && absl::c_none_of(active_, has_it)) {
+      return std::optional(index);
+    }
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("it is in ", accounts, " captures already: try again when one has ended"));
+}
+
+absl::Status Recording::Admit(Subscription& subscription) {
+  if (const v1::Process process = agent_->Describe(); process.status() == kFailed) {
+    return absl::FailedPreconditionError(process.reason());
+  }
+  ASSIGN_OR_RETURN(const std::optional<uint32_t> account, ChooseAccount());
+  if (buffer_ == nullptr) RETURN_IF_ERROR(OpenBuffer(subscription.request()));
+  subscription.SendPrepare(++last_serial_, *buffer_, account, buffer_->TakeFd());
+  return absl::OkStatus();
+}
+
+// The buffer and CUPTI are each shut down when their last user stops. A newcomer that needs one of
+// them then waits the moment that this takes, and gets a fresh one.
+bool Recording::MustWait(const SubscriptionRequest& request) const {
+  const auto is_shutting_down = [this](uint16_t tracers) {
+    bool is_in_use = false;
+    for (const Subscription& other : active_) {
+      if (!other.request().selection.Has(tracers)) continue;
+      if (!other.has_sent_stop()) return false;
+      is_in_use = true;
+    }
+    return is_in_use;
+  };
+  return is_shutting_down(0) ||
+         (request.selection.Has(Selection::kCupti) && is_shutting_down(Selection::kCupti));
+}
+
+void Recording::AdmitWaiting() {
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    const auto subscription = next++;
+    if (MustWait(subscription->request())) continue;
+    if (const absl::Status admitted = Admit(*subscription); !admitted.ok()) {
+      subscription->Refuse(MessageOf(admitted));
+      subscription->request().subscriber->Report(Subscriber::Stage::kFinished,
+                                                 subscription->Outcome(scale, ""));
+      waiting_.erase(subscription);
+    } else {
+      active_.splice(active_.end(), waiting_, subscription);
+      UpdateSelections();
+    }
+  }
+}
+
+void Recording::FollowWindows() {
+  for (Subscription& one : active_) {
+    if (one.IsDueToStop(now_ns)) Stop(one);
+  }
+  AdmitWaiting();
+  for (Subscription& one : active_) {
+    const bool was_started = one.has_sent_start();
+    one.Follow(now_ns, scale);
+    if (one.has_sent_start() != was_started) owes_answer_ = false;
+  }
+  if (waiting_.empty() && std::exchange(owes_answer_, false)) {
+    agent_->Send(abi::Message(abi::MessageType::kIdle, 0));
+  }
+}
+
+void Recording::UpdateSelections() {
+  std::vector<Selection> selections;
+  for (const Subscription& one : active_) selections.push_back(one.request().selection);
+  converter_->SetSelections(selections);
+}
+
+void Recording::Stop(Subscription& subscription) {
+  const bool others_go_on = absl::c_any_of(active_, [&](const Subscription& other) {
+    return &other != &subscription && !other.has_sent_stop();
+  });
+  subscription.SendStop(now_ns, /*keep_buffer=*/others_go_on);
+}
+
+void Recording::Deliver(ConvertedChunk converted) {
+  std::vector<std::pair<Slice, Subscription*>> takers;
+  for (Subscription& one : active_) {
+    if (const auto slice = Slice::For(converted, one.request().selection, one.window())) {
+      takers.emplace_back(*slice, &one);
+    }
+  }
+  // One copy at a time, for all who get the same rows.
+  while (!takers.empty()) {
+    const Slice slice = takers.back().first;
+    const bool is_whole = slice.IsAllOf(converted);
+    Chunk copy = is_whole ? Chunk() : slice.CopyFrom(converted.chunk);
+    SharedChunk shared(is_whole ? converted.chunk : copy, agent_->id());
+    std::erase_if(takers, [&](const auto& taker) {
+      if (taker.first == slice) taker.second->Take(shared);
+      return taker.first == slice;
+    });
+  }
+}
+
+void Recording::Count(Irregularity kind, Selection needs, std::optional<Span> span) {
+  for (Subscription& one : active_) one.Count(kind, needs, span, now_ns);
+}
+
+SharedBuffer::Drained Recording::Drain() {
+  if (!corruption_.empty()) return {};
+  abi::Header& header = buffer_->untrusted_header();
+  // Read before the pass, which therefore takes every record that has one of the retired names.
+  const uint32_t names_retired = header.names_retired;
+  const auto drained = buffer_->Drain([&](const SharedBuffer::Piece& piece) {
+    // These are read after the copy, so they were set before any record in it that needs them.
+    if (header.expects_gpu_work != 0) converter_->ExpectGpuWork();
+    collectives_since_ns = kNeverNs;
+    for (const Subscription& one : active_) {
+      const uint64_t ticks = one.started_ticks();
+      if (ticks != 0) collectives_since_ns = std::min(collectives_since_ns, scale.NsOf(ticks));
+    }
+    if (collectives_since_ns == kNeverNs) collectives_since_ns = 0;
+
+    RETURN_IF_ERROR(converter_->Add(piece.writer, piece.thread_id, piece.records));
+    if (piece.is_last) converter_->EndWriter(piece.writer);
+    return absl::OkStatus();
+  });
+  ReadClock();
+  converter_->EndRound();
+  if (names_retired != names_released_) {
+    converter_->ForgetNames(names_retired - 1);
+    header.names_released = names_released_ = names_retired;
+  }
+  if (!drained.ok()) corruption_ = MessageOf(drained.status());
+  return drained.value_or(SharedBuffer::Drained());
+}
+
+void Recording::ConcludeThoseOver() {
+  std::vector<Subscription*> over;
+  for (Subscription& one : active_) {
+    if (one.IsOver(now_ns) || !corruption_.empty()) over.push_back(&one);
+  }
+  if (agent_->departure() != Agent::Departure::kNone) departed_ns_ = std::min(departed_ns_, now_ns);
+  if (over.empty()) return;
+
+  int64_t stop_ns = 0;
+  for (Subscription* one : over) {
+    if (!one->has_sent_stop()) Stop(*one);
+    stop_ns = std::max(stop_ns, one->window().stop_ns);
+  }
+  SharedBuffer::Drained drained;
+  for (int pass = 0; pass < kLastPasses; ++pass) drained = Drain();
+  const bool is_the_end = over.size() == active_.size();
+  if (is_the_end && drained.has_stranded_chunks) corruption_ = "chunks out of sequence";
+  if (is_the_end || departed_ns_ != kNeverNs) {
+    converter_->Finish(std::min(departed_ns_, now_ns));
+  } else {
+    converter_->Settle(stop_ns);
+  }
+
+  std::vector<std::pair<Subscriber*, v1::Process>> outcomes;
+  for (Subscription* one : over) {
+    one->TakeLast(*converter_);
+    outcomes.emplace_back(one->request().subscriber, one->Outcome(scale, corruption_));
+    if (const auto index = one->account_index(); index && !one->agent_has_stopped()) {
+      unanswered_stops_[*index] = one->serial();
+    }
+  }
+  active_.remove_if([&](const Subscription& one) { return absl::c_linear_search(over, &one); });
+  // Before anyone hears of the end, so that their next capture finds the memory free.
+  active_.empty() ? CloseBuffer() : UpdateSelections();
+  for (auto& [subscriber, outcome] : outcomes) {
+    subscriber->Report(Subscriber::Stage::kFinished, std::move(outcome));
+  }
+}
+
+Pause Recording::PauseAfter(SharedBuffer::Drained drained) const {
+  if (drained.pieces >= kPiecesWorthNoPause && drained.freed_chunks > 0)
+    return {absl::ZeroDuration()};
+  // An agent without accounts never rings.
+  if (drained.freed_chunks > 0 || agent_->accounts() == 0 || !buffer_->is_populated()) {
+    return {kDrainPause};
+  }
+  int64_t due_ns = next_flush_ns_;
+  for (const Subscription& one : active_) due_ns = std::min(due_ns, one.NextDueNs(now_ns));
+  return {absl::Nanoseconds(due_ns - now_ns), &buffer_->untrusted_header().doorbell};
+}
+
+Pause Recording::Step() {
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (const SubscriptionRequest& request : requests_) waiting_.emplace_back(*agent_, request);
+    requests_.clear();
+    owes_answer_ |= std::exchange(has_new_hello_, false);
+    has_work_ = owes_answer_ || !waiting_.empty() || !active_.empty();
+    if (!has_work_) return {};
+  }
+  ReadClock();
+  FollowWindows();
+  if (active_.empty()) return {absl::ZeroDuration()};
+
+  buffer_->untrusted_header().heartbeat.fetch_add(1, std::memory_order_relaxed);
+  const SharedBuffer::Drained drained = Drain();
+  buffer_->Populate(kPopulatedEachRound);
+  const size_t active_before = active_.size();
+  ConcludeThoseOver();
+  if (active_.size() < active_before) return {absl::ZeroDuration()};
+
+  if (now_ns >= next_flush_ns_) {
+    converter_->Flush();
+    next_flush_ns_ = now_ns + kFlushNs;
+  }
+  if (now_ns >= next_report_ns_) {
+    for (Subscription& one : active_) one.ReportProgress(scale);
+    next_report_ns_ = now_ns + kReportNs;
+  }
+  return PauseAfter(drained);
+}
+
+}  // namespace planetrace

@@ -1,0 +1,65 @@
+// What a capture, or anything else that wants a process's events, gives to its recording.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "proto/session.pb.h"
+#include "proto/xplane/chunk.h"
+#include "server/convert/selection.h"
+#include "server/convert/timeline.h"
+
+namespace planetrace {
+
+// Agents are started this long before a window opens, so that none is late for it.
+inline constexpr int64_t kStartLeadNs = 500 * kNsPerMs;
+
+// A chunk on its way to the subscribers that get just these rows. It is compressed only once.
+class SharedChunk {
+ public:
+  SharedChunk(Chunk& chunk, uint32_t process_id) : chunk_(chunk), process_id_(process_id) {}
+
+  // Its times are on the daemon's clock.
+  const Chunk& chunk() const { return chunk_; }
+  // The chunk as a stream holds it, with `shift_ns` added to its times.
+  const absl::StatusOr<std::string>& Frame(int64_t shift_ns);
+
+ private:
+  Chunk& chunk_;
+  const uint32_t process_id_;
+  std::optional<int64_t> frame_shift_ns_;
+  absl::StatusOr<std::string> frame_;
+};
+
+// Its methods are called on the recordings' threads, which they must not hold up.
+class Subscriber {
+ public:
+  enum class Stage { kPreparing, kPrepared, kRecording, kFinished };
+
+  virtual ~Subscriber() = default;
+
+  // On the daemon's clock. Wake the recording when it changes. Once its stop has passed, it stays.
+  virtual Window window() const = 0;
+  // After an error, the chunk's events count as dropped for that reason.
+  virtual absl::Status Take(SharedChunk& chunk) = 0;
+  // How the process is doing. After kFinished, its recording never calls the subscriber again.
+  virtual void Report(Stage stage, v1::Process process) = 0;
+};
+
+struct SubscriptionRequest {
+  Subscriber* subscriber = nullptr;
+  Selection selection;
+  bool cupti_teardown = false;
+  bool with_arguments = false;  // Whether reports hold the whole command line.
+  absl::Duration attach_timeout;
+  // The process came after the subscriber began, so a late start is no loss.
+  bool is_latecomer = false;
+  // These size the buffer, if the process has none yet: what the user asked for, or else, unless it
+  // is a latecomer, its share of the budget.
+  uint64_t asked_bytes = 0;
+  uint64_t share_bytes = 0;
+};
+
+}  // namespace planetrace
