@@ -74,7 +74,8 @@ class ValuePredictor {
   size_t column_size_ = 0;
 };
 
-// A round double differs from the last one in its top bytes, which a varint wants at the bottom.
+// Doubles with few digits differ only in their high bytes, and a varint is short only if the low
+// bytes alone are set. So the bytes of a double are reversed.
 uint64_t Residual(StatKind kind, uint64_t value, uint64_t predicted) {
   return kind == StatKind::kDouble ? __builtin_bswap64(value ^ predicted) : value - predicted;
 }

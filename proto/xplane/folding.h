@@ -1,4 +1,4 @@
-// The rules by which the planes of many processes fold into one.
+// The rules for merging ("folding") the host planes of many processes into a single plane.
 #pragma once
 
 #include <cstdint>

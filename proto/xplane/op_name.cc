@@ -63,17 +63,11 @@ std::string OpName::DisplayName() const {
   return std::string(kind == OpKind::kUnknown ? absl::StripTrailingAsciiWhitespace(name) : type);
 }
 
-std::vector<absl::string_view> OpName::Scopes() const {
-  if (kind == OpKind::kLiteRt) return {};  // Its slash comes before the subgraph.
-  std::vector<absl::string_view> parts = absl::StrSplit(name, '/');
-  if (!parts.empty()) parts.pop_back();
-  return parts;
-}
-
 std::string OpName::ForXProf() const {
   if (kind == OpKind::kTensorFlow || kind == OpKind::kJax) return absl::StrCat(name, ":", type);
   if (kind == OpKind::kCopy || kind == OpKind::kDataset) return std::string(name);
-  // Of the forms that XProf knows, JAX's asks least: any name, and a lower-case type.
+  // Other ops are written in JAX's form. Of those that XProf knows it is the least strict: any
+  // name, and a lower-case type.
   std::string plain_name = absl::StrJoin(absl::StrSplit(name, ':', absl::SkipEmpty()), "/");
   std::string plain_type = absl::AsciiStrToLower(After(type.empty() ? name : type, ':'));
   std::replace_if(
@@ -89,7 +83,8 @@ absl::string_view WithoutNumber(absl::string_view name) {
   return has_number ? name.substr(0, mark) : name;
 }
 
-// The last word outside all brackets, before the parameters. "(anonymous namespace)" is not those.
+// Finds the last word before the parameter list that is outside all brackets. The parenthesis of
+// "(anonymous namespace)" does not begin the parameter list.
 absl::string_view FunctionOfKernel(absl::string_view demangled_name) {
   absl::string_view word = demangled_name;
   size_t start = 0;
@@ -104,15 +99,6 @@ absl::string_view FunctionOfKernel(absl::string_view demangled_name) {
     if ((c == '>' || c == ')') && depth > 0) --depth;
   }
   return word;
-}
-
-bool IsJaxOp(absl::string_view name, absl::string_view type) {
-  return Matches(type, kJaxType) && absl::StrContains(After(name, '/'), type);
-}
-
-std::vector<absl::string_view> SplitTensorShapes(absl::string_view shapes) {
-  return absl::StrSplit(absl::StripSuffix(absl::StripPrefix(shapes, "("), ")"), ';',
-                        absl::SkipEmpty());
 }
 
 absl::string_view ForwardOpOfGradient(absl::string_view name) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "absl/strings/string_view.h"
 
@@ -17,8 +16,6 @@ struct OpName {
   absl::string_view type;  // Empty for an unknown kind.
 
   std::string DisplayName() const;
-  // The parts of the name between slashes, less the last.
-  std::vector<absl::string_view> Scopes() const;
   // "name:type", the only form that XProf's op stats recognise.
   std::string ForXProf() const;
 };
@@ -30,12 +27,6 @@ absl::string_view WithoutNumber(absl::string_view name);
 
 // "gemm" for "void blas::gemm<float, 4>(float*)".
 absl::string_view FunctionOfKernel(absl::string_view demangled_name);
-
-// Whether a name and a type that were recorded apart describe one JAX op.
-bool IsJaxOp(absl::string_view name, absl::string_view type);
-
-// "(float[2,3];int32[])" as {"float[2,3]", "int32[]"}.
-std::vector<absl::string_view> SplitTensorShapes(absl::string_view shapes);
 
 // "a/Conv2D" for "gradients/a/Conv2D_grad/...", and empty for an op that is no gradient.
 absl::string_view ForwardOpOfGradient(absl::string_view name);

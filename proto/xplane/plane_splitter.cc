@@ -56,7 +56,7 @@ absl::Status PlaneSplitter::FlushIfFull() {
   return take_(builder_.Finish());
 }
 
-// Not RunOf: two lines of a plane may share an id.
+// ChunkBuilder::RunOf would merge lines by their ids, and two lines of a plane may share an id.
 void PlaneSplitter::StartRun(Line& line) {
   line.run = static_cast<uint32_t>(builder_.chunk().runs.size());
   line.chunk = chunk_count_;

@@ -40,7 +40,7 @@ class PlaneSplitter {
   struct Line {
     LineInfo info;
     uint32_t run = 0;
-    uint64_t chunk = 0;  // The one that has the run.
+    uint64_t chunk = 0;  // The number of the chunk in which `run` is valid.
   };
 
   absl::Status FlushIfFull();

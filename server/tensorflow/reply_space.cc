@@ -9,7 +9,7 @@
 #include "proto/xplane/folding.h"
 #include "proto/xplane/op_name.h"
 #include "proto/xplane/vocabulary.h"
-#include "proto/xplane/xplane_chunks.h"
+#include "proto/xplane/xstat.h"
 
 namespace planetrace {
 namespace {

@@ -120,9 +120,7 @@ void FuzzAnnotations(absl::string_view input) {
   Require(input.substr(0, name.size()) == name && stats.empty() == (name == input));
   const OpName op = ParseOpName(input);
   op.DisplayName();
-  op.Scopes();
   op.ForXProf();
-  SplitTensorShapes(input);
   ForwardOpOfGradient(input);
   Require(ValidUtf8(ValidUtf8(input)) == ValidUtf8(input));
 }

@@ -9,7 +9,8 @@
 #include "proto/xplane/chunk_codec.h"
 #include "proto/xplane/frame.h"
 #include "proto/xplane/op_name.h"
-#include "proto/xplane/xplane_chunks.h"
+#include "proto/xplane/xstat.h"
+#include "tests/proto/xplane/xplane_chunks.h"
 
 namespace planetrace {
 namespace {
@@ -17,7 +18,6 @@ namespace {
 using tensorflow::profiler::XEvent;
 using tensorflow::profiler::XPlane;
 using tensorflow::profiler::XSpace;
-using testing::ElementsAre;
 
 XPlane ThroughStorage(const XPlane& plane) {
   std::vector<Chunk> chunks;
@@ -153,13 +153,9 @@ TEST(OpName, FollowsEachFrameworksForm) {
   expect("3 Things ", OpKind::kUnknown, "3 Things", "3 Things :_3_things_");
 }
 
-TEST(OpName, KnowsScopesShapesAndGradients) {
-  EXPECT_THAT(ParseOpName("a/b/Conv2D:Conv2D").Scopes(), ElementsAre("a", "b"));
-  EXPECT_THAT(SplitTensorShapes("(float[2,3];int32[])"), ElementsAre("float[2,3]", "int32[]"));
+TEST(OpName, KnowsGradients) {
   EXPECT_EQ(ForwardOpOfGradient("gradients/a/Conv2D_grad/Shape"), "a/Conv2D");
   EXPECT_EQ(ForwardOpOfGradient("a/Conv2D"), "");
-  EXPECT_TRUE(IsJaxOp("jit(f)/dot_general[x]", "dot_general"));
-  EXPECT_FALSE(IsJaxOp("dot_general/add", "dot_general"));
 }
 
 }  // namespace

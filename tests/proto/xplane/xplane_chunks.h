@@ -1,4 +1,4 @@
-// Plain XPlanes, other tools' included, to and from chunks.
+// Whole XPlanes to and from chunks, for testing that the splitter and the codec lose nothing.
 #pragma once
 
 #include <span>
@@ -17,8 +17,5 @@ absl::Status SplitIntoChunks(const tensorflow::profiler::XPlane& plane,
 
 // Joins chunks of one plane. Imported metadata keeps its ids; the rest is numbered by name.
 tensorflow::profiler::XPlane JoinChunks(std::span<const Chunk> chunks);
-
-// Fills in `stat`'s value. A reference points at `ref_id`.
-void SetStatValue(const StatValue& value, int64_t ref_id, tensorflow::profiler::XStat& stat);
 
 }  // namespace planetrace

@@ -1,11 +1,11 @@
-#include "proto/xplane/xplane_chunks.h"
+#include "tests/proto/xplane/xplane_chunks.h"
 
 #include <algorithm>
 #include <map>
 
 #include "proto/base/status.h"
-#include "proto/base/text.h"
 #include "proto/xplane/plane_splitter.h"
+#include "proto/xplane/xstat.h"
 
 namespace planetrace {
 namespace {
@@ -179,24 +179,5 @@ absl::Status SplitIntoChunks(const XPlane& plane, absl::FunctionRef<absl::Status
 }
 
 XPlane JoinChunks(std::span<const Chunk> chunks) { return Joiner(chunks).Finish(); }
-
-void SetStatValue(const StatValue& value, int64_t ref_id, XStat& stat) {
-  switch (value.kind) {
-    case StatKind::kDouble:
-      return stat.set_double_value(value.AsDouble());
-    case StatKind::kUint64:
-      return stat.set_uint64_value(value.bits);
-    case StatKind::kInt64:
-      return stat.set_int64_value(value.AsInt());
-    case StatKind::kString:
-      return stat.set_str_value(ValidUtf8(value.text));
-    case StatKind::kBytes:
-      return stat.set_bytes_value(std::string(value.text));
-    case StatKind::kRef:
-      return stat.set_ref_value(ref_id);
-    default:
-      return;
-  }
-}
 
 }  // namespace planetrace
