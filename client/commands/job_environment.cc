@@ -23,9 +23,9 @@ constexpr char kAgentName[] = "libplanetrace.so";
 struct AgentHook {
   const char* variable;
   const char* what_it_brings;
-  // NCCL 2.27.3 refuses a path, so it gets the agent's name. The loader knows that, since the agent
-  // is loaded already.
-  bool is_nccls = false;
+  // NCCL 2.27.3 refuses a path, so it gets the agent's name. The loader finds the name, since the
+  // agent is loaded already.
+  bool is_nccl_plugin = false;
 };
 
 constexpr AgentHook kAgentHooks[] = {{"NVTX_INJECTION64_PATH", "NVTX ranges"},
@@ -109,9 +109,9 @@ absl::StatusOr<JobEnvironment> PlanJobEnvironment(const JobFlags& flags) {
   job.variables = {{"LD_PRELOAD", PreloadWith(agent)}, {"ASAN_OPTIONS", TolerantAsanOptions()}};
   for (const AgentHook& hook : kAgentHooks) {
     const std::string current =
-        hook.is_nccls ? NcclSetting(hook.variable) : Environment(hook.variable);
+        hook.is_nccl_plugin ? NcclSetting(hook.variable) : Environment(hook.variable);
     if (current.empty() || current == agent || IsAgentPath(current)) {
-      job.variables[hook.variable] = hook.is_nccls ? kAgentName : agent;
+      job.variables[hook.variable] = hook.is_nccl_plugin ? kAgentName : agent;
     } else {
       job.warnings.push_back(absl::StrCat(hook.variable, " is already set to ", current,
                                           " and stays so: unset it to capture ",
@@ -135,17 +135,9 @@ absl::Status EnterJobEnvironment(const JobFlags& flags) {
   return absl::OkStatus();
 }
 
-std::vector<char*> ArgumentVector(const std::vector<std::string>& words) {
-  std::vector<char*> arguments;
-  arguments.reserve(words.size() + 1);
-  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
-  arguments.push_back(nullptr);
-  return arguments;
-}
-
-int CannotRun(const std::string& program, int error) {
-  Failure(ErrnoError("cannot run " + program, error));
-  return error == ENOENT ? 127 : 126;
+int CannotRun(const absl::Status& status) {
+  Failure(status);
+  return absl::IsNotFound(status) ? 127 : 126;
 }
 
 }  // namespace planetrace

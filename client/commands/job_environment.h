@@ -35,10 +35,7 @@ absl::StatusOr<JobEnvironment> PlanJobEnvironment(const JobFlags& flags = {});
 // Prints the warnings and sets the variables in this process, for a command to inherit.
 absl::Status EnterJobEnvironment(const JobFlags& flags = {});
 
-// `words` as execvp takes them.
-std::vector<char*> ArgumentVector(const std::vector<std::string>& words);
-
-// Prints why `program` did not start, and returns the shell's exit code for that: 126 or 127.
-int CannotRun(const std::string& program, int error);
+// Prints why the job did not start, and returns the shell's exit code for that: 126 or 127.
+int CannotRun(const absl::Status& status);
 
 }  // namespace planetrace

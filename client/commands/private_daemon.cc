@@ -1,10 +1,6 @@
 #include "client/commands/private_daemon.h"
 
 #include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-
-#include <csignal>
 
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
@@ -13,13 +9,11 @@
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
 
-extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it.
-
 namespace planetrace {
 namespace {
 
 constexpr char kDaemonLogName[] = "daemon.log";
-constexpr absl::Duration kDaemonPatience = absl::Seconds(20);
+constexpr absl::Duration kDaemonTimeout = absl::Seconds(20);
 constexpr absl::Duration kDaemonPoll = absl::Milliseconds(2);
 
 }  // namespace
@@ -35,41 +29,32 @@ absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start() {
 }
 
 absl::Status PrivateDaemon::Spawn() {
-  int ends[2];
-  if (pipe(ends) != 0) return ErrnoError("cannot start planetraced");
-  const UniqueFd its_end(ends[0]);
-  lifeline_ = UniqueFd(ends[1]);
-  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
-
   const std::filesystem::path beside = OwnFolder() / "planetraced";
   const std::vector<std::string> words = {
       access(beside.c_str(), X_OK) == 0 ? beside.string() : "planetraced",
       "--runtime-dir=" + runtime_dir().string(), "--spool-dir=" + spool_->path().string(),
       "--exit-with-stdin"};
-  const std::string log = runtime_dir() / kDaemonLogName;
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, its_end.get(), STDIN_FILENO);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
-  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-  // In a process group of its own, so that it outlasts a Ctrl-C and collects the job's last events.
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error = posix_spawnp(&pid_, words[0].c_str(), &files, &attributes,
-                                 ArgumentVector(words).data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (error == 0) return absl::OkStatus();
-  pid_ = 0;
-  return ErrnoError("cannot start planetraced, from beside planetrace or from PATH", error);
+  ASSIGN_OR_RETURN(Pipe input, Pipe::Open());
+  ASSIGN_OR_RETURN(const File log,
+                   File::Open(runtime_dir() / kDaemonLogName, O_WRONLY | O_CREAT, 0600));
+  // In a process group of its own, it outlasts a Ctrl-C and collects the job's last events.
+  absl::StatusOr<ChildProcess> process = ChildProcess::Spawn(words, {.input = input.reader.get(),
+                                                                     .output = log.fd(),
+                                                                     .errors = log.fd(),
+                                                                     .group = ProcessGroup::kOwn});
+  if (!process.ok()) {
+    return {process.status().code(),
+            absl::StrCat(process.status().message(), "; it must be beside planetrace or in PATH")};
+  }
+  process_ = *std::move(process);
+  input_ = std::move(input.writer);
+  return absl::OkStatus();
 }
 
 absl::Status PrivateDaemon::AwaitSocket() {
-  const absl::Time give_up = absl::Now() + kDaemonPatience;
+  const absl::Time deadline = absl::Now() + kDaemonTimeout;
   for (; !IsListening(runtime_dir() / kClientSocketName); absl::SleepFor(kDaemonPoll)) {
-    if (waitpid(pid_, nullptr, WNOHANG) != 0) pid_ = 0;
-    if (pid_ != 0 && absl::Now() < give_up) continue;
+    if (!process_->Poll() && absl::Now() < deadline) continue;
     const std::string log = ReadFile(runtime_dir() / kDaemonLogName, 1 << 16).value_or("");
     return absl::UnavailableError(
         absl::StrCat("the private daemon did not start: ", absl::StripAsciiWhitespace(log)));
@@ -78,11 +63,11 @@ absl::Status PrivateDaemon::AwaitSocket() {
 }
 
 PrivateDaemon::~PrivateDaemon() {
-  if (pid_ == 0) return;
-  lifeline_ = UniqueFd();
-  const absl::Time give_up = absl::Now() + kDaemonPatience;
-  for (; waitpid(pid_, nullptr, WNOHANG) == 0; absl::SleepFor(kDaemonPoll)) {
-    if (absl::Now() > give_up) kill(pid_, SIGKILL);
+  if (!process_) return;
+  input_ = UniqueFd();
+  const absl::Time deadline = absl::Now() + kDaemonTimeout;
+  for (; !process_->Poll(); absl::SleepFor(kDaemonPoll)) {
+    if (absl::Now() > deadline) process_->Kill();
   }
 }
 

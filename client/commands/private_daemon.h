@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "proto/base/child_process.h"
 #include "proto/base/file.h"
 
 namespace planetrace {
@@ -19,7 +20,7 @@ class PrivateDaemon {
   ~PrivateDaemon();
 
   const std::filesystem::path& runtime_dir() const { return runtime_->path(); }
-  pid_t pid() const { return pid_; }
+  pid_t pid() const { return process_->pid(); }
 
  private:
   PrivateDaemon() = default;
@@ -28,8 +29,8 @@ class PrivateDaemon {
 
   std::optional<TemporaryFolder> runtime_;
   std::optional<TemporaryFolder> spool_;
-  UniqueFd lifeline_;  // Its standard input.
-  pid_t pid_ = 0;
+  UniqueFd input_;  // The other end of its standard input. It exits cleanly when this closes.
+  std::optional<ChildProcess> process_;
 };
 
 }  // namespace planetrace

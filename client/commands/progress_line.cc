@@ -4,10 +4,10 @@
 #include <utf8.h>
 
 #include <chrono>
-#include <mutex>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "client/session/progress.h"
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
@@ -32,7 +32,7 @@ class ProgressLine {
  public:
   void Update(const std::vector<const ProgressState*>& under_way) {
     if (under_way.empty()) return Erase();
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     const Clock::time_point now = Clock::now();
     if (!began_) began_ = now;
     if (now < *began_ + kQuietStart || (is_drawn_ && now < drawn_ + kRedrawPeriod)) return;
@@ -46,7 +46,7 @@ class ProgressLine {
   }
 
   void Erase() {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     if (std::exchange(is_drawn_, false)) fputs("\r\033[K", stderr);
   }
 
@@ -55,10 +55,10 @@ class ProgressLine {
   static constexpr auto kQuietStart = std::chrono::milliseconds(500);  // Short work shows nothing.
   static constexpr auto kRedrawPeriod = std::chrono::milliseconds(100);
 
-  std::mutex mutex_;
-  std::optional<Clock::time_point> began_;
-  Clock::time_point drawn_;
-  bool is_drawn_ = false;
+  absl::Mutex mutex_;
+  std::optional<Clock::time_point> began_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point drawn_ ABSL_GUARDED_BY(mutex_);
+  bool is_drawn_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 ProgressLine progress_line;

@@ -1,4 +1,4 @@
-// One line on a terminal that says how far long work is. Pipes and logs never get it.
+// One line on a terminal that shows the progress of slow work. Pipes and logs never get it.
 #pragma once
 
 #include <string>

@@ -3,6 +3,7 @@
 #include "client/commands/command.h"
 #include "client/commands/job_environment.h"
 #include "client/commands/terminal.h"
+#include "proto/base/child_process.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -29,8 +30,7 @@ int RunJob(const RunFlags& flags) {
   if (flags.command.empty()) return UsageError("run needs a command: planetrace run -- CMD...");
   if (const absl::Status status = EnterJobEnvironment(flags.job); !status.ok())
     return Failure(status);
-  execvp(flags.command[0].c_str(), ArgumentVector(flags.command).data());
-  return CannotRun(flags.command[0], errno);
+  return CannotRun(Exec(flags.command));
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "absl/strings/str_join.h"
+#include "proto/base/child_process.h"
 #include "proto/base/file.h"
 #include "proto/base/status.h"
 
@@ -21,8 +22,8 @@ namespace {
 constexpr int kRelayedSignals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
 // A scheduler signals a job's processes one by one, so the witness may get its signal a little
 // later.
-constexpr int kWitnessPatienceMs = 50;
-// One that reached the witness longer ago did not reach `record`, and is not the one asked about.
+constexpr int kWitnessWaitMs = 50;
+// A signal that reached the witness longer ago than this was sent to it alone, and is ignored.
 constexpr int64_t kRecentSignalMs = 1000;
 // Signals that follow each other this closely reach the witness as one.
 constexpr int64_t kSameSignalMs = 200;
@@ -43,7 +44,7 @@ int64_t MonotonicMs() {
 }
 
 bool TakeRecentSignal(int number) {
-  for (int waited_ms = 0; waited_ms < kWitnessPatienceMs; ++waited_ms, usleep(1000)) {
+  for (int waited_ms = 0; waited_ms < kWitnessWaitMs; ++waited_ms, usleep(1000)) {
     if (MonotonicMs() - received_ms[number].exchange(0) < kRecentSignalMs) return true;
   }
   return false;
@@ -72,7 +73,7 @@ void DisguiseWitness([[maybe_unused]] const std::vector<std::string>& command) {
 #endif
 }
 
-// Answers each signal's number with whether it has had that signal.
+// The witness reads signal numbers from the socket, and answers whether it has just had each one.
 [[noreturn]] void RunWitness(int socket, const std::vector<std::string>& command) {
   for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) close(standard);
   DisguiseWitness(command);
@@ -120,19 +121,13 @@ absl::Status StartWitness(const std::vector<std::string>& command) {
   UniqueFd ours(ends[0]);
   const UniqueFd theirs(ends[1]);
   fcntl(ours.get(), F_SETFD, FD_CLOEXEC);
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const pid_t witness = fork();
-  if (witness == 0) {
+  const auto run = [&] {
     close(ours.Release());
     RunWitness(theirs.get(), command);
-  }
-  absl::Status status = witness < 0 ? ErrnoError("cannot fork") : absl::OkStatus();
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  };
+  RETURN_IF_ERROR(ChildProcess::Fork(run).status());
   witness_socket = ours.Release();
-  return status;
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// From what the user typed to the daemons that are meant.
+// Turns the hosts that the user named, in any of several ways, into the daemons to dial.
 #pragma once
 
 #include <string>
@@ -25,7 +25,7 @@ struct HostSources {
 using NameResolver =
     absl::FunctionRef<absl::StatusOr<std::vector<std::string>>(const std::string& name)>;
 
-// With no source at all, nothing. INVALID_ARGUMENT and OUT_OF_RANGE are the user's mistakes.
+// The result is empty if there is no source. INVALID_ARGUMENT and OUT_OF_RANGE mean wrong usage.
 absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources,
                                                     NameResolver resolve, absl::Duration timeout);
 

@@ -102,7 +102,7 @@ absl::Status HostList::AddPattern(const std::string& done, absl::string_view res
 }
 
 absl::Status HostList::AddFileLine(absl::string_view line) {
-  // Comments, "slots=8", and ssh's "user@".
+  // This matches what is to be ignored: comments, "slots=8", and ssh's "user@".
   static const LazyRE2 kExtras = {R"(#.*|[\s,][\w-]+\s*=\s*\S*|[\w.-]+@)"};
   static const LazyRE2 kCount = {R"(\d+)"};
   static const LazyRE2 kLowPort = {R"(([\w.-]+):(\d\d?|1\d\d|2[0-5]\d))"};

@@ -21,6 +21,7 @@ constexpr size_t kMaxPodListBytes = 128 << 20;
 constexpr size_t kMaxPods = 1024;  // Each has a kubectl of its own.
 constexpr size_t kMaxShortAnswerBytes = 8 << 10;
 
+// For a pod that cannot be captured. It fails with the reason, which becomes that host's.
 class BlockedTunnel final : public Tunnel {
  public:
   explicit BlockedTunnel(const std::string& why) : why_(absl::FailedPreconditionError(why)) {}
@@ -32,18 +33,18 @@ class BlockedTunnel final : public Tunnel {
   const absl::Status why_;
 };
 
-// kubectl, for one context.
+// Runs kubectl against one context.
 class Kubectl {
  public:
-  Kubectl(std::string context, absl::Duration patience)
-      : context_(std::move(context)), patience_(patience) {}
+  Kubectl(std::string context, absl::Duration timeout)
+      : context_(std::move(context)), timeout_(timeout) {}
 
   // `filter` is a flag of `kubectl get`.
   absl::StatusOr<std::vector<Pod>> ListPods(const std::string& kube_namespace,
                                             const std::string& filter) const {
     ASSIGN_OR_RETURN(const CommandResult result,
                      RunCommand(Words(kube_namespace, {"get", "pods", filter, "-o", "json"}),
-                                kMaxPodListBytes, patience_));
+                                kMaxPodListBytes, timeout_));
     if (result.exit_code == 0) return ParsePodList(result.output);
     return absl::UnavailableError(result.exit_code == kCommandNotFound
                                       ? "reaching pods needs kubectl: install it, or add it to PATH"
@@ -54,33 +55,33 @@ class Kubectl {
     Target target{.address = absl::StrCat("k8s://", pod.kube_namespace, "/", pod.name, ":",
                                           pod.port, context_.empty() ? "" : "@", context_),
                   .name = pod.host_name};
-    if (!pod.obstacle.empty()) {
-      target.tunnel = std::make_shared<BlockedTunnel>(pod.obstacle);
+    if (!pod.problem.empty()) {
+      target.tunnel = std::make_shared<BlockedTunnel>(pod.problem);
       return target;
     }
     target.tunnel = NewPortForward(
-        {Words(pod.kube_namespace, {}), pod.name, pod.container, pod.port, patience_});
+        {Words(pod.kube_namespace, {}), pod.name, pod.container, pod.port, timeout_});
     if (!pod.token_secret.empty()) target.token = TokenOf(pod);
     return target;
   }
 
-  // For a user who may not read the Secret it is empty, and the daemon then asks for a token.
+  // The token is empty if this user may not read the Secret. The daemon then asks for one.
   const std::string& TokenOf(const Pod& pod) {
     const auto [entry, is_new] = tokens_.try_emplace({pod.kube_namespace, pod.token_secret});
     if (!is_new) return entry->second;
     const std::string encoded = Ask(Words(pod.kube_namespace, {"get", "secret/" + pod.token_secret,
                                                                "-o", "jsonpath={.data.token}"}),
-                                    patience_)
+                                    timeout_)
                                     .value_or("");
     std::string text;
     if (absl::Base64Unescape(encoded, &text)) entry->second = CleanToken(text).value_or("");
     return entry->second;
   }
 
-  // Empty if kubectl has no answer. Fails only if it hangs.
+  // The output of a short command, or nothing if that fails. Only a hang is an error.
   static absl::StatusOr<std::string> Ask(const std::vector<std::string>& words,
-                                         absl::Duration patience) {
-    const auto result = RunCommand(words, kMaxShortAnswerBytes, patience, Complaints::kHidden);
+                                         absl::Duration timeout) {
+    const auto result = RunCommand(words, kMaxShortAnswerBytes, timeout, StandardError::kHidden);
     if (absl::IsDeadlineExceeded(result.status())) return result.status();
     if (!result.ok() || result->exit_code != 0) return "";
     return ValidUtf8(absl::StripAsciiWhitespace(result->output));
@@ -97,11 +98,12 @@ class Kubectl {
   }
 
   std::string context_;
-  absl::Duration patience_;
+  absl::Duration timeout_;
   std::map<std::pair<std::string, std::string>, std::string> tokens_;
 };
 
-// After one failure, such as Ctrl-C, kubectl is not run again for each of the other pods.
+// Gets a pod's current state. `failure` is shared by all pods of a context, so that after one
+// failure, such as Ctrl-C, kubectl is not run again for each of the others.
 Pod LookUpAgain(const Kubectl& kubectl, Pod pod, absl::Status& failure) {
   const absl::StatusOr<std::vector<Pod>> found =
       failure.ok()
@@ -109,25 +111,26 @@ Pod LookUpAgain(const Kubectl& kubectl, Pod pod, absl::Status& failure) {
           : failure;
   failure = found.status();
   if (found.ok() && !found->empty()) return found->front();
-  pod.obstacle = found.ok() ? "the pod no longer exists" : MessageOf(found.status());
+  pod.problem = found.ok() ? "the pod no longer exists" : MessageOf(found.status());
   return pod;
 }
 
 }  // namespace
 
 absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_port,
-                                             absl::Duration patience) {
+                                             absl::Duration timeout) {
   std::vector<Target> targets;
   if (query.selectors.empty()) {
     if (query.kube_namespace.empty() && query.context.empty()) return targets;
     return absl::InvalidArgumentError("--namespace and --context need --selector");
   }
-  // Pinned, since the user may switch contexts before a restart or a `fetch`.
+  // The context is looked up once and then always named, since the user may switch to another
+  // before a port-forward restarts or `fetch` runs.
   std::string context = query.context;
   if (context.empty()) {
-    ASSIGN_OR_RETURN(context, Kubectl::Ask({"kubectl", "config", "current-context"}, patience));
+    ASSIGN_OR_RETURN(context, Kubectl::Ask({"kubectl", "config", "current-context"}, timeout));
   }
-  Kubectl kubectl(context, patience);
+  Kubectl kubectl(context, timeout);
   std::set<std::string> seen;
   for (const std::string& selector : query.selectors) {
     if (absl::StripAsciiWhitespace(selector).empty()) {
@@ -153,7 +156,7 @@ absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_
   return targets;
 }
 
-std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration patience) {
+std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration timeout) {
   const RE2 pod_address("k8s://([-a-z0-9]+)/([-.a-z0-9]+):([0-9]+)(?:@(.+))?");
   std::map<std::string, Kubectl> by_context;
   std::map<std::string, absl::Status> failures;
@@ -166,7 +169,7 @@ std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::D
       targets.push_back({address});
       continue;
     }
-    Kubectl& kubectl = by_context.try_emplace(context, context, patience).first->second;
+    Kubectl& kubectl = by_context.try_emplace(context, context, timeout).first->second;
     Pod pod = LookUpAgain(kubectl, named, failures[context]);
     pod.port = named.port;
     targets.push_back(kubectl.TargetFor(pod));

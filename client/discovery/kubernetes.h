@@ -13,15 +13,15 @@ namespace planetrace {
 
 struct PodQuery {
   std::vector<std::string> selectors;  // A pod must match one of them.
-  std::string kube_namespace;          // Empty, like the next: as the kubeconfig says.
-  std::string context;
+  std::string kube_namespace;          // Empty: the context's.
+  std::string context;                 // Empty: the current one.
 };
 
 // One target for each pod. Where a pod cannot be captured, its tunnel says why.
 absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_port,
-                                             absl::Duration patience);
+                                             absl::Duration timeout);
 
 // The targets for a session's addresses. Those that name no pod are dialled as they are.
-std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration patience);
+std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration timeout);
 
 }  // namespace planetrace

@@ -82,7 +82,7 @@ std::string WhyPending(const KubeObject& pod) {
   return "";
 }
 
-std::string ObstacleIn(const KubeObject& pod, const std::string& container) {
+std::string ProblemOf(const KubeObject& pod, const std::string& container) {
   const std::string phase = pod.Text("status.phase");
   if (phase == "Succeeded" || phase == "Failed") {
     return absl::StrCat("the pod has ended as ", phase, Cause(pod.At("status")));
@@ -119,7 +119,7 @@ Pod DescribePod(const KubeObject& object) {
   }
   pod.token_secret =
       FirstWith(object.Elements({"spec.volumes"}), "name", kTokenVolume).Text("secret.secretName");
-  pod.obstacle = ObstacleIn(object, pod.container);
+  pod.problem = ProblemOf(object, pod.container);
   return pod;
 }
 

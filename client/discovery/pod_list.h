@@ -15,7 +15,7 @@ struct Pod {
   std::string container;     // The one that runs the daemon.
   int port = 0;              // 0 if the pod does not declare it.
   std::string token_secret;  // The Secret that the daemon's token comes from, if any.
-  std::string obstacle;      // Why it cannot be captured now, if so.
+  std::string problem;       // Why it cannot be captured now, if so.
 };
 
 absl::StatusOr<std::vector<Pod>> ParsePodList(const std::string& json);

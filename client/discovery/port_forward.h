@@ -14,7 +14,7 @@ struct PortForwardPlan {
   std::string pod;
   std::string container;
   int port = 0;
-  absl::Duration patience;  // For kubectl to begin forwarding.
+  absl::Duration timeout;  // For kubectl to begin forwarding.
 };
 
 // Runs `kubectl port-forward` when first opened, and again after a connection through it failed.

@@ -21,7 +21,7 @@ std::string ClientSocketIn(const std::string& folder) {
 std::string DefaultRuntimeDir() {
   std::string own = UserRuntimeDir();
   struct stat info {};
-  // Anyone can create that name under /tmp.
+  // Anyone can create a folder of that name under /tmp, so it is trusted only if it is this user's.
   if (lstat(own.c_str(), &info) == 0 && info.st_uid != geteuid()) return kSystemRuntimeDir;
   if (!IsListening(ClientSocketIn(own)) && IsListening(ClientSocketIn(kSystemRuntimeDir))) {
     return kSystemRuntimeDir;

@@ -10,7 +10,7 @@ namespace planetrace {
 inline constexpr char kUnixScheme[] = "unix:";
 inline constexpr char kXlaScheme[] = "xla://";  // A job's own profiler server, and no daemon.
 
-// Brings a daemon that cannot be dialled directly to an address on this machine.
+// Gives a daemon that cannot be dialled directly an address on this machine.
 class Tunnel {
  public:
   virtual ~Tunnel() = default;
@@ -29,10 +29,10 @@ struct Target {
   std::string tls_name;  // The name in its certificate, if that is not HOST.
   std::shared_ptr<Tunnel> tunnel;
   std::string name;   // What to call the host, whatever its daemon says.
-  std::string token;  // Its own, for when the user gives none.
+  std::string token;  // The daemon's token, for when the user gives none.
 };
 
-// Not "unix:7431", which is a host of that name.
+// True for "unix:/PATH". "unix:7431" is a port of a host named unix.
 bool IsUnixAddress(absl::string_view address);
 
 bool IsListening(const std::string& socket_path);

@@ -73,8 +73,8 @@ std::vector<absl::string_view> WordsOf(absl::string_view text) {
 
 std::string ProgramAndScript(Arguments arguments) {
   if (arguments.empty()) return "";
-  // The first may be a title, and many titles quote a command line. It may also be a path with
-  // spaces, which none of this changes.
+  // The first argument may be a process title, and many titles quote a command line, so it is cut
+  // at its first option too. A path with spaces comes through unchanged.
   const std::vector<absl::string_view> words = WordsOf(arguments[0]);
   for (size_t i = 0; i < words.size(); ++i) {
     const auto head = [&] { return absl::StrJoin(words.begin(), words.begin() + i, " "); };

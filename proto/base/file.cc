@@ -31,7 +31,7 @@ absl::StatusOr<File> File::Open(const std::filesystem::path& path, int flags, in
 absl::StatusOr<File> File::Scratch(const std::filesystem::path& folder) {
   std::string name = (folder / ".planetrace-XXXXXX").string();
   File file;
-  PendingFiles pending;  // Takes its name away at once.
+  PendingFiles pending;  // It unlinks the file on return.
   RETURN_IF_ERROR(pending
                       .Add([&]() -> absl::StatusOr<std::filesystem::path> {
                         file.fd_ = UniqueFd(mkostemp(name.data(), O_CLOEXEC));

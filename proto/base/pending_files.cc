@@ -4,10 +4,11 @@
 
 #include <atomic>
 #include <csignal>
-#include <mutex>
 #include <set>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
+#include "proto/base/child_process.h"
 #include "proto/base/file.h"
 #include "proto/base/status.h"
 
@@ -19,14 +20,17 @@ using PendingList = std::vector<PendingFiles::Entry>;
 constexpr int kFatalSignals[] = {SIGHUP,  SIGINT,  SIGQUIT, SIGPIPE, SIGALRM,
                                  SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 
-// A handler may not walk folders, so it only wakes a thread that does.
+// A signal handler cannot safely remove folders, so it only wakes a thread, the cleaner, that does.
 std::atomic<pid_t> cleaning_pid = 0;  // 0 until RemovePendingFilesOnSignals.
 std::atomic<int> cleaner_pipe = -1;   // Its writing end, once the thread runs.
 std::atomic<int> fatal_signal = 0;
 
 struct PendingRegistry {
-  std::recursive_mutex mutex;  // The cleaner takes it and never gives it back.
-  std::set<const PendingList*> lists;
+  // It also guards the lists' entries. The cleaner takes it and never gives it back.
+  absl::Mutex mutex;
+  std::set<const PendingList*> lists ABSL_GUARDED_BY(mutex);
+  // How many calls of KeepAfter are under way. The cleaner waits for them.
+  int finishing ABSL_GUARDED_BY(mutex) = 0;
 };
 
 // Never destroyed, since the cleaner may run while the program exits.
@@ -73,12 +77,14 @@ void AwaitSignalAndClean(int wake_up) {
     if (errno != EINTR) return;
   }
   PendingRegistry& registry = ThePendingRegistry();
-  registry.mutex.lock();
+  const auto is_zero = +[](int* count) { return *count == 0; };
+  const absl::MutexLock lock(&registry.mutex, absl::Condition(is_zero, &registry.finishing));
   // Twice, since one list's folder may be empty only when another list's files are gone.
   for (int pass = 0; pass < 2; ++pass) {
     for (const PendingList* entries : registry.lists) RemoveEntries(*entries);
   }
   DieOf(fatal_signal);
+  while (true) pause();  // No thread may make another file before the signal takes effect.
 }
 
 void CatchFatalSignals() {
@@ -95,36 +101,36 @@ void CatchFatalSignals() {
 void PrepareCleaner() {
   if (cleaning_pid == 0) return;
   CatchFatalSignals();  // A command may have put back the default after a handler of its own.
-  int ends[2];
-  if (cleaner_pipe >= 0 || pipe(ends) != 0) return;
-  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+  if (cleaner_pipe >= 0) return;
+  absl::StatusOr<Pipe> wake_up = Pipe::Open();
+  if (!wake_up.ok()) return;
   // The thread blocks all signals, so that it takes none that another thread waits for.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread(AwaitSignalAndClean, ends[0]).detach();
+  std::thread(AwaitSignalAndClean, wake_up->reader.Release()).detach();
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  cleaner_pipe = ends[1];
+  cleaner_pipe = wake_up->writer.Release();
 }
 
 }  // namespace
 
 PendingFiles::PendingFiles() : entries_(std::make_unique<PendingList>()) {
-  const std::lock_guard lock(ThePendingRegistry().mutex);
+  const absl::MutexLock lock(&ThePendingRegistry().mutex);
   ThePendingRegistry().lists.insert(entries_.get());
 }
 
 PendingFiles::~PendingFiles() {
   if (entries_ == nullptr) return;
-  const std::lock_guard lock(ThePendingRegistry().mutex);
+  const absl::MutexLock lock(&ThePendingRegistry().mutex);
   RemoveEntries(*entries_);
   ThePendingRegistry().lists.erase(entries_.get());
 }
 
 absl::StatusOr<std::filesystem::path> PendingFiles::Add(
     absl::FunctionRef<absl::StatusOr<std::filesystem::path>()> create) {
-  const std::lock_guard lock(ThePendingRegistry().mutex);
+  const absl::MutexLock lock(&ThePendingRegistry().mutex);
   PrepareCleaner();
   ASSIGN_OR_RETURN(std::filesystem::path path, create());
   entries_->push_back({path});
@@ -132,7 +138,7 @@ absl::StatusOr<std::filesystem::path> PendingFiles::Add(
 }
 
 absl::StatusOr<File> PendingFiles::CreateFile(const std::filesystem::path& path, int mode) {
-  const std::lock_guard lock(ThePendingRegistry().mutex);
+  const absl::MutexLock lock(&ThePendingRegistry().mutex);
   PrepareCleaner();
   ASSIGN_OR_RETURN(File file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL, mode));
   entries_->push_back({path});
@@ -140,7 +146,7 @@ absl::StatusOr<File> PendingFiles::CreateFile(const std::filesystem::path& path,
 }
 
 absl::Status PendingFiles::CreateFolders(const std::filesystem::path& path) {
-  const std::lock_guard lock(ThePendingRegistry().mutex);
+  const absl::MutexLock lock(&ThePendingRegistry().mutex);
   PrepareCleaner();
   for (std::filesystem::path& folder : MissingFolders(path)) {
     entries_->push_back({std::move(folder), /*only_if_empty=*/true});
@@ -149,14 +155,20 @@ absl::Status PendingFiles::CreateFolders(const std::filesystem::path& path) {
 }
 
 absl::Status PendingFiles::KeepAfter(absl::FunctionRef<absl::Status()> finish) {
-  const std::lock_guard lock(ThePendingRegistry().mutex);
-  RETURN_IF_ERROR(finish());
-  entries_->clear();
-  return absl::OkStatus();
+  PendingRegistry& registry = ThePendingRegistry();
+  {
+    const absl::MutexLock lock(&registry.mutex);
+    ++registry.finishing;
+  }
+  absl::Status status = finish();  // The lock is not held, since it may have pending files too.
+  const absl::MutexLock lock(&registry.mutex);
+  --registry.finishing;
+  if (status.ok()) entries_->clear();
+  return status;
 }
 
 void PendingFiles::Keep() {
-  const std::lock_guard lock(ThePendingRegistry().mutex);
+  const absl::MutexLock lock(&ThePendingRegistry().mutex);
   entries_->clear();
 }
 

@@ -36,7 +36,8 @@ class PendingFiles {
   // Makes those that are missing. They will be removed only if they are empty by then.
   absl::Status CreateFolders(const std::filesystem::path& path);
 
-  // Lets all that was added so far stay, if `finish` succeeds. No signal comes between the two.
+  // Lets all that was added so far stay, if `finish` succeeds. A signal's cleanup waits until both
+  // are done.
   absl::Status KeepAfter(absl::FunctionRef<absl::Status()> finish);
   void Keep();
 

@@ -34,7 +34,7 @@ constexpr Unit kByteUnits[] = {{"b?", 1},
                                {"gb", 1e9},
                                {"tb", 1e12}};
 
-// Adds up terms of a number and a unit.
+// Adds up terms that are each a number and a unit, as in "1h30min".
 std::optional<double> SumTerms(absl::string_view text, std::span<const Unit> units) {
   const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
   const RE2 term(R"((\d+\.?\d*|\.\d+)[\s\p{Zs}]*(\pL*)\s*)");

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "proto/base/command_line.h"
+#include "proto/base/machine_name.h"
 #include "proto/base/outcome.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/text.h"
@@ -57,11 +58,7 @@ RankClaim ClaimOf(const abi::Message& message) {
           .job = TextOf(message, field::kJob)};
 }
 
-std::string NameOfLoneProcess(int32_t pid) {
-  char host[256] = "";
-  gethostname(host, sizeof host - 1);
-  return ValidUtf8(absl::StrCat("pid-", pid, "@", host));
-}
+std::string NameOfLoneProcess(int32_t pid) { return absl::StrCat("pid-", pid, "@", MachineName()); }
 
 // The last argument ends in a separator, and a title is padded with them.
 std::vector<absl::string_view> ArgumentsOf(absl::string_view command_line) {

@@ -10,6 +10,7 @@
 #include <map>
 
 #include "absl/time/clock.h"
+#include "proto/base/machine_name.h"
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -35,12 +36,6 @@ UniqueFd CatchStopSignals() {
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return UniqueFd(signalfd(-1, &signals, SFD_CLOEXEC));
-}
-
-std::string MachineName() {
-  char name[HOST_NAME_MAX + 1] = "";
-  gethostname(name, HOST_NAME_MAX);
-  return name;
 }
 
 // All that clients connect to.

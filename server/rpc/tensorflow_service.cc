@@ -3,9 +3,9 @@
 #include <malloc.h>
 
 #include <list>
-#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/synchronization/mutex.h"
 #include "proto/base/status.h"
 #include "proto/tensorflow_profiler.grpc.pb.h"
 #include "server/agents/descriptors.h"
@@ -40,7 +40,7 @@ class TensorFlowService final : public tensorflow::ProfilerService::Service {
   grpc::Status Terminate(grpc::ServerContext* context, const tensorflow::TerminateRequest* request,
                          tensorflow::TerminateResponse* /*response*/) override {
     return AdmitUnder(policy_, *context, [&](const Caller& /*caller*/) {
-      const std::lock_guard lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       for (RunningCall& call : running_) {
         if (call.session_id == request->session_id()) call.is_terminated = true;
       }
@@ -58,12 +58,12 @@ class TensorFlowService final : public tensorflow::ProfilerService::Service {
                                                      const Caller& caller,
                                                      const tensorflow::ProfileRequest& request) {
     RETURN_IF_ERROR(CheckDescriptors());
-    std::unique_lock lock(mutex_);
+    absl::ReleasableMutexLock lock(&mutex_);
     const auto call = running_.emplace(running_.end());
     call->session_id = request.session_id();
-    lock.unlock();
+    lock.Release();
     const absl::Cleanup forget = [&] {
-      lock.lock();
+      const absl::MutexLock relock(&mutex_);
       running_.erase(call);
     };
     return AnswerProfile({.coordinator = *backend_.coordinator,
@@ -77,8 +77,8 @@ class TensorFlowService final : public tensorflow::ProfilerService::Service {
 
   const Backend& backend_;
   const AccessPolicy policy_;
-  std::mutex mutex_;
-  std::list<RunningCall> running_;
+  absl::Mutex mutex_;
+  std::list<RunningCall> running_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

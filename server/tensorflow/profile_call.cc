@@ -1,9 +1,9 @@
 #include "server/tensorflow/profile_call.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
@@ -78,8 +78,8 @@ absl::StatusOr<v1::CaptureReport> FollowCapture(const ProfileCall& call, Capture
 
 absl::StatusOr<std::string> FoldFrames(const ProfileCall& call, const v1::CaptureReport& report,
                                        const File& frames) {
-  static std::mutex one_at_a_time;  // Each takes a few times the reply's size.
-  const std::lock_guard lock(one_at_a_time);
+  static absl::Mutex one_at_a_time(absl::kConstInit);  // Each takes a few times the reply's size.
+  const absl::MutexLock lock(&one_at_a_time);
   ASSIGN_OR_RETURN(FrameIndex index, IndexFrames(frames));
   // NVML's planes, which have the process id 0, are then the ones that give cards their numbers.
   std::stable_sort(index.frames.begin(), index.frames.end(), [](const auto& a, const auto& b) {
