@@ -2,7 +2,7 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(BASE REQUIRED protobuf libzstd zlib re2 absl_statusor absl_flat_hash_map
                   absl_str_format absl_time absl_synchronization absl_random_random)
-pkg_check_modules(GRPC REQUIRED grpc++ libcrypto)
+pkg_check_modules(GRPC REQUIRED grpc++ libssl libcrypto)
 find_program(PROTOC protoc REQUIRED)
 find_program(GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)

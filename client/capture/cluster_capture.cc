@@ -8,11 +8,12 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
+#include "client/capture/host_capture.h"
 #include "client/session/jobs.h"
 #include "client/session/session.h"
 #include "client/transport/parallel.h"
 #include "proto/base/contract.h"
+#include "proto/base/machine_name.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 
@@ -21,28 +22,32 @@ namespace {
 
 using Phase = CaptureObserver::Phase;
 using Stage = HostCapture::Stage;
-using Wish = CaptureObserver::Wish;
+using Action = CaptureObserver::Action;
 
 constexpr absl::Duration kTick = absl::Milliseconds(5);
-// Between Start and the window, for the agents to switch on.
+// The time between Start and the window, in which the agents switch their tracers on. The Python
+// and PyTorch tracers need longer, since they must wait for the interpreter.
 constexpr int64_t kAgentLeadNs = 50'000'000;
 constexpr int64_t kInterpreterLeadNs = 150'000'000;
+// What it costs this client to make one more host's call.
 constexpr int64_t kLeadPerHostNs = 1'000'000;
 constexpr int64_t kSavePeriodNs = 1'000'000'000;
+constexpr int64_t kRecheckPeriodNs = 1'000'000'000;
+// After the window's end, how long an abandoned capture still tries to tell the hosts of it.
 constexpr int64_t kStopGraceNs = 500'000'000;
-constexpr int64_t kStragglerNs = 2'000'000'000;
+// How long a host that is slow to start may delay the news that recording has begun.
+constexpr int64_t kSlowStartNs = 2'000'000'000;
 constexpr size_t kReferenceCandidates = 2;
 
+// Who is capturing, for the daemons' logs.
 std::string OwnerName() {
-  char machine[256] = "";
-  gethostname(machine, sizeof machine - 1);
-  // Not getpwuid alone: a container's user often has no entry.
+  // $USER comes first, since a container's user often has no entry in the password file.
   std::string user = Environment("USER");
   if (user.empty()) {
     const passwd* entry = getpwuid(geteuid());
     user = entry != nullptr ? entry->pw_name : absl::StrCat("uid ", geteuid());
   }
-  return ValidUtf8(absl::StrCat(user, "@", machine));
+  return ValidUtf8(absl::StrCat(user, "@", MachineName()));
 }
 
 v1::PrepareRequest PrepareRequestFor(const ClusterPlan& plan) {
@@ -58,8 +63,9 @@ v1::PrepareRequest PrepareRequestFor(const ClusterPlan& plan) {
   return request;
 }
 
-// A rank or pid that was asked for and is on no host. With several filters, another may exclude it.
-void WarnOfAbsentees(const v1::ProcessFilter& filter, v1::Manifest& manifest) {
+// Warns of the ranks or pids that were asked for and that no host has. It does so only if they are
+// the only filter, since otherwise another filter may have excluded them.
+void WarnOfMissingProcesses(const v1::ProcessFilter& filter, v1::Manifest& manifest) {
   constexpr size_t kMaxListed = 16;
   if (!filter.command_regex().empty() || filter.ranks().empty() == filter.pids().empty()) return;
   const bool by_rank = !filter.ranks().empty();
@@ -79,20 +85,21 @@ void WarnOfAbsentees(const v1::ProcessFilter& filter, v1::Manifest& manifest) {
       ": it has ended, runs on another host, or was not started with `planetrace run`"));
 }
 
-// Not if the user chose processes, be it by a filter or by recording one command, and not with an
-// XLA server, which does not say which ranks it is.
+// Whether a missing rank makes the capture partial. It does not if the user chose the processes, by
+// a filter or by recording one command. Nor does it with an XLA server, which names no ranks.
 bool ExpectsAllRanks(const ClusterPlan& plan, const std::vector<LinkedHost>& hosts) {
   return plan.filter.ByteSizeLong() == 0 && plan.outlives_client &&
          std::all_of(hosts.begin(), hosts.end(),
                      [](const LinkedHost& host) { return host.link->IsDaemon(); });
 }
 
-// Leads the hosts' threads from one phase to the next.
-class Conductor {
+// The main thread's part. It polls the hosts' stages, and calls the observer at each tick.
+class ClusterCapture {
  public:
-  Conductor(const ClusterPlan& plan, std::vector<LinkedHost> hosts, SessionFolder folder,
-            CaptureObserver& observer)
-      : context_{plan, PrepareRequestFor(plan), folder.path(), hosts.size()},
+  ClusterCapture(const ClusterPlan& plan, std::vector<LinkedHost> hosts, SessionFolder folder,
+                 CaptureObserver& observer, TimeSource& time)
+      : time_(time),
+        context_{plan, PrepareRequestFor(plan), folder.path(), hosts.size(), time},
         expects_all_ranks_(ExpectsAllRanks(plan, hosts)),
         folder_(std::move(folder)),
         observer_(observer) {
@@ -101,7 +108,8 @@ class Conductor {
 
   absl::StatusOr<v1::Manifest> Run() {
     absl::Status status = folder_.ReserveSpace(hosts_.size());
-    if (status.ok()) status = Open();
+    if (status.ok()) status = PrepareHosts();
+    if (status.ok() && Any(Stage::kPrepared)) status = OpenWindow();
     const bool has_begun =
         status.ok() && std::any_of(hosts_.begin(), hosts_.end(), [](auto& host) {
           return host.stage() == Stage::kRecording || host.Outcome().has_stream();
@@ -110,7 +118,7 @@ class Conductor {
     EndThreads();
     v1::Manifest manifest = Snapshot();
     if (has_begun) {
-      WarnOfAbsentees(context_.plan.filter, manifest);
+      WarnOfMissingProcesses(context_.plan.filter, manifest);
       RETURN_IF_ERROR(folder_.Finish(manifest));
     } else {
       manifest.clear_start_ns();
@@ -119,52 +127,59 @@ class Conductor {
       }
       folder_.Discard();
     }
-    ForEachInParallel(hosts_.size(), [&](size_t i) { hosts_[i].Release(!has_begun); });
+    ForEachInParallel(hosts_.size(),
+                      [&](size_t i) { has_begun ? hosts_[i].Release() : hosts_[i].Discard(); });
     RETURN_IF_ERROR(status);
     return manifest;
   }
 
  private:
-  // Up to the instant at which the window is open everywhere.
-  absl::Status Open() {
+  // Returns when every host is prepared or has failed.
+  absl::Status PrepareHosts() {
     const ClusterPlan& plan = context_.plan;
-    // Tracers and daemons are not held for longer than it may take to prepare them.
+    // Preparing attaches tracers to the jobs and starts the lease, so for a window that is far
+    // ahead it is put off for as long as it safely can be.
     const int64_t prepare_ns =
         plan.not_before_ns - absl::ToInt64Nanoseconds(plan.prepare_timeout + 2 * kPrepareAllowance);
-    RETURN_IF_ERROR(Await(Phase::kWaiting, [&] { return ClientNowNs() >= prepare_ns; }));
-    for (HostCapture& host : hosts_) threads_.emplace_back([&host] { host.Run(); });
-    RETURN_IF_ERROR(Await(Phase::kPreparing, [&] { return !Any(Stage::kPreparing); }));
-    if (!Any(Stage::kPrepared)) return absl::OkStatus();
-    RETURN_IF_ERROR(ChooseReference());
+    RETURN_IF_ERROR(Await(Phase::kWaiting, [&] { return time_.NowNs() >= prepare_ns; }));
+    for (HostCapture& host : hosts_) threads_.push_back(time_.StartThread([&host] { host.Run(); }));
+    return Await(Phase::kPreparing, [&] { return !Any(Stage::kPreparing); });
+  }
 
+  // Returns when the window is open on the hosts.
+  absl::Status OpenWindow() {
+    const ClusterPlan& plan = context_.plan;
+    RETURN_IF_ERROR(ChooseReference());
     const bool has_interpreter = plan.options.python() || plan.options.torch();
     const int64_t lead_ns = LinkLeadNs() + (has_interpreter ? kInterpreterLeadNs : kAgentLeadNs);
-    // Twice, so that the time of a tick does not make it late.
+    // The wait ends two leads ahead, since it overshoots by up to a tick and one lead must remain.
     RETURN_IF_ERROR(
-        Await(Phase::kWaiting, [&] { return ClientNowNs() + 2 * lead_ns >= plan.not_before_ns; }));
-    window_.start_ns = std::max(plan.not_before_ns, ClientNowNs() + lead_ns);
+        Await(Phase::kWaiting, [&] { return time_.NowNs() + 2 * lead_ns >= plan.not_before_ns; }));
+    window_.start_ns = std::max(plan.not_before_ns, time_.NowNs() + lead_ns);
     if (plan.duration) window_.stop_ns = window_.start_ns + context_.prepare.duration_ns();
     context_.schedule.Update([&](Schedule::State& state) { state.window = window_; });
-    // The hosts' idea of that instant may be off by half a trip.
+    // A host's clock is known only to within a round trip, so its window may open that much later.
     const int64_t open_ns = window_.start_ns + SlowestTripNs();
     RETURN_IF_ERROR(Await(Phase::kPreparing, [&] {
-      return ClientNowNs() >= open_ns && (Any(Stage::kRecording) || !Any(Stage::kPrepared));
+      return time_.NowNs() >= open_ns && (Any(Stage::kRecording) || !Any(Stage::kPrepared));
     }));
-    // A slow host delays only the announcement, and a wish to stop now keeps what the others have.
-    while (Any(Stage::kPrepared) && ClientNowNs() < open_ns + kStragglerNs &&
-           Tick(Phase::kPreparing) == Wish::kGoOn) {
+    // Some hosts are recording now, so a request to stop no longer cancels: their data is kept.
+    while (Any(Stage::kPrepared) && time_.NowNs() < open_ns + kSlowStartNs &&
+           Tick(Phase::kPreparing) == Action::kContinue) {
     }
     return absl::OkStatus();
   }
 
-  // The reference is the nearest host that answers peers, provided that some peer reaches it.
+  // The candidates are the hosts with --peer-listen, the nearest to the client first. One becomes
+  // the reference if any other host reaches it. With no reference, the client's clock is the common
+  // one.
   absl::Status ChooseReference() {
     std::vector<size_t> prepared;
     for (size_t i = 0; i < hosts_.size(); ++i) {
       if (hosts_[i].stage() == Stage::kPrepared) prepared.push_back(i);
     }
     if (prepared.size() == 1) {
-      context_.clock.SetReference(prepared[0], ClientNowNs());
+      context_.clock.SetReference(prepared[0], time_.NowNs());
       return absl::OkStatus();
     }
     std::vector<std::pair<int64_t, size_t>> candidates;
@@ -187,33 +202,38 @@ class Conductor {
       }));
       if (std::any_of(prepared.begin(), prepared.end(),
                       [&](size_t i) { return context_.clock.HasPeerTrips(i); })) {
-        context_.clock.SetReference(candidate.second, ClientNowNs());
+        context_.clock.SetReference(candidate.second, time_.NowNs());
         break;
       }
     }
     return absl::OkStatus();
   }
 
+  // Returns when every host is done, or the observer abandons the download.
   void Record() {
-    // Before anyone hears that it records, so that a client killed then leaves enough for `fetch`.
+    // The manifest is saved before the user is told that recording has begun, so that a client that
+    // is killed from then on leaves enough for `fetch`.
     folder_.Save(Snapshot()).IgnoreError();
-    int64_t save_ns = ClientNowNs() + kSavePeriodNs / 4;
-    Wish wish = Tick(Phase::kRecording);
+    int64_t save_ns = time_.NowNs() + kSavePeriodNs / 4;
+    Action action = Tick(Phase::kRecording);
     while (Any(Stage::kPrepared) || Any(Stage::kRecording)) {
-      const int64_t now_ns = ClientNowNs();
-      if (wish != Wish::kGoOn) CloseWindowAt(now_ns + LinkLeadNs());
-      // The hosts must first hear that the window has closed.
-      if (wish == Wish::kAbandon && now_ns >= window_.stop_ns + kStopGraceNs) return;
+      const int64_t now_ns = time_.NowNs();
+      if (action != Action::kContinue) CloseWindowAt(now_ns + LinkLeadNs());
+      // Even then the hosts get time to hear that the window has closed, or they would record on.
+      if (action == Action::kAbandon && now_ns >= window_.stop_ns + kStopGraceNs) return;
       if (now_ns >= save_ns) {
-        folder_.Save(Snapshot()).IgnoreError();  // The last save has space held back for it.
-        save_ns = ClientNowNs() + std::max(kSavePeriodNs, 20 * (ClientNowNs() - now_ns));
+        // Only the last save must succeed, and that one has disk space held back for it.
+        folder_.Save(Snapshot()).IgnoreError();
+        // With thousands of hosts a save is slow. Saving takes a twentieth of the time at most.
+        save_ns = time_.NowNs() + std::max(kSavePeriodNs, 20 * (time_.NowNs() - now_ns));
       }
       const bool is_closed = window_.stop_ns != 0 && now_ns >= window_.stop_ns;
-      wish = Tick(is_closed ? Phase::kDownloading : Phase::kRecording);
+      action = Tick(is_closed ? Phase::kDownloading : Phase::kRecording);
     }
-    CloseWindowAt(ClientNowNs());  // In case every host has ended by itself.
+    CloseWindowAt(time_.NowNs());  // In case every host has ended by itself.
   }
 
+  // The end only ever moves to an earlier time.
   void CloseWindowAt(int64_t stop_ns) {
     if (window_.stop_ns != 0 && window_.stop_ns <= stop_ns) return;
     window_.stop_ns = stop_ns;
@@ -223,27 +243,31 @@ class Conductor {
   void EndThreads() {
     context_.schedule.Update([](Schedule::State& state) { state.is_abandoned = true; });
     for (size_t i = 0; i < threads_.size(); ++i) {
-      // Again and again, since a thread may be just about to begin a call.
-      for (; hosts_[i].stage() != Stage::kDone; absl::SleepFor(kTick)) {
+      // The cancelling is repeated, since a thread may have been just about to begin a call.
+      for (; hosts_[i].stage() != Stage::kDone; time_.SleepFor(kTick)) {
         for (HostCapture& host : hosts_) host.CancelCalls();
       }
-      threads_[i].join();
+      time_.Join(threads_[i]);
     }
   }
 
-  template <typename Condition>
-  absl::Status Await(Phase phase, Condition is_reached) {
+  // For the time before the window opens, when a request to stop cancels the whole capture.
+  absl::Status Await(Phase phase, absl::FunctionRef<bool()> is_reached) {
     while (!is_reached()) {
-      if (Tick(phase) == Wish::kGoOn) continue;
+      if (Tick(phase) == Action::kContinue) continue;
       return absl::CancelledError("stopped before the window opened, so nothing was captured");
     }
     return absl::OkStatus();
   }
 
-  Wish Tick(Phase phase) {
-    const Wish wish = observer_.OnTick({phase, window_, [this] { return Progress(); }});
-    absl::SleepFor(kTick);
-    return wish;
+  Action Tick(Phase phase) {
+    const Action action = observer_.OnTick({phase, window_, [this] { return Progress(); }});
+    time_.SleepFor(kTick);
+    if (time_.NowNs() >= next_recheck_ns_) {
+      context_.schedule.RecheckDeadlines();
+      next_recheck_ns_ = time_.NowNs() + kRecheckPeriodNs;
+    }
+    return action;
   }
 
   bool Any(Stage stage) const {
@@ -272,10 +296,11 @@ class Conductor {
     return progress;
   }
 
+  // The manifest as it would be if nothing more arrived.
   v1::Manifest Snapshot() const {
     v1::Manifest manifest;
     manifest.set_start_ns(window_.start_ns);
-    manifest.set_stop_ns(window_.stop_ns != 0 ? window_.stop_ns : ClientNowNs());
+    manifest.set_stop_ns(window_.stop_ns != 0 ? window_.stop_ns : time_.NowNs());
     for (const HostCapture& host : hosts_) {
       if (host.is_duplicate()) continue;
       v1::Host& outcome = *manifest.add_hosts() = host.Outcome();
@@ -287,6 +312,7 @@ class Conductor {
     return manifest;
   }
 
+  TimeSource& time_;
   CaptureContext context_;
   const bool expects_all_ranks_;
   SessionFolder folder_;
@@ -294,14 +320,16 @@ class Conductor {
   std::deque<HostCapture> hosts_;
   std::vector<std::thread> threads_;
   CommonWindow window_;
+  int64_t next_recheck_ns_ = 0;
 };
 
 }  // namespace
 
 absl::StatusOr<v1::Manifest> CaptureCluster(const ClusterPlan& plan, std::vector<LinkedHost> hosts,
-                                            SessionFolder folder, CaptureObserver& observer) {
+                                            SessionFolder folder, CaptureObserver& observer,
+                                            TimeSource& time) {
   ASSIGN_OR_RETURN(const UniqueFd lock, LockSession(folder.path()));
-  return Conductor(plan, std::move(hosts), std::move(folder), observer).Run();
+  return ClusterCapture(plan, std::move(hosts), std::move(folder), observer, time).Run();
 }
 
 }  // namespace planetrace

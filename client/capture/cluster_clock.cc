@@ -8,9 +8,11 @@
 namespace planetrace {
 namespace {
 
-// A host against the reference, from how each stands to the client.
+// A host's clock against the reference's, from the fit of each against the client's.
 v1::HostClock ThroughClient(const v1::HostClock& host, const v1::HostClock& reference) {
-  constexpr int64_t kLeverNs = 1'000'000'000'000'000;  // Long, so that rounding adds no drift.
+  // The drift is the change of the offset over this time, which is so long that rounding the two
+  // offsets does not matter.
+  constexpr int64_t kBaselineNs = 1'000'000'000'000'000;
   constexpr int64_t kRoundingNs = 4;
   const auto offset_at = [&](int64_t host_ns) {
     return host_ns - ToHostNs(reference, ToCommonNs(host, host_ns));
@@ -18,8 +20,8 @@ v1::HostClock ThroughClient(const v1::HostClock& host, const v1::HostClock& refe
   v1::HostClock clock = host;
   clock.set_offset_ns(offset_at(host.reference_ns()));
   clock.set_drift_ppb(
-      static_cast<double>(offset_at(host.reference_ns() + kLeverNs) - clock.offset_ns()) * 1e9 /
-      kLeverNs);
+      static_cast<double>(offset_at(host.reference_ns() + kBaselineNs) - clock.offset_ns()) * 1e9 /
+      kBaselineNs);
   const int64_t bound_ns = host.error_bound_ns() + reference.error_bound_ns();
   clock.set_error_bound_ns(bound_ns + std::llround(kMaxDrift * static_cast<double>(bound_ns)) +
                            kRoundingNs);
@@ -29,7 +31,7 @@ v1::HostClock ThroughClient(const v1::HostClock& host, const v1::HostClock& refe
 }  // namespace
 
 void ClusterClock::AddClientTrips(size_t host, const std::vector<v1::ClockSample>& samples) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   Trips& trips = hosts_[host];
   for (const v1::ClockSample& sample : samples) {
     trips.client.AddTripToHost(sample);
@@ -39,64 +41,67 @@ void ClusterClock::AddClientTrips(size_t host, const std::vector<v1::ClockSample
 }
 
 void ClusterClock::AddPeerTrips(size_t host, const v1::ProbePeerResponse& response) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   for (const v1::ClockSample& sample : response.samples()) {
     hosts_[host].peer.AddTripFromHost(sample);
   }
 }
 
 void ClusterClock::SetReference(size_t host, int64_t now_ns) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   const std::optional<v1::HostClock> fit = hosts_[host].client.Solve(now_ns, now_ns);
   if (!fit) return;
   reference_ = host;
-  // Never refitted: the client's slow link would move the window that the hosts have agreed on.
+  // This is never fitted again. The client's link is slow, so a new fit would move the window that
+  // the hosts have already agreed on.
   reference_shift_ns_ = ToHostNs(*fit, now_ns) - now_ns;
 }
 
 v1::HostClock ClusterClock::ClockOf(size_t host, CommonWindow window) const {
-  std::unique_lock lock(mutex_);
+  // The fits are solved on copies, so that the other hosts' threads are not held up.
+  absl::ReleasableMutexLock lock(&mutex_);
   const Trips trips = hosts_[host];
   const std::optional<size_t> reference = reference_;
   const ClockFit reference_trips = reference ? hosts_[*reference].client : ClockFit();
   const int64_t shift_ns = reference_shift_ns_;
-  lock.unlock();
+  lock.Release();
 
   v1::HostClock clock;
   clock.set_error_bound_ns(kUnknownBound);
   const auto from_client = trips.client.Solve(window.start_ns, window.stop_ns);
   if (!from_client) return clock;
-  const auto anchor = reference_trips.Solve(window.start_ns, window.stop_ns);
-  clock = anchor ? ThroughClient(*from_client, *anchor) : *from_client;
+  const auto reference_fit = reference_trips.Solve(window.start_ns, window.stop_ns);
+  clock = reference_fit ? ThroughClient(*from_client, *reference_fit) : *from_client;
   clock.set_method("client");
-  if (!anchor) return clock;
+  if (!reference_fit) return clock;
 
   const auto from_peer = trips.peer.Solve(window.start_ns + shift_ns, window.stop_ns + shift_ns);
   if (host == reference) {
     clock.Clear();
-    clock.set_reference_ns(anchor->reference_ns());
+    clock.set_reference_ns(reference_fit->reference_ns());
     clock.set_method("reference");
   } else if (from_peer && from_peer->error_bound_ns() <= clock.error_bound_ns()) {
     clock = *from_peer;
     clock.set_method("peer");
   }
   clock.set_offset_ns(clock.offset_ns() + shift_ns);
-  const auto astray_ns = [&](int64_t ns) {
-    return std::abs(ToCommonNs(*anchor, ns + shift_ns) - ns);
+  const auto distance_from_client_ns = [&](int64_t ns) {
+    return std::abs(ToCommonNs(*reference_fit, ns + shift_ns) - ns);
   };
-  clock.set_wall_error_bound_ns(anchor->error_bound_ns() +
-                                std::max(astray_ns(window.start_ns), astray_ns(window.stop_ns)));
+  clock.set_wall_error_bound_ns(
+      reference_fit->error_bound_ns() +
+      std::max(distance_from_client_ns(window.start_ns), distance_from_client_ns(window.stop_ns)));
   return clock;
 }
 
 int64_t ClusterClock::RoundTripNs(size_t host) const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return hosts_[host].quickest_ns;
 }
 
 bool ClusterClock::HasPeerTrips(size_t host) const {
-  const std::lock_guard lock(mutex_);
-  return hosts_[host].peer.fence_count() > 0;
+  const absl::MutexLock lock(&mutex_);
+  return hosts_[host].peer.constraint_count() > 0;
 }
 
 }  // namespace planetrace

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "proto/clock/clock_fit.h"
 
 namespace planetrace {
@@ -27,7 +27,8 @@ class ClusterClock {
   // `host` must have client trips. `now_ns` is the client's time.
   void SetReference(size_t host, int64_t now_ns);
 
-  // The bound is unknown for a host without trips.
+  // The host's clock against the common one, with an error bound that holds within `window`. For a
+  // host without trips, the bound is kUnknownBound.
   v1::HostClock ClockOf(size_t host, CommonWindow window) const;
 
   // The quickest trip from the client.
@@ -36,15 +37,16 @@ class ClusterClock {
 
  private:
   struct Trips {
-    ClockFit client;
-    ClockFit peer;
+    ClockFit client;  // The host against the client.
+    ClockFit peer;    // The host against the reference.
     int64_t quickest_ns = 0;
   };
 
-  mutable std::mutex mutex_;
-  std::vector<Trips> hosts_;
-  std::optional<size_t> reference_;
-  int64_t reference_shift_ns_ = 0;
+  mutable absl::Mutex mutex_;
+  std::vector<Trips> hosts_ ABSL_GUARDED_BY(mutex_);
+  std::optional<size_t> reference_ ABSL_GUARDED_BY(mutex_);
+  // The reference's clock minus the common clock.
+  int64_t reference_shift_ns_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace planetrace

@@ -8,7 +8,8 @@
 
 namespace planetrace {
 
-// A daemon whose tracers use up the time to prepare needs a little more to say so.
+// Prepare's deadline is this much later than the daemon's own, so that a daemon whose tracers use
+// up all their time can still answer.
 inline constexpr absl::Duration kPrepareAllowance = absl::Seconds(2);
 
 // What the user asked for.
@@ -16,12 +17,14 @@ struct ClusterPlan {
   v1::CaptureOptions options;
   v1::ProcessFilter filter;
   std::optional<absl::Duration> duration;  // None: until it is told to stop.
-  int64_t not_before_ns = 0;               // By ClientNowNs.
+  int64_t not_before_ns = 0;               // The earliest start, by ClientNowNs.
   absl::Duration prepare_timeout = absl::Seconds(10);
-  absl::Duration timeout = absl::Seconds(10);  // For a host that has fallen silent.
-  absl::Duration lease = absl::Seconds(30);    // For a daemon whose client has.
-  std::string via;
-  bool outlives_client = true;  // The daemons do, so `fetch` can finish a download.
+  absl::Duration timeout = absl::Seconds(10);  // How long a silent host is waited for.
+  absl::Duration lease = absl::Seconds(30);    // How long a daemon waits for a silent client.
+  std::string via;                             // The relay, which the manifest records for `fetch`.
+  // Whether the daemons outlive this process, so that `fetch` can finish a download. The private
+  // daemon of `record` does not.
+  bool outlives_client = true;
 };
 
 }  // namespace planetrace

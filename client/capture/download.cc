@@ -5,13 +5,11 @@
 
 #include <map>
 
-#include "absl/time/clock.h"
 #include "client/session/stream_check.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
-#include "proto/clock/client_clock.h"
 #include "proto/xplane/frame.h"
 
 namespace planetrace {
@@ -19,11 +17,12 @@ namespace {
 
 constexpr uint64_t kAcknowledgeBytes = 1 << 20;
 constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
-constexpr absl::Duration kMinSilence = absl::Seconds(1);  // Reports come twice as often.
+constexpr absl::Duration kMinIdleTimeout = absl::Seconds(1);  // A daemon reports twice a second.
 // After the window, a daemon that still answers may take this much longer to hand over the rest.
 constexpr absl::Duration kFlushAllowance = absl::Seconds(60);
 
-absl::Duration Since(int64_t ns) { return absl::Nanoseconds(ClientNowNs() - ns); }
+// A local error gets a code of its own, since its errno's code could be taken for the daemon's.
+absl::Status DiskError(const absl::Status& status) { return absl::AbortedError(status.message()); }
 
 }  // namespace
 
@@ -34,15 +33,15 @@ absl::StatusOr<UniqueFd> LockSession(const std::filesystem::path& folder) {
   return absl::FailedPreconditionError("another planetrace is still writing " + folder.string());
 }
 
-Download::Download(HostLink& link, const std::filesystem::path& folder, v1::Host host,
-                   bool can_resume)
-    : link_(link), folder_(folder), known_(std::move(host)), can_resume_(can_resume) {
+Download::Download(HostLink& link, TimeSource& time, const std::filesystem::path& folder,
+                   v1::Host host, bool can_resume)
+    : link_(link), time_(time), folder_(folder), known_(std::move(host)), can_resume_(can_resume) {
   absl::StatusOr<File> file =
       File::Open(folder / known_.stream().file(), O_RDWR | O_CREAT | O_NOFOLLOW);
   if (file.ok()) {
     file_ = *std::move(file);
   } else {
-    trouble_ = absl::AbortedError(file.status().message());
+    error_ = DiskError(file.status());
   }
   bytes_ = acknowledged_ = file_.size();
   *report_.mutable_host() = known_;
@@ -51,60 +50,62 @@ Download::Download(HostLink& link, const std::filesystem::path& folder, v1::Host
 void Download::PlanRepair() {
   if (!file_.is_open()) return;
   bytes_ = SoundLength(file_).value_or(file_.size());
-  later_starts_ = {file_.size(), known_.stream().bytes()};
+  fallback_offsets_ = {file_.size(), known_.stream().bytes()};
 }
 
-void Download::Run(const Patience& patience) {
+void Download::Run(const RetryPolicy& policy) {
   if (file_.is_open()) {
-    const absl::Status status = Transfer(patience);
+    const absl::Status status = Transfer(policy);
     if (!status.ok()) bytes_ = std::max(file_.size(), known_.stream().bytes());
     if (!status.ok() || LastReport().host().status() != kComplete) CountArrivedEvents();
-    const std::lock_guard lock(mutex_);
-    trouble_ = status;
+    const absl::MutexLock lock(&mutex_);
+    error_ = status;
     is_complete_ = status.ok();
   }
   is_over_ = true;
 }
 
-absl::Status Download::Transfer(const Patience& patience) {
+absl::Status Download::Transfer(const RetryPolicy& policy) {
   absl::Status abandoned = absl::CancelledError("the download was interrupted");
-  int64_t heard_ns = ClientNowNs();
-  int64_t advanced_ns = heard_ns;
+  const auto since = [&](int64_t ns) { return absl::Nanoseconds(time_.NowNs() - ns); };
+  int64_t heard_ns = time_.NowNs();  // The last message of any kind.
+  int64_t advanced_ns = heard_ns;    // The last that had data, or came while the window was open.
   const auto receive = [&](const v1::ReadResponse& response) {
     RETURN_IF_ERROR(Receive(response));
-    heard_ns = ClientNowNs();
-    if (!response.data().empty() || patience.is_window_open()) advanced_ns = heard_ns;
-    if (Since(advanced_ns) > patience.timeout + kFlushAllowance) {
+    heard_ns = time_.NowNs();
+    if (!response.data().empty() || policy.is_window_open()) advanced_ns = heard_ns;
+    if (since(advanced_ns) > policy.timeout + kFlushAllowance) {
       return absl::DeadlineExceededError("the host does not finish the capture");
     }
-    return patience.is_abandoned() ? abandoned : absl::OkStatus();
+    return policy.is_abandoned() ? abandoned : absl::OkStatus();
   };
   v1::ReadRequest request;
   request.set_capture_id(known_.stream().capture_id());
   for (int failures = 0;; ++failures) {
     request.set_offset(bytes_);
-    const int64_t began_ns = ClientNowNs();
-    // Half, so that there is time to try a new connection.
-    absl::Status status = link_.Read(request, std::max(patience.timeout / 2, kMinSilence), receive);
+    const int64_t began_ns = time_.NowNs();
+    // A stream gets half of the timeout, which leaves time to try a new connection.
+    absl::Status status =
+        link_.Read(request, std::max(policy.timeout / 2, kMinIdleTimeout), receive);
     const v1::CaptureReport report = LastReport();
     if (report.finished() && bytes_ >= report.spool_bytes()) return FinishFile();
-    if (patience.is_abandoned()) return abandoned;
-    if (const auto later = later_starts_.upper_bound(bytes_);
-        absl::IsOutOfRange(status) && later != later_starts_.end()) {
+    if (policy.is_abandoned()) return abandoned;
+    if (const auto later = fallback_offsets_.upper_bound(bytes_);
+        absl::IsOutOfRange(status) && later != fallback_offsets_.end()) {
       bytes_ = *later;
       continue;
     }
     if (status.ok()) status = absl::UnavailableError("the daemon ended the download early");
     if (!absl::IsUnavailable(status)) return status;
     if (heard_ns > began_ns) failures = 0;
-    if (failures > 0 && Since(heard_ns) >= patience.timeout && !patience.is_window_open()) {
+    if (failures > 0 && since(heard_ns) >= policy.timeout && !policy.is_window_open()) {
       return status;
     }
     {
-      const std::lock_guard lock(mutex_);
-      trouble_ = status;
+      const absl::MutexLock lock(&mutex_);
+      error_ = status;
     }
-    absl::SleepFor(kRetryPause);
+    time_.SleepFor(kRetryPause);
   }
 }
 
@@ -120,17 +121,16 @@ absl::Status Download::Receive(const v1::ReadResponse& response) {
   }
   const absl::Status status = bytes_ == file_.size() ? file_.Append(response.data())
                                                      : file_.WriteAt(bytes_, response.data());
-  if (!status.ok()) {
-    return absl::AbortedError(status.message());  // Its own code could be taken for the daemon's.
-  }
+  if (!status.ok()) return DiskError(status);
   bytes_ += response.data().size();
-  const std::lock_guard lock(mutex_);
-  trouble_ = absl::OkStatus();
+  const absl::MutexLock lock(&mutex_);
+  error_ = absl::OkStatus();
   if (response.has_report()) report_ = response.report();
   return absl::OkStatus();
 }
 
-// The daemon's counts are ahead of a download that broke off, and behind after its own restart.
+// Counts the events in the file itself. The daemon's counts are too high if the download broke off,
+// and too low if the daemon has restarted.
 void Download::CountArrivedEvents() {
   const absl::StatusOr<FrameIndex> index = IndexFrames(file_);
   if (!index.ok()) return;
@@ -138,7 +138,7 @@ void Download::CountArrivedEvents() {
   for (const FrameLocation& frame : index->frames) {
     events[frame.header.process_id()] += frame.header.events();
   }
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   for (v1::Process& process : *report_.mutable_host()->mutable_processes()) {
     process.set_events(events[process.id()]);
   }
@@ -154,14 +154,14 @@ void Download::Acknowledge(absl::Duration timeout) {
 }
 
 void Download::ReleaseIfComplete(absl::Duration timeout) {
-  if (!is_over_ || !trouble().ok()) return;
+  if (!is_over_ || !error().ok()) return;
   v1::ReleaseRequest request;
   request.set_capture_id(known_.stream().capture_id());
-  link_.Release(request, timeout).IgnoreError();  // Or else the spool expires.
+  link_.Release(request, timeout).IgnoreError();  // If it fails, the spool expires.
 }
 
 v1::Host Download::Outcome() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   v1::Host host = report_.host();
   host.set_name(known_.name());
   host.set_address(known_.address());
@@ -176,17 +176,17 @@ v1::Host Download::Outcome() const {
 
 // The host no longer has the bytes, or will not have them, so `fetch` cannot help.
 bool Download::IsRestLost() const {
-  return !can_resume_ || absl::IsNotFound(trouble_) || absl::IsOutOfRange(trouble_);
+  return !can_resume_ || absl::IsNotFound(error_) || absl::IsOutOfRange(error_);
 }
 
 void Download::MarkIncomplete(v1::Host& host) const {
-  std::string reason = trouble_.ok() ? "the download did not finish" : MessageOf(trouble_);
+  std::string reason = error_.ok() ? "the download did not finish" : MessageOf(error_);
   if (IsRestLost()) {
     reason = "the rest is lost, since " + reason;
   } else {
     absl::StrAppend(&reason, "; get the rest with: planetrace fetch ", ShellWord(folder_.string()));
   }
-  // What the daemon said of a capture that was still running is no verdict.
+  // The status in a report is provisional until the capture has finished.
   if (!report_.finished()) {
     host.clear_status();
     host.clear_reason();
@@ -199,12 +199,12 @@ void Download::MarkIncomplete(v1::Host& host) const {
 }
 
 HostProgress Download::Progress() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   HostProgress progress{.name = known_.name(),
                         .processes = static_cast<uint64_t>(report_.host().processes_size()),
                         .bytes = bytes_,
                         .is_done = is_over_,
-                        .trouble = MessageOf(trouble_)};
+                        .error = MessageOf(error_)};
   for (const v1::Process& process : report_.host().processes()) {
     progress.events += process.events();
     progress.dropped += process.dropped();
@@ -214,13 +214,13 @@ HostProgress Download::Progress() const {
 }
 
 v1::CaptureReport Download::LastReport() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return report_;
 }
 
-absl::Status Download::trouble() const {
-  const std::lock_guard lock(mutex_);
-  return trouble_;
+absl::Status Download::error() const {
+  const absl::MutexLock lock(&mutex_);
+  return error_;
 }
 
 }  // namespace planetrace

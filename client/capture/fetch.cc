@@ -10,12 +10,13 @@
 #include "client/session/jobs.h"
 #include "client/transport/parallel.h"
 #include "proto/base/status.h"
+#include "proto/clock/client_clock.h"
 #include "proto/clock/common_clock.h"
 
 namespace planetrace {
 namespace {
 
-// One for each relay that the session names, since a merged one may name several.
+// Makes a link to each host. A merged session may name several relays, and each needs a dialer.
 absl::StatusOr<std::vector<LinkedHost>> Redial(const std::vector<v1::Host*>& hosts,
                                                const DialOptions& options, absl::Duration timeout) {
   std::map<std::string, std::vector<size_t>> by_relay;
@@ -62,7 +63,7 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
 
   std::deque<Download> downloads;
   for (size_t i = 0; i < hosts.size(); ++i) {
-    downloads.emplace_back(*linked[i].link, folder, *hosts[i]);
+    downloads.emplace_back(*linked[i].link, TimeSource::Real(), folder, *hosts[i]);
   }
   std::atomic<bool> is_abandoned = false;
   std::atomic<bool> is_done = false;
@@ -73,7 +74,7 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
       downloads[i].Run(
           {.timeout = timeout,
            .is_window_open =
-               [&] { return ClientNowNs() < manifest.stop_ns() && downloads[i].trouble().ok(); },
+               [&] { return ClientNowNs() < manifest.stop_ns() && downloads[i].error().ok(); },
            .is_abandoned = [&] { return is_abandoned.load(); }});
     });
     is_done = true;
@@ -85,16 +86,18 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
     return all;
   };
   for (; !is_done; absl::SleepFor(absl::Milliseconds(10))) {
-    const auto wish = observer.OnTick({CaptureObserver::Phase::kDownloading, {}, progress});
-    if (wish == CaptureObserver::Wish::kGoOn) continue;
+    const auto action = observer.OnTick({CaptureObserver::Phase::kDownloading, {}, progress});
+    if (action == CaptureObserver::Action::kContinue) continue;
     is_abandoned = true;
     for (const LinkedHost& host : linked) host.link->CancelCalls();
   }
   workers.join();
 
   const bool lacked_ranks = TakeMissingRankWarnings(manifest);
-  for (size_t i = 0; i < hosts.size(); ++i)
-    LeaveOutUnaskedArguments(*hosts[i] = downloads[i].Outcome());
+  for (size_t i = 0; i < hosts.size(); ++i) {
+    *hosts[i] = downloads[i].Outcome();
+    LeaveOutUnaskedArguments(*hosts[i]);
+  }
   ReconcileJobNames(manifest);
   if (lacked_ranks) AddMissingRankWarnings(manifest);
   RETURN_IF_ERROR(session.Finish(manifest));

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
-#include "client/capture/cluster_capture.h"
+#include "client/capture/capture_observer.h"
 #include "client/transport/dialer.h"
 
 namespace planetrace {

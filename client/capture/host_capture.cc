@@ -1,9 +1,7 @@
 #include "client/capture/host_capture.h"
 
 #include <algorithm>
-#include <thread>
 
-#include "absl/time/clock.h"
 #include "client/session/manifest.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
@@ -12,9 +10,13 @@
 namespace planetrace {
 namespace {
 
-constexpr int64_t kMillisecondNs = 1'000'000;
-constexpr int64_t kFollowTickNs = 100 * kMillisecondNs;
-constexpr int64_t kStopToleranceNs = 20'000;
+// How often the host's thread looks at the download. Once the window is over it looks more often,
+// since the user is then waiting for it.
+constexpr int64_t kRecordingPollNs = 100'000'000;
+constexpr int64_t kDrainingPollNs = 5'000'000;
+constexpr absl::Duration kStartRetryPause = absl::Milliseconds(100);
+// A smaller correction of the window's end is not worth a call.
+constexpr int64_t kMinStopCorrectionNs = 20'000;
 
 absl::Status Interrupted() { return absl::CancelledError("interrupted before the window opened"); }
 
@@ -24,7 +26,8 @@ HostCapture::HostCapture(CaptureContext& context, size_t index, LinkedHost host)
     : context_(context),
       index_(index),
       link_(std::move(host.link)),
-      keeps_name_(!host.target.name.empty()) {
+      keeps_name_(!host.target.name.empty()),
+      prober_(context, index, *link_) {
   host_.set_name(FallbackName(host.target));
   host_.set_address(host.target.address);
 }
@@ -34,18 +37,24 @@ void HostCapture::Run() {
   if (status.ok()) status = AwaitWindow();
   if (status.ok()) status = Start();
   if (status.ok()) {
-    Follow(*download());
+    Record(*download());
   } else {
-    const std::lock_guard lock(mutex_);
-    host_.clear_reason();
-    Degrade(host_, kFailed, status.message());
-    for (v1::Process& process : *host_.mutable_processes()) {
-      Degrade(process, kFailed, "its host did not start");
-    }
+    Fail(status);
   }
   stage_ = Stage::kDone;
 }
 
+void HostCapture::Fail(const absl::Status& status) {
+  const absl::MutexLock lock(&mutex_);
+  host_.clear_reason();  // What the daemon said while it prepared no longer matters.
+  Degrade(host_, kFailed, status.message());
+  for (v1::Process& process : *host_.mutable_processes()) {
+    Degrade(process, kFailed, "its host did not start");
+  }
+}
+
+// A daemon's refusal, such as for a user who has too many captures running, is worded for the user
+// and becomes the host's reason as it is.
 absl::Status HostCapture::Prepare() {
   const auto response =
       link_->Prepare(context_.prepare, context_.plan.prepare_timeout + kPrepareAllowance);
@@ -53,211 +62,185 @@ absl::Status HostCapture::Prepare() {
   RETURN_IF_ERROR(response.status());
   capture_id_ = response->capture_id();
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     const v1::Host dialled = std::exchange(host_, response->host());
     if (host_.name().empty() || keeps_name_) host_.set_name(dialled.name());
     host_.set_address(dialled.address());
-    host_.clear_stream();
+    host_.clear_stream();  // It names a file on this disk, which a daemon must not choose.
     peer_ = response->peer();
   }
-  RETURN_IF_ERROR(ProbeFromClient());
-  if (Clock({}).error_bound_ns() == kUnknownBound) {
-    return absl::OutOfRangeError("the host's clock is not between 1970 and 2096: set it");
-  }
-  // Spread out, so that the hosts' probes do not delay each other.
-  next_probe_ns_ =
-      ClientNowNs() + ProbePeriodNs() / 2 +
-      ProbePeriodNs() * static_cast<int64_t>(index_) / static_cast<int64_t>(context_.host_count);
+  RETURN_IF_ERROR(prober_.Begin(capture_id_));
   stage_ = Stage::kPrepared;
   return absl::OkStatus();
 }
 
-// Probing also tells the daemon that its client is still there.
+// The probes go on during the wait, since they also keep the daemon's lease from running out.
 absl::Status HostCapture::AwaitWindow() {
   for (Schedule::State state = context_.schedule.Get();;
-       state = context_.schedule.Await(state, next_probe_ns_)) {
+       state = context_.schedule.Await(state, prober_.next_probe_ns())) {
     if (state.is_abandoned) return Interrupted();
     if (state.window.start_ns != 0) return absl::OkStatus();
     if (state.peer_round != peer_round_) {
-      if (state.reference != index_) AwaitTurn();
-      ProbeFromPeer(state);
+      prober_.TryReference(state);
       peer_round_ = state.peer_round;
-    } else if (ClientNowNs() >= next_probe_ns_) {
-      Probe(state);
+    } else if (context_.time.NowNs() >= prober_.next_probe_ns()) {
+      prober_.Probe(state);
     }
   }
 }
 
+// A host that is reached late still gets the common window, and its daemon reports what it missed.
 absl::Status HostCapture::Start() {
-  const int64_t give_up_ns = ClientNowNs() + absl::ToInt64Nanoseconds(context_.plan.timeout);
+  TimeSource& time = context_.time;
+  const int64_t deadline_ns = time.NowNs() + absl::ToInt64Nanoseconds(context_.plan.timeout);
   const CommonWindow window = context_.schedule.Get().window;
-  const v1::HostClock clock = Clock(window);
+  const v1::HostClock clock = prober_.Fit(window);
   v1::StartRequest request;
   request.set_capture_id(capture_id_);
   request.set_start_ns(ToHostNs(clock, window.start_ns));
   if (window.stop_ns != 0) request.set_stop_ns(ToHostNs(clock, window.stop_ns));
   absl::Status status;
-  while (absl::IsUnavailable(status = link_->Start(request, ShortTimeout()))) {
+  while (absl::IsUnavailable(status = link_->Start(request, context_.ShortTimeout()))) {
     if (context_.schedule.Get().is_abandoned) return Interrupted();
-    if (ClientNowNs() >= give_up_ns) break;
-    absl::SleepFor(absl::Nanoseconds(kFollowTickNs));
+    if (time.NowNs() >= deadline_ns) break;
+    time.SleepFor(kStartRetryPause);
   }
   RETURN_IF_ERROR(status);
   sent_stop_ns_ = window.stop_ns;
   sent_host_stop_ns_ = request.stop_ns();
 
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   v1::Host host = host_;
   host.mutable_stream()->set_file(SessionFolder::StreamName(index_));
   host.mutable_stream()->set_capture_id(capture_id_);
   host.mutable_stream()->set_via(context_.plan.via);
-  download_ = std::make_unique<Download>(*link_, context_.folder, std::move(host),
-                                         context_.plan.outlives_client && link_->IsDaemon());
+  const bool can_resume = context_.plan.outlives_client && link_->IsDaemon();
+  download_ =
+      std::make_unique<Download>(*link_, time, context_.folder, std::move(host), can_resume);
   stage_ = Stage::kRecording;
   return absl::OkStatus();
 }
 
-void HostCapture::Follow(Download& download) {
+// Reading blocks, so it gets a thread of its own while this one makes the short calls.
+void HostCapture::Record(Download& download) {
   const Schedule& schedule = context_.schedule;
-  std::thread reader([&] {
+  TimeSource& time = context_.time;
+  std::thread reader = time.StartThread([&] {
     download.Run({.timeout = context_.plan.timeout,
-                  .is_window_open = [&] { return !schedule.Get().IsWindowOver(); },
+                  .is_window_open = [&] { return !schedule.Get().IsWindowOver(time.NowNs()); },
                   .is_abandoned = [&] { return schedule.Get().is_abandoned; }});
   });
-  bool has_probed_after = false;
-  for (Schedule::State state = schedule.Get(); !state.is_abandoned;) {
-    const bool was_over = download.is_over();
-    const bool is_reachable = !absl::IsUnavailable(download.trouble());
-    // After a full disk here the daemon records on, for `fetch`, and must be told when to stop.
-    const bool is_recording = !state.IsWindowOver() && !download.LastReport().finished() &&
-                              (!was_over || absl::IsAborted(download.trouble()));
-    if (is_reachable && state.window.stop_ns != sent_stop_ns_) SendStop(state.window, false);
-    const bool can_probe = is_reachable && (link_->IsDaemon() || was_over);
-    if (can_probe && !has_probed_after && (!is_recording || ClientNowNs() >= next_probe_ns_)) {
-      has_probed_after = !is_recording;
-      if (has_probed_after) AwaitTurn();
-      Probe(state);
-      if (is_recording) SendStop(schedule.Get().window, true);
-    }
-    if (was_over && !is_recording) break;
-    if (is_reachable && !was_over) download.Acknowledge(ShortTimeout());
-    int64_t wake_ns = ClientNowNs() + (is_recording ? kFollowTickNs : kFollowTickNs / 20);
-    if (is_recording && state.window.stop_ns != 0)
-      wake_ns = std::min(wake_ns, state.window.stop_ns);
-    state = schedule.Await(state, wake_ns);
-  }
-  reader.join();
+  FollowSchedule(download);
+  time.Join(reader);
 }
 
-// Each fit is better than the one that the window was first placed by, so the end is corrected.
-void HostCapture::SendStop(const CommonWindow& window, bool only_to_correct) {
-  if (window.stop_ns == 0) return;
-  const v1::HostClock clock = Clock(window);
+// Returns once the download has ended and the host needs to be told nothing more.
+void HostCapture::FollowSchedule(Download& download) {
+  TimeSource& time = context_.time;
+  bool has_probed_last = false;
+  for (Schedule::State state = context_.schedule.Get(); !state.is_abandoned;) {
+    // This is read first: once the download is over, its error and its last report are final.
+    const bool is_download_over = download.is_over();
+    // While the download cannot reach the host, other calls would only wait out their timeouts.
+    const bool is_reachable = !absl::IsUnavailable(download.error());
+    // If the download ended because this disk is full, the daemon goes on recording for `fetch`.
+    // It must then still be told when to stop.
+    const bool is_recording = !state.IsWindowOver(time.NowNs()) &&
+                              !download.LastReport().finished() &&
+                              (!is_download_over || download.has_disk_error());
+
+    if (is_reachable && state.window.stop_ns != sent_stop_ns_) SendStop(state.window);
+
+    // An XLA server is probed with empty profiles, which it refuses while the real one runs.
+    if (is_reachable && (link_->IsDaemon() || is_download_over) && !has_probed_last) {
+      if (!is_recording) {
+        prober_.ProbeLast(state);
+        has_probed_last = true;
+      } else if (time.NowNs() >= prober_.next_probe_ns()) {
+        prober_.Probe(state);
+        CorrectStop(context_.schedule.Get().window);
+      }
+    }
+
+    if (is_download_over && !is_recording) return;
+    if (is_reachable && !is_download_over) download.Acknowledge(context_.ShortTimeout());
+
+    int64_t wake_ns = time.NowNs() + (is_recording ? kRecordingPollNs : kDrainingPollNs);
+    if (is_recording && state.window.stop_ns != 0) {
+      wake_ns = std::min(wake_ns, state.window.stop_ns);
+    }
+    state = context_.schedule.Await(state, wake_ns);
+  }
+}
+
+int64_t HostCapture::HostStopNs(const CommonWindow& window) const {
+  return ToHostNs(prober_.Fit(window), window.stop_ns);
+}
+
+// If the host cannot be reached, the end does not count as sent, and the caller will try again.
+void HostCapture::SendStop(const CommonWindow& window) {
   v1::StopRequest request;
   request.set_capture_id(capture_id_);
-  request.set_stop_ns(ToHostNs(clock, window.stop_ns));
-  if (only_to_correct &&
-      (std::abs(request.stop_ns() - sent_host_stop_ns_) < kStopToleranceNs ||
-       window.stop_ns - ClientNowNs() < kFollowTickNs + context_.clock.RoundTripNs(index_))) {
-    return;
-  }
-  if (absl::IsUnavailable(link_->Stop(request, ShortTimeout()))) return;
+  request.set_stop_ns(HostStopNs(window));
+  if (absl::IsUnavailable(link_->Stop(request, context_.ShortTimeout()))) return;
   sent_stop_ns_ = window.stop_ns;
   sent_host_stop_ns_ = request.stop_ns();
 }
 
-absl::Status HostCapture::ProbeFromClient() {
-  const int trips = context_.host_count > 32 ? 12 : 48;
-  ASSIGN_OR_RETURN(
-      const auto samples,
-      link_->ProbeClock(capture_id_, trips,
-                        stage_ == Stage::kPreparing ? context_.plan.timeout : ShortTimeout()));
-  context_.clock.AddClientTrips(index_, samples);
-  return absl::OkStatus();
-}
-
-void HostCapture::ProbeFromPeer(const Schedule::State& state) {
-  if (!state.reference || state.reference == index_ || state.peer.addresses().empty()) return;
-  v1::ProbePeerRequest request;
-  request.set_capture_id(capture_id_);
-  *request.mutable_peer() = state.peer;
-  const auto response = link_->ProbePeer(request, ShortTimeout());
-  if (response.ok()) context_.clock.AddPeerTrips(index_, *response);
-  const std::lock_guard lock(mutex_);
-  peer_failure_ = MessageOf(response.status());
-}
-
-// Bursts that all came at once would wait in each other's way, and widen every bound.
-void HostCapture::AwaitTurn() const {
-  const absl::Duration turn =
-      std::min(absl::Milliseconds(1), absl::Seconds(1) / static_cast<int64_t>(context_.host_count));
-  absl::SleepFor(turn * static_cast<int64_t>(index_));
-}
-
-void HostCapture::Probe(const Schedule::State& state) {
-  const bool has_peer = context_.clock.HasPeerTrips(index_);
-  if (has_peer) ProbeFromPeer(state);
-  if (!has_peer || !peer_failure_.empty()) ProbeFromClient().IgnoreError();
-  next_probe_ns_ = ClientNowNs() + ProbePeriodNs();
-}
-
-v1::HostClock HostCapture::Clock(CommonWindow window) const {
-  if (window.start_ns == 0) window.start_ns = ClientNowNs();
-  if (window.stop_ns == 0) window.stop_ns = std::max(window.start_ns, ClientNowNs());
-  return context_.clock.ClockOf(index_, window);
-}
-
-int64_t HostCapture::ProbePeriodNs() const {
-  const int64_t period_ns = (500 + 10 * static_cast<int64_t>(context_.host_count)) * kMillisecondNs;
-  return std::min(period_ns, absl::ToInt64Nanoseconds(context_.plan.lease / 4));
-}
-
-// For calls that will be repeated anyway, and must not hold up the next.
-absl::Duration HostCapture::ShortTimeout() const {
-  return std::max(context_.plan.timeout / 2, absl::Seconds(1));
+// The host was told the window's end by an early fit of its clock, which knew little of the drift.
+// Each probe improves the fit, so the end is sent again, provided that it can arrive in time.
+void HostCapture::CorrectStop(const CommonWindow& window) {
+  if (window.stop_ns == 0) return;
+  const int64_t left_ns = window.stop_ns - context_.time.NowNs();
+  if (left_ns < kRecordingPollNs + context_.clock.RoundTripNs(index_)) return;
+  if (std::abs(HostStopNs(window) - sent_host_stop_ns_) >= kMinStopCorrectionNs) SendStop(window);
 }
 
 Download* HostCapture::download() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return download_.get();
 }
 
 v1::PeerEndpoint HostCapture::peer() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return peer_;
 }
 
 HostProgress HostCapture::Progress() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (download_ != nullptr) return download_->Progress();
   return {.name = host_.name(),
           .processes = static_cast<uint64_t>(host_.processes_size()),
           .is_done = stage_ == Stage::kDone,
-          .trouble = host_.status() == kFailed ? host_.reason() : ""};
+          .error = host_.status() == kFailed ? host_.reason() : ""};
 }
 
 v1::Host HostCapture::Outcome() const {
-  const CommonWindow window = context_.schedule.Get().window;
-  const v1::HostClock clock = Clock(window);
-  const std::lock_guard lock(mutex_);
+  const v1::HostClock clock = prober_.Fit(context_.schedule.Get().window);
+  const std::string peer_error = prober_.peer_error();
+  const absl::MutexLock lock(&mutex_);
   v1::Host host = download_ != nullptr ? download_->Outcome() : host_;
   *host.mutable_clock() = clock;
   if (download_ == nullptr) {
     if (host.status() != kFailed) Degrade(host, kFailed, "the client ended before it started");
     return host;
   }
-  if (!peer_failure_.empty() && !context_.clock.HasPeerTrips(index_)) {
-    AddNote(host, "its clock was probed from the client: " + peer_failure_);
+  if (!peer_error.empty() && !context_.clock.HasPeerTrips(index_)) {
+    AddNote(host, "its clock was probed from the client: " + peer_error);
   }
   return host;
 }
 
-void HostCapture::Release(bool even_unfinished) {
+void HostCapture::Release() {
+  if (download() == nullptr) return Discard();
+  download()->ReleaseIfComplete(context_.ShortTimeout());
+}
+
+void HostCapture::Discard() {
   if (capture_id_.empty()) return;
-  if (download_ != nullptr && !even_unfinished) return download_->ReleaseIfComplete(ShortTimeout());
   v1::ReleaseRequest request;
   request.set_capture_id(capture_id_);
-  link_->Release(request, absl::Seconds(1)).IgnoreError();  // Or else its lease runs out.
+  link_->Release(request, absl::Seconds(1)).IgnoreError();  // If it fails, the lease runs out.
 }
 
 }  // namespace planetrace

@@ -1,85 +1,82 @@
 #pragma once
 
 #include <atomic>
-#include <filesystem>
 #include <memory>
-#include <mutex>
 
-#include "client/capture/cluster_plan.h"
+#include "absl/synchronization/mutex.h"
+#include "client/capture/capture_context.h"
+#include "client/capture/clock_prober.h"
 #include "client/capture/download.h"
-#include "client/capture/schedule.h"
 #include "client/transport/dialer.h"
 
 namespace planetrace {
 
-// What the hosts of one capture share.
-struct CaptureContext {
-  const ClusterPlan plan;
-  const v1::PrepareRequest prepare;
-  const std::filesystem::path folder;
-  const size_t host_count;
-  ClusterClock clock{host_count};
-  Schedule schedule;
-};
-
-// One host's way through a capture. One thread calls Run; any may call the rest.
+// Takes one host through a capture, as the Schedule directs.
+//
+//   kPreparing   asks the daemon to attach its tracers, and measures its clock
+//   kPrepared    keeps probing the clock until the window is decided, then sends Start
+//   kRecording   downloads on a second thread, and tells the daemon when the window's end moves
+//   kDone        also reached from any earlier stage, on a failure that Outcome then gives
+//
+// One thread calls Run. Any thread may call the other methods.
 class HostCapture {
  public:
   enum class Stage { kPreparing, kPrepared, kRecording, kDone };
 
+  // `index` is the host's place among the context's hosts.
   HostCapture(CaptureContext& context, size_t index, LinkedHost host);
 
   void Run();
 
   Stage stage() const { return stage_; }
-  // The last of the schedule's peer rounds that this host is through with.
+  // The last of the schedule's peer rounds that this host has completed.
   int peer_round() const { return peer_round_; }
-  // The daemon is in this capture under another address. Known once the stage is kDone.
+  // Whether the daemon is in this capture under another address. Known once the stage is kDone.
   bool is_duplicate() const { return is_duplicate_; }
+  // Where other hosts can probe this one's clock. It has no addresses if they cannot.
   v1::PeerEndpoint peer() const;
   HostProgress Progress() const;
-  // The manifest's entry as it would be if nothing more came.
+  // The host's entry in the manifest, as it would be if nothing more arrived.
   v1::Host Outcome() const;
 
   void CancelCalls() { link_->CancelCalls(); }
-  // After Run: lets the daemon forget the capture, unless it holds data that is not here.
-  void Release(bool even_unfinished);
+
+  // For after Run. Release lets the daemon forget the capture, unless it still holds data that
+  // `fetch` could get. Discard does so in any case.
+  void Release();
+  void Discard();
 
  private:
   absl::Status Prepare();
   absl::Status AwaitWindow();
   absl::Status Start();
-  void Follow(Download& download);
+  void Record(Download& download);
+  void FollowSchedule(Download& download);
+  void Fail(const absl::Status& status);
 
-  absl::Status ProbeFromClient();
-  void ProbeFromPeer(const Schedule::State& state);
-  void AwaitTurn() const;
-  void Probe(const Schedule::State& state);
-  void SendStop(const CommonWindow& window, bool only_to_correct);
-  v1::HostClock Clock(CommonWindow window) const;
-  int64_t ProbePeriodNs() const;
-  absl::Duration ShortTimeout() const;
+  void SendStop(const CommonWindow& window);
+  void CorrectStop(const CommonWindow& window);
+  int64_t HostStopNs(const CommonWindow& window) const;
   Download* download() const;
 
   CaptureContext& context_;
   const size_t index_;
   const std::unique_ptr<HostLink> link_;
-  const bool keeps_name_;
+  const bool keeps_name_;  // The target names the host, so the daemon's own name is not used.
+  ClockProber prober_;
   std::atomic<Stage> stage_ = Stage::kPreparing;
   std::atomic<int> peer_round_ = 0;
   std::atomic<bool> is_duplicate_ = false;
 
-  // Run's own.
+  // Only Run's thread writes these.
   std::string capture_id_;
-  int64_t next_probe_ns_ = 0;
-  int64_t sent_stop_ns_ = 0;       // On the common clock,
-  int64_t sent_host_stop_ns_ = 0;  // and as the host was told.
+  int64_t sent_stop_ns_ = 0;       // The last end of the window that the host was told.
+  int64_t sent_host_stop_ns_ = 0;  // The same, on the host's clock as it was fitted then.
 
-  mutable std::mutex mutex_;
-  v1::Host host_;
-  v1::PeerEndpoint peer_;
-  std::string peer_failure_;
-  std::unique_ptr<Download> download_;
+  mutable absl::Mutex mutex_;
+  v1::Host host_ ABSL_GUARDED_BY(mutex_);  // The download keeps the entry once there is one.
+  v1::PeerEndpoint peer_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Download> download_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace planetrace

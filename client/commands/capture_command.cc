@@ -2,11 +2,13 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
+#include "client/capture/cluster_capture.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/recording.h"
 #include "client/commands/terminal.h"
 #include "proto/base/status.h"
+#include "proto/clock/client_clock.h"
 
 namespace planetrace {
 namespace {

@@ -86,7 +86,8 @@ Command& Command::Bytes(const std::string& names, uint64_t& target, const std::s
   return Placeholder("SIZE");
 }
 
-// Not the parser's own positionals, which would read "[::1]" as a list.
+// Operands are taken from the words that CLI11 leaves over, since its own positional arguments
+// would read "[::1]" as a list.
 Command& Command::Operands(const std::string& usage, std::vector<std::string>& target) {
   app_->allow_extras()->formatter(std::make_shared<UsageFormatter>(usage));
   operands_ = &target;

@@ -1,4 +1,4 @@
-// What a subcommand needs from the command line, without the parser's own large header.
+// A thin wrapper of CLI11, so that the subcommands need not compile its large header.
 #pragma once
 
 #include <cstdint>
@@ -38,9 +38,9 @@ class Command {
                   const std::string& help);
   Command& Bytes(const std::string& names, uint64_t& target, const std::string& help);
 
-  // The words that are no options. `usage` is like "INPUT...", in brackets if they are optional.
+  // The words that are not options. `usage` is like "INPUT...", in brackets if they are optional.
   Command& Operands(const std::string& usage, std::vector<std::string>& target);
-  // Everything from the first word that is no option, or after "--".
+  // Everything from the first word that is not an option, or after "--".
   Command& Rest(const std::string& usage, std::vector<std::string>& target);
 
   // These apply to the option just declared.

@@ -47,7 +47,7 @@ std::vector<std::string> ChoicesOf(const CLI::Option& option) {
   return absl::StrSplit(parts[1], ',');
 }
 
-// What may stand in place of the last of `typed`. Nothing means that the shell offers files.
+// The completions of the last word of `typed`. With none, the shell offers file names.
 std::vector<std::string> CandidatesAfter(const CLI::App& parser,
                                          const std::vector<std::string>& typed) {
   std::vector<std::string> candidates;

@@ -14,7 +14,7 @@ namespace {
 using Level = v1::Finding::Level;
 
 // Prints findings under their headings, and counts them.
-class Checkup {
+class FindingPrinter {
  public:
   void Add(Level level, absl::string_view subject, absl::string_view text, int depth = 1) {
     const char* word = "ok     ";
@@ -41,37 +41,37 @@ class Checkup {
   int warnings_ = 0;
 };
 
-void CheckThisMachine(Checkup& checkup) {
+void CheckThisMachine(FindingPrinter& printer) {
   PrintResult("planetrace " PLANETRACE_VERSION);
   const absl::StatusOr<JobEnvironment> job = PlanJobEnvironment();
-  if (!job.ok()) return checkup.Add(v1::Finding::PROBLEM, "agent", job.status().message());
-  checkup.Add(v1::Finding::INFO, "agent", FindAgent().value_or("").string());
+  if (!job.ok()) return printer.Add(v1::Finding::PROBLEM, "agent", job.status().message());
+  printer.Add(v1::Finding::INFO, "agent", FindAgent().value_or("").string());
   for (const std::string& warning : job->warnings) {
-    checkup.Add(v1::Finding::WARNING, "environment", warning);
+    printer.Add(v1::Finding::WARNING, "environment", warning);
   }
 }
 
-void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Checkup& checkup) {
+void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, FindingPrinter& printer) {
   const v1::Host& host = answer.host();
   PrintResult(absl::StrCat(host.name(), " (", host.address(), ")"));
-  if (answer.daemon_id().empty()) return checkup.Add(v1::Finding::PROBLEM, "daemon", host.reason());
+  if (answer.daemon_id().empty()) return printer.Add(v1::Finding::PROBLEM, "daemon", host.reason());
   if (host.version().empty()) {
-    checkup.Add(v1::Finding::INFO, "server", "XLA's own profiler");
+    printer.Add(v1::Finding::INFO, "server", "XLA's own profiler");
   } else if (host.version() == PLANETRACE_VERSION) {
-    checkup.Add(v1::Finding::INFO, "daemon", "planetraced " + host.version());
+    printer.Add(v1::Finding::INFO, "daemon", "planetraced " + host.version());
   } else {
-    checkup.Add(v1::Finding::WARNING, "daemon",
+    printer.Add(v1::Finding::WARNING, "daemon",
                 absl::StrCat("planetraced ", host.version(), " is not this client's version"));
   }
   const auto add_findings = [&](uint32_t process_id) {
     for (const v1::Finding& finding : answer.findings()) {
       if (finding.process_id() != process_id) continue;
-      checkup.Add(finding.level(), finding.subject(), finding.text(), process_id == 0 ? 1 : 2);
+      printer.Add(finding.level(), finding.subject(), finding.text(), process_id == 0 ? 1 : 2);
     }
   };
   add_findings(0);
   if (host.processes().empty()) {
-    checkup.Add(is_filtered ? v1::Finding::WARNING : v1::Finding::PROBLEM, "processes",
+    printer.Add(is_filtered ? v1::Finding::WARNING : v1::Finding::PROBLEM, "processes",
                 is_filtered ? "none matches the filter"
                             : "none that you may see, so a capture would be empty: start the job "
                               "with `planetrace run -- CMD`, as your user and with the daemon's "
@@ -86,18 +86,18 @@ void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Checku
 int Doctor(const ClusterFlags& flags) {
   const absl::StatusOr<Cluster> cluster = OpenCluster(flags);
   if (!cluster.ok()) return UsageErrorOrFailure(cluster.status());
-  Checkup checkup;
-  // A laptop that only reaches out needs no agent.
-  if (IsUnixAddress(cluster->hosts[0].target.address)) CheckThisMachine(checkup);
+  FindingPrinter printer;
+  // A machine that only captures other hosts needs no agent, so it is not checked for one.
+  if (IsUnixAddress(cluster->hosts[0].target.address)) CheckThisMachine(printer);
   v1::ListProcessesRequest request;
   *request.mutable_filter() = cluster->filter;
   request.set_diagnose(true);
   bool any_answered = false;
   for (const auto& answer : SurveyHosts(cluster->hosts, request, flags.connection.timeout())) {
-    CheckHost(answer, cluster->filter.ByteSizeLong() > 0, checkup);
+    CheckHost(answer, cluster->filter.ByteSizeLong() > 0, printer);
     any_answered = any_answered || !answer.daemon_id().empty();
   }
-  return checkup.Conclude(any_answered);
+  return printer.Conclude(any_answered);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct MergeFlags {
 };
 
 int Merge(const MergeFlags& flags) {
-  // Before an import, which can take minutes.
+  // The output is checked first, since importing the inputs can take minutes.
   if (const absl::Status free = SessionFolder::CheckFree(flags.output); !free.ok())
     return Failure(free);
   absl::StatusOr<Session> session = OpenInputs(flags.inputs);

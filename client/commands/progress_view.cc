@@ -10,6 +10,7 @@
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
+#include "proto/clock/client_clock.h"
 
 namespace planetrace {
 namespace {
@@ -24,21 +25,21 @@ std::atomic<int> stop_signals_caught = 0;
 
 void CountStopSignal(int /*signal*/) { ++stop_signals_caught; }
 
-std::string Headline(const CaptureObserver::Moment& moment, const HostProgress& total) {
-  if (moment.phase == CapturePhase::kWaiting) return "Waiting";
-  if (moment.phase == CapturePhase::kPreparing) return "Preparing";
-  if (moment.phase == CapturePhase::kDownloading) {
+std::string Headline(const CaptureObserver::State& state, const HostProgress& total) {
+  if (state.phase == CapturePhase::kWaiting) return "Waiting";
+  if (state.phase == CapturePhase::kPreparing) return "Preparing";
+  if (state.phase == CapturePhase::kDownloading) {
     return "Downloading: " + FormatBytes(total.bytes_waiting) + " to go";
   }
   constexpr int kBarWidth = 30;
-  const double done = static_cast<double>(ClientNowNs() - moment.window.start_ns) / 1e9;
-  const double all = static_cast<double>(moment.window.stop_ns - moment.window.start_ns) / 1e9;
+  const double done = static_cast<double>(ClientNowNs() - state.window.start_ns) / 1e9;
+  const double all = static_cast<double>(state.window.stop_ns - state.window.start_ns) / 1e9;
   const int filled = std::clamp(static_cast<int>(kBarWidth * done / all), 0, kBarWidth);
   return absl::StrFormat("[%-*s] %.1f of %.1f s", kBarWidth, std::string(filled, '#'), done, all);
 }
 
 std::string HostLine(const HostProgress& host) {
-  if (!host.trouble.empty()) return absl::StrFormat("  %-20s %s", host.name, host.trouble);
+  if (!host.error.empty()) return absl::StrFormat("  %-20s %s", host.name, host.error);
   return absl::StrFormat("  %-20s %13s %18s %10s%s%s", host.name,
                          Plural(host.processes, "process", "processes"),
                          Plural(host.events, "event"), FormatBytes(host.bytes),
@@ -81,63 +82,63 @@ ProgressView::~ProgressView() {
   for (const auto& [number, action] : earlier_actions_) sigaction(number, &action, nullptr);
 }
 
-CaptureObserver::Wish ProgressView::OnTick(const Moment& moment) {
-  if (announced_.insert(moment.phase).second) Announce(moment);
+CaptureObserver::Action ProgressView::OnTick(const State& state) {
+  if (announced_.insert(state.phase).second) Announce(state);
   const int caught = stop_signals_caught;
-  if (std::exchange(signals_seen_, caught) == 0 && caught == 1 && moment.window.start_ns != 0) {
+  if (std::exchange(signals_seen_, caught) == 0 && caught == 1 && state.window.start_ns != 0) {
     Say("Stopping, and keeping what was captured. Ctrl-C again leaves the rest to `fetch`.");
   }
   if (ClientNowNs() >= next_draw_ns_) {
-    Draw(moment);
+    Draw(state);
     next_draw_ns_ = ClientNowNs() + kDrawPeriodNs;
   }
-  if (caught == 0) return Wish::kGoOn;
-  return caught == 1 ? Wish::kStop : Wish::kAbandon;
+  if (caught == 0) return Action::kContinue;
+  return caught == 1 ? Action::kStop : Action::kAbandon;
 }
 
-void ProgressView::Announce(const Moment& moment) {
-  if (moment.phase == Phase::kWaiting) {
+void ProgressView::Announce(const State& state) {
+  if (state.phase == Phase::kWaiting) {
     Say(absl::FormatTime("Waiting until %Y-%m-%d %H:%M:%S %Z", absl::FromUnixNanos(not_before_ns_),
                          absl::LocalTimeZone()));
   }
-  if (moment.phase != Phase::kRecording) return;
-  std::vector<HostProgress> hosts = moment.hosts();
+  if (state.phase != Phase::kRecording) return;
+  std::vector<HostProgress> hosts = state.hosts();
   const size_t missing =
-      std::erase_if(hosts, [](const HostProgress& host) { return !host.trouble.empty(); });
+      std::erase_if(hosts, [](const HostProgress& host) { return !host.error.empty(); });
   if (missing > 0) Say(Plural(missing, "host") + " did not start; the summary will say why.");
-  if (not_before_ns_ != 0 && moment.window.start_ns > not_before_ns_) {
+  if (not_before_ns_ != 0 && state.window.start_ns > not_before_ns_) {
     Say(absl::StrCat("The window opened ",
-                     FormatNanoseconds(moment.window.start_ns - not_before_ns_),
+                     FormatNanoseconds(state.window.start_ns - not_before_ns_),
                      " later than asked, since the hosts were not ready."));
   }
   const uint64_t processes = TotalOf(hosts).processes;
   Say(absl::StrCat("Recording ", Plural(processes, "process", "processes"), " on ",
                    Plural(hosts.size(), "host"), " for ",
-                   FormatNanoseconds(moment.window.stop_ns - moment.window.start_ns),
+                   FormatNanoseconds(state.window.stop_ns - state.window.start_ns),
                    "; Ctrl-C stops early"));
   if (processes == 0) Say("A job that starts now under `planetrace run` will join the capture.");
 }
 
-void ProgressView::Draw(const Moment& moment) {
-  std::vector<HostProgress> hosts = moment.hosts();
+void ProgressView::Draw(const State& state) {
+  std::vector<HostProgress> hosts = state.hosts();
   if (!is_live_) {
     for (const HostProgress& host : hosts) {
-      // A host that has ended gets its say in the summary.
-      if (host.trouble.empty() || host.is_done || !troubled_.insert(host.name).second) continue;
-      Say(absl::StrCat(host.name, ": ", host.trouble, "; trying again"));
+      // The error of a host that has ended is left to the summary.
+      if (host.error.empty() || host.is_done || !reported_hosts_.insert(host.name).second) continue;
+      Say(absl::StrCat(host.name, ": ", host.error, "; trying again"));
     }
     return;
   }
   const HostProgress total = TotalOf(hosts);
   if (hosts.size() > kMaxHostLines) {
-    // Those in trouble first, then those that are still busy.
+    // Hosts with an error come first, then those that are still busy.
     std::stable_sort(hosts.begin(), hosts.end(), [](const auto& a, const auto& b) {
-      return std::pair(a.trouble.empty(), a.is_done) < std::pair(b.trouble.empty(), b.is_done);
+      return std::pair(a.error.empty(), a.is_done) < std::pair(b.error.empty(), b.is_done);
     });
     hosts.resize(kMaxHostLines - 1);
     hosts.push_back(total);
   }
-  std::string text = FitToTerminal(Headline(moment, total)) + "\n";
+  std::string text = FitToTerminal(Headline(state, total)) + "\n";
   for (const HostProgress& host : hosts) text += FitToTerminal(HostLine(host)) + "\n";
   Erase();
   fputs(text.c_str(), stderr);

@@ -6,23 +6,23 @@
 #include <set>
 #include <string>
 
-#include "client/capture/cluster_capture.h"
+#include "client/capture/capture_observer.h"
 
 namespace planetrace {
 
-// Shows a capture on standard error, live if that is a terminal, and turns signals into wishes:
-// the first Ctrl-C, SIGTERM or SIGHUP stops, and a second abandons the download.
+// Shows a capture on standard error, live if that is a terminal. It also handles signals: the
+// first Ctrl-C, SIGTERM or SIGHUP stops the capture, and a second abandons the download.
 class ProgressView final : public CaptureObserver {
  public:
   explicit ProgressView(int64_t not_before_ns = 0);
   ~ProgressView() override;
 
-  Wish OnTick(const Moment& moment) override;
+  Action OnTick(const State& state) override;
   bool was_interrupted() const { return signals_seen_ > 0; }
 
  private:
-  void Announce(const Moment& moment);
-  void Draw(const Moment& moment);
+  void Announce(const State& state);
+  void Draw(const State& state);
   void Say(const std::string& line);
   void Erase();
 
@@ -30,7 +30,7 @@ class ProgressView final : public CaptureObserver {
   const bool is_live_;
   std::map<int, struct sigaction> earlier_actions_;
   std::set<Phase> announced_;
-  std::set<std::string> troubled_;
+  std::set<std::string> reported_hosts_;  // Those whose error has been printed.
   int signals_seen_ = 0;
   int lines_drawn_ = 0;
   int64_t next_draw_ns_ = 0;

@@ -1,6 +1,3 @@
-#include <spawn.h>
-#include <sys/wait.h>
-
 #include <csignal>
 #include <memory>
 
@@ -12,11 +9,10 @@
 #include "client/commands/recording.h"
 #include "client/commands/signal_relay.h"
 #include "client/commands/terminal.h"
+#include "proto/base/child_process.h"
 #include "proto/base/contract.h"
 #include "proto/base/pending_files.h"
 #include "proto/base/status.h"
-
-extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it.
 
 namespace planetrace {
 namespace {
@@ -28,7 +24,7 @@ struct RecordFlags {
 };
 
 // A launcher's helpers often end just after it does.
-constexpr absl::Duration kLeftoverPatience = absl::Seconds(2);
+constexpr absl::Duration kLeftoverTimeout = absl::Seconds(2);
 constexpr absl::Duration kLeftoverPoll = absl::Milliseconds(20);
 
 // Starts the command once the window is open, and closes the window when it has exited.
@@ -36,62 +32,63 @@ class RecordedJob final : public CaptureObserver {
  public:
   explicit RecordedJob(const std::vector<std::string>& command) : command_(command) {}
 
-  Wish OnTick(const Moment& moment) override {
-    if (pid_ == 0 && TakeUnrelayedSignal() != 0) is_over_ = true;
-    if (!is_over_ && !has_started_ && moment.phase == Phase::kRecording) Start();
-    Reap(WNOHANG);
-    if (!is_over_ && has_started_ && pid_ == 0) AwaitLeftovers();
-    return is_over_ ? Wish::kStop : Wish::kGoOn;
+  Action OnTick(const State& state) override {
+    if (!child_ && TakeUnrelayedSignal() != 0) is_over_ = true;
+    if (!is_over_ && !has_started_ && state.phase == Phase::kRecording) Start();
+    if (child_ && child_->Poll()) Reap();
+    if (!is_over_ && has_ended()) AwaitLeftovers();
+    return is_over_ ? Action::kStop : Action::kContinue;
   }
 
-  // The command's exit code, as a shell gives it. It runs on if the capture has ended early.
+  // Returns the command's exit code, as a shell gives it. If the capture has ended early, the
+  // command is still running, and this waits for it.
   int Wait() {
-    Reap(0);
+    if (child_) Reap();
     return exit_code_;
   }
 
-  // It must last as long as the capture.
+  // The daemon must outlive the capture.
   void set_daemon(const PrivateDaemon& daemon) { daemon_ = &daemon; }
 
   bool could_not_run() const { return could_not_run_; }
-  bool has_ended() const { return has_started_ && pid_ == 0; }
+  bool has_ended() const { return has_started_ && !child_; }
   const std::set<pid_t>& leftovers() const { return leftovers_; }
 
  private:
   void Start() {
     has_started_ = true;
-    const int error = posix_spawnp(&pid_, command_[0].c_str(), nullptr, nullptr,
-                                   ArgumentVector(command_).data(), environ);
-    could_not_run_ = error != 0;
-    if (could_not_run_) {
-      pid_ = 0;
-      exit_code_ = CannotRun(command_[0], error);
+    absl::StatusOr<ChildProcess> child = ChildProcess::Spawn(command_);
+    if (!child.ok()) {
+      could_not_run_ = true;
+      exit_code_ = CannotRun(child.status());
       return;
     }
-    RelaySignalsTo(pid_);
-    if (const int missed = TakeUnrelayedSignal()) kill(pid_, missed);
+    const pid_t pid = child->pid();
+    child_ = *std::move(child);
+    RelaySignalsTo(pid);
+    if (const int missed = TakeUnrelayedSignal()) kill(pid, missed);
   }
 
-  void Reap(int options) {
-    int outcome = 0;
-    if (pid_ == 0 || waitpid(pid_, &outcome, options) == 0) return;
-    RelaySignalsTo(pid_ = 0);
+  void Reap() {
+    exit_code_ = child_->Wait();
+    child_.reset();
+    RelaySignalsTo(0);
     ended_ = absl::Now();
-    exit_code_ = WIFSIGNALED(outcome) ? 128 + WTERMSIG(outcome) : WEXITSTATUS(outcome);
   }
 
-  // They are not waited for to their end, since one may be a server that has none.
+  // The processes that the command left running get only a short time, since one of them may be a
+  // server that never exits.
   void AwaitLeftovers() {
     leftovers_ = FindLeftoverProcesses(*daemon_);
     // A process shows no environment while it is in the middle of an exec.
     if (leftovers_.empty()) leftovers_ = FindLeftoverProcesses(*daemon_);
-    is_over_ = leftovers_.empty() || absl::Now() - ended_ > kLeftoverPatience;
+    is_over_ = leftovers_.empty() || absl::Now() - ended_ > kLeftoverTimeout;
     if (!is_over_) absl::SleepFor(kLeftoverPoll);
   }
 
   const std::vector<std::string>& command_;
   const PrivateDaemon* daemon_ = nullptr;
-  pid_t pid_ = 0;
+  std::optional<ChildProcess> child_;  // Set while the command runs.
   bool has_started_ = false;
   bool could_not_run_ = false;
   bool is_over_ = false;
@@ -102,7 +99,8 @@ class RecordedJob final : public CaptureObserver {
 
 // The daemon's own advice, to start the job with `run`, does not apply here.
 void ExplainIfNothingJoined(v1::Host& host) {
-  // With no filter, a host whose stream is whole has no other way to fail without a process.
+  // `record` has no filter. So if the download finished and the host failed with no process, the
+  // cause can only be that no process joined.
   if (!host.processes().empty() || host.status() != kFailed || host.stream().unfinished()) return;
   host.set_reason(
       "the command used no CUDA, NVTX, Python or tracing API, or it cannot take the agent: it is "

@@ -16,7 +16,7 @@
 namespace planetrace {
 namespace {
 
-int first_stdout_error = 0;  // The stream remembers only that there was one.
+int first_stdout_error = 0;  // An errno. The stream keeps only a flag.
 
 void PrintTo(FILE* stream, absl::string_view text) {
   YieldToFatalSignal();
@@ -26,8 +26,9 @@ void PrintTo(FILE* stream, absl::string_view text) {
   if (!is_written && stream == stdout && first_stdout_error == 0) first_stdout_error = errno;
 }
 
-// Or the next file that is opened would take the number, and results would be written into it.
-// The stand-in is open the wrong way, so using it fails just as a closed descriptor does.
+// If a standard descriptor is closed, the next file to be opened would take its number, and results
+// would be written into that file. So a placeholder takes the number. It is opened for the opposite
+// direction, so using it fails just as a closed descriptor does.
 void OccupyClosedStreams() {
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(fd, F_GETFD) >= 0) continue;

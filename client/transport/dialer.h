@@ -26,7 +26,8 @@ struct LinkedHost {
   std::unique_ptr<HostLink> link;
 };
 
-// Makes links with one set of credentials. They connect when first used, and may outlive it.
+// Makes links that share one set of credentials. A link connects when it is first used, and may
+// outlive the dialer.
 class Dialer {
  public:
   static absl::StatusOr<std::unique_ptr<Dialer>> Create(const DialOptions& options);

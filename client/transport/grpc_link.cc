@@ -1,7 +1,5 @@
 #include <grpcpp/completion_queue.h>
 
-#include <set>
-
 #include "client/transport/grpc_route.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
@@ -13,6 +11,7 @@ namespace {
 
 using Stub = v1::Profiler::Stub;
 
+// On a slow link, a burst of clock probes ends after this long, provided that it has kMinTrips.
 constexpr int64_t kBurstLimitNs = 100'000'000;
 constexpr size_t kMinTrips = 3;
 
@@ -24,12 +23,13 @@ absl::StatusOr<Response> CheckVersion(absl::StatusOr<Response> response) {
       PLANETRACE_VERSION ") speaks ", kProtocolVersion, ": upgrade the client"));
 }
 
-// gRPC's blocking reader has a deadline only for the whole stream, so this uses its other one.
-class PatientReader {
+// Reads a stream with a timeout for each message. gRPC's blocking reader has a deadline only for
+// the whole stream, so this is built on the asynchronous one.
+class StreamReader {
  public:
-  PatientReader(Stub& stub, grpc::ClientContext& context, const v1::ReadRequest& request,
-                absl::Duration silence)
-      : context_(context), silence_(silence) {
+  StreamReader(Stub& stub, grpc::ClientContext& context, const v1::ReadRequest& request,
+               absl::Duration idle_timeout)
+      : context_(context), idle_timeout_(idle_timeout) {
     reader_ = stub.AsyncRead(&context, request, &queue_, this);
     is_open_ = Await();
   }
@@ -45,7 +45,7 @@ class PatientReader {
     grpc::Status status;
     reader_->Finish(&status, this);
     Await();
-    return fell_silent_ ? grpc::Status(grpc::DEADLINE_EXCEEDED, "") : status;
+    return has_timed_out_ ? grpc::Status(grpc::DEADLINE_EXCEEDED, "") : status;
   }
 
  private:
@@ -54,52 +54,54 @@ class PatientReader {
     bool ok = false;
     const gpr_timespec wait =
         gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                     gpr_time_from_millis(absl::ToInt64Milliseconds(silence_), GPR_TIMESPAN));
+                     gpr_time_from_millis(absl::ToInt64Milliseconds(idle_timeout_), GPR_TIMESPAN));
     if (queue_.AsyncNext(&tag, &ok, wait) == grpc::CompletionQueue::GOT_EVENT) return ok;
-    fell_silent_ = true;
+    has_timed_out_ = true;
     context_.TryCancel();
     queue_.Next(&tag, &ok);
     return false;
   }
 
   grpc::ClientContext& context_;
-  const absl::Duration silence_;
+  const absl::Duration idle_timeout_;
   grpc::CompletionQueue queue_;
   std::unique_ptr<grpc::ClientAsyncReader<v1::ReadResponse>> reader_;
   bool is_open_ = false;
-  bool fell_silent_ = false;
+  bool has_timed_out_ = false;
 };
 
 class GrpcLink final : public HostLink {
  public:
-  explicit GrpcLink(std::unique_ptr<GrpcRoute> route) : route_(std::move(route)) {}
+  GrpcLink(Target target, RouteOptions options) : route_(std::move(target), std::move(options)) {}
 
   absl::StatusOr<v1::ListProcessesResponse> ListProcesses(const v1::ListProcessesRequest& request,
                                                           Timeout timeout) override {
-    return CheckVersion(Unary(&Stub::ListProcesses, request, timeout));
+    return CheckVersion(route_.Unary(&Stub::ListProcesses, request, timeout));
   }
   absl::StatusOr<v1::PrepareResponse> Prepare(const v1::PrepareRequest& request,
                                               Timeout timeout) override {
-    return CheckVersion(Unary(&Stub::Prepare, request, timeout));
+    return CheckVersion(route_.Unary(&Stub::Prepare, request, timeout));
   }
   absl::StatusOr<v1::ProbePeerResponse> ProbePeer(const v1::ProbePeerRequest& request,
                                                   Timeout timeout) override {
-    return Unary(&Stub::ProbePeer, request, timeout);
+    return route_.Unary(&Stub::ProbePeer, request, timeout);
   }
   absl::Status Start(const v1::StartRequest& request, Timeout timeout) override {
-    return Unary(&Stub::Start, request, timeout).status();
+    return route_.Unary(&Stub::Start, request, timeout).status();
   }
   absl::Status Stop(const v1::StopRequest& request, Timeout timeout) override {
-    return Unary(&Stub::Stop, request, timeout).status();
+    return route_.Unary(&Stub::Stop, request, timeout).status();
   }
   absl::Status Release(const v1::ReleaseRequest& request, Timeout timeout) override {
-    return Unary(&Stub::Release, request, timeout).status();
+    return route_.Unary(&Stub::Release, request, timeout).status();
   }
 
   absl::StatusOr<std::vector<v1::ClockSample>> ProbeClock(const std::string& capture_id, int trips,
                                                           Timeout timeout) override {
     std::vector<v1::ClockSample> samples;
-    const absl::Status status = Call(timeout, timeout, [&](Stub& stub, auto& context) {
+    grpc::ClientContext context;
+    const absl::Status status = route_.Call(context, timeout, [&](const auto& channel) {
+      Stub stub(channel);
       const auto stream = stub.ProbeClock(&context);
       v1::ProbeClockRequest request;
       request.set_capture_id(capture_id);
@@ -121,61 +123,31 @@ class GrpcLink final : public HostLink {
     return status.ok() ? absl::UnavailableError("the daemon did not tell the time") : status;
   }
 
-  absl::Status Read(const v1::ReadRequest& request, Timeout silence,
+  absl::Status Read(const v1::ReadRequest& request, Timeout idle_timeout,
                     const Receiver& receive) override {
-    absl::Status refusal;
-    const absl::Status status =
-        Call(absl::InfiniteDuration(), silence, [&](Stub& stub, auto& context) {
-          PatientReader reader(stub, context, request, silence);
-          for (v1::ReadResponse response; refusal.ok() && reader.Next(response);) {
-            refusal = receive(response);
-          }
-          return reader.Finish();
-        });
-    return refusal.ok() ? status : refusal;
+    absl::Status received;
+    grpc::ClientContext context;
+    const absl::Status status = route_.Stream(context, idle_timeout, [&](const auto& channel) {
+      Stub stub(channel);
+      StreamReader reader(stub, context, request, idle_timeout);
+      for (v1::ReadResponse response; received.ok() && reader.Next(response);) {
+        received = receive(response);
+      }
+      return reader.Finish();
+    });
+    return received.ok() ? status : received;
   }
 
-  void CancelCalls() override {
-    const std::lock_guard lock(mutex_);
-    for (grpc::ClientContext* context : running_) context->TryCancel();
-  }
+  void CancelCalls() override { route_.CancelCalls(); }
 
  private:
-  template <typename Body>
-  absl::Status Call(Timeout deadline, Timeout stated_timeout, Body body) {
-    grpc::ClientContext context;
-    ASSIGN_OR_RETURN(const auto channel, route_->Begin(context, deadline));
-    Stub stub(channel);
-    std::unique_lock lock(mutex_);
-    running_.insert(&context);
-    lock.unlock();
-    const grpc::Status status = body(stub, context);
-    lock.lock();
-    running_.erase(&context);
-    lock.unlock();
-    return route_->End(status, stated_timeout);
-  }
-
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                              Response*),
-                                 const Request& request, Timeout timeout) {
-    Response response;
-    RETURN_IF_ERROR(Call(timeout, timeout, [&](Stub& stub, auto& context) {
-      return (stub.*method)(&context, request, &response);
-    }));
-    return response;
-  }
-
-  const std::unique_ptr<GrpcRoute> route_;
-  std::mutex mutex_;
-  std::set<grpc::ClientContext*> running_;
+  GrpcRoute route_;
 };
 
 }  // namespace
 
-std::unique_ptr<HostLink> NewGrpcLink(std::unique_ptr<GrpcRoute> route) {
-  return std::make_unique<GrpcLink>(std::move(route));
+std::unique_ptr<HostLink> NewGrpcLink(Target target, RouteOptions options) {
+  return std::make_unique<GrpcLink>(std::move(target), std::move(options));
 }
 
 }  // namespace planetrace

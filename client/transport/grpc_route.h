@@ -1,67 +1,108 @@
-// The gRPC side of the links. Only the files that speak gRPC include this.
+// The gRPC side of the links. Only the files of this folder that speak gRPC include this.
 #pragma once
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/security/credentials.h>
 
+#include <atomic>
 #include <memory>
-#include <mutex>
+#include <set>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/discovery/target.h"
+#include "client/transport/connection_errors.h"
 #include "client/transport/host_link.h"
-#include "proto/base/address.h"
 #include "proto/base/contract.h"
+#include "proto/base/status.h"
 
 namespace planetrace {
 
-struct ClientCredentials {
-  std::string token;
-  std::shared_ptr<grpc::ChannelCredentials> tls;  // Null: no TLS.
-  std::string tls_name;
+struct ClientTls {
+  TlsFiles files;
+  std::shared_ptr<grpc::ChannelCredentials> credentials;  // Made from `files`.
+  std::string name;  // The name in all servers' certificates. Empty: each has its own.
 };
 
-// The way to one daemon: its channel, its credentials, and what its errors mean.
+struct RouteOptions {
+  ServerKind kind = ServerKind::kDaemon;
+  std::string token;
+  std::shared_ptr<const ClientTls> tls;  // Null: no TLS.
+  int window_bytes = 8 << 20;            // How much each stream may have in flight.
+  int max_response_bytes = kMaxRpcMessageBytes;
+};
+
+// The connection to one server, and the calls that run on it. It connects on the first call, and
+// again after a network fault. Errors are worded for the user, as HostLink's are. Thread-safe.
 class GrpcRoute {
  public:
-  // `window_bytes` is how much each stream may have in flight.
-  GrpcRoute(Target target, ClientCredentials credentials, int window_bytes,
-            int max_answer_bytes = kMaxRpcMessageBytes);
+  // Makes the call on the channel, with the context that was passed along with it.
+  using CallBody = absl::FunctionRef<grpc::Status(const std::shared_ptr<grpc::Channel>&)>;
 
-  // Gives `context` the token, if that is safe, and a deadline, if `timeout` is finite.
-  absl::StatusOr<std::shared_ptr<grpc::Channel>> Begin(grpc::ClientContext& context,
-                                                       absl::Duration timeout);
-  // Words the outcome of a call for the user. After a network fault the next call dials afresh.
-  absl::Status End(const grpc::Status& status, absl::Duration timeout);
+  GrpcRoute(Target target, RouteOptions options);
+
+  // Runs a call that must end within `timeout`. `context` gets the token if the route is private.
+  absl::Status Call(grpc::ClientContext& context, absl::Duration timeout, CallBody body);
+
+  // The same for a stream, which has no deadline. `body` returns DEADLINE_EXCEEDED if the server
+  // has been silent for `idle_timeout`.
+  absl::Status Stream(grpc::ClientContext& context, absl::Duration idle_timeout, CallBody body);
+
+  template <typename Stub, typename Request, typename Response>
+  absl::StatusOr<Response> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                              Response*),
+                                 const Request& request, absl::Duration timeout) {
+    grpc::ClientContext context;
+    Response response;
+    RETURN_IF_ERROR(Call(context, timeout, [&](const std::shared_ptr<grpc::Channel>& channel) {
+      return (Stub(channel).*method)(&context, request, &response);
+    }));
+    return response;
+  }
+
+  // Ends the calls that are running now. It never waits for the network.
+  void CancelCalls();
 
   // Has the next call make a new connection.
   void Redial();
 
-  // Whether the way is encrypted or loopback.
+  // Whether the whole way is encrypted or loopback.
   bool IsPrivate();
   const Target& target() const { return target_; }
 
  private:
-  absl::Status Connect();
-  std::string ExplainSilence() const;
-  std::string ExplainUnavailable(const std::string& detail) const;
+  struct Connection {
+    std::shared_ptr<grpc::Channel> channel;
+    Endpoint endpoint;
+    bool is_private = false;
+  };
+
+  absl::StatusOr<std::shared_ptr<const Connection>> Connect();
+  absl::StatusOr<Connection> NewConnection() const;
+  absl::Status Run(grpc::ClientContext& context, absl::Duration timeout, bool has_deadline,
+                   CallBody body);
+  absl::Status DropConnection();
+  absl::Status ServerError(const Connection& connection, const grpc::Status& status) const;
 
   const Target target_;
-  const ClientCredentials credentials_;
-  const int window_bytes_;
-  const int max_answer_bytes_;
-  std::mutex mutex_;
-  std::shared_ptr<grpc::Channel> channel_;
-  std::vector<SocketAddress> dialled_;  // Over TCP, with no tunnel in between.
-  bool is_private_ = false;
+  const RouteOptions options_;
+
+  // Held while a name is resolved or a tunnel opens, which can take seconds.
+  absl::Mutex connection_mutex_;
+  std::shared_ptr<const Connection> connection_ ABSL_GUARDED_BY(connection_mutex_);
+
+  absl::Mutex calls_mutex_;
+  std::set<grpc::ClientContext*> running_calls_ ABSL_GUARDED_BY(calls_mutex_);
+  std::atomic<uint64_t> cancellations_ = 0;  // How often CancelCalls was called.
 };
 
-std::unique_ptr<HostLink> NewGrpcLink(std::unique_ptr<GrpcRoute> route);
+std::unique_ptr<HostLink> NewGrpcLink(Target target, RouteOptions options);
 
-// Its address is without the scheme.
+// The target's address is without "xla://".
 std::unique_ptr<HostLink> DialXlaServer(Target target);
 
 // Reaches `address` through the daemon at the end of `relay`.

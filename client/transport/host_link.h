@@ -11,8 +11,8 @@
 namespace planetrace {
 
 // All that the client asks of one host: the calls of profiler.proto, whatever carries them.
-// Any thread may call any method. Messages are fit to show as a host's reason, and UNAVAILABLE
-// means that another try may work.
+// Any thread may call any method. An error's message is worded for the user, and becomes the
+// host's reason. UNAVAILABLE means that another try may work.
 class HostLink {
  public:
   using Timeout = absl::Duration;
@@ -31,12 +31,14 @@ class HostLink {
                                                           Timeout timeout) = 0;
   virtual absl::Status Start(const v1::StartRequest& request, Timeout timeout) = 0;
   virtual absl::Status Stop(const v1::StopRequest& request, Timeout timeout) = 0;
-  // Until the stream ends, `receive` fails, or nothing has come for `silence`.
-  virtual absl::Status Read(const v1::ReadRequest& request, Timeout silence,
+  // Passes each message to `receive`, until the stream ends, `receive` fails, or nothing has come
+  // for `idle_timeout`.
+  virtual absl::Status Read(const v1::ReadRequest& request, Timeout idle_timeout,
                             const Receiver& receive) = 0;
   virtual absl::Status Release(const v1::ReleaseRequest& request, Timeout timeout) = 0;
 
-  // Any other host cannot be probed, corrected or resumed once it has started.
+  // False for an XLA profiler server. Its clock cannot be probed while it records, and its download
+  // cannot be resumed.
   virtual bool IsDaemon() const { return true; }
 
   // Ends the calls that are running now.

@@ -8,7 +8,8 @@
 
 namespace planetrace {
 
-// Calls `body` with each index below `count`. The bodies wait on networks, so many run at once.
+// Calls `body` with each index below `count`. It is meant for calls that wait on the network, so it
+// uses far more threads than there are cores.
 inline void ForEachInParallel(size_t count, const std::function<void(size_t)>& body) {
   constexpr size_t kMaxThreads = 1024;
   std::atomic<size_t> next = 0;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "client/transport/grpc_route.h"
 #include "proto/base/address.h"
 #include "proto/base/contract.h"
@@ -29,9 +30,10 @@ class RelayTunnel final : public Tunnel {
   }
 
   absl::StatusOr<std::string> Open() override {
-    // A second try: it may be the connection to the relay that has silently died.
+    // The tunnel is opened again after a failure. Unless the relay has just answered, it may be the
+    // connection to the relay that has silently died.
     if (suspect_relay_.exchange(true)) relay_->Redial();
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     if (!acceptor_.joinable()) {
       ASSIGN_OR_RETURN(folder_, TemporaryFolder::Create("/tmp"));  // $TMPDIR may be too long.
       ASSIGN_OR_RETURN(listener_, ListenOnUnixSocket(SocketPath(), SOCK_STREAM));
@@ -46,11 +48,11 @@ class RelayTunnel final : public Tunnel {
   }
 
   absl::Status last_error() const override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     return last_error_;
   }
 
-  // A name could mean anything to the relay.
+  // Only a literal loopback address counts, since the relay could resolve a name to anything.
   bool is_private() const override {
     const absl::StatusOr<Address> address = ParseAddress(address_, kDefaultPort);
     return address.ok() && (address->host == "localhost" || Network::Parse(address->host).ok()) &&
@@ -91,63 +93,69 @@ class RelayTunnel final : public Tunnel {
 
   void Carry(Connection& connection) {
     const int socket = connection.socket.get();
+    // This is the reason if the host's call times out before the relay has answered.
     SetError(
         absl::UnavailableError(absl::StrCat("no answer from the relay ", relay_->target().address,
                                             ", or it gets none from ", address_)));
-    const auto channel = relay_->Begin(connection.context, absl::InfiniteDuration());
-    if (!channel.ok()) return HangUp(socket, channel.status());
-    const auto stream = v1::Profiler::Stub(*channel).Relay(&connection.context);
-    v1::RelayRequest request;
-    request.set_address(address_);
-    v1::RelayResponse response;
-    if (!stream->Write(request) || !stream->Read(&response)) {
-      const grpc::Status status = stream->Finish();
-      // Not UNAVAILABLE, which is left to mean the way to the relay itself.
-      const bool is_far_end = status.error_code() == grpc::ABORTED;
-      if (is_far_end) suspect_relay_ = false;
-      return HangUp(socket, is_far_end ? absl::UnavailableError(status.error_message())
-                                       : relay_->End(status, absl::ZeroDuration()));
+    const absl::Status status =
+        relay_->Stream(connection.context, absl::InfiniteDuration(), [&](const auto& channel) {
+          v1::Profiler::Stub stub(channel);
+          const auto stream = stub.Relay(&connection.context);
+          v1::RelayRequest request;
+          request.set_address(address_);
+          v1::RelayResponse response;
+          if (!stream->Write(request) || !stream->Read(&response)) return stream->Finish();
+          SetError(absl::OkStatus());
+          CopyBothWays(connection, *stream);
+          stream->Finish();  // The host's own call sees the socket close, and reports that.
+          return grpc::Status();
+        });
+    // ABORTED is how a relay that works says that it could not connect to the host.
+    if (absl::IsAborted(status)) suspect_relay_ = false;
+    // The reason must be in place before the host's call sees its connection close.
+    if (!status.ok()) {
+      SetError({absl::IsAborted(status) ? absl::StatusCode::kUnavailable : status.code(),
+                absl::StrCat("relay ", relay_->target().address, ": ", status.message())});
     }
-    SetError(absl::OkStatus());
+    shutdown(socket, SHUT_RDWR);
+  }
+
+  static void CopyBothWays(Connection& connection,
+                           grpc::ClientReaderWriter<v1::RelayRequest, v1::RelayResponse>& stream) {
+    const int socket = connection.socket.get();
     std::thread outward([&] {
-      request.clear_address();
+      v1::RelayRequest request;
       std::string block(16 << 10, '\0');
       for (ssize_t size = 0; (size = recv(socket, block.data(), block.size(), 0)) != 0;) {
         if (size < 0 && errno == EINTR) continue;
         if (size < 0) break;
         request.set_data(block.data(), size);
-        if (!stream->Write(request)) break;
+        if (!stream.Write(request)) break;
       }
       connection.context.TryCancel();
     });
-    while (stream->Read(&response) && !response.data().empty() &&
-           SendAll(socket, response.data())) {
+    v1::RelayResponse response;
+    while (stream.Read(&response) && !response.data().empty() && SendAll(socket, response.data())) {
     }
     connection.context.TryCancel();
     shutdown(socket, SHUT_RDWR);
     outward.join();
-    stream->Finish();
-  }
-
-  // The reason is in place before the caller sees its connection close.
-  void HangUp(int socket, const absl::Status& why) {
-    SetError({why.code(), absl::StrCat("relay ", relay_->target().address, ": ", why.message())});
-    shutdown(socket, SHUT_RDWR);
   }
 
   void SetError(absl::Status error) {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     last_error_ = std::move(error);
   }
 
   const std::shared_ptr<GrpcRoute> relay_;
   const std::string address_;
   std::atomic<bool> suspect_relay_ = false;
-  mutable std::mutex mutex_;
-  absl::Status last_error_;
+  mutable absl::Mutex mutex_;
+  absl::Status last_error_ ABSL_GUARDED_BY(mutex_);
+  // The first Open sets these, and they do not change while `acceptor_` runs.
   std::optional<TemporaryFolder> folder_;
   UniqueFd listener_;
-  UniqueFd stop_reader_;
+  UniqueFd stop_reader_;  // A socket pair, by which the destructor wakes `acceptor_`.
   UniqueFd stop_writer_;
   std::thread acceptor_;
 };

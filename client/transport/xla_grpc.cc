@@ -1,77 +1,54 @@
-#include <set>
-
 #include "absl/strings/match.h"
 #include "client/transport/grpc_route.h"
 #include "client/transport/xla_server.h"
-#include "proto/base/status.h"
 #include "proto/tensorflow_profiler.grpc.pb.h"
 
 namespace planetrace {
 namespace {
 
-constexpr int kXlaWindowBytes = 8 << 20;
+// An old server ignores `emit_xspace` and saves the profile in the request's folder. No folder can
+// be made under this path, so such a server fails and leaves nothing on the job's disk.
+constexpr char kUnwritablePath[] = "/dev/null";
+
+// XLA's server answers INTERNAL to every failure, with no details and no metadata
+// (tsl/profiler/rpc/profiler_service_impl.cc). "Another session is active" and "cannot save" differ
+// only in their text, so the one sign of the second is that it repeats the path that it was given.
+bool FailedToSaveProfile(const absl::Status& status) {
+  return absl::StrContains(status.message(), kUnwritablePath);
+}
 
 class GrpcXlaServer final : public XlaServer {
  public:
-  // These servers have neither TLS nor tokens, so the daemons' credentials stay here.
-  explicit GrpcXlaServer(Target target) : route_(std::move(target), {}, kXlaWindowBytes, INT_MAX) {}
+  // These servers have neither TLS nor tokens, so they are not sent the daemons' credentials.
+  explicit GrpcXlaServer(Target target)
+      : route_(std::move(target),
+               {.kind = ServerKind::kXlaProfiler, .max_response_bytes = INT_MAX}) {}
 
-  absl::StatusOr<tensorflow::ProfileResponse> Profile(const tensorflow::ProfileRequest& request,
-                                                      absl::Duration timeout) override {
-    return Call(&XlaStub::Profile, request, timeout);
+  absl::StatusOr<std::string> Profile(tensorflow::ProfileRequest request,
+                                      absl::Duration timeout) override {
+    request.set_emit_xspace(true);
+    request.set_repository_root(absl::StrCat(kUnwritablePath, "/planetrace"));
+    auto response = route_.Unary(&XlaStub::Profile, request, timeout);
+    if (response.ok() && response->has_xspace()) return std::move(*response->mutable_xspace());
+    if (!response.ok() && !FailedToSaveProfile(response.status())) return response.status();
+    return absl::FailedPreconditionError(
+        "this profiler server can only write a profile to its own disk, as TensorFlow's and old "
+        "JAX's do: upgrade the job, or capture it with XProf and add the file with `planetrace "
+        "merge`");
   }
 
   absl::Status Terminate(const std::string& session_id, absl::Duration timeout) override {
     tensorflow::TerminateRequest request;
     request.set_session_id(session_id);
-    return Call(&XlaStub::Terminate, request, timeout).status();
+    return route_.Unary(&XlaStub::Terminate, request, timeout).status();
   }
 
-  void CancelCalls() override {
-    const std::lock_guard lock(mutex_);
-    for (grpc::ClientContext* context : running_) context->TryCancel();
-  }
+  void CancelCalls() override { route_.CancelCalls(); }
 
  private:
   using XlaStub = tensorflow::ProfilerService::Stub;
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (XlaStub::*method)(grpc::ClientContext*,
-                                                                const Request&, Response*),
-                                const Request& request, absl::Duration timeout) {
-    grpc::ClientContext context;
-    ASSIGN_OR_RETURN(const auto channel, route_.Begin(context, timeout));
-    Response response;
-    std::unique_lock lock(mutex_);
-    const auto entry = running_.insert(&context).first;
-    lock.unlock();
-    const grpc::Status status = (XlaStub(channel).*method)(&context, request, &response);
-    lock.lock();
-    running_.erase(entry);
-    RETURN_IF_ERROR(Explain(status, route_.End(status, timeout)));
-    return response;
-  }
-
-  // The route's own words are about daemons.
-  absl::Status Explain(const grpc::Status& status, const absl::Status& worded) const {
-    const std::string& address = route_.target().address;
-    if (absl::StrContains(status.error_message(), "failed to connect") &&
-        absl::StrContains(worded.message(), "planetraced")) {
-      return absl::UnavailableError(
-          absl::StrCat("no profiler server answers at ", address,
-                       ": the job must call jax.profiler.start_server with that port"));
-    }
-    if (absl::IsUnimplemented(worded)) {
-      return absl::UnimplementedError(
-          address + " is no XLA profiler server: for a planetraced, leave out xla://");
-    }
-    if (worded.ok() || absl::IsUnavailable(worded)) return worded;
-    return {worded.code(), absl::StrCat("its profiler server answered: ", worded.message())};
-  }
-
   GrpcRoute route_;
-  std::mutex mutex_;
-  std::set<grpc::ClientContext*> running_;
 };
 
 }  // namespace

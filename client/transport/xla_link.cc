@@ -1,10 +1,9 @@
 #include <fcntl.h>
+#include <google/protobuf/io/coded_stream.h>
 
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 
-#include "absl/strings/match.h"
+#include "absl/synchronization/mutex.h"
 #include "client/import/imported_host.h"
 #include "client/import/xspace_import.h"
 #include "client/transport/xla_server.h"
@@ -19,26 +18,15 @@
 namespace planetrace {
 namespace {
 
-// A server that cannot return its profile writes it under this folder, and so fails to.
-constexpr char kUnwritableFolder[] = "/dev/null/planetrace";
 constexpr int kXlaClockTrips = 4;
-constexpr auto kXlaReportPeriod = std::chrono::milliseconds(250);
+constexpr absl::Duration kXlaReportPeriod = absl::Milliseconds(250);
 constexpr uint64_t kXlaPieceBytes = 1 << 20;
-constexpr int64_t kXlaLatenessThatIsALossNs = 1'000'000'000;
+// The protocol needs a duration, so a window with no end gets a week, and Terminate ends it.
 constexpr int64_t kOpenEndedMs = 7 * 86'400'000LL;
 
-absl::Status CannotReturnProfile() {
-  return absl::FailedPreconditionError(
-      "this profiler server can only write a profile to its own disk, as TensorFlow's and old "
-      "JAX's do: upgrade the job, or capture it with XProf and add the file with `planetrace "
-      "merge`");
-}
-
-// With every tracer off.
+// A request with every tracer off, which the server answers at once.
 tensorflow::ProfileRequest EmptyProfileRequest() {
   tensorflow::ProfileRequest request;
-  request.set_emit_xspace(true);
-  request.set_repository_root(kUnwritableFolder);
   request.set_session_id("planetrace-" + RandomId());
   request.mutable_opts()->set_version(1);
   return request;
@@ -74,6 +62,26 @@ uint64_t PlaneNumber(const tensorflow::profiler::XSpace& space, absl::string_vie
   return 0;
 }
 
+// The first few of an XSpace's `errors`. Its planes are skipped, since parsing them would take many
+// times their size in memory.
+std::vector<std::string> ProfilerErrorsIn(const std::string& space) {
+  constexpr size_t kMaxErrors = 16;
+  constexpr uint32_t kLengthDelimited = 2;  // The wire type of all of XSpace's fields.
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(space.data()),
+                                               static_cast<int>(space.size()));
+  std::vector<std::string> errors;
+  while (errors.size() < kMaxErrors) {
+    const uint32_t tag = input.ReadTag();
+    int size = 0;
+    if ((tag & 7) != kLengthDelimited || !input.ReadVarintSizeAsInt(&size)) break;
+    const bool is_error = tag >> 3 == tensorflow::profiler::XSpace::kErrorsFieldNumber;
+    std::string text;
+    if (!(is_error ? input.ReadString(&text, size) : input.Skip(size))) break;
+    if (is_error) errors.push_back(ValidUtf8(text));
+  }
+  return errors;
+}
+
 absl::StatusOr<Session> ImportReply(std::string space) {
   ASSIGN_OR_RETURN(const TemporaryFolder folder, TemporaryFolder::Create());
   const std::filesystem::path path = folder.path() / "reply.xplane.pb";
@@ -84,6 +92,8 @@ absl::StatusOr<Session> ImportReply(std::string space) {
   return ImportXSpace(parts, "");
 }
 
+// A worker thread makes one Profile call for the whole window, and converts the reply to frames.
+// Read then serves those as a daemon serves its spool.
 class XlaLink final : public HostLink {
  public:
   explicit XlaLink(std::unique_ptr<XlaServer> server) : server_(std::move(server)) {}
@@ -101,7 +111,7 @@ class XlaLink final : public HostLink {
   absl::StatusOr<v1::PrepareResponse> Prepare(const v1::PrepareRequest& request,
                                               Timeout timeout) override {
     ASSIGN_OR_RETURN(const XlaIdentity identity, Identify(timeout));
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     const v1::CaptureOptions& wanted = request.options();
     tensorflow::ProfileOptions& options = *request_.mutable_opts();
     options.set_host_tracer_level(wanted.level() != 0 ? wanted.level() : 2);
@@ -132,7 +142,7 @@ class XlaLink final : public HostLink {
   }
 
   absl::Status Start(const v1::StartRequest& request, Timeout /*timeout*/) override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     const int64_t duration_ms =
         request.stop_ns() == 0
             ? kOpenEndedMs
@@ -143,22 +153,22 @@ class XlaLink final : public HostLink {
     report_.set_start_ns(request.start_ns());
     report_.set_stop_ns(request.start_ns() + duration_ms * 1'000'000);
     is_running_ = true;
-    worker_ = std::thread([this] { Finish(ProfileAndImport()); });
+    worker_ = std::thread([this] { ProfileAndImport(); });
     return absl::OkStatus();
   }
 
   absl::Status Stop(const v1::StopRequest& request, Timeout timeout) override {
     {
-      const std::lock_guard lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       if (!is_running_) return absl::OkStatus();
     }
     RETURN_IF_ERROR(server_->Terminate(request_.session_id(), timeout));
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     report_.set_stop_ns(request.stop_ns());
     return absl::OkStatus();
   }
 
-  absl::Status Read(const v1::ReadRequest& request, Timeout /*silence*/,
+  absl::Status Read(const v1::ReadRequest& request, Timeout /*idle_timeout*/,
                     const Receiver& receive) override {
     if (request.capture_id() != request_.session_id()) {
       return absl::NotFoundError("an XLA profiler server keeps no profile for later");
@@ -166,8 +176,8 @@ class XlaLink final : public HostLink {
     for (uint64_t offset = request.offset();;) {
       v1::ReadResponse response;
       {
-        std::unique_lock lock(mutex_);
-        changed_.wait_for(lock, kXlaReportPeriod, [this] { return !is_running_; });
+        const absl::MutexLock lock(&mutex_);
+        AwaitFinish();
         *response.mutable_report() = report_;
         if (offset < frames_.size()) {
           ASSIGN_OR_RETURN(
@@ -193,22 +203,12 @@ class XlaLink final : public HostLink {
   void CancelCalls() override { server_->CancelCalls(); }
 
  private:
-  absl::StatusOr<std::string> FetchSpace(const tensorflow::ProfileRequest& request,
-                                         Timeout timeout) {
-    absl::StatusOr<tensorflow::ProfileResponse> response = server_->Profile(request, timeout);
-    if (response.ok() && response->has_xspace()) return std::move(*response->mutable_xspace());
-    if (response.ok() || absl::StrContains(response.status().message(), "/dev/null")) {
-      return CannotReturnProfile();
-    }
-    return response.status();
-  }
-
   // The protocol has no call for the time, but every profile says when it started.
   absl::StatusOr<XlaIdentity> Identify(Timeout timeout) {
     const tensorflow::ProfileRequest request = EmptyProfileRequest();
     XlaIdentity identity;
     identity.clock.set_sent_ns(ClientNowNs());
-    ASSIGN_OR_RETURN(const std::string bytes, FetchSpace(request, timeout));
+    ASSIGN_OR_RETURN(const std::string bytes, server_->Profile(request, timeout));
     identity.clock.set_received_ns(ClientNowNs());
     tensorflow::profiler::XSpace space;
     if (!space.ParseFromString(bytes) || PlaneNumber(space, stat::kProfileStartTime) == 0) {
@@ -222,16 +222,19 @@ class XlaLink final : public HostLink {
     return identity;
   }
 
-  absl::StatusOr<Session> ProfileAndImport() {
-    ASSIGN_OR_RETURN(std::string space, FetchSpace(request_, absl::InfiniteDuration()));
-    return ImportReply(std::move(space));
+  // Runs on `worker_`, for the whole window.
+  void ProfileAndImport() {
+    absl::StatusOr<std::string> space = server_->Profile(request_, absl::InfiniteDuration());
+    if (!space.ok()) return Finish(space.status(), {});
+    const std::vector<std::string> errors = ProfilerErrorsIn(*space);
+    Finish(ImportReply(*std::move(space)), errors);
   }
 
-  void Finish(const absl::StatusOr<Session>& session) {
-    // The open file outlasts the session's folder.
+  void Finish(const absl::StatusOr<Session>& session, const std::vector<std::string>& errors) {
+    // The imported session's folder is temporary, but a file that is open stays readable.
     absl::StatusOr<File> frames =
         session.ok() ? File::Open(session->stream(0).path, O_RDONLY) : session.status();
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     v1::Host& host = *report_.mutable_host();
     v1::Process& process = *host.mutable_processes(0);
     if (frames.ok()) {
@@ -240,13 +243,11 @@ class XlaLink final : public HostLink {
       process.set_events(imported.processes(0).events());
       if (process.pid() == 0) process.set_pid(imported.processes(0).pid());
       *host.mutable_notes() = imported.notes();
-      for (const std::string& note : imported.notes()) {
-        if (absl::StartsWith(note, kProfilerErrorNote)) Degrade(host, kPartial, note);
-      }
+      for (const std::string& error : errors) Degrade(host, kPartial, kProfilerErrorNote + error);
       if (process.events() == 0)
         Degrade(host, kPartial, "no events: capture while the job is busy");
       const int64_t late_ns = session->manifest().start_ns() - report_.start_ns();
-      if (late_ns >= kXlaLatenessThatIsALossNs) {
+      if (late_ns >= kLatenessLimitNs) {
         Degrade(host, kPartial,
                 absl::StrCat("its profiler began ", FormatNanoseconds(late_ns),
                              " late, so its window is not the other hosts': capture again"));
@@ -258,13 +259,19 @@ class XlaLink final : public HostLink {
     report_.set_spool_bytes(frames_.size());
     report_.set_finished(true);
     is_running_ = false;
-    changed_.notify_all();
+  }
+
+  // Waits for the profile, but no longer than until the next report is due.
+  void AwaitFinish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const auto is_finished = +[](bool* is_running) { return !*is_running; };
+    mutex_.AwaitWithTimeout(absl::Condition(is_finished, &is_running_), kXlaReportPeriod);
   }
 
   void Abandon() {
-    // Again and again, since the worker may be just about to begin its call.
-    for (std::unique_lock lock(mutex_); is_running_; changed_.wait_for(lock, kXlaReportPeriod)) {
-      server_->CancelCalls();
+    {
+      const absl::MutexLock lock(&mutex_);
+      // It is repeated, since the worker may not have begun its call yet.
+      for (; is_running_; AwaitFinish()) server_->CancelCalls();
     }
     if (worker_.joinable()) worker_.join();
   }
@@ -273,11 +280,10 @@ class XlaLink final : public HostLink {
   tensorflow::ProfileRequest request_ = EmptyProfileRequest();  // Fixed from Start on.
   std::thread worker_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool is_running_ = false;
-  v1::CaptureReport report_;
-  File frames_;
+  absl::Mutex mutex_;
+  bool is_running_ ABSL_GUARDED_BY(mutex_) = false;
+  v1::CaptureReport report_ ABSL_GUARDED_BY(mutex_);
+  File frames_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "client/transport/host_link.h"
@@ -9,13 +10,15 @@
 
 namespace planetrace {
 
-// Its two calls. Any thread may call any method. Errors are as HostLink's.
+// Any thread may call any method. Errors are as HostLink's.
 class XlaServer {
  public:
   virtual ~XlaServer() = default;
 
-  virtual absl::StatusOr<tensorflow::ProfileResponse> Profile(
-      const tensorflow::ProfileRequest& request, absl::Duration timeout) = 0;
+  // Returns the encoded XSpace. FAILED_PRECONDITION if the server is too old to return it.
+  virtual absl::StatusOr<std::string> Profile(tensorflow::ProfileRequest request,
+                                              absl::Duration timeout) = 0;
+  // Ends a running Profile early, which then returns what it has.
   virtual absl::Status Terminate(const std::string& session_id, absl::Duration timeout) = 0;
   virtual void CancelCalls() = 0;
 };

@@ -5,7 +5,8 @@
 
 namespace planetrace {
 
-// Nanoseconds since 1970: this machine's wall clock at the first call, going on without steps.
+// Nanoseconds since 1970. It reads the wall clock once and follows the monotonic clock from there,
+// so setting the time during a capture does not move its window.
 inline int64_t ClientNowNs() {
   using std::chrono::nanoseconds;
   const auto steady = [] {

@@ -6,7 +6,7 @@
 namespace planetrace {
 namespace {
 
-using Fence = ClockFit::Fence;
+using Constraint = ClockFit::Constraint;
 
 constexpr int kSearchSteps = 80;
 constexpr double kUsualDrift = 50e-6;
@@ -15,16 +15,16 @@ constexpr double kUsualJitter = 0.1;
 constexpr double kRoundingNs = 3;
 
 // Keeps the upper convex hull, which is all that a line from above can rest on.
-void AddToHull(std::vector<Fence>& hull, Fence added) {
-  const auto is_before = [](const Fence& a, const Fence& b) {
+void AddToHull(std::vector<Constraint>& hull, Constraint added) {
+  const auto is_before = [](const Constraint& a, const Constraint& b) {
     return a.time < b.time || (a.time == b.time && a.offset < b.offset);
   };
   hull.insert(std::upper_bound(hull.begin(), hull.end(), added, is_before), added);
   size_t kept = 0;
-  for (const Fence next : hull) {
+  for (const Constraint next : hull) {
     for (; kept >= 2; --kept) {
-      const Fence& a = hull[kept - 2];
-      const Fence& b = hull[kept - 1];
+      const Constraint& a = hull[kept - 2];
+      const Constraint& b = hull[kept - 1];
       if ((b.offset - a.offset) * (next.time - a.time) >
           (next.offset - a.offset) * (b.time - a.time)) {
         break;
@@ -36,14 +36,15 @@ void AddToHull(std::vector<Fence>& hull, Fence added) {
 }
 
 // At `time`, the lowest line of this slope that clears the hull.
-double RestingHeight(const std::vector<Fence>& hull, double slope, double time) {
+double LowestLineAbove(const std::vector<Constraint>& hull, double slope, double time) {
   double height = -HUGE_VAL;
-  for (const Fence& fence : hull) {
-    height = std::max(height, fence.offset + slope * (time - fence.time));
+  for (const Constraint& point : hull) {
+    height = std::max(height, point.offset + slope * (time - point.time));
   }
   return height;
 }
 
+// A ternary search for the maximum.
 template <typename Concave>
 double ArgMax(double low, double high, Concave function) {
   for (int step = 0; step < kSearchSteps; ++step) {
@@ -87,40 +88,41 @@ void ClockFit::AddTripFromHost(const v1::ClockSample& sample) {
   Add(sample.sent_ns(), sample.remote_ns(), sample.received_ns(), sample.remote_ns());
 }
 
-void ClockFit::Add(int64_t floor_host_ns, int64_t floor_base_ns, int64_t ceiling_host_ns,
-                   int64_t ceiling_base_ns) {
-  if (floors_.empty()) {
-    origin_ns_ = floor_host_ns;
-    origin_offset_ns_ = floor_host_ns - floor_base_ns;
+void ClockFit::Add(int64_t lower_host_ns, int64_t lower_base_ns, int64_t upper_host_ns,
+                   int64_t upper_base_ns) {
+  if (lower_.empty()) {
+    origin_ns_ = lower_host_ns;
+    origin_offset_ns_ = lower_host_ns - lower_base_ns;
   }
-  AddToHull(floors_, {static_cast<double>(floor_host_ns - origin_ns_),
-                      static_cast<double>(floor_host_ns - floor_base_ns - origin_offset_ns_)});
-  AddToHull(ceilings_,
-            {static_cast<double>(ceiling_host_ns - origin_ns_),
-             -static_cast<double>(ceiling_host_ns - ceiling_base_ns - origin_offset_ns_)});
+  AddToHull(lower_, {static_cast<double>(lower_host_ns - origin_ns_),
+                     static_cast<double>(lower_host_ns - lower_base_ns - origin_offset_ns_)});
+  AddToHull(upper_, {static_cast<double>(upper_host_ns - origin_ns_),
+                     -static_cast<double>(upper_host_ns - upper_base_ns - origin_offset_ns_)});
 }
 
 std::optional<v1::HostClock> ClockFit::Solve(int64_t start_ns, int64_t stop_ns) const {
-  if (floors_.empty()) return std::nullopt;
+  if (lower_.empty()) return std::nullopt;
   const auto lowest = [&](double drift, double time) {
-    return RestingHeight(floors_, drift, time);
+    return LowestLineAbove(lower_, drift, time);
   };
   const auto highest = [&](double drift, double time) {
-    return -RestingHeight(ceilings_, -drift, time);
+    return -LowestLineAbove(upper_, -drift, time);
   };
   const auto width = [&](double drift) { return highest(drift, 0) - lowest(drift, 0); };
 
-  // If no line fits, a clock changed its rate: the fences are moved apart by as much.
+  // If no line fits, a clock has changed its rate. The limits are then loosened until one does, and
+  // the error bound grows by as much.
   const double widest = ArgMax(-kMaxDrift, kMaxDrift, width);
   const double slack = std::max(0.0, -width(widest));
   const auto fits = [&](double drift) { return width(drift) + 2 * slack >= 0; };
   const double min_drift = EdgeOf(widest, -kMaxDrift, fits);
   const double max_drift = EdgeOf(widest, kMaxDrift, fits);
 
-  // Slow trips over a short time say little about drift, and a guess would stretch every duration.
-  const double span = std::max(1.0, floors_.back().time - floors_.front().time);
-  const double doubt = kUsualJitter * std::abs(width(widest)) / span / kUsualDrift;
-  const double drift = std::clamp(widest / (1 + doubt * doubt), min_drift, max_drift);
+  // Slow trips over a short time say little about drift, and a wrong guess would stretch every
+  // duration. So the estimate is shrunk toward zero by how uncertain it is.
+  const double span = std::max(1.0, lower_.back().time - lower_.front().time);
+  const double uncertainty = kUsualJitter * std::abs(width(widest)) / span / kUsualDrift;
+  const double drift = std::clamp(widest / (1 + uncertainty * uncertainty), min_drift, max_drift);
   const double offset = std::round((lowest(drift, 0) + highest(drift, 0)) / 2);
 
   double bound = 0;

@@ -1,16 +1,17 @@
 // Offset and drift of one clock against another, from round trips.
 //
-// A round trip does not measure the offset; it fences it in, since neither leg takes less than no
-// time. The true offset is a line that runs above every floor and below every ceiling:
+// A round trip does not measure the offset, but it constrains it: neither leg can take less than no
+// time, so each trip gives one lower and one upper limit. The true offset is a line over time that
+// passes above every lower limit and below every upper one:
 //
-//   offset |  v      v            v      ceilings
-//          |     v ______------v----     the estimate: the middle of the widest corridor
+//   offset |  v      v            v      upper limits
+//          |     v ______------v----     the estimate: the middle of the widest band that fits
 //          |--^----       ^
-//          |        ^            ^       floors
+//          |        ^            ^       lower limits
 //          +--------------------------- host time
 //
-// The bound is the farthest that any line between the fences gets from the estimate, so it holds
-// however uneven the delays are. A slow trip is a fence that touches nothing, and does no harm.
+// The error bound is the farthest that any such line gets from the estimate, so it holds however
+// uneven the delays are. A slow trip gives loose limits, which change nothing.
 #pragma once
 
 #include <cstdint>
@@ -21,36 +22,39 @@
 
 namespace planetrace {
 
-// No two clocks are taken to differ in rate by more: twice what NTP may slew.
+// The largest difference in rate between two clocks that is allowed for: twice what NTP may slew.
 inline constexpr double kMaxDrift = 1e-3;
 
 class ClockFit {
  public:
-  // A trip timed by the base clock, which read the host's.
+  // A round trip that began and ended on the base clock, and read the host's clock in between.
   void AddTripToHost(const v1::ClockSample& sample);
-  // A trip timed by the host's clock, which read the base.
+  // The reverse: it began and ended on the host's clock.
   void AddTripFromHost(const v1::ClockSample& sample);
 
-  // The host's clock against the base, with a bound that holds between two times of the base.
+  // The host's clock against the base, with a bound that holds between these two times of the base
+  // clock. There is no result without a plausible trip.
   std::optional<v1::HostClock> Solve(int64_t start_ns, int64_t stop_ns) const;
 
-  size_t fence_count() const { return floors_.size() + ceilings_.size(); }
+  size_t constraint_count() const { return lower_.size() + upper_.size(); }
 
-  // Relative to the first sample, so that doubles hold them to a fraction of a nanosecond.
-  struct Fence {
+  // A limit on the offset at one time. Both are in nanoseconds from the first sample's, so that a
+  // double holds them to a fraction of a nanosecond.
+  struct Constraint {
     double time = 0;
     double offset = 0;
   };
 
  private:
-  void Add(int64_t floor_host_ns, int64_t floor_base_ns, int64_t ceiling_host_ns,
-           int64_t ceiling_base_ns);
+  void Add(int64_t lower_host_ns, int64_t lower_base_ns, int64_t upper_host_ns,
+           int64_t upper_base_ns);
 
   int64_t origin_ns_ = 0;
   int64_t origin_offset_ns_ = 0;
-  // Only the fences that some line could touch. Ceilings have their offsets negated.
-  std::vector<Fence> floors_;
-  std::vector<Fence> ceilings_;
+  // Only the convex hulls are kept, since no line can touch the other limits. The upper limits have
+  // their offsets negated, so that the same code serves both.
+  std::vector<Constraint> lower_;
+  std::vector<Constraint> upper_;
 };
 
 }  // namespace planetrace

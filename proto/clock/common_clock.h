@@ -1,3 +1,4 @@
+// Converts between a host's clock and the common clock of its session.
 #pragma once
 
 #include <cmath>
@@ -17,6 +18,7 @@ inline int64_t ToCommonNs(const v1::HostClock& clock, int64_t host_ns) {
 }
 
 inline int64_t ToHostNs(const v1::HostClock& clock, int64_t common_ns) {
+  // The drift depends on the host's time, which is the unknown. Two rounds of iteration suffice.
   const int64_t undrifted = common_ns + clock.offset_ns();
   return undrifted + DriftNs(clock, undrifted + DriftNs(clock, undrifted));
 }

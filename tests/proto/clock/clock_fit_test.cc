@@ -81,7 +81,7 @@ TEST(ClockFit, AnHourOfProbesTakesLittleMemory) {
   for (const auto& trip : Simulation(1).Trips({}, {0, 30e-6}, kRack, 3600, 5)) {
     fit.AddTripToHost(trip);
   }
-  EXPECT_LT(fit.fence_count(), 100);
+  EXPECT_LT(fit.constraint_count(), 100);
 }
 
 TEST(ClockFit, NonsenseGivesNoFit) {

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "client/capture/capture_context.h"
+#include "client/transport/host_link.h"
+
+namespace planetrace {
+
+// Measures one host's clock throughout a capture, and feeds the round trips to the ClusterClock.
+//
+// A probe is a burst of round trips. Those from the host to the reference host stay inside the
+// cluster and are the more precise. Those from the client are used where that does not work. Any
+// probe also renews the capture's lease on the daemon.
+//
+// Only the host's own thread probes. Any thread may call Fit and peer_error.
+class ClockProber {
+ public:
+  ClockProber(CaptureContext& context, size_t index, HostLink& link)
+      : context_(context), index_(index), link_(link) {}
+
+  // The first probe, which fails if the host's clock cannot be measured.
+  absl::Status Begin(const std::string& capture_id);
+  // Has the host probe the candidate for the reference that `state` names.
+  void TryReference(const Schedule::State& state);
+  // A periodic probe, which is due at next_probe_ns.
+  void Probe(const Schedule::State& state);
+  // The probe after the window. With trips on both sides of the window, the fit interpolates.
+  void ProbeLast(const Schedule::State& state);
+
+  int64_t next_probe_ns() const { return next_probe_ns_; }
+
+  // The best fit so far. Ends of the window that are not decided yet count as now.
+  v1::HostClock Fit(CommonWindow window) const;
+  // Why the last probe of the reference failed. Empty if it did not.
+  std::string peer_error() const;
+
+ private:
+  absl::Status ProbeFromClient(absl::Duration timeout);
+  void ProbeReference(const Schedule::State& state);
+  void Stagger() const;
+  int64_t PeriodNs() const;
+
+  CaptureContext& context_;
+  const size_t index_;
+  HostLink& link_;
+  std::string capture_id_;
+  int64_t next_probe_ns_ = 0;
+
+  mutable absl::Mutex mutex_;
+  std::string peer_error_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace planetrace

@@ -1,0 +1,96 @@
+// Whole captures of scripted daemons, in simulated time.
+
+#include "client/capture/cluster_capture.h"
+
+#include <gmock/gmock.h>
+
+#include "tests/client/capture/scripted_link.h"
+
+namespace planetrace {
+namespace {
+
+class ClusterCaptureTest : public testing::Test, public CaptureObserver {
+ protected:
+  Action OnTick(const State& state) override {
+    return state.phase == stop_phase_ ? Action::kStop : Action::kContinue;
+  }
+
+  absl::StatusOr<v1::Manifest> Capture() {
+    std::vector<LinkedHost> linked;
+    for (ScriptedHost& host : hosts_) {
+      host.Record();
+      linked.push_back({{.address = host.name + ":7431"},
+                        std::make_unique<ScriptedLink>(host, time_, hosts_.data())});
+    }
+    return CaptureCluster(plan_, std::move(linked), *SessionFolder::Create(session_), *this, time_);
+  }
+
+  SimulatedTime time_;
+  std::vector<ScriptedHost> hosts_ = {{.name = "a", .clock_offset_ns = 7'000'000'000},
+                                      {.name = "b", .clock_offset_ns = -3'000'000'000},
+                                      {.name = "c"}};
+  ClusterPlan plan_{.duration = absl::Seconds(1)};
+  std::optional<Phase> stop_phase_;
+  TemporaryFolder folder_ = *TemporaryFolder::Create();
+  std::filesystem::path session_ = folder_.path() / "session";
+};
+
+TEST_F(ClusterCaptureTest, AllHostsGetOneWindowWhetherOrNotTheyReachTheReference) {
+  hosts_[0].answers_peers = true;
+  hosts_[2].peer_status = absl::DeadlineExceededError("no answer over UDP");
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_EQ(manifest.hosts(0).clock().method(), "reference");
+  EXPECT_EQ(manifest.hosts(1).clock().method(), "peer");
+  EXPECT_EQ(manifest.hosts(2).clock().method(), "client");
+  EXPECT_THAT(manifest.hosts(2).notes(), testing::ElementsAre(testing::HasSubstr("over UDP")));
+  for (const ScriptedHost& host : hosts_) {
+    EXPECT_LT(std::abs(host.start_ns - host.ClockAt(manifest.start_ns())), 1000) << host.name;
+    EXPECT_LT(std::abs(host.stop_ns - host.ClockAt(manifest.stop_ns())), 1000) << host.name;
+    EXPECT_TRUE(host.is_released);
+  }
+}
+
+TEST_F(ClusterCaptureTest, ADuplicateIsLeftOutAndARefusalCostsOnlyThatHost) {
+  hosts_[0].prepare_status = absl::AlreadyExistsError("named twice");
+  hosts_[1].prepare_status = absl::ResourceExhaustedError("too many captures");
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitPartial);
+  ASSERT_EQ(manifest.hosts_size(), 2);
+  EXPECT_EQ(manifest.hosts(0).reason(), "too many captures");
+  EXPECT_EQ(manifest.hosts(1).status(), kComplete);
+}
+
+TEST_F(ClusterCaptureTest, IfNoHostStartsNothingIsLeftOnDisk) {
+  for (ScriptedHost& host : hosts_) host.is_reachable = false;
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitFailed);
+  EXPECT_EQ(manifest.start_ns(), 0);
+  EXPECT_FALSE(std::filesystem::exists(session_));
+}
+
+TEST_F(ClusterCaptureTest, ALaterWindowAttachesTracersOnlyShortlyBeforeIt) {
+  plan_.prepare_timeout = absl::Seconds(1);
+  plan_.not_before_ns = time_.NowNs() + 20'000'000'000;
+  EXPECT_EQ(Capture()->start_ns(), plan_.not_before_ns);
+  EXPECT_GE(hosts_[0].prepared_at_ns, plan_.not_before_ns - 5'000'000'000);
+}
+
+TEST_F(ClusterCaptureTest, AStopInTheWindowEndsItEverywhereAndLosesNothing) {
+  plan_.duration = absl::Hours(1);
+  stop_phase_ = Phase::kRecording;
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_LT(manifest.stop_ns() - manifest.start_ns(), 100'000'000);
+  for (const ScriptedHost& host : hosts_) EXPECT_EQ(host.stop_ns, host.ClockAt(manifest.stop_ns()));
+}
+
+TEST_F(ClusterCaptureTest, AStopBeforeTheWindowReleasesEveryHost) {
+  stop_phase_ = Phase::kPreparing;
+  EXPECT_TRUE(absl::IsCancelled(Capture().status()));
+  EXPECT_FALSE(std::filesystem::exists(session_));
+  for (const ScriptedHost& host : hosts_) EXPECT_TRUE(host.is_released);
+}
+
+}  // namespace
+}  // namespace planetrace

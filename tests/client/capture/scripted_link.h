@@ -1,0 +1,169 @@
+#pragma once
+
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "client/transport/host_link.h"
+#include "proto/base/contract.h"
+#include "proto/xplane/chunk_builder.h"
+#include "proto/xplane/frame.h"
+#include "tests/client/capture/simulated_time.h"
+
+namespace planetrace {
+
+// A daemon with one process. A test sets how it behaves, and reads what it was asked.
+struct ScriptedHost {
+  std::string name = "node";
+  int64_t clock_offset_ns = 0;
+  double clock_drift = 0;
+  bool answers_peers = false;
+  absl::Status prepare_status;
+  absl::Status start_status;
+  absl::Status peer_status;
+  absl::Status read_status;
+  bool is_reachable = true;
+  int damaged_pieces = 0;  // This many of the next pieces arrive with a wrong checksum.
+  bool never_finishes = false;
+  std::string spool;
+  uint64_t events = 0;
+
+  int64_t prepared_at_ns = 0;
+  int client_probes = 0;
+  int64_t last_probe_ns = 0;
+  int64_t start_ns = 0;  // The window, on this host's clock.
+  int64_t stop_ns = 0;
+  std::vector<uint64_t> read_offsets;
+  uint64_t acknowledged_bytes = 0;
+  bool is_released = false;
+
+  int64_t ClockAt(int64_t true_ns) const {
+    const auto elapsed_ns = static_cast<double>(true_ns - SimulatedTime::kEpochNs);
+    return true_ns + clock_offset_ns + std::llround(clock_drift * elapsed_ns);
+  }
+
+  // Spools a frame with one event.
+  void Record(const std::string& event_name = "event") {
+    ChunkBuilder builder("/host:CPU");
+    builder.Add(builder.RunOf({.id = 1}), 1000, 1000, event_name);
+    spool += *EncodeFrame(builder.Finish(), /*process_id=*/1, /*events=*/1);
+    ++events;
+  }
+};
+
+class ScriptedLink final : public HostLink {
+ public:
+  static constexpr absl::Duration kOneWay = absl::Microseconds(50);
+
+  // `reference` is the host whose clock ProbePeer reads.
+  ScriptedLink(ScriptedHost& host, SimulatedTime& time, const ScriptedHost* reference = nullptr)
+      : host_(host), time_(time), reference_(reference) {}
+
+  absl::StatusOr<v1::ListProcessesResponse> ListProcesses(const v1::ListProcessesRequest&,
+                                                          Timeout) override {
+    return absl::UnimplementedError("a capture does not list processes");
+  }
+
+  absl::StatusOr<v1::PrepareResponse> Prepare(const v1::PrepareRequest&, Timeout) override {
+    if (!host_.is_reachable) return Unreachable();
+    if (!host_.prepare_status.ok()) return host_.prepare_status;
+    host_.prepared_at_ns = time_.NowNs();
+    v1::PrepareResponse response;
+    response.set_capture_id("capture");
+    *response.mutable_host() = Describe();
+    if (host_.answers_peers) response.mutable_peer()->add_addresses("127.0.0.1:7432");
+    return response;
+  }
+
+  absl::StatusOr<std::vector<v1::ClockSample>> ProbeClock(const std::string&, int,
+                                                          Timeout) override {
+    if (!host_.is_reachable) return Unreachable();
+    ++host_.client_probes;
+    host_.last_probe_ns = time_.NowNs();
+    return std::vector{Trip(ScriptedHost(), host_, kOneWay)};
+  }
+
+  absl::StatusOr<v1::ProbePeerResponse> ProbePeer(const v1::ProbePeerRequest&, Timeout) override {
+    if (!host_.peer_status.ok()) return host_.peer_status;
+    v1::ProbePeerResponse response;
+    *response.add_samples() = Trip(host_, *reference_, kOneWay / 10);
+    return response;
+  }
+
+  absl::Status Start(const v1::StartRequest& request, Timeout) override {
+    if (!host_.is_reachable) return Unreachable();
+    if (!host_.start_status.ok()) return host_.start_status;
+    host_.start_ns = request.start_ns();
+    host_.stop_ns = request.stop_ns();
+    return absl::OkStatus();
+  }
+
+  absl::Status Stop(const v1::StopRequest& request, Timeout) override {
+    if (!host_.is_reachable) return Unreachable();
+    host_.stop_ns = request.stop_ns();
+    return absl::OkStatus();
+  }
+
+  absl::Status Read(const v1::ReadRequest& request, Timeout, const Receiver& receive) override {
+    host_.read_offsets.push_back(request.offset());
+    for (uint64_t offset = request.offset();; time_.SleepFor(absl::Milliseconds(100))) {
+      if (!host_.is_reachable) return Unreachable();
+      if (!host_.read_status.ok()) return host_.read_status;
+      v1::ReadResponse response;
+      response.set_offset(offset);
+      response.set_data(host_.spool.substr(offset));
+      const bool is_damaged = !response.data().empty() && host_.damaged_pieces-- > 0;
+      response.set_crc32(Crc32(response.data()) + (is_damaged ? 1 : 0));
+      v1::CaptureReport& report = *response.mutable_report();
+      *report.mutable_host() = Describe();
+      report.set_spool_bytes(offset = host_.spool.size());
+      report.set_finished(!host_.never_finishes && host_.stop_ns != 0 &&
+                          host_.ClockAt(time_.NowNs()) >= host_.stop_ns);
+      if (absl::Status status = receive(response); !status.ok() || report.finished()) return status;
+    }
+  }
+
+  absl::Status Release(const v1::ReleaseRequest& request, Timeout) override {
+    if (!host_.is_reachable) return Unreachable();
+    if (request.has_before_offset()) {
+      host_.acknowledged_bytes = request.before_offset();
+    } else {
+      host_.is_released = true;
+    }
+    return absl::OkStatus();
+  }
+
+  void CancelCalls() override {}  // No call here blocks for long.
+
+ private:
+  static absl::Status Unreachable() { return absl::UnavailableError("the link is down"); }
+
+  v1::ClockSample Trip(const ScriptedHost& from, const ScriptedHost& to, absl::Duration one_way) {
+    v1::ClockSample sample;
+    sample.set_sent_ns(from.ClockAt(time_.NowNs()));
+    time_.SleepFor(one_way);
+    sample.set_remote_ns(to.ClockAt(time_.NowNs()));
+    time_.SleepFor(one_way);
+    sample.set_received_ns(from.ClockAt(time_.NowNs()));
+    return sample;
+  }
+
+  v1::Host Describe() const {
+    v1::Host host;
+    host.set_name(host_.name);
+    host.set_status(kComplete);
+    v1::Process& process = *host.add_processes();
+    process.set_id(1);
+    process.set_pid(41);
+    process.set_rank(kNoRank);
+    process.set_status(kComplete);
+    process.set_events(host_.events);
+    return host;
+  }
+
+  ScriptedHost& host_;
+  SimulatedTime& time_;
+  const ScriptedHost* reference_;
+};
+
+}  // namespace planetrace
