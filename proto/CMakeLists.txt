@@ -34,6 +34,6 @@ target_link_libraries(proto_tensorflow PUBLIC base_libraries)
 add_proto_library(proto_services grpc profiler tensorflow_profiler)
 target_link_libraries(proto_services PUBLIC proto_messages proto_tensorflow grpc_libraries)
 
-add_folder_library(proto/base proto_messages)
+add_folder_library(proto/base proto_messages tracer_abi)
 add_folder_library(proto/clock proto_messages)
 add_folder_library(proto/xplane proto_base)

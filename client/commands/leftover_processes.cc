@@ -19,10 +19,8 @@ bool ProcFileHolds(pid_t pid, const char* name, absl::string_view text) {
 
 // In clock ticks since the machine started, or 0.
 uint64_t StartTimeOf(pid_t pid) {
-  constexpr size_t kStartField = 19;
-  uint64_t start = 0;
-  const std::vector<std::string> fields = ReadProcessStat(pid);
-  return fields.size() > kStartField && absl::SimpleAtoi(fields[kStartField], &start) ? start : 0;
+  const std::optional<abi::ProcessStat> stat = ReadProcessStat(pid);
+  return stat ? stat->start_ticks : 0;
 }
 
 }  // namespace

@@ -2,20 +2,26 @@
 
 #include <sys/types.h>
 
+#include <filesystem>
+#include <optional>
 #include <string>
-#include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "proto/base/file.h"
+#include "tracer/abi/process_stat.h"
 
 namespace planetrace {
 
-// The fields of /proc/PID/stat that follow the process's name, so the state is the first. Empty if
-// there is no such process.
-inline std::vector<std::string> ReadProcessStat(pid_t pid) {
-  const std::string line = ReadFile(absl::StrCat("/proc/", pid, "/stat"), 4096).value_or("");
-  return absl::StrSplit(line.substr(line.rfind(')') + 1), ' ', absl::SkipEmpty());
+// Reads the `stat` file of a folder such as /proc/41. There is no result if the process has gone.
+// The name is left empty, since it would point into text that is freed here.
+inline std::optional<abi::ProcessStat> ReadProcessStat(const std::filesystem::path& folder) {
+  const std::string text = ReadFile(folder / "stat", abi::kMaxProcessStatBytes).value_or("");
+  std::optional<abi::ProcessStat> stat = abi::ParseProcessStat(text);
+  if (stat) stat->name = {};
+  return stat;
+}
+
+inline std::optional<abi::ProcessStat> ReadProcessStat(pid_t pid) {
+  return ReadProcessStat("/proc/" + std::to_string(pid));
 }
 
 }  // namespace planetrace

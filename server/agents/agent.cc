@@ -11,28 +11,31 @@
 #include "proto/base/outcome.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/text.h"
+#include "re2/re2.h"
 
 namespace planetrace {
 namespace {
 
 enum class ProcessState { kRunning, kStopped, kEnding };
 
-ProcessState StateOfProcess(pid_t pid) {
-  // Counted from the field after the name. The flags are PF_EXITING, PF_DUMPCORE and PF_SIGNALED.
-  constexpr size_t kFlagsField = 6;
-  constexpr size_t kPendingSignalsField = 28;
-  constexpr uint64_t kEndingFlags = 0x4 | 0x200 | 0x400;
-  const std::vector<std::string> fields = ReadProcessStat(pid);
-  uint64_t flags = 0;
+// Whether SIGKILL is queued for the process's main thread.
+bool HasPendingKill(pid_t pid) {
+  static const LazyRE2 kPendingSignals = {R"(\nSigPnd:\s*([0-9a-f]+))"};
+  const std::string status = ReadFile(absl::StrCat("/proc/", pid, "/status"), 1 << 20).value_or("");
   uint64_t pending = 0;
+  return RE2::PartialMatch(status, *kPendingSignals, RE2::Hex(&pending)) &&
+         (pending & 1U << (SIGKILL - 1)) != 0;
+}
+
+ProcessState StateOfProcess(pid_t pid) {
+  constexpr uint32_t kEndingFlags = 0x4 | 0x200 | 0x400;  // PF_EXITING, PF_DUMPCORE, PF_SIGNALED.
   // The agent's thread, and with it the socket, may go before the main thread has begun to exit.
-  // The kernel has then queued SIGKILL for that thread, whatever ends the process.
-  if (fields.size() <= kPendingSignalsField || !absl::SimpleAtoi(fields[kFlagsField], &flags) ||
-      !absl::SimpleAtoi(fields[kPendingSignalsField], &pending) || (flags & kEndingFlags) != 0 ||
-      (pending & 1U << (SIGKILL - 1)) != 0) {
-    return ProcessState::kEnding;
-  }
-  return fields[0] == "T" || fields[0] == "t" ? ProcessState::kStopped : ProcessState::kRunning;
+  // The kernel has then queued SIGKILL for that thread, whatever ends the process. The flags are
+  // read second, since the thread sets them after it has taken the signal.
+  if (HasPendingKill(pid)) return ProcessState::kEnding;
+  const std::optional<abi::ProcessStat> stat = ReadProcessStat(pid);
+  if (!stat || (stat->flags & kEndingFlags) != 0) return ProcessState::kEnding;
+  return stat->state == 'T' || stat->state == 't' ? ProcessState::kStopped : ProcessState::kRunning;
 }
 
 std::string TextOf(const abi::Message& message, std::string_view key) {

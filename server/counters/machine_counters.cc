@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "proto/base/file.h"
+#include "proto/base/process_stat.h"
 
 namespace planetrace {
 namespace {
@@ -86,15 +87,12 @@ class ProcessCollector final : public Collector {
   using Cgroup = std::pair<fs::path, fs::path>;  // The hierarchy's folder, and a path in it.
 
   static void AddUsage(const fs::path& folder, Readings& readings) {
-    const std::string stat = TextOf(folder / "stat");
-    // The second field is a name that may hold anything, so words count from the third.
-    const Words words = WordsOf(absl::string_view(stat).substr(stat.rfind(')') + 1));
-    const auto field = [&](size_t number) { return NumberAt(words, number - 3); };
-    const auto user = field(14), system = field(15), resident = field(24);
-    if (!user || !system || !resident || words[0] == "Z") return;
-    AddTotal(readings, "CPU (%)", *user + *system, 100 / static_cast<double>(sysconf(_SC_CLK_TCK)),
-             false);
-    readings.values.push_back({"resident memory (MiB)", *resident * getpagesize() * kPerMebibyte});
+    const std::optional<abi::ProcessStat> stat = ReadProcessStat(folder);
+    if (!stat || stat->state == 'Z') return;
+    AddTotal(readings, "CPU (%)", static_cast<double>(stat->user_ticks + stat->system_ticks),
+             100 / static_cast<double>(sysconf(_SC_CLK_TCK)), false);
+    const double resident_bytes = static_cast<double>(stat->resident_pages) * getpagesize();
+    readings.values.push_back({"resident memory (MiB)", resident_bytes * kPerMebibyte});
   }
 
   static Waits AddWaits(const fs::path& folder, const Waits& before, Readings& readings) {

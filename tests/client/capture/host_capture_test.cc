@@ -10,7 +10,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/session/manifest.h"
-#include "proto/base/text.h"
 #include "tests/client/capture/scripted_link.h"
 
 namespace planetrace {
@@ -298,7 +297,7 @@ TEST_F(HostCaptureTest, LetsTheDaemonFreeWhatIsOnThisDisk) {
   host_.Record();
   Pass(0.5);
   EXPECT_EQ(host_.acknowledged_bytes, 0);
-  host_.spool += RandomBytes(1 << 20);
+  host_.spool += std::string(1 << 20, 'x');
   Pass(0.5);
   EXPECT_EQ(host_.acknowledged_bytes, host_.spool.size());
 }
