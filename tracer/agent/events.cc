@@ -17,13 +17,18 @@ std::atomic<uint64_t> ranges_started;
 // A name as a record holds it: an id, or else text.
 struct ResolvedName {
   uint32_t id = 0;
-  uint16_t level = 0;  // The event's, for the accounts.
-  uint16_t tag = 0;    // The same if the daemon wants records to carry it, or else 0.
+  uint32_t level = 0;  // The event's.
   std::string_view text;
 };
 
-uint32_t ShortValueOf(const ResolvedName& name) {
-  return uint32_t{name.tag} << abi::kShortLevelShift | name.id;
+// What a record carries of its event's level: all of it if the daemon has asked for that, or else
+// 0.
+inline uint32_t LevelTag(const Writer& writer, uint32_t level) {
+  return level & writer.thread().level_mask;
+}
+
+inline uint32_t ShortValue(const Writer& writer, uint32_t name_id, uint32_t level) {
+  return LevelTag(writer, level) << abi::kShortLevelShift | name_id;
 }
 
 // NCCL's records share a track with the tracing API's.
@@ -31,36 +36,42 @@ Source SourceOfRecord(RecordType type, Track track) {
   return type == RecordType::kCollective ? Source::kNccl : abi::SourceOf(track);
 }
 
-__attribute__((noinline)) void CountShortened(const Writer& writer, Source source, int level) {
-  writer.accounts().Count(abi::Tally::kShortenedTexts, source, level, Ticks());
+// The rare paths are kept out of line, and take plain values, so that they cost the others nothing.
+
+__attribute__((noinline, cold)) void CountShortened(ThreadState& thread, RecordType type,
+                                                    Track track, int level) {
+  thread.region->accounts().Count(abi::Tally::kShortenedTexts, SourceOfRecord(type, track), level,
+                                  Ticks());
 }
 
-__attribute__((noinline)) void CountDrop(const Writer& writer, const RecordHead& head, int level) {
-  writer.accounts().CountDrop(SourceOfRecord(head.type, head.track), level, head.ticks);
+__attribute__((noinline, cold)) void CountDrop(ThreadState& thread, RecordType type, Track track,
+                                               int level, uint64_t ticks) {
+  thread.region->accounts().CountDrop(SourceOfRecord(type, track), level, ticks);
 }
 
-inline ResolvedName Resolve(const Writer& writer, Source source, const Name& name) {
-  ResolvedName resolved{0, name.level, writer.region().tags_levels() ? name.level : uint16_t{0}};
+inline ResolvedName Resolve(const Writer& writer, RecordType type, Track track, const Name& name) {
+  const auto shortened = [&](std::string_view text) -> std::string_view {
+    if (text.size() <= abi::kMaxNameBytes) [[likely]] {
+      return text;
+    }
+    CountShortened(writer.thread(), type, track, name.level);
+    return {text.data(), abi::kMaxNameBytes};
+  };
   if (name.cache == nullptr) {
-    resolved.text = {name.text, name.size};
-  } else if (const uint64_t cached = std::atomic_ref(*name.cache).load(std::memory_order_acquire);
-             IsCachedIn(writer.epoch(), cached)) {
-    resolved.id = cached & abi::kNameIdMask;
-    return resolved;
-  } else {
-    resolved.text = name.text == nullptr ? "" : name.text;
+    const std::string_view text = shortened({name.text, name.size});
+    return {name.interned ? writer.InternName(text) : 0, name.level, text};
   }
-  if (resolved.text.size() > abi::kMaxNameBytes) [[unlikely]] {
-    resolved.text = {resolved.text.data(), abi::kMaxNameBytes};
-    CountShortened(writer, source, name.level);
+  const std::atomic_ref cache(*name.cache);
+  const uint64_t cached = cache.load(std::memory_order_acquire);
+  if (IsCachedIn(writer.epoch(), cached))
+    return {static_cast<uint32_t>(cached) & abi::kNameIdMask, name.level};
+  const std::string_view text = shortened(name.text == nullptr ? "" : name.text);
+  const uint32_t id = writer.InternName(text);
+  if (id != 0) {
+    cache.store(uint64_t{writer.epoch()} << 32 | ShortValue(writer, id, name.level),
+                std::memory_order_release);
   }
-  if (name.cache == nullptr && !name.interned) return resolved;
-  resolved.id = writer.InternName(resolved.text);
-  if (name.cache != nullptr && resolved.id != 0) {
-    std::atomic_ref(*name.cache)
-        .store(uint64_t{writer.epoch()} << 32 | ShortValueOf(resolved), std::memory_order_release);
-  }
-  return resolved;
+  return {id, name.level, text};
 }
 
 inline uint32_t TextSizeOf(const planetrace_arg& arg, uint32_t limit) {
@@ -95,9 +106,9 @@ struct WideContent {
   }
 
   // Returns the record's size.
-  uint32_t WriteTo(char* record) const {
+  uint32_t WriteTo(char* record, uint32_t level_tag) const {
     const auto name_bytes = static_cast<uint32_t>(NameBytes());
-    const auto flags = static_cast<uint16_t>(name.tag << abi::kWideLevelShift | (name.id != 0));
+    const auto flags = static_cast<uint16_t>(level_tag << abi::kWideLevelShift | (name.id != 0));
     new (record + sizeof(RecordHead)) abi::WideBody{id, name.id != 0 ? name.id : name_bytes, flags,
                                                     static_cast<uint16_t>(args.size())};
     CopyText(record + kFixedBytes, name.text.data(), name_bytes);
@@ -141,14 +152,14 @@ __attribute__((always_inline)) inline bool WriteWide(const Writer& writer, Recor
   WideContent content{name, id, args};
   size_t room = content.Room();
   if (room > abi::kMaxRecordBytes || args.size() > abi::kMaxArgs) [[unlikely]] {
-    CountShortened(writer, SourceOfRecord(head.type, head.track), name.level);
+    CountShortened(writer.thread(), head.type, head.track, name.level);
     content = Fitted(content);
     room = content.Room();
   }
   char* const record = writer.Reserve(room);
   head.ticks = Ticks();
   if (record == nullptr) return false;
-  const uint32_t size = content.WriteTo(record);
+  const uint32_t size = content.WriteTo(record, LevelTag(writer, name.level));
   new (record) RecordHead{head.type, head.track, head.depth, size, head.ticks};
   writer.Commit(size);
   return true;
@@ -193,15 +204,16 @@ planetrace_handle Begin(const Writer& writer, Track track, const Name& name, Arg
   }
   ThreadState& thread = writer.thread();
   const uint32_t depth = std::min(thread.depth[static_cast<size_t>(track)]++, abi::kMaxDepth);
-  const ResolvedName resolved = Resolve(writer, abi::SourceOf(track), name);
+  const ResolvedName resolved = Resolve(writer, RecordType::kBegin, track, name);
   const bool is_short = resolved.id != 0 && args.empty();
   RecordHead head{is_short ? RecordType::kBegin : RecordType::kWideBegin, track,
-                  static_cast<uint16_t>(depth), ShortValueOf(resolved)};
+                  static_cast<uint16_t>(depth),
+                  is_short ? ShortValue(writer, resolved.id, name.level) : 0};
   if (depth == abi::kMaxDepth) [[unlikely]] {
     head.ticks = Ticks();
-    CountDrop(writer, head, name.level);
+    CountDrop(writer.thread(), head.type, track, name.level, head.ticks);
   } else if (!(is_short ? WriteHead(writer, head) : WriteWide(writer, head, resolved, 0, args))) {
-    CountDrop(writer, head, name.level);
+    CountDrop(writer.thread(), head.type, track, name.level, head.ticks);
   }
   return thread.tag | depth;
 }
@@ -280,9 +292,8 @@ planetrace_handle StartRange(Track track, const Name& name, Args args) {
   }
   const planetrace_handle range = NewRange(writer);
   RecordHead head{RecordType::kRangeStart, track};
-  if (WriteWide(writer, head, Resolve(writer, abi::SourceOf(track), name), range, args))
-    return range;
-  CountDrop(writer, head, name.level);
+  if (WriteWide(writer, head, Resolve(writer, head.type, track, name), range, args)) return range;
+  CountDrop(writer.thread(), head.type, track, name.level, head.ticks);
   return 0;
 }
 
@@ -294,15 +305,14 @@ void EndRange(planetrace_handle range) {
 bool Emit(RecordType type, Track track, const Name& name, uint64_t id, Args args, uint16_t depth) {
   const bool is_event = type == RecordType::kInstant || type == RecordType::kCounter ||
                         type == RecordType::kCollective;
-  const Source source = SourceOfRecord(type, track);
   const Writer writer;
   if (!writer) {
-    if (is_event) CountInterruptingEvent(source, name.level);
+    if (is_event) CountInterruptingEvent(SourceOfRecord(type, track), name.level);
     return false;
   }
   RecordHead head{type, track, depth};
-  if (WriteWide(writer, head, Resolve(writer, source, name), id, args)) return true;
-  if (is_event) CountDrop(writer, head, name.level);
+  if (WriteWide(writer, head, Resolve(writer, type, track, name), id, args)) return true;
+  if (is_event) CountDrop(writer.thread(), head.type, track, name.level, head.ticks);
   return false;
 }
 

@@ -73,6 +73,7 @@ ThreadState* RegisterThread() {
 void JoinBuffer(ThreadState& thread, Region& region) {
   thread.generation = region.generation();
   thread.region = &region;
+  thread.level_mask = region.tags_levels() ? ~0U : 0;
   thread.chunk = nullptr;
   thread.used = thread.capacity = thread.next_sequence = 0;
   thread.tracks_with_gaps = 0;

@@ -60,6 +60,7 @@ struct alignas(64) ThreadState {
   uint32_t depth[abi::kTracks];
 
   uint32_t generation;     // The buffer that all the rest belongs to.
+  uint32_t level_mask;     // All ones if its records carry levels, or else 0.
   uint32_t stands_in_for;  // A thread's id, or 0 in a thread's own state.
   uint32_t writer_id;
   uint32_t next_sequence;

@@ -126,13 +126,20 @@ __attribute__((noinline)) uint64_t ActOnText(const Character* text) {
 // push that was recorded would never end, or would end at another's pop.
 bool HasBuffer() { return __builtin_expect(active.epoch.load(std::memory_order_relaxed) != 0, 0); }
 
+// A forked child starts its agent at its first event.
+bool HasOrMayGetBuffer() {
+  const uint32_t either = active.epoch.load(std::memory_order_relaxed) |
+                          uint32_t{restart_is_due.load(std::memory_order_relaxed)};
+  return __builtin_expect(either != 0, 0);
+}
+
 template <typename Character>
 void MarkText(const Character* text) {
   ActOnText<Action::kMark>(text);
 }
 template <typename Character>
 int PushText(const Character* text) {
-  if (planetrace_enabled(1) || HasBuffer()) ActOnText<Action::kPush>(text);
+  if (HasOrMayGetBuffer()) ActOnText<Action::kPush>(text);
   return kUntracked;
 }
 
@@ -146,7 +153,7 @@ uint64_t StartEvent(Attributes event) { return StartIn(nullptr, event); }
 void EndIn(Domain /*domain*/, uint64_t range) { EndRange(range); }
 
 int PushIn(Domain domain, Attributes event) {
-  if (planetrace_enabled(1) || HasBuffer()) ActOnAttributes(Action::kPush, domain, event);
+  if (HasOrMayGetBuffer()) ActOnAttributes(Action::kPush, domain, event);
   return kUntracked;
 }
 int PushEvent(Attributes event) { return PushIn(nullptr, event); }
