@@ -1,7 +1,5 @@
 #include "server/convert/host_events.h"
 
-#include <bit>
-
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
@@ -199,20 +197,10 @@ void HostEvents::Instant(Thread& thread, abi::Track track, int64_t time_ns,
                  {time_ns, time_ns}, {record.level, Selection::BitOf(abi::SourceOf(track))});
 }
 
-void HostEvents::Collective(Thread& thread, const abi::RecordHead& head, const WideRecord& record) {
-  constexpr Selection kNeeds{.tracers = Selection::kNccl};
-  const int64_t written_ns = output_.scale.NsOf(head.ticks);
-  builder_.Place(builder_.RunOf(thread.id, LineKind::kNccl),
-                 builder_.MakeRow(record.name, record.stats), {written_ns, written_ns}, kNeeds);
-  if (history_ == nullptr) return;
-  const auto launch = std::bit_cast<abi::CollectiveLaunch>(record.id);
-  const ScopeHistory::Scope scope{LineKind::kNccl, launch.thread_id, record.name, record.stats,
-                                  kNeeds};
-  const int64_t time_ns =
-      output_.scale.NsOf(head.ticks - (uint64_t{launch.lead} << abi::kLeadShift));
-  if (launch.lead != 0) return history_->AddCollective(scope, time_ns, std::nullopt);
-  // CUPTI also knows of launches from before the agent recorded. They belong to other collectives.
-  history_->AddCollective(scope, output_.collectives_since_ns, time_ns);
+void HostEvents::Instant(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
+                         const WideRecord& record) {
+  builder_.Place(builder_.RunOf(thread.id, line), builder_.MakeRow(record.name, record.stats),
+                 {time_ns, time_ns}, {record.level, Selection::BitOf(source)});
 }
 
 void HostEvents::Counter(int64_t time_ns, const WideRecord& record) {
@@ -233,18 +221,23 @@ void HostEvents::StartRange(Thread& thread, LineKind line, abi::Source source, i
 
 void HostEvents::AwaitRangeEnd(uint64_t id, OpenRange range) {
   if (const auto early_end = early_range_ends_.extract(id)) {
-    SetEnd(RowOf(range.run, range.row), early_end.mapped());
+    CloseRange(range, early_end.mapped());
   } else {
     ranges_[id] = range;
   }
 }
 
-void HostEvents::EndRange(uint64_t id, int64_t time_ns) {
-  if (const auto range = ranges_.extract(id)) {
-    return SetEnd(RowOf(range.mapped().run, range.mapped().row), time_ns);
-  }
+void HostEvents::CloseRange(OpenRange range, RangeEnd end) {
+  Row& row = RowOf(range.run, range.row);
+  SetEnd(row, end.time_ns);
+  if (end.kind == RangeEnd::Kind::kUntimed) row.duration_ps = 0;
+  if (end.kind == RangeEnd::Kind::kAborted) builder_.MarkCut(row, kCutByAbort);
+}
+
+void HostEvents::EndRange(uint64_t id, RangeEnd end) {
+  if (const auto range = ranges_.extract(id)) return CloseRange(range.mapped(), end);
   if (early_range_ends_.size() >= kMaxEarlyRangeEnds) early_range_ends_.clear();
-  early_range_ends_[id] = time_ns;
+  early_range_ends_[id] = end;
 }
 
 void HostEvents::ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ns,

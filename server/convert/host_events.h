@@ -42,6 +42,15 @@ class HostEvents {
     uint32_t id = 0;
     std::vector<Track> tracks;
   };
+  struct RangeEnd {
+    enum class Kind : uint8_t {
+      kFinished,
+      kUntimed,  // It ended at some unknown time before, so its row gets no duration.
+      kAborted,
+    };
+    int64_t time_ns;
+    Kind kind = Kind::kFinished;
+  };
 
   HostEvents(PlaneOutput& output, NameTable& names, const ThreadNames& thread_names);
 
@@ -75,13 +84,14 @@ class HostEvents {
   // The track's scopes from the record's depth up have lost their ends.
   void Gap(Thread& thread, const abi::RecordHead& head, int64_t time_ns);
   void Instant(Thread& thread, abi::Track track, int64_t time_ns, const WideRecord& record);
-  void Collective(Thread& thread, const abi::RecordHead& head, const WideRecord& record);
+  void Instant(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
+               const WideRecord& record);
   void Counter(int64_t time_ns, const WideRecord& record);
 
   // Ranges need not nest, and may end on another thread. The record's id pairs the two ends.
   void StartRange(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
                   const WideRecord& record);
-  void EndRange(uint64_t id, int64_t time_ns);
+  void EndRange(uint64_t id, RangeEnd end);
   // The row stays on its line, where it will overlap the scope that was around it.
   void ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ns, uint64_t id);
 
@@ -148,6 +158,7 @@ class HostEvents {
   uint32_t FindRun(Thread& thread, abi::Track track);
   void AddToHistory(const Thread& thread, abi::Track track, const OpenScope& open, bool is_step);
   void AwaitRangeEnd(uint64_t id, OpenRange range);
+  void CloseRange(OpenRange range, RangeEnd end);
   void Cut(Row& row, int64_t time_ns, absl::string_view why);
   void CutFrom(Thread& thread, abi::Track track, uint32_t depth, int64_t time_ns,
                absl::string_view why);
@@ -167,7 +178,7 @@ class HostEvents {
   absl::node_hash_map<uint32_t, Thread> threads_;  // By writer.
   absl::flat_hash_map<uint64_t, OpenRange> ranges_;
   // Ends that were read before their starts, since another thread wrote them.
-  absl::flat_hash_map<uint64_t, int64_t> early_range_ends_;
+  absl::flat_hash_map<uint64_t, RangeEnd> early_range_ends_;
   bool job_marks_steps_ = false;
   // These two are members only so that their memory is used again.
   WideRecord scratch_record_;

@@ -1,25 +1,12 @@
 #include "server/convert/process_converter.h"
 
-#include <bit>
 #include <cstring>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
+#include "server/convert/collectives.h"
 
 namespace planetrace {
-namespace {
-
-// Works a collective's lead out again from the exact ticks, where the agent sent those.
-void SharpenLead(const abi::RecordHead& head, WideRecord& record) {
-  if (record.stats.empty() || record.stats.back().key != abi::kLaunchTicksKey) return;
-  auto launch = std::bit_cast<abi::CollectiveLaunch>(record.id);
-  const uint64_t lead = ((head.ticks - record.stats.back().value.bits) >> abi::kLeadShift) + 1;
-  launch.lead = static_cast<uint32_t>(std::min<uint64_t>(lead, UINT32_MAX));
-  record.id = std::bit_cast<uint64_t>(launch);
-  record.stats.pop_back();
-}
-
-}  // namespace
 
 ProcessConverter::ProcessConverter(PlaneOutput& output, std::span<const char> untrusted_names,
                                    std::filesystem::path scratch_folder)
@@ -95,7 +82,7 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
       host_.StartRange(thread, LineKind::kRanges, abi::SourceOf(head.track), time_ns, wide_);
       break;
     case RecordType::kRangeEnd:
-      host_.EndRange(wide_.id, time_ns);
+      host_.EndRange(wide_.id, ReadRangeEnd(head, wide_.id, time_ns));
       break;
     case RecordType::kScopeToRange:
       host_.ScopeToRange(thread, head, time_ns, wide_.id);
@@ -107,8 +94,7 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
       NameStream(id, wide_.full_name);
       break;
     case RecordType::kCollective:
-      SharpenLead(head, wide_);
-      host_.Collective(thread, head, wide_);
+      AddCollective(head, wide_, thread, host_, gpu_ ? &gpu_->history() : nullptr, output_);
       break;
     case RecordType::kTracerStopped:
       NoteTracerStop(wide_.id, time_ns);

@@ -42,7 +42,8 @@ class RowCopier {
   static bool IsOutdatedBy(absl::string_view cut, const NamedStat& stat) {
     if (stat.key != stat::kCut) return false;
     if (stat.value.text == kCutAtStart) return cut != kCutAtStop;
-    return cut != kCutAtStart && (stat.value.text == kCutAtExit || stat.value.text == kCutByLoss);
+    const absl::string_view why = stat.value.text;
+    return cut != kCutAtStart && (why == kCutAtExit || why == kCutByAbort || why == kCutByLoss);
   }
 
   uint32_t CopyString(size_t index) {

@@ -70,6 +70,23 @@ def test_kernel_stats_op_stats_and_step_times_are_right(daemon, tmp_path):
     assert run.overview()["device_type"] == "Nvidia GPU (Hopper)"
 
 
+def test_collective_is_neither_host_work_nor_counted_twice(daemon, tmp_path):
+    job = daemon.cuda_job(first=["init", "comm 7"])
+    step = "push train#step_num={i}# ; allreduce 1 2 ns=10000000 ; pop"
+    with daemon.capture("--logdir", tmp_path / "logs"):
+        job.do(f"repeat 6 {step}", "sync", "comm-wait")
+
+    run = XProfRun(tmp_path / "logs")
+    (kernel,) = run.table("kernel_stats")
+    assert (kernel["occurrences"], kernel["total_duration_us"]) == (12, 120_000)
+    on_host = [row for row in run.table("framework_op_stats") if row["host_or_device"] == "Host"]
+    assert "AllReduce" not in str(on_host)
+    rows = [event for event in run.trace_events() if event["name"] == "AllReduce"]
+    assert len(rows) == 12 and all(row["dur"] > 0 for row in rows)
+    # XProf takes a host event of a step for that step's work on the host.
+    assert all("group_id" not in row["args"] for row in rows)
+
+
 # What a step launches, as each framework does it.
 STEPS = {
     "pytorch": [
