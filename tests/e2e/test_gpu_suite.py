@@ -11,7 +11,7 @@ from rig import BUILD, FAKES, ROOT
 
 QUICK = ["record", "fixtures", "graph", "building_graph", "nccl", "stream_ids"]
 QUICK += ["visible_devices", "peer_copy", "full_memory", "nvml", "python_calls", "report"]
-SLOW = ["counts", "teardown_graph", "teardown", "long_kernel"]
+SLOW = ["counts", "teardown_graph", "teardown", "long_kernel", "overlap", "nccl_ends"]
 
 
 def run_suite(*arguments, root=ROOT, **environment):

@@ -68,6 +68,27 @@ def counts(rig: Rig) -> None:
     job.finish()
 
 
+def overlap(rig: Rig) -> None:
+    """A capture that stops inside another is whole, and costs the other no running kernel's end."""
+    job = rig.job([rig.machine.workload])
+    with rig.capture("--no-gpu") as host_only:
+        with rig.capture() as outer:
+            job.do(f"kernel {NODE} 50", "sync")
+            with rig.capture() as inner:
+                job.do(f"kernel {TICK} 1000", f"kernel {SPIN} 1 ns=1000000000")
+                time.sleep(0.05)
+            job.do("sync", f"kernel {NODE} 20", "sync")
+        # CUPTI attaches again while the process goes on being recorded.
+        _capture_known_work(rig, job, 0)
+    job.finish()
+    spin = "Spin(unsigned long long)"
+    _expect_counts(inner, {"Tick(int*)": 1000, spin: 1})
+    _expect_counts(outer, {"Tick(int*)": 1000, spin: 1, "Node(int*)": 70})
+    _expect_counts(host_only, {})
+    (whole,) = outer.device_events(spin)
+    expect("cut" not in whole.stats, "the inner capture's stop took a kernel's end")
+
+
 def graph(rig: Rig) -> str:
     """A graph built before the first capture shows every node in each of three captures."""
     return _capture_graph(rig)

@@ -4,7 +4,8 @@ import json
 import time
 
 from cuda_cases import SPIN, TICK
-from harness import GPU_PLANE, Job, Rig, expect
+from harness import GPU_PLANE, HOST_PLANE, Job, Rig, expect
+from machine import Skip
 
 COLLECTIVES = ["broadcast 256 1", "allreduce 256 2", "allgather 256 1", "alltoall 256 1", "sync"]
 
@@ -17,16 +18,21 @@ def _do_together(ranks: list[Job], lines: list[str]) -> None:
         job.await_answer(line)
 
 
-def nccl(rig: Rig) -> str:
-    """Two ranks on one card: each collective's kernel has its name, size and a number in common."""
+def _two_ranks_on_one_card(rig: Rig) -> list[Job]:
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     settings = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}
     settings |= {"CUDA_VISIBLE_DEVICES": rig.machine.gpus[0]} if rig.machine.gpus else {}
     settings |= {"WORKLOAD_NCCL": rig.machine.nccl}
     workload = [rig.machine.workload]
     ranks = [rig.job(workload, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)]
-    file = rig.machine.scratch / "nccl-id"
+    file = rig.machine.scratch / f"nccl-id-{ranks[0].process.pid}"
     _do_together(ranks, [f"comm 1 rank={rank} ranks=2 file={file}" for rank in range(2)])
+    return ranks
+
+
+def nccl(rig: Rig) -> str:
+    """Two ranks on one card: each collective's kernel has its name, size and a number in common."""
+    ranks = _two_ranks_on_one_card(rig)
     for line in COLLECTIVES:
         _do_together(ranks, [line] * 2)
     with rig.capture() as session:
@@ -47,6 +53,41 @@ def nccl(rig: Rig) -> str:
     numbers = [one[3] for one in first]
     expect(numbers[1:4] == [2, 3, 1], f"the sequence numbers are {numbers}")
     return f"sequence numbers {numbers}"
+
+
+def nccl_ends(rig: Rig) -> str:
+    """A collective ends with its kernel, an unfinished one is cut, and NCCL still shuts down."""
+    ranks = _two_ranks_on_one_card(rig)
+    _do_together(ranks, ["allreduce 256 3"] * 2)
+    _do_together(ranks, ["sync"] * 2)
+    with rig.capture() as session:
+        # Each all-reduce has to wait for the kernel before it.
+        for line in (f"kernel {SPIN} 1 ns=100000000", "allreduce 65536 3", "sync"):
+            _do_together(ranks, [line] * 2)
+        time.sleep(0.05)
+    if "this NCCL is not asked" in session.notes:
+        raise Skip(session.notes)
+    session.expect_complete()
+
+    def key(event):
+        return event.stats["comm_rank"], event.stats["collective_seq"]
+
+    rows = {key(row): row for row in session.space.events("AllReduce", HOST_PLANE)}
+    kernels = {key(k): k for k in session.kernels() if "collective_seq" in k.stats}
+    expect(len(rows) == 6 and rows.keys() == kernels.keys(), f"{[*rows]} against {[*kernels]}")
+    expect(all("cut" not in row.stats for row in rows.values()), "a collective never ended")
+    lags_ms = sorted((rows[one].end_ps - kernels[one].end_ps) / 1e9 for one in rows)
+    expect(lags_ms[0] > -5, f"a collective ends {-lags_ms[0]} ms before its kernel")
+
+    with rig.capture("--no-gpu") as stopped:
+        # On a real GPU it is rank 1 that holds up the collective, and the stand-in takes `ns`.
+        ranks[0].do("allreduce 256 1 ns=1000000000")
+    ranks[1].do("allreduce 256 1")
+    cuts = [row.stats.get("cut") for row in stopped.space.events("AllReduce", HOST_PLANE)]
+    expect(cuts == ["stop"], f"the unfinished collective is shown as {cuts}")
+    for line in ("allreduce 256 2", "sync", "comm-destroy 1"):
+        _do_together(ranks, [line] * 2)
+    return f"ends come {lags_ms[0]:.3f} to {lags_ms[-1]:.3f} ms after their kernels'"
 
 
 def nvml(rig: Rig) -> str:

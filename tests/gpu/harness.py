@@ -17,6 +17,7 @@ import xspace_reader
 from machine import Machine, Skip
 
 GPU_PLANE = "/device:GPU:"
+HOST_PLANE = "/host:CPU"
 
 
 def expect(condition: object, message: str) -> None:

@@ -29,8 +29,8 @@ GROUPS = {
         overhead_cases.graph_launch_rate,
         overhead_cases.torch_launch_rate,
     ],
-    "awkward moments": [cuda_cases.long_kernel, cuda_cases.building_graph],
-    "NCCL": [feature_cases.nccl],
+    "awkward moments": [cuda_cases.long_kernel, cuda_cases.building_graph, cuda_cases.overlap],
+    "NCCL": [feature_cases.nccl, feature_cases.nccl_ends],
     "frameworks and their profilers": [
         framework_cases.jax_op_names,
         framework_cases.jax_training,

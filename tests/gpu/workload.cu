@@ -107,6 +107,8 @@ class Workload {
     } else if (command == "comm") {
       return nccl_.Join(Option(line, "file"), std::stoi(Option(line, "rank")),
                         std::stoi(Option(line, "ranks")));
+    } else if (command == "comm-destroy") {
+      return nccl_.Leave();
     } else if (words >> bytes >> count) {
       return nccl_.Run(command, device_, other_, bytes, count, stream_);
     } else {

@@ -30,6 +30,11 @@ class Nccl {
     return Answer();
   }
 
+  std::string Leave() {
+    Call("ncclCommDestroy", communicator_);
+    return Answer();
+  }
+
   std::string Run(const std::string& command, void* from, void* to, size_t elements, size_t times,
                   cudaStream_t stream) {
     while (times-- > 0) {
