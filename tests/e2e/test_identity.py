@@ -75,7 +75,9 @@ FAMILY = """
 
     def start(code="", **variables):
         '''Returns the pids of a child, and of any that it forks, which wait for this one's end.'''
-        source = f"import os, sys; {code}; print(os.getpid(), flush=True); sys.stdin.read()"
+        # One write for each line, or the lines of a parent and its child could be mixed.
+        say_pid = "os.write(1, b'%d%c' % (os.getpid(), 10))"
+        source = f"import os, sys; {code}; {say_pid}; sys.stdin.read()"
         child = subprocess.Popen(
             [sys.executable, "-c", source.replace("; ;", ";")],
             env={**os.environ, **variables}, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

@@ -25,7 +25,7 @@ void TracerRun::NoticeProgress() {
   if (now == step_) return;
   if (now == Step::kNoThread) {
     ForgetRun();
-    owes_stop_record_ = true;
+    owes_stop_record_ = !is_retired_;  // The process's exit ends all that is open anyway.
   } else if (now == Step::kNone) {
     if (step_ == Step::kPause) owes_stop_record_ = true;
     members_ &= ~being_flushed_;

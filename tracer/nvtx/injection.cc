@@ -207,16 +207,17 @@ Domain CreateDomain(const Character* text) {
 
 // For each instruction XLA registers a title, and dumps of its code and source that are several
 // times as large. Only payloads refer to the dumps, and those are not read.
-bool IsXlaDump(Domain domain, std::string_view text) {
-  return domain != nullptr && domain->text == kXlaDomain && !text.starts_with("Thunk:") &&
-         !text.starts_with("XlaModule:");
+bool IsXlaTitle(std::string_view text) {
+  return text.starts_with("Thunk:") || text.starts_with("XlaModule:");
 }
 
 template <typename Character>
 const NvtxString* RegisterMessage(Domain domain, const Character* text) {
   return WithText(text, [domain](std::string_view message) {
-    return &RegisterNvtxString(NvtxStringKind::kMessage,
-                               IsXlaDump(domain, message) ? "XLA" : message);
+    if (domain == nullptr || domain->text != kXlaDomain) {
+      return &RegisterNvtxString(NvtxStringKind::kMessage, message);
+    }
+    return &RegisterNvtxString(NvtxStringKind::kXlaTitle, IsXlaTitle(message) ? message : "XLA");
   });
 }
 

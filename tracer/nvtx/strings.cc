@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kBuckets = 16384;
 constexpr size_t kBlockBytes = 256 << 10;
-constexpr size_t kBlocks = 256;
+constexpr size_t kBlocks = 512;  // Both budgets, even if every block is left half empty.
 constexpr uint32_t kFirstDomainTrack = static_cast<uint32_t>(abi::Track::kFirstNvtxDomain);
 
 // An arena whose blocks are mapped when the first string reaches them.
@@ -24,8 +24,20 @@ std::atomic<char*> blocks[kBlocks];
 std::atomic<size_t> arena_used;
 std::atomic<NvtxString*> buckets[kBuckets];
 std::atomic<uint32_t> domains;
-NvtxString overflow{.text = "(the job registered more than 64 MiB of NVTX strings)",
-                    .track = kFirstDomainTrack};
+
+// Strings are never freed, so a job that registers a new one for each request must be stopped
+// early. XLA has a title for each instruction of each program, and so needs far more room.
+struct StringBudget {
+  size_t limit_bytes;
+  NvtxString overflow;  // Stands for each string that comes too late.
+  std::atomic<size_t> used_bytes;
+};
+constinit StringBudget job_budget{
+    4 << 20,
+    {.text = "(the job registered more than 4 MiB of NVTX strings)", .track = kFirstDomainTrack}};
+constinit StringBudget xla_budget{
+    60 << 20,
+    {.text = "(XLA registered more than 60 MiB of NVTX strings)", .track = kFirstDomainTrack}};
 
 std::atomic<NvtxString*>& BucketOf(uint64_t key) { return buckets[key % kBuckets]; }
 
@@ -53,8 +65,10 @@ std::string_view Clamped(std::string_view text) {
 }
 
 NvtxString& AddString(NvtxStringKind kind, uint64_t key, std::string_view text) {
-  char* place = TakeFromArena(sizeof(NvtxString) + abi::Padded(text.size() + 1));
-  if (place == nullptr) return overflow;
+  StringBudget& budget = kind == NvtxStringKind::kXlaTitle ? xla_budget : job_budget;
+  const size_t size = sizeof(NvtxString) + abi::Padded(text.size() + 1);
+  char* place = (budget.used_bytes += size) <= budget.limit_bytes ? TakeFromArena(size) : nullptr;
+  if (place == nullptr) return budget.overflow;
   char* copy = place + sizeof(NvtxString);
   std::copy(text.begin(), text.end(), copy);
   auto* entry = new (place) NvtxString{copy, 0, key, BucketOf(key).load(), kind};

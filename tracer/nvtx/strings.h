@@ -6,7 +6,7 @@
 
 namespace planetrace::agent {
 
-enum class NvtxStringKind : uint8_t { kMessage, kDomain, kCategory };
+enum class NvtxStringKind : uint8_t { kMessage, kXlaTitle, kDomain, kCategory };
 
 struct NvtxString {
   const char* text;  // Ends in a NUL.
@@ -17,7 +17,8 @@ struct NvtxString {
   uint8_t track;  // A domain's.
 };
 
-// Equal strings share one entry. Past 64 MiB in all, new ones share an entry that says so.
+// Equal strings share one entry. Past 60 MiB of XLA's titles, or 4 MiB of the rest, new ones share
+// an entry that says so.
 NvtxString& RegisterNvtxString(NvtxStringKind kind, std::string_view text);
 
 // `key` tells a category's number and domain.

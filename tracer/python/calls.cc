@@ -141,6 +141,19 @@ void MatchStack(PythonThread& thread, std::span<const void*> stack, const FrameR
   }
 }
 
+// Without the GIL. False if the thread has no stack, or has recorded it itself.
+bool RecordStackOf(const PyThreadState* state) {
+  FrameReader::Cache cache;
+  const FrameReader reader(cache);
+  const uint32_t thread_id = reader.ThreadIdOf(state);
+  const RecordsLock lock;
+  const std::span<const void*> stack = reader.StackOf(state, stack_codes);
+  PythonThread* thread = thread_id == 0 || stack.empty() ? nullptr : RecordOf(thread_id);
+  if (thread == nullptr || thread->run == current_run) return false;
+  MatchStack(*thread, stack, reader);
+  return true;
+}
+
 }  // namespace
 
 void StartRecordingCalls() {
@@ -174,29 +187,34 @@ void RecheckStacks() {
 }
 
 uint64_t RecordAllStacks() {
-  const FrameReader threads(FrameReader::Gil::kNotHeld);
-  if (threads.Field<int>(&python.layout.minor, 0) == 0) {
+  const FrameReader reader(FrameReader::Gil::kNotHeld);
+  if (reader.Field<int>(&python.layout.minor, 0) == 0) {
     ReportLastingLoss(
         Source::kPython,
         "the stacks of Python threads that make no call are missing, because the job may not call "
         "process_vm_readv: allow it in the job's seccomp profile");
     return 0;
   }
+  // Reading stacks takes long enough for threads to end meanwhile, so all are listed first.
+  constexpr int kTries = 100;
+  static const PyThreadState* states[kMostPythonThreads];
+  auto threads = reader.ListThreads(states);
+  for (int tries = 1; !threads && tries < kTries; ++tries) {
+    usleep(1000);
+    threads = reader.ListThreads(states);
+  }
+  if (!threads) {
+    ReportLastingLoss(Source::kPython,
+                      "the stacks of Python threads that make no call are missing, because threads "
+                      "came and went too fast to be listed: capture again");
+    return 0;
+  }
   uint64_t last_ticks = 0;
-  threads.ForEachThread([&last_ticks](const PyThreadState* state) {
-    FrameReader::Cache cache;
-    const FrameReader reader(cache);
-    const uint32_t thread_id = reader.ThreadIdOf(state);
-    const RecordsLock lock;
-    // Once no capture is left, the innermost frame is enough to tell that something is missing.
-    const bool is_wanted = Recording(Source::kPython);
-    const std::span<const void*> stack =
-        reader.StackOf(state, std::span(stack_codes, is_wanted ? std::size(stack_codes) : 1));
-    PythonThread* thread = thread_id == 0 || stack.empty() ? nullptr : RecordOf(thread_id);
-    if (thread == nullptr || thread->run == current_run) return;
-    if (is_wanted) MatchStack(*thread, stack, reader);
+  for (const PyThreadState* state : *threads) {
+    if (!RecordStackOf(state)) continue;
+    if (!Recording(Source::kPython)) return kStacksUnfinished;
     last_ticks = Ticks();
-  });
+  }
   return last_ticks;
 }
 

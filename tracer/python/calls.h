@@ -39,7 +39,9 @@ extern std::atomic<uint32_t> current_stack_check;
 // These four need no GIL.
 void StartRecordingCalls();
 void StopRecordingCalls();
-// Returns the time at which it wrote its last stack, or 0 if there was none to write.
+// Returns the time at which it wrote its last stack, or 0 if there was none to write. It gives up
+// when no capture is left, and another call then goes on from there.
+inline constexpr uint64_t kStacksUnfinished = UINT64_MAX;
 uint64_t RecordAllStacks();
 void ResetCallsAfterFork();
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdio>
 #include <ctime>
+#include <utility>
 
 #include "tracer/agent/system.h"
 
@@ -69,24 +70,50 @@ uint32_t FrameReader::ThreadIdOf(const PyThreadState* thread) const {
   return static_cast<uint32_t>(~(clock >> 3));
 }
 
+std::optional<std::span<const PyThreadState*>> FrameReader::ListThreads(
+    std::span<const PyThreadState*> threads) const {
+  PyInterpreterState* interpreter = python.main_interpreter();
+  const PyThreadState* thread = python.newest_thread(interpreter);
+  size_t count = 0;
+  for (const PyThreadState* previous = nullptr; thread != nullptr; previous = threads[count++]) {
+    const auto links = Field<PyThreadLinks>(thread, 0);
+    if (count == threads.size() || links.previous != previous || links.interpreter != interpreter) {
+      return std::nullopt;
+    }
+    threads[count] = std::exchange(thread, links.next);
+  }
+  return threads.first(count);
+}
+
+const void* FrameReader::ObjectAt(const void* frame, int offset) const {
+  // From 3.14 on, the lowest bits of such a pointer say how the reference is counted.
+  constexpr uintptr_t kTagBits = 3;
+  return reinterpret_cast<void*>(Field<uintptr_t>(frame, offset) & ~kTagBits);
+}
+
+const void* FrameReader::CodeOf(const void* frame) const {
+  // The values of _frameowner from here on mark where C code has entered the interpreter.
+  constexpr char kFirstBookkeepingOwner = 3;
+  const PythonLayout& layout = python.layout;
+  if (layout.owner != 0 && Field<char>(frame, layout.owner) >= kFirstBookkeepingOwner)
+    return nullptr;
+  const void* code = ObjectAt(frame, layout.code);
+  if (Field(code, kTypeAt) != python.code_type) return nullptr;
+  // 3.13 puts a shim under each __init__, which has that name for its file as well as its function.
+  return Field(code, layout.file) != Field(code, layout.function) ? code : nullptr;
+}
+
+const void* FrameReader::FirstLocalOf(const void* frame) const {
+  return ObjectAt(frame, python.layout.locals);
+}
+
 std::span<const void*> FrameReader::StackOf(const PyThreadState* thread,
                                             std::span<const void*> codes) const {
-  constexpr char kFirstBookkeepingOwner = 3;
-  constexpr uintptr_t kTagBits = 3;
-  const PythonLayout& layout = python.layout;
-  const void* frame =
-      Field(layout.c_frame == 0 ? thread : Field(thread, layout.c_frame), layout.top_frame);
   size_t count = 0;
-  for (size_t i = 0; frame != nullptr && i < codes.size(); ++i) {
-    const auto* code = reinterpret_cast<void*>(Field<uintptr_t>(frame, layout.code) & ~kTagBits);
-    // The last test is for the shim that 3.13 puts under __init__, whose file has that name too.
-    if ((layout.owner == 0 || Field<char>(frame, layout.owner) < kFirstBookkeepingOwner) &&
-        Field(code, kTypeAt) == python.code_type &&
-        Field(code, layout.file) != Field(code, layout.function)) {
-      codes[count++] = code;
-    }
-    frame = Field(frame, layout.caller);
-  }
+  ForEachFrame(thread, codes.size(), [&](const void* /*frame*/, const void* code) {
+    codes[count++] = code;
+    return true;
+  });
   return codes.first(count);
 }
 

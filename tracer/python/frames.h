@@ -2,6 +2,7 @@
 // none of its code, so it also works while another thread holds the GIL.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "tracer/python/interpreter.h"
@@ -11,6 +12,9 @@
 namespace planetrace::agent {
 
 using FunctionName = char[1024];
+
+// A list of threads that is read while it changes may seem to loop.
+inline constexpr int kMostPythonThreads = 1 << 16;
 
 class FrameReader {
  public:
@@ -39,16 +43,37 @@ class FrameReader {
     return was_read ? value : Value{};
   }
 
-  // Calls `visit(thread)` for each of the main interpreter's, the newest first.
+  // Calls `visit(thread)` for each of the main interpreter's, the newest first. Without the GIL, it
+  // misses the rest if a thread ends while it is being visited.
   template <typename Visitor>
   void ForEachThread(Visitor&& visit) const {
-    constexpr int kMostThreads = 1 << 16;  // A list read while it changes may seem to loop.
     PyThreadState* thread = python.newest_thread(python.main_interpreter());
-    for (int i = 0; thread != nullptr && i < kMostThreads; ++i) {
+    for (int i = 0; thread != nullptr && i < kMostPythonThreads; ++i) {
       visit(thread);
-      thread = Field<PyThreadState*>(thread, kNextThreadAt);
+      thread = Field<PyThreadLinks>(thread, 0).next;
     }
   }
+
+  // Fills the start of `threads` with the same, and checks each link of the list both ways. Empty
+  // if the list changed under it, and it is then worth another try.
+  std::optional<std::span<const PyThreadState*>> ListThreads(
+      std::span<const PyThreadState*> threads) const;
+
+  // Calls `visit(frame, code)` for each frame of Python code among the thread's innermost `limit`,
+  // from the innermost outwards, for as long as that returns true.
+  template <typename Visitor>
+  void ForEachFrame(const PyThreadState* thread, size_t limit, Visitor&& visit) const {
+    const PythonLayout& layout = python.layout;
+    const void* frame =
+        Field(layout.c_frame == 0 ? thread : Field(thread, layout.c_frame), layout.top_frame);
+    for (; frame != nullptr && limit > 0; --limit, frame = Field(frame, layout.caller)) {
+      const void* code = CodeOf(frame);
+      if (code != nullptr && !visit(frame, code)) return;
+    }
+  }
+
+  // The frame's first argument or variable.
+  const void* FirstLocalOf(const void* frame) const;
 
   // The kernel's id, or 0.
   uint32_t ThreadIdOf(const PyThreadState* thread) const;
@@ -58,6 +83,10 @@ class FrameReader {
   void NameOf(const void* code, FunctionName& name) const;
 
  private:
+  // For a field that may hold a _PyStackRef.
+  const void* ObjectAt(const void* frame, int offset) const;
+  // Null for a frame that the interpreter keeps only for its own bookkeeping.
+  const void* CodeOf(const void* frame) const;
   bool Read(const void* from, void* to, size_t size) const;
   char* AppendString(const void* string, char* to, const char* end) const;
 

@@ -42,30 +42,51 @@ struct PyBuffer {
   ssize_t size;
   void* unused[7];
 };
-inline constexpr int kBufferWritable = 0x1;
-inline constexpr int kMethodVarArgs = 0x1;
-inline constexpr int kMethodKeywords = 0x2;
-inline constexpr int kMethodNoArgs = 0x4;
-inline constexpr int kMethodOneArg = 0x8;
-inline constexpr int kMethodFastCall = 0x80;
-inline constexpr int kDescriptorDefinitionAt = 40;
-inline constexpr int kBoundMethodFunctionAt = 16;
-inline constexpr int kModuleMethodsAt = 64;
-inline constexpr int kNextThreadAt = 8;
+// How every PyThreadState begins.
+struct PyThreadLinks {
+  PyThreadState* previous;
+  PyThreadState* next;
+  PyInterpreterState* interpreter;
+};
+inline constexpr int kBufferWritable = 0x1;         // PyBUF_WRITABLE
+inline constexpr int kMethodVarArgs = 0x1;          // METH_VARARGS
+inline constexpr int kMethodKeywords = 0x2;         // METH_KEYWORDS
+inline constexpr int kMethodNoArgs = 0x4;           // METH_NOARGS
+inline constexpr int kMethodOneArg = 0x8;           // METH_O
+inline constexpr int kMethodFastCall = 0x80;        // METH_FASTCALL
+inline constexpr int kDescriptorDefinitionAt = 40;  // PyMethodDescrObject::d_method
+inline constexpr int kBoundMethodFunctionAt = 16;   // PyMethodObject::im_func
+inline constexpr int kModuleMethodsAt = 64;         // PyModuleDef::m_methods
 
-// Offsets into structures that change between minor versions. 0 stands for "has none" where noted.
+// Offsets into the structures that change between minor versions. The comments give CPython's
+// names.
 struct PythonLayout {
   int minor;
-  // PyThreadState. Without a C frame (0), `top_frame` is in the thread's state itself.
-  int pthread, c_frame, top_frame;
-  // The interpreter's frame. With an owner (else 0), some frames are only its bookkeeping.
-  int caller, code, owner;
-  // PyCodeObject.
-  int file, function, first_line;
-  // Where the characters of a compact string begin.
-  int ascii_text, wide_text;
+
+  // In PyThreadState (cpython/pystate.h).
+  int pthread;  // thread_id
+  int c_frame;  // cframe, where that holds the top frame. Otherwise 0.
+  // current_frame, in the C frame if there is one and else in the thread's state. 3.10: frame.
+  int top_frame;
+
+  // In _PyInterpreterFrame (internal/pycore_frame.h; from 3.14, pycore_interpframe_structs.h), or
+  // in 3.10's PyFrameObject (cpython/frameobject.h).
+  int caller;  // previous. 3.10: f_back.
+  int code;    // f_code, or from 3.13 f_executable
+  int owner;   // owner. 3.10 has none, and 0 here.
+  int locals;  // localsplus. 3.10: f_localsplus.
+
+  // In PyCodeObject (cpython/code.h).
+  int file;        // co_filename
+  int function;    // co_qualname. 3.10: co_name.
+  int first_line;  // co_firstlineno
+
+  // The characters of a compact string follow one of these (cpython/unicodeobject.h).
+  int ascii_text;  // sizeof(PyASCIIObject)
+  int wide_text;   // sizeof(PyCompactUnicodeObject)
 };
 
+// interpreter.cc has the name that CPython gives each of these.
 struct Interpreter {
   PythonLayout layout;
   char version[48];
@@ -129,7 +150,8 @@ extern Interpreter python;
 enum class PythonSupport { kAbsent, kUnsupported, kSupported };
 inline constexpr char kSupportedPythons[] = "CPython 3.10 to 3.15, built with the GIL";
 
-// From one thread at a time.
+// Looks for an interpreter among the libraries that are loaded, until it has found one. From one
+// thread at a time.
 PythonSupport FindPython();
 // What it last returned.
 PythonSupport KnownPythonSupport();

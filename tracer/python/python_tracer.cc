@@ -32,11 +32,15 @@ void PreparePython(int64_t /*timeout_ms*/) {
   }
 }
 
+void WriteStacks() {
+  WhileInterpreterLives([] { stacks_written_ticks = RecordAllStacks(); });
+}
+
 void StartPython() {
   if (!traces_python) return;
   StartRecordingCalls();
   started_without_gil = !HooksAreIn() && IsWaitingForGil();
-  WhileInterpreterLives([] { stacks_written_ticks = RecordAllStacks(); });
+  WriteStacks();
 }
 
 // If the GIL has been held in native code since an earlier request, it is not worth another wait.
@@ -59,6 +63,8 @@ void RemarkOnHeldGil(const Audience& audience) {
 void TickPython() {
   if (!traces_python) return;
   MaintainHooks();
+  // One capture may have started so soon after the last one stopped that there was no pause.
+  if (stacks_written_ticks == kStacksUnfinished && current_stack_check != 0) WriteStacks();
   if (!HooksAreIn()) return;
   RemarkOnHeldGil(Source::kPython);
   started_without_gil = false;

@@ -20,7 +20,8 @@ inline constexpr char kTorchLibrary[] = "libtorch_cpu.so";
 struct RecordFunction;
 struct Observation;
 
-// Returned as std::unique_ptr is: through memory, since it has a destructor.
+// Stands for the std::unique_ptr that a start callback returns. The empty destructor makes the
+// compiler return it through memory, as it does that.
 struct OwnedObservation {
   Observation* observation;
   ~OwnedObservation() {}
@@ -30,6 +31,7 @@ inline OwnedObservation ObserveNothing(const RecordFunction& /*function*/) { ret
 
 enum class RecordScope : uint8_t { kFunction = 0, kBackward = 1, kUser = 7 };
 
+// As at::RecordFunctionCallback, which the library takes by value.
 struct RecordFunctionCallback {
   OwnedObservation (*start)(const RecordFunction&);
   void (*end)(const RecordFunction&, Observation*);
@@ -47,9 +49,9 @@ struct Libtorch {
   const char* (*name)(const RecordFunction*);
   int64_t (*next_sequence_number)();
 
-  // In RecordFunction.
+  // Offsets in at::RecordFunction.
   int thread_at, scope_at, sequence_at, inputs_at, forward_thread_at, is_async_at;
-  // In TensorImpl. `rank_at` is 0 if shapes cannot be read.
+  // Offsets in c10::TensorImpl. `rank_at` is 0 if shapes cannot be read.
   int rank_at, dtype_at;
   const void* undefined_tensor;
 };

@@ -20,16 +20,6 @@ __thread StepThread step_thread __attribute__((tls_model("initial-exec")));
 // PyGILState_GetThisThreadState, which needs no GIL.
 std::atomic<PyThreadState* (*)()> own_python_thread;
 
-// The frame's first argument or variable. They follow its last field, which from 3.11 on is a byte
-// or two at `owner`.
-const void* FirstLocalOf(const FrameReader& reader, const void* frame) {
-  constexpr int kLocalsAtInPython310 = 352;
-  constexpr uintptr_t kTagBits = 3;
-  const int owner_at = python.layout.owner;
-  const int locals_at = owner_at == 0 ? kLocalsAtInPython310 : (owner_at + 8) & ~7;
-  return reinterpret_cast<void*>(reader.Field<uintptr_t>(frame, locals_at) & ~kTagBits);
-}
-
 // Null unless `object` is a tuple that has one.
 const void* FirstItemOf(const FrameReader& reader, const void* object) {
   constexpr int kTypeNameAt = 24;
@@ -46,33 +36,21 @@ const void* FirstItemOf(const FrameReader& reader, const void* object) {
 // optimizer. Returns null if there is no such frame.
 const void* FindOptimizerObject() {
   constexpr int kFramesSearched = 8;
-  constexpr char kFirstBookkeepingOwner = 3;
-  constexpr uintptr_t kTagBits = 3;
   const auto own_thread = own_python_thread.load(std::memory_order_acquire);
   if (own_thread == nullptr) return nullptr;
   // The GIL is not held, but only this thread changes its own frames, and they keep alive all that
   // is read here. So plain reads are safe.
   const FrameReader reader(FrameReader::Gil::kHeld);
-  const PythonLayout& layout = python.layout;
-  const void* thread = own_thread();
-  const void* frame = reader.Field(
-      layout.c_frame == 0 ? thread : reader.Field(thread, layout.c_frame), layout.top_frame);
-  for (int i = 0; frame != nullptr && i < kFramesSearched;
-       ++i, frame = reader.Field(frame, layout.caller)) {
-    if (layout.owner != 0 && reader.Field<char>(frame, layout.owner) >= kFirstBookkeepingOwner) {
-      continue;
-    }
-    const auto* code =
-        reinterpret_cast<void*>(reader.Field<uintptr_t>(frame, layout.code) & ~kTagBits);
-    if (reader.Field(code, offsetof(PyObject, type)) != python.code_type) continue;
+  const void* optimizer = nullptr;
+  reader.ForEachFrame(own_thread(), kFramesSearched, [&](const void* frame, const void* code) {
     FunctionName name;
     reader.NameOf(code, name);
-    if (strstr(name, "optim/optimizer.py:") != nullptr &&
-        std::string_view(name).ends_with("wrapper")) {
-      return FirstItemOf(reader, FirstLocalOf(reader, frame));
-    }
-  }
-  return nullptr;
+    const bool is_wrapper = strstr(name, "optim/optimizer.py:") != nullptr &&
+                            std::string_view(name).ends_with("wrapper");
+    if (is_wrapper) optimizer = FirstItemOf(reader, reader.FirstLocalOf(frame));
+    return !is_wrapper;
+  });
+  return optimizer;
 }
 
 void BeginNextStep(OptimizerId pacer, Args end_args) {
