@@ -103,6 +103,18 @@ def test_each_wrong_certificate_is_refused(rig, keys, other_keys):
     assert "TLS" in refusal(rig.client("ps", rig.tcp_daemon("plain").address, *trust(keys)))
 
 
+def test_a_failure_to_connect_is_explained_through_a_relay_too(rig, keys, other_keys):
+    daemon = rig.tcp_daemon("a", *serve_tls(keys))
+    via = ["--via", rig.tcp_daemon("relay", "--relay-to", "127.0.0.1").address, "--via-no-tls"]
+    for flags, hint in [
+        ([], "if the daemon serves TLS"),
+        (trust(other_keys), "handshake failed"),
+        (["--tls-ca", keys / "ca.pem"], "for another name"),
+    ]:
+        for route in ([], via):
+            assert hint in refusal(rig.client("ps", daemon.address, *route, *flags)), route
+
+
 def test_a_key_of_another_certificate_stops_the_daemon(rig, keys):
     flags = ["--listen", "127.0.0.1:0", "--tls-cert", keys / "daemon.pem", "--tls-key"]
     command = [PLANETRACED, "--runtime-dir", rig.new_path("run"), *flags, keys / "alice.key"]

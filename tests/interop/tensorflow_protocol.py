@@ -34,7 +34,8 @@ def decode(message):
 class StandInServer:
     """Acts as XLA's server does. Each profile has one event, `tick`, 10 ms after its start."""
 
-    def __init__(self, rig, clock_lead_ns=0, can_return=True, padding=0, failure=None):
+    def __init__(self, rig, clock_lead_ns=0, can_return=True, padding=0, failure=None, errors=()):
+        self._errors = errors
         self.requests = []
         self.metadata = []
         self._settings = (clock_lead_ns, can_return, padding, failure)
@@ -69,6 +70,7 @@ class StandInServer:
             if failure:
                 context.abort(grpc.StatusCode.INTERNAL, failure)
             self._terminated.wait(options[9] / 1000)
+            space.errors.extend(self._errors)
             self.true_tick_ns = start_ns - lead_ns + 10**7
             host = space.planes.add(name="/host:CPU")
             host.event_metadata[1].name = "tick"

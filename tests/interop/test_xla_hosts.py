@@ -63,6 +63,15 @@ def test_an_interrupt_ends_the_servers_profile_and_keeps_it(rig):
     assert session.space.events("tick")
 
 
+def test_an_error_inside_the_profile_makes_it_partial(rig):
+    server = StandInServer(rig, padding=1000, errors=["CUPTI is busy", "no device"])
+    session = capture_briefly(rig, f"xla://{server.address}")
+    (host,) = session.hosts
+    assert (session.exit_code, host["status"]) == (3, "partial")
+    assert "CUPTI is busy" in host["reason"] and "no device" in host["reason"]
+    assert session.space.events("tick")
+
+
 def test_a_relay_reaches_it_and_ps_lists_it(rig):
     relay = rig.tcp_daemon("relay", "--relay-to", "127.0.0.1")
     result = rig.client("ps", "--via", relay.address, f"xla://{StandInServer(rig).address}")
