@@ -30,9 +30,9 @@ struct SimulatedLink {
 inline constexpr SimulatedLink kRack = {20e3, 20e3, 10e3};
 inline constexpr SimulatedLink kLaptop = {45e6, 5e6, 5e6};
 
-class Simulation {
+class ClockSimulation {
  public:
-  explicit Simulation(int seed) : random_(seed) {}
+  explicit ClockSimulation(int seed) : random_(seed) {}
 
   double Between(double low, double high) {
     return std::uniform_real_distribution(low, high)(random_);

@@ -13,7 +13,7 @@ namespace {
 TEST(ClusterClock, AnyTwoHostsAgreeWithinTheSumOfTheirBounds) {
   constexpr int kSeconds = 5;
   for (int seed = 0; seed < 50; ++seed) {
-    Simulation world(seed);
+    ClockSimulation world(seed);
     const SimulatedClock client;
     std::vector<SimulatedClock> hosts;
     ClusterClock cluster(5);

@@ -25,7 +25,7 @@ v1::HostClock FitOf(const std::vector<v1::ClockSample>& trips_to_host, int secon
 
 TEST(ClockFit, TheBoundHoldsOnAnyLinkAndBeyondTheLastProbe) {
   for (int seed = 0; seed < 1000; ++seed) {
-    Simulation world(seed);
+    ClockSimulation world(seed);
     const SimulatedClock base;
     const SimulatedClock host = world.AnyClock(0.9 * kMaxDrift);
     const auto any_delay = [&] { return std::pow(10, world.Between(0, 8)); };
@@ -45,7 +45,7 @@ TEST(ClockFit, TheBoundHoldsOnAnyLinkAndBeyondTheLastProbe) {
 
 TEST(ClockFit, AnEvenLinkGivesMicrosecondsAndABoundOfHalfATrip) {
   for (int seed = 0; seed < 100; ++seed) {
-    Simulation world(seed);
+    ClockSimulation world(seed);
     const SimulatedClock host = world.AnyClock(100e-6);
     const v1::HostClock clock = FitOf(world.Trips({}, host, kRack, 5, 50), 5);
     ASSERT_LT(WorstErrorNs(clock, host, {}, 5), 2000) << "seed " << seed;
@@ -56,14 +56,14 @@ TEST(ClockFit, AnEvenLinkGivesMicrosecondsAndABoundOfHalfATrip) {
 
 TEST(ClockFit, APoorLinkInventsNoDrift) {
   for (int seed = 0; seed < 100; ++seed) {
-    Simulation world(seed);
+    ClockSimulation world(seed);
     const v1::HostClock clock = FitOf(world.Trips({}, world.AnyClock(0), kLaptop, 2, 3), 2);
     ASSERT_LT(std::abs(clock.drift_ppb()), 5000) << "seed " << seed;
   }
 }
 
 TEST(ClockFit, AClockThatChangesItsRateWidensTheBound) {
-  Simulation world(1);
+  ClockSimulation world(1);
   const auto bend_ns = [](int64_t ns) { return std::max<int64_t>(0, ns - 5 * kSecondNs) / 5000; };
   std::vector<v1::ClockSample> trips = world.Trips({}, {}, kRack, 10, 50);
   for (auto& trip : trips) {
@@ -78,7 +78,7 @@ TEST(ClockFit, AClockThatChangesItsRateWidensTheBound) {
 
 TEST(ClockFit, AnHourOfProbesTakesLittleMemory) {
   ClockFit fit;
-  for (const auto& trip : Simulation(1).Trips({}, {0, 30e-6}, kRack, 3600, 5)) {
+  for (const auto& trip : ClockSimulation(1).Trips({}, {0, 30e-6}, kRack, 3600, 5)) {
     fit.AddTripToHost(trip);
   }
   EXPECT_LT(fit.constraint_count(), 100);
