@@ -92,7 +92,7 @@ bool UsesOnly(const Profile& profile, const Job& job, uint64_t communicator) {
 }
 
 // In collectives that are still open, and have been for long, when the window closes.
-std::vector<Standstill> FindOpenCollectives(const Profile& profile, const Job& job) {
+std::vector<Hang> FindOpenCollectives(const Profile& profile, const Job& job) {
   const int64_t long_ps = std::max(LongCall::kMinPs, profile.window.ps() / 4);
   std::map<uint64_t, std::vector<int>> stuck_by_communicator;
   std::vector<int> outside;
@@ -107,12 +107,12 @@ std::vector<Standstill> FindOpenCollectives(const Profile& profile, const Job& j
       outside.push_back(i);
     }
   }
-  std::vector<Standstill> standstills;
+  std::vector<Hang> hangs;
   for (const auto& [communicator, stuck] : stuck_by_communicator) {
     const ProcessProfile& first = profile.processes[stuck[0]];
     std::vector<double> stuck_ns;
     for (const int i : stuck) stuck_ns.push_back(ToNs(profile.processes[i].unfinished.ps()));
-    Standstill found{stuck, {}, profile.names[first.unfinished.name], Median(stuck_ns)};
+    Hang found{stuck, {}, profile.names[first.unfinished.name], Median(stuck_ns)};
     const int64_t size = first.unfinished_members;
     const bool is_only = stuck_by_communicator.size() == 1 && UsesOnly(profile, job, communicator);
     const bool all_have_entered = size > 0 && std::ssize(stuck) >= size;
@@ -133,18 +133,18 @@ std::vector<Standstill> FindOpenCollectives(const Profile& profile, const Job& j
     }
     // If few wait and many do not, it is the few that are out of step.
     const bool has_culprits = !found.absent.empty() && found.absent.size() <= found.stuck.size();
-    if (has_culprits || (stuck_count == job.members.size() && standstills.empty())) {
-      standstills.push_back(std::move(found));
+    if (has_culprits || (stuck_count == job.members.size() && hangs.empty())) {
+      hangs.push_back(std::move(found));
     }
   }
-  return standstills;
+  return hangs;
 }
 
 // A job that hung before the capture began shows nothing but stacks. Those that wait need not all
 // be in one call.
-std::vector<Standstill> FindFrozenStacks(const Profile& profile, const Job& job) {
+std::vector<Hang> FindFrozenStacks(const Profile& profile, const Job& job) {
   std::map<NodeId, std::vector<int>> places;
-  Standstill found;
+  Hang found;
   for (const int i : job.members) {
     const ProcessProfile& process = profile.processes[i];
     if (!process.steps.empty()) return {};
@@ -169,12 +169,12 @@ std::vector<Standstill> FindFrozenStacks(const Profile& profile, const Job& job)
 
 }  // namespace
 
-std::vector<Standstill> FindStandstills(const Profile& profile, const Job& job) {
-  std::vector<Standstill> standstills = FindOpenCollectives(profile, job);
-  return standstills.empty() ? FindFrozenStacks(profile, job) : standstills;
+std::vector<Hang> FindHangs(const Profile& profile, const Job& job) {
+  std::vector<Hang> hangs = FindOpenCollectives(profile, job);
+  return hangs.empty() ? FindFrozenStacks(profile, job) : hangs;
 }
 
-bool CanShowStandstill(const Profile& profile, const Job& job) {
+bool CanShowHang(const Profile& profile, const Job& job) {
   const auto shows_waits = [&](int i) {
     const ProcessProfile& process = profile.processes[i];
     return !process.code_times.empty() || process.unfinished.ps() > 0 ||

@@ -9,7 +9,7 @@
 namespace planetrace::report {
 
 // Ranks that make no progress, all in one place.
-struct Standstill {
+struct Hang {
   std::vector<int> stuck;
   std::vector<int> absent;  // Those that they can be waiting for. It may be empty.
   std::string place;
@@ -17,9 +17,9 @@ struct Standstill {
 };
 
 // At most one for each communicator.
-std::vector<Standstill> FindStandstills(const Profile& profile, const Job& job);
+std::vector<Hang> FindHangs(const Profile& profile, const Job& job);
 
-// Whether the job has ranks enough, and the events, for a standstill to show.
-bool CanShowStandstill(const Profile& profile, const Job& job);
+// Whether the job has ranks enough, and the events, for a hang to show.
+bool CanShowHang(const Profile& profile, const Job& job);
 
 }  // namespace planetrace::report

@@ -47,7 +47,7 @@ void AddCauses(std::vector<Cause> causes, Finding& finding) {
   finding.causes = std::move(causes);
 }
 
-Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const Punctuality& late) {
+Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const Lateness& late) {
   const bool by_steps = all.method == Stragglers::Method::kSteps;
   Finding finding = FindingAbout(profile, late.process, "straggler");
   finding.summary = absl::StrCat(
@@ -65,7 +65,7 @@ Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const P
   AddCauses(late.causes, finding);
   if (by_steps) return finding;
 
-  const Punctuality& victim =
+  const Lateness& victim =
       *std::max_element(all.processes.begin(), all.processes.end(),
                         [](auto& a, auto& b) { return a.waiting.ps() < b.waiting.ps(); });
   if (!victim.is_straggler) {
@@ -85,26 +85,26 @@ Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const P
 
 void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& findings) {
   std::set<int> named;
-  for (const Standstill& standstill : FindStandstills(profile, job)) {
-    std::vector<std::string> evidence = {absl::StrCat(
-        "When the capture ends, ", Plural(standstill.stuck.size(), "rank has", "ranks have"),
-        " been for ", TimeText(standstill.ns), " in ", standstill.place)};
+  for (const Hang& hang : FindHangs(profile, job)) {
+    std::vector<std::string> evidence = {
+        absl::StrCat("When the capture ends, ", Plural(hang.stuck.size(), "rank has", "ranks have"),
+                     " been for ", TimeText(hang.ns), " in ", hang.place)};
     if (!job.uncaptured_ranks.empty()) {
       evidence.push_back(absl::StrCat("They may be waiting for ", UncapturedRanksText(job),
                                       ", which nobody captured."));
     }
-    if (standstill.absent.empty()) {
+    if (hang.absent.empty()) {
       findings.push_back({"stalled",
                           absl::StrCat("Every captured rank", job.label.empty() ? "" : " of ",
                                        job.label, " waits in a collective"),
                           evidence, job.name});
     }
-    for (const int i : standstill.absent) {
+    for (const int i : hang.absent) {
       if (named.size() == kMaxRankFindings || !named.insert(i).second) continue;
       Finding finding = FindingAbout(profile, i, "absent");
       finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
       finding.evidence = evidence;
-      AddCauses(FindCauses(profile, i, standstill.stuck, standstill.ns), finding);
+      AddCauses(FindCauses(profile, i, hang.stuck, hang.ns), finding);
       findings.push_back(std::move(finding));
     }
   }
@@ -118,7 +118,7 @@ std::vector<Finding> FindingsOnRanks(const Profile& profile,
   for (const Job& job : profile.jobs) AddHangs(profile, job, findings);
   size_t count = 0;
   for (const Stragglers& job : stragglers) {
-    for (const Punctuality& entry : job.processes) {
+    for (const Lateness& entry : job.processes) {
       if (entry.is_straggler && ++count <= kMaxRankFindings) {
         findings.push_back(DescribeStraggler(profile, job, entry));
       }

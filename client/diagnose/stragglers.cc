@@ -22,7 +22,7 @@ constexpr double kRareMinTimesNoise = 8;
 constexpr int64_t kMinRepeats = 8;
 
 struct Tally {
-  Punctuality result;
+  Lateness result;
   TimeInCollectives in_collectives;
   absl::flat_hash_map<uint64_t, int64_t> left_ps;  // When it last left each communicator.
   double gap_sum = 0;                              // Early arrivals count against it.
@@ -62,9 +62,9 @@ struct Comparison {
   }
 };
 
-void TallyMeeting(const Profile& profile, std::span<const Arrival> arrivals,
-                  std::span<const int64_t> elsewhere_ps, bool is_on_device, const Comparison& how,
-                  std::vector<Tally>& tallies, Allowance& allowance) {
+void TallyMatch(const Profile& profile, std::span<const Arrival> arrivals,
+                std::span<const int64_t> elsewhere_ps, bool is_on_device, const Comparison& how,
+                std::vector<Tally>& tallies, MemoryBudget& budget) {
   const bool uses_clocks = how.uses_clocks;
   const size_t last = arrivals.size() - 1;
   const int64_t noise_ps = arrivals[last / 2].start_ps - arrivals[last / 4].start_ps;
@@ -76,7 +76,7 @@ void TallyMeeting(const Profile& profile, std::span<const Arrival> arrivals,
   for (size_t i = 0; i <= last; ++i) {
     const Arrival& arrival = arrivals[i];
     Tally& tally = tallies[arrival.process];
-    Punctuality& result = tally.result;
+    Lateness& result = tally.result;
     const auto [low, high] = MiddleOfOthers(arrivals, i);
     int64_t gap_ps = arrival.start_ps - (low.start_ps + (high.start_ps - low.start_ps) / 2);
     const int64_t bound_ps = uses_clocks ? ClockBoundPs(profile, arrival.process, low.process) : 0;
@@ -113,7 +113,7 @@ void TallyMeeting(const Profile& profile, std::span<const Arrival> arrivals,
     if (gap_ps <= 0) continue;
     // Overlapping collectives, such as a step's gradient buckets, show one delay several times.
     result.late.Add(arrival.start_ps - gap_ps, arrival.start_ps);
-    if (i == last) result.gaps_when_last.Add(gap_ps, allowance);
+    if (i == last) result.gaps_when_last.Add(gap_ps, budget);
   }
 }
 
@@ -158,7 +158,7 @@ Interval TrainingOf(const Profile& profile, const Job& job) {
 }
 
 // Collectives of unnamed subgroups pair up only now and then, and only by accident.
-bool AreMostlyMatched(const Profile& profile, const Job& job, const Meetings& meetings) {
+bool AreMostlyMatched(const Profile& profile, const Job& job, const Matches& matches) {
   size_t numbered = 0;
   size_t all = 0;
   for (const int i : job.members) {
@@ -168,7 +168,7 @@ bool AreMostlyMatched(const Profile& profile, const Job& job, const Meetings& me
       numbered += item.sequence == Collective::kNoSequence ? 0 : 1;
     }
   }
-  return !meetings.all().empty() && (numbered > 0 || meetings.arrival_count() * 5 >= all);
+  return !matches.all().empty() && (numbered > 0 || matches.arrival_count() * 5 >= all);
 }
 
 void Judge(std::vector<Tally> tallies, Stragglers& result) {
@@ -188,28 +188,27 @@ void Judge(std::vector<Tally> tallies, Stragglers& result) {
 
 void Explain(const Profile& profile, Stragglers& result) {
   std::vector<int> peers;
-  for (const Punctuality& entry : result.processes) {
+  for (const Lateness& entry : result.processes) {
     if (!entry.is_straggler) peers.push_back(entry.process);
   }
   size_t explained = 0;
-  for (Punctuality& entry : result.processes) {
+  for (Lateness& entry : result.processes) {
     if (!entry.is_straggler || ++explained > kMaxExplained) continue;
     entry.causes = FindCauses(profile, entry.process, peers, ToNs(entry.late.ps()));
   }
 }
 
 // `tallies` is by process. Those of the job's members are used up.
-Stragglers CompareAt(const Profile& profile, const Job& job, const Meetings& meetings,
+Stragglers CompareAt(const Profile& profile, const Job& job, const Matches& matches,
                      const Comparison& how, std::vector<Tally>& tallies) {
   Stragglers result;
-  Allowance allowance;
+  MemoryBudget budget;
   Interval span{how.uses_clocks ? INT64_MAX : 0, 0};
-  for (const Meetings::Meeting& meeting : meetings.all()) {
-    const std::span<const Arrival> arrivals = meetings.ArrivalsOf(meeting);
-    const std::vector<int64_t> elsewhere_ps =
-        WaitsElsewhere(arrivals, meeting.communicator, tallies);
+  for (const Matches::Match& match : matches.all()) {
+    const std::span<const Arrival> arrivals = matches.ArrivalsOf(match);
+    const std::vector<int64_t> elsewhere_ps = WaitsElsewhere(arrivals, match.communicator, tallies);
     if (!how.Counts(arrivals)) continue;
-    TallyMeeting(profile, arrivals, elsewhere_ps, meeting.is_on_device, how, tallies, allowance);
+    TallyMatch(profile, arrivals, elsewhere_ps, match.is_on_device, how, tallies, budget);
     span = {std::min(span.start_ps, arrivals[0].start_ps),
             std::max(span.end_ps, arrivals.back().end_ps)};
     ++result.compared;
@@ -237,25 +236,25 @@ Stragglers CompareAt(const Profile& profile, const Job& job, const Meetings& mee
 }
 
 Stragglers CompareMembers(const Profile& profile, const Job& job, std::vector<Tally>& tallies) {
-  const Meetings meetings = MatchCollectives(profile, job);
+  const Matches matches = MatchCollectives(profile, job);
   const auto shows_none = [&](int i) { return profile.processes[i].collectives.empty(); };
   Comparison how{.uses_clocks = true, .time = TrainingOf(profile, job)};
   how.has_unseen_ranks =
       job.world_size > 0 &&
       (!job.is_whole || std::any_of(job.members.begin(), job.members.end(), shows_none));
   const auto counts_any = [&](const Comparison& comparison) {
-    return std::any_of(meetings.all().begin(), meetings.all().end(), [&](const auto& meeting) {
-      return comparison.Counts(meetings.ArrivalsOf(meeting));
+    return std::any_of(matches.all().begin(), matches.all().end(), [&](const auto& match) {
+      return comparison.Counts(matches.ArrivalsOf(match));
     });
   };
   // A pipeline's first stage reaches each collective last, however fast it is.
-  if (job.is_pipeline || !AreMostlyMatched(profile, job, meetings) || !counts_any(how)) {
+  if (job.is_pipeline || !AreMostlyMatched(profile, job, matches) || !counts_any(how)) {
     return CompareAt(profile, job, MatchSteps(profile, job), {}, tallies);
   }
   Comparison steady = how;
   steady.time.start_ps = SteadyFromPs(profile, job);
   const bool skips_first_step = steady.time.start_ps != INT64_MIN && counts_any(steady);
-  Stragglers result = CompareAt(profile, job, meetings, skips_first_step ? steady : how, tallies);
+  Stragglers result = CompareAt(profile, job, matches, skips_first_step ? steady : how, tallies);
   result.skips_first_step = skips_first_step;
   return result;
 }

@@ -9,12 +9,12 @@
 namespace planetrace::report {
 
 // A process is late by as much as it arrives after the median of the others.
-struct Punctuality {
+struct Lateness {
   int process = 0;
   int64_t compared = 0;
   Durations gaps_when_last;  // Those that the clocks can tell.
-  Coverage late;
-  Coverage waiting;            // For the last to arrive.
+  IntervalUnion late;
+  IntervalUnion waiting;       // For the last to arrive.
   int64_t clock_bound_ps = 0;  // The widest that applied, or kUnknownBound.
   bool is_straggler = false;
   std::vector<Cause> causes;
@@ -27,8 +27,8 @@ struct Stragglers {
   Method method = Method::kNone;
   int64_t compared = 0;
   bool skips_first_step = false;
-  int64_t span_ps = 0;                 // The time that those collectives or steps cover.
-  std::vector<Punctuality> processes;  // Those that took part, latest first.
+  int64_t span_ps = 0;              // The time that those collectives or steps cover.
+  std::vector<Lateness> processes;  // Those that took part, latest first.
 };
 
 // An entry for each job.

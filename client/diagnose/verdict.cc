@@ -63,7 +63,7 @@ void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragg
 
 void AddHangCheck(const Profile& profile, Verdict& verdict) {
   if (std::any_of(profile.jobs.begin(), profile.jobs.end(),
-                  [&](const Job& job) { return CanShowStandstill(profile, job); })) {
+                  [&](const Job& job) { return CanShowHang(profile, job); })) {
     verdict.checked.emplace_back("Hangs: ranks that wait for others when the capture ends.");
   } else {
     verdict.not_checked.emplace_back(

@@ -217,8 +217,8 @@ Table StragglersTable(const Profile& profile, const std::vector<Stragglers>& str
       "common.";
   for (const Stragglers& job : stragglers) {
     const bool has_straggler = std::any_of(job.processes.begin(), job.processes.end(),
-                                           [](const Punctuality& p) { return p.is_straggler; });
-    for (const Punctuality& entry : job.processes) {
+                                           [](const Lateness& p) { return p.is_straggler; });
+    for (const Lateness& entry : job.processes) {
       const ProcessProfile& process = profile.processes[entry.process];
       const Durations& gaps = entry.gaps_when_last;
       const bool is_victim = has_straggler && entry.waiting.ps() > entry.late.ps();

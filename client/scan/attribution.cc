@@ -55,14 +55,14 @@ void Attribution::AddFrame(Thread& thread, const Sighting& frame, NameId label) 
 }
 
 void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op, bool is_in_step) {
-  const Meaning& meaning = profile_.names.MeaningOf(scope.name);
+  const NameTraits& traits = profile_.names.TraitsOf(scope.name);
   const CallStack::Entry parent = thread.scopes.ParentOf(scope);
   NodeId node = parent.node;
-  if (meaning.path.empty()) node = EnterChild(profile_.scopes, node, meaning.label, scope);
-  for (const NameId part : meaning.path) node = EnterChild(profile_.scopes, node, part, scope);
+  if (traits.path.empty()) node = EnterChild(profile_.scopes, node, traits.label, scope);
+  for (const NameId part : traits.path) node = EnterChild(profile_.scopes, node, part, scope);
 
-  NameId type = meaning.op_type;
-  if (type == kNoName && is_op) type = meaning.label;
+  NameId type = traits.op_type;
+  if (type == kNoName && is_op) type = traits.label;
   // XLA puts a kernel's stats on its launch too.
   if (type == kNoName && scope.Has(kHloOpField) && !scope.Has(kCorrelationField)) {
     type = profile_.names.HloTypeOf(scope.name);
@@ -80,7 +80,7 @@ void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op, bo
   if (scope.Has(kSequenceField)) LinkAutograd(thread, scope);
   if (scope.Has(kCorrelationField)) {
     AddLaunch(scope.Bits(kCorrelationField), {parent.node, thread.code.At(scope.start_ps).node,
-                                              parent.op, meaning.launches_graph, is_in_step});
+                                              parent.op, traits.launches_graph, is_in_step});
   }
 }
 
@@ -110,7 +110,7 @@ void Attribution::LinkAutograd(Thread& thread, const Sighting& op) {
 void Attribution::AddRange(const Sighting& range) {
   if (!range.is_selected) return;
   AddLeafTime(profile_.scopes, profile_.names.LabelOf(range.name), Kind::kPlain, range.selected_ps);
-  const NameId type = profile_.names.MeaningOf(range.name).op_type;
+  const NameId type = profile_.names.TraitsOf(range.name).op_type;
   if (type != kNoName) AddLeafTime(profile_.ops, type, Kind::kHost, range.selected_ps);
 }
 
@@ -143,7 +143,7 @@ NodeId Attribution::AddDeviceEvent(const Sighting& event, Kind kind) {
 Attribution::DeviceWork Attribution::Describe(const Sighting& event, Kind kind) {
   Names& names = profile_.names;
   const NameId tf_op = reader_.TextOf(event, kTfOpField);
-  DeviceWork work{.ps = event.selected_ps, .op_type = names.MeaningOf(tf_op).op_type};
+  DeviceWork work{.ps = event.selected_ps, .op_type = names.TraitsOf(tf_op).op_type};
   if (kind == Kind::kCopy) work.copy_name = event.name;
   if (event.event->track->line.kind != LineKind::kImported) return work;
   if (work.op_type != kNoName) {
@@ -161,9 +161,9 @@ NodeId Attribution::ScopeOfLevels(const Event& event) {
   NodeId node = kRoot;
   event.ForEachStat([&](const NamedStat& named) {
     if (!named.value.is_text() || !absl::StartsWith(named.key, stat::kLevelPrefix)) return;
-    const Meaning& meaning = profile_.names.MeaningOf(profile_.names.Intern(named.value.text));
-    if (meaning.path.empty()) node = profile_.scopes.Child(node, meaning.label);
-    for (const NameId part : meaning.path) node = profile_.scopes.Child(node, part);
+    const NameTraits& traits = profile_.names.TraitsOf(profile_.names.Intern(named.value.text));
+    if (traits.path.empty()) node = profile_.scopes.Child(node, traits.label);
+    for (const NameId part : traits.path) node = profile_.scopes.Child(node, part);
   });
   return node;
 }
@@ -176,9 +176,9 @@ void Attribution::Charge(const DeviceWork& work, const Origin& launch) {
       scope = scopes.Child(scope, part);
     }
   } else if (work.op_name != kNoName && launch.op == kRoot && work.levels == kRoot) {
-    const Meaning& meaning = profile_.names.MeaningOf(work.op_name);
-    if (meaning.path.empty()) scope = scopes.Child(scope, meaning.label);
-    for (const NameId part : meaning.path) scope = scopes.Child(scope, part);
+    const NameTraits& traits = profile_.names.TraitsOf(work.op_name);
+    if (traits.path.empty()) scope = scopes.Child(scope, traits.label);
+    for (const NameId part : traits.path) scope = scopes.Child(scope, part);
   }
   scopes[scope == kRoot ? scopes.Child(kRoot, no_scope_) : scope].device_ps += work.ps;
 

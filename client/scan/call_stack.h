@@ -47,10 +47,10 @@ class CallStack {
     const uint32_t op_at = parent.op_at;
     if (parent.node != kRoot) {
       const int64_t taken_ps = Take(parent, parent.children_end_ps, entry, selected_ps);
-      Earn(parent.node, -taken_ps);
+      AddSelfTime(parent.node, -taken_ps);
       if (taken_ps != selected_ps) tree_[parent.node].overlap_ps += selected_ps - taken_ps;
     }
-    Earn(entry.node, selected_ps);
+    AddSelfTime(entry.node, selected_ps);
     if (++top_ == entries_.size()) entries_.resize(2 * top_);
     entries_[top_] = {entry, entry.start_ps, entry.start_ps, op_at};
   }
@@ -97,7 +97,7 @@ class CallStack {
                                std::min(child.end_ps, parent.end_ps));
   }
 
-  void Earn(NodeId node, int64_t ps) {
+  void AddSelfTime(NodeId node, int64_t ps) {
     tree_[node].self_ps += ps;
     if (!keeps_own_times_) return;
     if (node >= own_ps_.size()) own_ps_.resize(tree_.size());

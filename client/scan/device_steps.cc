@@ -35,7 +35,7 @@ std::vector<const Step*> DeviceSteps::WorkOf(const std::vector<Step>& steps) {
   return found;
 }
 
-bool DeviceSteps::Retime(ProcessProfile& process, Allowance& allowance) {
+bool DeviceSteps::Retime(ProcessProfile& process, MemoryBudget& budget) {
   std::vector<Step>& steps = process.steps;
   if (work_.empty() || process.step_times.count() != std::ssize(steps)) return false;
   const std::vector<const Step*> work = WorkOf(steps);
@@ -61,7 +61,7 @@ bool DeviceSteps::Retime(ProcessProfile& process, Allowance& allowance) {
     steps.resize(last_with_work);
   }
   process.step_times = {};
-  for (const Step& step : steps) process.step_times.Add(step.ps(), allowance);
+  for (const Step& step : steps) process.step_times.Add(step.ps(), budget);
   return true;
 }
 

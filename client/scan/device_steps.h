@@ -18,7 +18,7 @@ class DeviceSteps {
 
   // If the host is ever more than a step ahead, makes each step last until its GPU work ends, and
   // returns true. Steps whose work had not all run by the end of the capture are then cut.
-  bool Retime(ProcessProfile& process, Allowance& allowance);
+  bool Retime(ProcessProfile& process, MemoryBudget& budget);
 
  private:
   std::vector<const Step*> WorkOf(const std::vector<Step>& steps);

@@ -12,10 +12,10 @@ constexpr size_t kCellsWhenShort = 32;
 
 }  // namespace
 
-void Durations::Grow(int64_t ps, Allowance& allowance) {
+void Durations::Grow(int64_t ps, MemoryBudget& budget) {
   Count(ps);
   const size_t cells_before = cells_.capacity();
-  const bool is_short = allowance.bytes <= 0;
+  const bool is_short = budget.bytes <= 0;
   const size_t cells_when_short = std::max(kCellsWhenShort, cells_before);
   if (bucket_count_ == 0 && cells_.size() < (is_short ? cells_when_short : kMaxExactValues)) {
     cells_.push_back(ps);
@@ -23,7 +23,7 @@ void Durations::Grow(int64_t ps, Allowance& allowance) {
     Rebucket(is_short ? cells_when_short : kMaxBuckets);
     ++cells_[BucketOf(ps) - first_bucket_];
   }
-  allowance.bytes -= static_cast<int64_t>((cells_.capacity() - cells_before) * sizeof(int64_t));
+  budget.bytes -= static_cast<int64_t>((cells_.capacity() - cells_before) * sizeof(int64_t));
 }
 
 void Durations::Rebucket(size_t max_cells) {

@@ -15,7 +15,7 @@ using SumPs = absl::int128;
 inline double ToNs(SumPs ps) { return static_cast<double>(ps) / 1000; }
 
 // The memory that many Durations may take together. Once it is spent they lose precision instead.
-struct Allowance {
+struct MemoryBudget {
   int64_t bytes = 24 << 20;
 };
 
@@ -23,11 +23,11 @@ struct Allowance {
 // values, and then come from a histogram whose buckets are within 1% of their middle.
 class Durations {
  public:
-  void Add(int64_t ps, Allowance& allowance) {
+  void Add(int64_t ps, MemoryBudget& budget) {
     if (int64_t* bucket = FindBucket(ps)) {
       AddTo(*bucket, ps);
     } else {
-      Grow(ps, allowance);
+      Grow(ps, budget);
     }
   }
 
@@ -60,7 +60,7 @@ class Durations {
     min_ps_ = std::min(min_ps_, ps);
     max_ps_ = std::max(max_ps_, ps);
   }
-  void Grow(int64_t ps, Allowance& allowance);
+  void Grow(int64_t ps, MemoryBudget& budget);
   void Rebucket(size_t max_cells);
 
   SumPs total_ps_ = 0;
@@ -77,7 +77,7 @@ class Durations {
 double Median(std::vector<double> values);
 
 // The length of a union of intervals that are added by start.
-class Coverage {
+class IntervalUnion {
  public:
   void Add(int64_t start_ps, int64_t end_ps) {
     if (end_ps <= until_ps_) return;

@@ -44,7 +44,7 @@ std::map<GroupKey, std::vector<Queue>> GroupCollectives(
   return groups;
 }
 
-void MatchByNumber(const std::vector<Queue>& queues, Meetings& meetings) {
+void MatchByNumber(const std::vector<Queue>& queues, Matches& matches) {
   std::vector<std::pair<const Collective*, int>> all;
   for (const Queue& queue : queues) {
     for (const Collective* item : queue.items) all.emplace_back(item, queue.process);
@@ -56,7 +56,7 @@ void MatchByNumber(const std::vector<Queue>& queues, Meetings& meetings) {
     const Collective& item = *all[i].first;
     arrivals.push_back({item, all[i].second});
     if (i + 1 < all.size() && all[i + 1].first->sequence == item.sequence) continue;
-    meetings.Add(item, arrivals);
+    matches.Add(item, arrivals);
     arrivals.clear();
   }
 }
@@ -90,7 +90,7 @@ bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is
   return dropped;
 }
 
-void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Meetings& meetings) {
+void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Matches& matches) {
   if (queues.size() < 2) return;
   const Collective& sample = queues[0].head();
   const std::string& name = profile.names[sample.name];
@@ -110,7 +110,7 @@ void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Meetings& m
     if (!by_order && DropUnpartnered(profile, queues, is_rooted)) continue;
     arrivals.clear();
     for (Queue& queue : queues) arrivals.push_back({*queue.items[queue.at++], queue.process});
-    meetings.Add(sample, arrivals);
+    matches.Add(sample, arrivals);
   }
 }
 
@@ -142,18 +142,18 @@ void RenumberFoundSteps(Profile& profile, const Job& job) {
 double WaitingInPhase(const Profile& profile, std::vector<Queue>& queues) {
   size_t count = 0;
   for (const Queue& queue : queues) count += queue.items.size();
-  Meetings meetings;
-  MatchByTime(profile, queues, meetings);
+  Matches matches;
+  MatchByTime(profile, queues, matches);
   double entry_ps = 0;
   double exit_ps = 0;
-  for (const Meetings::Meeting& meeting : meetings.all()) {
-    const std::span<const Arrival> arrivals = meetings.ArrivalsOf(meeting);
+  for (const Matches::Match& match : matches.all()) {
+    const std::span<const Arrival> arrivals = matches.ArrivalsOf(match);
     const auto [first, last] = std::minmax_element(
         arrivals.begin(), arrivals.end(), [](auto& a, auto& b) { return a.end_ps < b.end_ps; });
     entry_ps += static_cast<double>(arrivals.back().start_ps - arrivals.front().start_ps);
     exit_ps += static_cast<double>(last->end_ps - first->end_ps);
   }
-  const bool is_regular = meetings.all().size() >= 3 && meetings.arrival_count() * 4 >= count * 3;
+  const bool is_regular = matches.all().size() >= 3 && matches.arrival_count() * 4 >= count * 3;
   return is_regular && entry_ps > 3 * exit_ps ? entry_ps - exit_ps : 0;
 }
 
@@ -188,22 +188,24 @@ void MeasureCollectivesInSteps(ProcessProfile& process) {
 
 TimeInCollectives::TimeInCollectives(const ProcessProfile& process) {
   for (const Collective& item : process.collectives) {
-    if (stays_.empty() || item.start_ps > stays_.back().end_ps) {
-      stays_.push_back({item, stays_.empty() ? 0 : stays_.back().earlier_ps + stays_.back().ps()});
+    if (stretches_.empty() || item.start_ps > stretches_.back().end_ps) {
+      stretches_.push_back(
+          {item, stretches_.empty() ? 0 : stretches_.back().earlier_ps + stretches_.back().ps()});
     }
-    stays_.back().end_ps = std::max(stays_.back().end_ps, item.end_ps);
+    stretches_.back().end_ps = std::max(stretches_.back().end_ps, item.end_ps);
   }
 }
 
 int64_t TimeInCollectives::Before(int64_t time_ps) const {
-  const auto later = std::partition_point(
-      stays_.begin(), stays_.end(), [&](const Stay& stay) { return stay.start_ps < time_ps; });
-  if (later == stays_.begin()) return 0;
-  const Stay& stay = *(later - 1);
-  return stay.earlier_ps + stay.OverlapPs(stay.start_ps, time_ps);
+  const auto later =
+      std::partition_point(stretches_.begin(), stretches_.end(),
+                           [&](const Stretch& stretch) { return stretch.start_ps < time_ps; });
+  if (later == stretches_.begin()) return 0;
+  const Stretch& stretch = *(later - 1);
+  return stretch.earlier_ps + stretch.OverlapPs(stretch.start_ps, time_ps);
 }
 
-void Meetings::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
+void Matches::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
   std::sort(arrivals.begin(), arrivals.end(), [](const Arrival& a, const Arrival& b) {
     return std::tie(a.process, b.start_ps) < std::tie(b.process, a.start_ps);
   });
@@ -212,30 +214,30 @@ void Meetings::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
   const auto size = static_cast<size_t>(end - arrivals.begin());
   if (size < 2) return;
   std::stable_sort(arrivals.begin(), end, [](auto& a, auto& b) { return a.start_ps < b.start_ps; });
-  meetings_.push_back({kind.name, kind.communicator, kind.device >= 0, arrivals_.size(), size});
+  matches_.push_back({kind.name, kind.communicator, kind.device >= 0, arrivals_.size(), size});
   arrivals_.insert(arrivals_.end(), arrivals.begin(), end);
 }
 
-void Meetings::SortByTime() {
-  std::sort(meetings_.begin(), meetings_.end(), [&](const Meeting& a, const Meeting& b) {
+void Matches::SortByTime() {
+  std::sort(matches_.begin(), matches_.end(), [&](const Match& a, const Match& b) {
     return arrivals_[a.first].start_ps < arrivals_[b.first].start_ps;
   });
 }
 
-Meetings MatchCollectives(const Profile& profile, const Job& job) {
-  Meetings meetings;
+Matches MatchCollectives(const Profile& profile, const Job& job) {
+  Matches matches;
   for (auto& [key, queues] : GroupCollectives(profile, job, &ProcessProfile::collectives)) {
     if (std::get<3>(key)) {
-      MatchByNumber(queues, meetings);
+      MatchByNumber(queues, matches);
     } else {
-      MatchByTime(profile, queues, meetings);
+      MatchByTime(profile, queues, matches);
     }
   }
-  meetings.SortByTime();
-  return meetings;
+  matches.SortByTime();
+  return matches;
 }
 
-Meetings MatchSteps(const Profile& profile, const Job& job) {
+Matches MatchSteps(const Profile& profile, const Job& job) {
   // A number comes round again when each epoch counts from zero.
   std::vector<std::tuple<int64_t, int, int, const Step*>> steps;
   for (const int i : job.members) {
@@ -245,7 +247,7 @@ Meetings MatchSteps(const Profile& profile, const Job& job) {
     }
   }
   std::sort(steps.begin(), steps.end());
-  Meetings meetings;
+  Matches matches;
   std::vector<Arrival> arrivals;
   int64_t now_ps = 0;
   for (size_t i = 0; i < steps.size(); ++i) {
@@ -257,12 +259,12 @@ Meetings MatchSteps(const Profile& profile, const Job& job) {
       continue;
     }
     if (arrivals.size() > 1) {
-      meetings.Add({}, arrivals);
+      matches.Add({}, arrivals);
       now_ps = std::min(arrivals.back().start_ps, INT64_MAX / 4);
     }
     arrivals.clear();
   }
-  return meetings;
+  return matches;
 }
 
 int64_t ClockBoundPs(const Profile& profile, int process, int other) {

@@ -22,19 +22,19 @@ class TimeInCollectives {
   }
 
  private:
-  struct Stay : Interval {
+  struct Stretch : Interval {
     int64_t earlier_ps = 0;
   };
 
   int64_t Before(int64_t time_ps) const;
 
-  std::vector<Stay> stays_;
+  std::vector<Stretch> stretches_;
 };
 
 // Occasions on which two or more processes can be compared.
-class Meetings {
+class Matches {
  public:
-  struct Meeting {
+  struct Match {
     NameId name = kNoName;
     uint64_t communicator = 0;
     bool is_on_device = false;
@@ -46,23 +46,23 @@ class Meetings {
   void Add(const Collective& kind, std::vector<Arrival>& arrivals);
   void SortByTime();
 
-  const std::vector<Meeting>& all() const { return meetings_; }
+  const std::vector<Match>& all() const { return matches_; }
   // By start.
-  std::span<const Arrival> ArrivalsOf(const Meeting& meeting) const {
-    return {&arrivals_[meeting.first], meeting.size};
+  std::span<const Arrival> ArrivalsOf(const Match& match) const {
+    return {&arrivals_[match.first], match.size};
   }
   size_t arrival_count() const { return arrivals_.size(); }
 
  private:
-  std::vector<Meeting> meetings_;
+  std::vector<Match> matches_;
   std::vector<Arrival> arrivals_;
 };
 
 // By communicator, name and sequence number where there is one, and else by time and order.
-Meetings MatchCollectives(const Profile& profile, const Job& job);
+Matches MatchCollectives(const Profile& profile, const Job& job);
 
 // By number. A step "arrives" when its work is done, as if it had begun at once everywhere.
-Meetings MatchSteps(const Profile& profile, const Job& job);
+Matches MatchSteps(const Profile& profile, const Job& job);
 
 // How far apart two processes' clocks may be, or kUnknownBound.
 int64_t ClockBoundPs(const Profile& profile, int process, int other);

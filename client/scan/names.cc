@@ -25,10 +25,10 @@ const LazyRE2 kHloNumbers = {R"((\.\d+|\.clone)+$)"};
 }  // namespace
 
 Names::Names() {
-  meanings_.reserve(kMaxNames);
+  traits_.reserve(kMaxNames);
   // An event's own name may be empty, and is not kNoName for that.
   texts_.emplace_back();
-  meanings_.push_back({.is_known = true});
+  traits_.push_back({.is_known = true});
   labels_.push_back(kNoName);
   Intern("(other names)");
 }
@@ -40,7 +40,7 @@ NameId Names::Intern(absl::string_view text) {
     return kOtherNames;
   }
   bytes_ += text.size();
-  meanings_.emplace_back();
+  traits_.emplace_back();
   labels_.push_back(kNoName);
   const auto id = static_cast<NameId>(texts_.size());
   ids_.emplace(texts_.emplace_back(text), id);
@@ -64,41 +64,41 @@ NameId Names::FindLabel(NameId id) {
   return labels_[id] = label;
 }
 
-const Meaning& Names::Interpret(NameId id) {
+const NameTraits& Names::Interpret(NameId id) {
   const std::string& text = texts_[id];
-  Meaning& meaning = meanings_[id] = {.label = LabelOf(id), .is_known = true};
-  meaning.is_backend_collective = absl::StartsWith(text, "gloo:") || absl::StartsWith(text, "mpi:");
-  meaning.is_named_like_collective = RE2::FullMatch(text, *kCollectiveName);
-  meaning.issues_collective = absl::StartsWith(text, "c10d::");
-  meaning.is_imported_frame = absl::StartsWith(text, "$");
-  meaning.launches_graph = absl::StrContains(text, "GraphLaunch");
-  meaning.is_point_to_point = IsPointToPoint(text);
-  meaning.is_generic_kernel = RE2::PartialMatch(text, *kGenericKernel);
+  NameTraits& traits = traits_[id] = {.label = LabelOf(id), .is_known = true};
+  traits.is_backend_collective = absl::StartsWith(text, "gloo:") || absl::StartsWith(text, "mpi:");
+  traits.is_named_like_collective = RE2::FullMatch(text, *kCollectiveName);
+  traits.issues_collective = absl::StartsWith(text, "c10d::");
+  traits.is_imported_frame = absl::StartsWith(text, "$");
+  traits.launches_graph = absl::StrContains(text, "GraphLaunch");
+  traits.is_point_to_point = IsPointToPoint(text);
+  traits.is_generic_kernel = RE2::PartialMatch(text, *kGenericKernel);
   if (RE2::PartialMatch(text, *kAllToAllScope)) {
-    meaning.collective = Intern(kAllToAll);
+    traits.collective = Intern(kAllToAll);
   } else if (absl::StartsWith(text, "nccl:") && text != "nccl:coalesced") {
-    meaning.collective = id;
+    traits.collective = id;
   }
-  if (absl::StartsWith(text, kProfilerStepPrefix)) meaning.label = Intern("ProfilerStep");
+  if (absl::StartsWith(text, kProfilerStepPrefix)) traits.label = Intern("ProfilerStep");
 
   const OpName op = ParseOpName(text);
-  meaning.loads_batch = absl::StartsWith(text, "enumerate(DataLoader)") ||
-                        text == "IteratorGetNext" || op.type == "IteratorGetNext";
-  if (meaning.is_backend_collective || absl::StartsWith(text, "nccl:")) {
-    meaning.op_type = id;
+  traits.loads_batch = absl::StartsWith(text, "enumerate(DataLoader)") ||
+                       text == "IteratorGetNext" || op.type == "IteratorGetNext";
+  if (traits.is_backend_collective || absl::StartsWith(text, "nccl:")) {
+    traits.op_type = id;
   } else if (op.kind == OpKind::kTensorFlow || op.kind == OpKind::kJax) {
-    meaning.op_type = Intern(op.type);
+    traits.op_type = Intern(op.type);
     const absl::string_view forward = ForwardOpOfGradient(op.name);
     if (!forward.empty()) {
-      meaning.path = Split(absl::StrCat(forward, " (gradient)"));
+      traits.path = Split(absl::StrCat(forward, " (gradient)"));
     } else if (absl::StrContains(op.name, '/')) {
-      meaning.path = Split(op.name);
+      traits.path = Split(op.name);
     }
   } else if (op.kind != OpKind::kUnknown) {
-    meaning.op_type = Intern(op.DisplayName());
-    if (op.kind == OpKind::kPyTorch) meaning.label = meaning.op_type;
+    traits.op_type = Intern(op.DisplayName());
+    if (op.kind == OpKind::kPyTorch) traits.label = traits.op_type;
   }
-  return meaning;
+  return traits;
 }
 
 NameId Names::HloTypeOf(NameId hlo_op) {

@@ -18,7 +18,7 @@ inline constexpr NameId kOtherNames = 1;  // Stands for all that came after the 
 inline constexpr char kProfilerStepPrefix[] = "ProfilerStep#";
 inline constexpr char kAllToAll[] = "all_to_all";
 
-struct Meaning {
+struct NameTraits {
   NameId label = kNoName;    // The name as shown.
   NameId op_type = kNoName;  // If it has the form of a framework's operator.
   bool is_known = false;
@@ -46,8 +46,8 @@ class Names {
   bool overflowed() const { return overflowed_; }
 
   // The references stay valid.
-  const Meaning& MeaningOf(NameId id) {
-    return meanings_[id].is_known ? meanings_[id] : Interpret(id);
+  const NameTraits& TraitsOf(NameId id) {
+    return traits_[id].is_known ? traits_[id] : Interpret(id);
   }
   // Names that differ only in what differs between ranks, such as an address, share one label.
   NameId LabelOf(NameId id) { return labels_[id] != kNoName ? labels_[id] : FindLabel(id); }
@@ -60,12 +60,12 @@ class Names {
   static constexpr size_t kMaxNames = 200'000;
   static constexpr size_t kMaxBytes = 32 << 20;
 
-  const Meaning& Interpret(NameId id);
+  const NameTraits& Interpret(NameId id);
   NameId FindLabel(NameId id);
   std::vector<NameId> Split(absl::string_view path);
 
   std::deque<std::string> texts_;
-  std::vector<Meaning> meanings_;  // Reserved in full, so that it never moves.
+  std::vector<NameTraits> traits_;  // Reserved in full, so that it never moves.
   std::vector<NameId> labels_;
   absl::flat_hash_map<absl::string_view, NameId> ids_;
   absl::flat_hash_map<std::string, NameId> labels_by_stable_name_;

@@ -25,7 +25,7 @@ Transfers TransfersOf(Profile& profile, int index) {
   const ProcessProfile& process = profile.processes[index];
   Transfers transfers{index};
   for (const Collective& item : process.collectives) {
-    if (profile.names.MeaningOf(item.name).is_point_to_point) transfers.all.push_back(&item);
+    if (profile.names.TraitsOf(item.name).is_point_to_point) transfers.all.push_back(&item);
   }
   std::vector<double> counts;
   std::vector<double> first_stays;
@@ -111,7 +111,7 @@ void InterpretTransfers(Profile& profile, Job& job) {
   const NameId all_to_all = profile.names.Intern(kAllToAll);
   for (const int i : job.members) {
     for (Collective& item : profile.processes[i].collectives) {
-      if (!profile.names.MeaningOf(item.name).is_point_to_point) continue;
+      if (!profile.names.TraitsOf(item.name).is_point_to_point) continue;
       item.name = all_to_all;
       item.sequence = Collective::kNoSequence;  // Each pair of ranks counts its own transfers.
     }

@@ -59,7 +59,7 @@ void ProcessScan::Run(EventStream& stream) {
         if (sighting.Has(kStepField)) AddStep(*lane.thread, sighting);
         break;
       case Role::kRanges:
-        if (profile_.names.MeaningOf(sighting.name).is_backend_collective) {
+        if (profile_.names.TraitsOf(sighting.name).is_backend_collective) {
           AddCollective(kInBackend, sighting);
         }
         attribution_.AddRange(sighting);
@@ -147,41 +147,41 @@ void ProcessScan::AddFrame(Thread& thread, const Sighting& frame, NameId label) 
 
 void ProcessScan::AddScope(const Lane& lane, const Sighting& scope) {
   Thread& thread = *lane.thread;
-  const Meaning& meaning = profile_.names.MeaningOf(scope.name);
+  const NameTraits& traits = profile_.names.TraitsOf(scope.name);
   const bool is_imported = lane.role == Role::kImportedHost;
-  if (is_imported && meaning.is_imported_frame) {
+  if (is_imported && traits.is_imported_frame) {
     const absl::string_view name = profile_.names[scope.name];
     return AddFrame(thread, scope, profile_.names.Intern(name.substr(1)));
   }
   // A launch can carry the metadata of the scopes around it, which is not its own.
-  if (!scope.Has(kCorrelationField)) NoteLandmark(thread, scope, meaning);
+  if (!scope.Has(kCorrelationField)) NoteLandmark(thread, scope, traits);
   attribution_.AddScope(thread, scope, /*is_op=*/!is_imported, steps_.IsInStep(scope.start_ps));
 }
 
-void ProcessScan::NoteLandmark(Thread& thread, const Sighting& scope, const Meaning& meaning) {
-  if (meaning.loads_batch) NoteLoaderCall(thread, scope, meaning);
+void ProcessScan::NoteLandmark(Thread& thread, const Sighting& scope, const NameTraits& traits) {
+  if (traits.loads_batch) NoteLoaderCall(thread, scope, traits);
   if (scope.Has(kForwardThreadField)) steps_.AddSign(StepScan::kRunsBackward);
   if (scope.Has(kStepField) && scope.Has(kRootField)) {
     AddStep(thread, scope);
-  } else if (meaning.is_backend_collective) {
+  } else if (traits.is_backend_collective) {
     AddCollective(kInBackend, scope);
-  } else if (scope.Has(kCollectiveSequenceField) || meaning.is_named_like_collective) {
+  } else if (scope.Has(kCollectiveSequenceField) || traits.is_named_like_collective) {
     AddCollective(scope.Has(kCollectiveSequenceField) ? kInBackend : kByName, scope);
     MarkDriver(thread, scope.start_ps);
-  } else if (meaning.issues_collective) {
+  } else if (traits.issues_collective) {
     MarkDriver(thread, scope.start_ps);
-  } else if (meaning.op_type == kNoName && IsPhase(thread, thread.scopes, scope)) {
+  } else if (traits.op_type == kNoName && IsPhase(thread, thread.scopes, scope)) {
     AddCollective(kPhase, scope);
   }
 }
 
 void ProcessScan::NoteLoaderCall(const Thread& thread, const Sighting& call,
-                                 const Meaning& meaning) {
+                                 const NameTraits& traits) {
   // A thread that prefetches keeps nobody waiting. TensorFlow runs its op on a pool, in the step.
   const bool is_op =
-      meaning.op_type != kNoName && profile_.names[meaning.op_type] == "IteratorGetNext";
+      traits.op_type != kNoName && profile_.names[traits.op_type] == "IteratorGetNext";
   if (!call.is_selected || !(thread.drives_job || is_op)) return;
-  process_.loader = is_op ? meaning.op_type : meaning.label;
+  process_.loader = is_op ? traits.op_type : traits.label;
   training_.AddLoaderCall(SelectedPartOf(call));
   steps_.AddSign(StepScan::kLoadsBatch);
 }
@@ -251,13 +251,13 @@ NameId ProcessScan::NameOfCollective(const Sighting& event, bool is_kernel) {
   Names& names = profile_.names;
   NameId name = reader_.TextOf(event, kCollectiveField);
   if (name == kNoName) name = names.LabelOf(event.name);
-  const Meaning& own = names.MeaningOf(name);
+  const NameTraits& own = names.TraitsOf(name);
   if (!is_kernel || !(own.is_point_to_point || own.is_generic_kernel)) return name;
   event.event->ForEachStat([&](const NamedStat& named) {
     const bool is_scope = absl::StartsWith(named.key, stat::kLevelPrefix) ||
                           named.key == "hlo_op" || named.key == stat::kHloInstruction;
     if (!is_scope || !named.value.is_text()) return;
-    const NameId collective = names.MeaningOf(names.Intern(named.value.text)).collective;
+    const NameId collective = names.TraitsOf(names.Intern(named.value.text)).collective;
     if (collective != kNoName) name = collective;
   });
   return name;

@@ -50,8 +50,8 @@ class ProcessScan {
   void MarkDriver(Thread& thread, int64_t now_ps);
   void AddFrame(Thread& thread, const Sighting& frame, NameId label);
   void AddScope(const Lane& lane, const Sighting& scope);
-  void NoteLandmark(Thread& thread, const Sighting& scope, const Meaning& meaning);
-  void NoteLoaderCall(const Thread& thread, const Sighting& call, const Meaning& meaning);
+  void NoteLandmark(Thread& thread, const Sighting& scope, const NameTraits& traits);
+  void NoteLoaderCall(const Thread& thread, const Sighting& call, const NameTraits& traits);
   void AddDeviceEvent(const Lane& lane, const Sighting& event);
   void CountLaunch(const Sighting& kernel, const Attribution::Origin* launch);
   void AddStep(Thread& thread, const Sighting& step);

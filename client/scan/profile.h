@@ -44,9 +44,9 @@ struct Collective : Interval {
 
 // One process's use of one GPU. Each union takes in the one before it.
 struct GpuUse {
-  Coverage compute;
-  Coverage compute_or_communication;
-  Coverage busy;
+  IntervalUnion compute;
+  IntervalUnion compute_or_communication;
+  IntervalUnion busy;
   Interval active{INT64_MAX, 0};  // From its first event to the end of its last.
   std::string name;
   bool has_timed_work = false;  // At any time, selected or not.
@@ -164,7 +164,7 @@ struct Profile {
   Tree scopes;
   Tree code;
   Durations step_times;
-  Allowance step_allowance;
+  MemoryBudget step_budget;
 
   std::array<Tree*, 4> trees() { return {&ops, &kernels, &scopes, &code}; }
 

@@ -18,7 +18,7 @@ constexpr size_t kMaxKeptInAll = 1'500'000;
 constexpr size_t kMaxKeptPerProcess = 200'000;
 constexpr int64_t kNeverPs = INT64_MAX / 2;
 
-struct Subject {
+struct SelectedProcess {
   int host = 0;
   uint32_t id = 0;  // 0 is the host itself.
   const v1::Process* record = &v1::Process::default_instance();
@@ -62,9 +62,9 @@ bool HasEventsOfItsOwn(const Session& session, int host) {
          std::any_of(frames.begin(), frames.end(), [](auto& f) { return f.header.rows() > 0; });
 }
 
-std::vector<Subject> ChooseSubjects(const Session& session, const Selection& selection,
-                                    Profile& profile) {
-  std::vector<Subject> subjects;
+std::vector<SelectedProcess> SelectProcesses(const Session& session, const Selection& selection,
+                                             Profile& profile) {
+  std::vector<SelectedProcess> chosen;
   for (int i = 0; i < session.host_count(); ++i) {
     const v1::Host& host = session.host(i);
     if (!selection.hosts.empty() &&
@@ -72,43 +72,44 @@ std::vector<Subject> ChooseSubjects(const Session& session, const Selection& sel
                      [&](auto& name) { return IsNameOf(name, host); })) {
       continue;
     }
-    const size_t before = subjects.size();
+    const size_t before = chosen.size();
     const auto index = static_cast<int>(profile.hosts.size());
     for (const v1::Process& process : host.processes()) {
       if (!HasRank(selection, process.rank())) continue;
       const std::string label = process.rank() == kNoRank
                                     ? absl::StrCat(host.name(), " pid ", process.pid())
                                     : absl::StrCat("rank ", process.rank());
-      subjects.push_back({i,
-                          process.id(),
-                          &process,
-                          {.host = index,
-                           .pid = process.pid(),
-                           .rank = process.rank(),
-                           .role = process.role(),
-                           .label = label,
-                           .status = process.status(),
-                           .dropped = process.dropped()}});
+      chosen.push_back({i,
+                        process.id(),
+                        &process,
+                        {.host = index,
+                         .pid = process.pid(),
+                         .rank = process.rank(),
+                         .role = process.role(),
+                         .label = label,
+                         .status = process.status(),
+                         .dropped = process.dropped()}});
     }
     if (selection.ranks.empty() && HasEventsOfItsOwn(session, i)) {
-      subjects.push_back(
+      chosen.push_back(
           {.host = i, .profile = {.host = index, .label = host.name(), .status = host.status()}});
     }
-    if (selection.ranks.empty() || subjects.size() > before) {
+    if (selection.ranks.empty() || chosen.size() > before) {
       profile.hosts.push_back(
           {host.name(), host.status(), host.reason(), host.clock().error_bound_ns()});
     }
   }
-  std::stable_sort(subjects.begin(), subjects.end(), [](const Subject& a, const Subject& b) {
-    return static_cast<unsigned>(a.profile.rank) < static_cast<unsigned>(b.profile.rank);
-  });
-  return subjects;
+  std::stable_sort(
+      chosen.begin(), chosen.end(), [](const SelectedProcess& a, const SelectedProcess& b) {
+        return static_cast<unsigned>(a.profile.rank) < static_cast<unsigned>(b.profile.rank);
+      });
+  return chosen;
 }
 
 std::vector<const v1::Process*> UnselectedProcesses(const Session& session,
-                                                    const std::vector<Subject>& subjects) {
+                                                    const std::vector<SelectedProcess>& chosen) {
   absl::flat_hash_set<const v1::Process*> selected;
-  for (const Subject& subject : subjects) selected.insert(subject.record);
+  for (const SelectedProcess& entry : chosen) selected.insert(entry.record);
   std::vector<const v1::Process*> others;
   for (const v1::Host& host : session.manifest().hosts()) {
     for (const v1::Process& process : host.processes()) {
@@ -203,8 +204,8 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   RETURN_IF_ERROR(CheckHosts(session, selection));
   auto profile = std::make_unique<Profile>();
   profile->name = session.name();
-  std::vector<Subject> subjects = ChooseSubjects(session, selection, *profile);
-  if (subjects.empty() && !selection.ranks.empty()) {
+  std::vector<SelectedProcess> chosen = SelectProcesses(session, selection, *profile);
+  if (chosen.empty() && !selection.ranks.empty()) {
     return absl::NotFoundError(absl::StrCat("no process of ", session.name(), " has such a rank"));
   }
 
@@ -213,21 +214,21 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   SightingReader reader(profile->names, selected);
   Attribution attribution(*profile, reader);
   const size_t max_kept =
-      std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(subjects.size(), 1));
+      std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(chosen.size(), 1));
   int64_t end_ps = ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                         absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
   std::vector<const v1::Process*> records;
-  for (Subject& subject : subjects) {
-    ProcessProfile& process = profile->processes.emplace_back(std::move(subject.profile));
-    EventStream stream(session, subject.host, subject.id);
+  for (SelectedProcess& entry : chosen) {
+    ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
+    EventStream stream(session, entry.host, entry.id);
     stream.DecodeAhead();
     ProcessScan scan(*profile, process, reader, attribution, max_kept);
     scan.Run(stream);
     end_ps = std::max(end_ps, process.seen.end_ps);
-    process.is_imported = session.host(subject.host).clock().method() == kRecordedClock;
-    LeaveOutPauses(*subject.record, selection, process);
-    records.push_back(subject.record);
+    process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
+    LeaveOutPauses(*entry.record, selection, process);
+    records.push_back(entry.record);
     hit_limit = hit_limit || scan.hit_limit();
   }
   if (selection.from && selected.start_ps >= end_ps) {
@@ -247,7 +248,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   }
   NoteLimits(*profile);
   NoteTrainingTime(*profile);
-  AssignJobs(records, UnselectedProcesses(session, subjects), *profile);
+  AssignJobs(records, UnselectedProcesses(session, chosen), *profile);
   ChooseCountedGpus(*profile);
   NoteIdleEnds(*profile);
   LineUpProcesses(*profile);

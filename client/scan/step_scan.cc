@@ -77,7 +77,7 @@ void StepScan::AddStep(const Sighting& step) {
 void StepScan::Keep(const HeldStep& held) {
   if (held.step.ps() == 0) return;
   Series& series = series_[held.kind];
-  series.times.Add(held.step.ps(), profile_.step_allowance);
+  series.times.Add(held.step.ps(), profile_.step_budget);
   if (series.steps.size() == max_kept_) {
     hit_limit_ = true;
     return;
@@ -100,7 +100,7 @@ void StepScan::JoinPartsOfIterations(const std::vector<uint8_t>& signs) {
   for (size_t i = rhythm.first; i + rhythm.period <= steps.size(); i += rhythm.period) {
     const Interval time{steps[i].start_ps, steps[i + rhythm.period - 1].end_ps};
     iterations.push_back({time, steps[i].number / static_cast<int64_t>(rhythm.period)});
-    process_.step_times.Add(time.ps(), profile_.step_allowance);
+    process_.step_times.Add(time.ps(), profile_.step_budget);
     for (size_t j = i; j < i + rhythm.period; ++j) process_.cut_step_ps -= steps[j].ps();
   }
   steps = std::move(iterations);
@@ -133,11 +133,11 @@ void StepScan::Finish() {
   process_.steps = std::move(series.steps);
   std::stable_sort(process_.steps.begin(), process_.steps.end(),
                    [](const Step& a, const Step& b) { return a.start_ps < b.start_ps; });
-  process_.runs_ahead_of_gpu = device_steps_.Retime(process_, profile_.step_allowance);
+  process_.runs_ahead_of_gpu = device_steps_.Retime(process_, profile_.step_budget);
   if (series.were_found) JoinPartsOfIterations(series.signs);
   process_.first_step_is_start_up = IsFirstStepStartUp();
   for (const Step& step : process_.steps) {
-    profile_.step_times.Add(step.ps(), profile_.step_allowance);
+    profile_.step_times.Add(step.ps(), profile_.step_budget);
   }
 }
 

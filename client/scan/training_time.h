@@ -39,7 +39,7 @@ class TrainingTime {
   void Settle();
 
   ProcessProfile& process_;
-  Coverage loading_;
+  IntervalUnion loading_;
   int64_t loader_calls_ = 0;
   bool has_begun_ = false;
   Interval span_;

@@ -27,7 +27,7 @@ void Tree::Flush() {
       nodes_[calls_[i].first].calls.AddTo(*buckets[i], calls_[i].second);
     }
   }
-  for (size_t i = 0; i < left; ++i) nodes_[calls_[i].first].calls.Add(calls_[i].second, allowance_);
+  for (size_t i = 0; i < left; ++i) nodes_[calls_[i].first].calls.Add(calls_[i].second, budget_);
 }
 
 NodeId Tree::FindOrAdd(NodeId parent, NameId name, Kind kind) {

@@ -59,7 +59,7 @@ class Tree {
   const Node& operator[](NodeId id) const { return nodes_[id]; }
   NodeId size() const { return nodes_.size(); }
   bool overflowed() const { return nodes_.size() == kMaxNodes; }
-  bool is_coarse() const { return allowance_.bytes <= 0; }
+  bool is_coarse() const { return budget_.bytes <= 0; }
   bool HasCalls() const {
     return std::any_of(nodes_.begin(), nodes_.end(),
                        [](const Node& node) { return node.calls.count() > 0; });
@@ -92,7 +92,7 @@ class Tree {
   std::array<std::pair<NodeId, int64_t>, kBatchSize> calls_;
   size_t call_count_ = 0;
   absl::flat_hash_map<uint64_t, NodeId> children_;
-  Allowance allowance_;
+  MemoryBudget budget_;
 };
 
 }  // namespace planetrace::report
