@@ -74,14 +74,14 @@ std::string WordsOf(absl::string_view name) {
 
 }  // namespace
 
-Kind KindOfDeviceEvent(absl::string_view name) {
+DeviceWorkKind KindOfDeviceEvent(absl::string_view name) {
   if (absl::StartsWithIgnoreCase(name, "Memcpy") || absl::StartsWithIgnoreCase(name, "Memset")) {
-    return Kind::kCopy;
+    return DeviceWorkKind::kCopy;
   }
   const std::string words = WordsOf(name);
   const bool communicates =
       RE2::PartialMatch(words, *kCommunicationKernel) && !RE2::PartialMatch(words, *kComputeKernel);
-  return communicates ? Kind::kCommunication : Kind::kCompute;
+  return communicates ? DeviceWorkKind::kCommunication : DeviceWorkKind::kCompute;
 }
 
 }  // namespace planetrace::report

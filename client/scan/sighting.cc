@@ -33,7 +33,7 @@ uint64_t SightingReader::NoteType(const Event& event) {
   const NameId name = names_.Intern(event.name());
   if (!absl::StartsWith(event.track->plane->name, "/device:")) return name;
   const auto [entry, is_new] = device_kinds_.try_emplace(name);
-  if (is_new || name == kOtherNames) entry->second = KindOfDeviceEvent(event.name());
+  if (is_new || name == kOtherNames) entry->second = NodeKindOf(KindOfDeviceEvent(event.name()));
   return static_cast<uint64_t>(entry->second) << 32 | name;
 }
 

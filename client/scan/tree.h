@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "client/scan/durations.h"
+#include "client/scan/kernel_kinds.h"
 #include "client/scan/names.h"
 
 namespace planetrace::report {
@@ -15,6 +16,11 @@ inline constexpr NodeId kRoot = 0;
 
 // Tells apart nodes of one name.
 enum class Kind : uint8_t { kPlain, kGradient, kHost, kDevice, kCompute, kCommunication, kCopy };
+
+constexpr Kind NodeKindOf(DeviceWorkKind work) {
+  if (work == DeviceWorkKind::kCompute) return Kind::kCompute;
+  return work == DeviceWorkKind::kCopy ? Kind::kCopy : Kind::kCommunication;
+}
 
 struct Node {
   NodeId parent = kRoot;

@@ -112,7 +112,7 @@ TEST(KernelKinds, KnowsCollectivesUnderOtherNames) {
            "void stream_executor::gpu::RaggedAllToAllKernelImpl<8l>(void const*)",
            "all-gather-start.3",
        }) {
-    EXPECT_EQ(KindOfDeviceEvent(name), Kind::kCommunication) << name;
+    EXPECT_EQ(KindOfDeviceEvent(name), DeviceWorkKind::kCommunication) << name;
   }
 }
 
@@ -136,7 +136,7 @@ TEST(KernelKinds, TakesNoComputeForCommunication) {
            "_ZN99short",
            "",
        }) {
-    EXPECT_EQ(KindOfDeviceEvent(name), Kind::kCompute) << name;
+    EXPECT_EQ(KindOfDeviceEvent(name), DeviceWorkKind::kCompute) << name;
   }
 }
 
