@@ -12,7 +12,7 @@ add_folder_library(client/transport client_discovery client_import proto_clock p
 target_link_libraries(client_transport PRIVATE proto_services)
 add_folder_library(client/capture client_transport)
 
-add_folder_library(client/scan client_session)
+add_folder_library(client/scan client_session proto_analysis)
 add_folder_library(client/diagnose client_scan)
 add_folder_library(client/report client_diagnose client_export proto_pprof)
 include(report/page/embed.cmake)

@@ -1,6 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "client/report/views.h"
-#include "client/scan/stable_names.h"
+#include "proto/analysis/stable_names.h"
 
 namespace planetrace::report {
 namespace {

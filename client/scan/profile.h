@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "client/scan/durations.h"
-#include "client/scan/names.h"
 #include "client/scan/tree.h"
+#include "proto/analysis/durations.h"
+#include "proto/analysis/names.h"
 #include "proto/base/contract.h"
 
 namespace planetrace::report {

@@ -1,7 +1,7 @@
 #include "client/scan/sighting.h"
 
 #include "absl/strings/match.h"
-#include "client/scan/kernel_kinds.h"
+#include "proto/analysis/kernel_kinds.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace::report {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "client/scan/durations.h"
-#include "client/scan/kernel_kinds.h"
-#include "client/scan/names.h"
+#include "proto/analysis/durations.h"
+#include "proto/analysis/kernel_kinds.h"
+#include "proto/analysis/names.h"
 
 namespace planetrace::report {
 

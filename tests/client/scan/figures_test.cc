@@ -1,8 +1,8 @@
 // Totals, self times and shares are right whatever shape the events have.
 #include <random>
 
-#include "client/scan/kernel_kinds.h"
-#include "client/scan/stable_names.h"
+#include "proto/analysis/kernel_kinds.h"
+#include "proto/analysis/stable_names.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {

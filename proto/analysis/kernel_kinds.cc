@@ -1,4 +1,4 @@
-#include "client/scan/kernel_kinds.h"
+#include "proto/analysis/kernel_kinds.h"
 
 #include <string>
 

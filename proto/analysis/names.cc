@@ -1,4 +1,4 @@
-#include "client/scan/names.h"
+#include "proto/analysis/names.h"
 
 #include <filesystem>
 
@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "client/scan/stable_names.h"
+#include "proto/analysis/stable_names.h"
 #include "proto/xplane/op_name.h"
 #include "re2/re2.h"
 

@@ -1,4 +1,4 @@
-#include "client/scan/durations.h"
+#include "proto/analysis/durations.h"
 
 #include <cmath>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "client/scan/stable_names.h"
+#include "proto/analysis/stable_names.h"
 
 #include <utility>
 
