@@ -36,7 +36,7 @@ if(NOT PLANETRACE_CLIENT OR NOT PLANETRACE_DAEMON)
   return()
 endif()
 
-add_unit_tests(proto proto_clock proto_xplane)
+add_unit_tests(proto proto_analysis proto_clock proto_xplane)
 add_unit_tests(client client_commands)
 add_unit_tests(server server_capture cuda_headers)
 add_unit_tests(tracer agent_objects server_agents)

@@ -62,8 +62,9 @@ std::optional<Cause> FindCauseIn(const Profile& profile, const Tree& tree,
               .own_ns = own[best],
               .peers_ns = usual[best]};
   if (!cause.stack.empty()) cause.name = cause.stack.back();
-  const auto source = std::find_if(cause.stack.rbegin(), cause.stack.rend(),
-                                   [](auto& name) { return !ParseFrameName(name).file.empty(); });
+  const auto source = std::find_if(cause.stack.rbegin(), cause.stack.rend(), [](auto& name) {
+    return !analysis::ParseFrameName(name).file.empty();
+  });
   if (&tree == &profile.code && source != cause.stack.rend()) cause.name = *source;
   return cause;
 }

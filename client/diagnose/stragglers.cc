@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "client/scan/matching.h"
-#include "client/scan/step_scan.h"
 
 namespace planetrace::report {
 namespace {

@@ -4,7 +4,6 @@
 #include "client/diagnose/findings.h"
 #include "client/diagnose/number_text.h"
 #include "client/scan/gpu_time.h"
-#include "client/scan/step_scan.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {

@@ -4,7 +4,6 @@
 #include "client/diagnose/hangs.h"
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
-#include "client/scan/step_scan.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {

@@ -90,8 +90,9 @@ class PprofWriter {
   uint32_t LocationOf(const Node& node) {
     const std::string label = profile_.LabelOf(node);
     return locations_.Intern(label, [&] {
-      const FrameName frame =
-          stacks_ == PprofStacks::kPython ? ParseFrameName(label) : FrameName{.function = label};
+      const analysis::FrameName frame = stacks_ == PprofStacks::kPython
+                                            ? analysis::ParseFrameName(label)
+                                            : analysis::FrameName{.function = label};
       const std::string stem = std::filesystem::path(frame.file).stem();
       const int id = tables_.function_size() + 1;
       pprof::Function& function = *tables_.add_function();

@@ -46,7 +46,7 @@ Table FlatTable(const Profile& profile, const Tree& tree, Table table, const cha
         {name, KindName(node.kind), node.calls.count(), node.calls.total_ns(), self_ns,
          self_ns / ToNs(node.kind == Kind::kHost ? host_ps : device_ps), node.calls.mean_ns(),
          node.calls.PercentileNs(50), node.calls.PercentileNs(99)});
-    row.alias = absl::StrCat(KindName(node.kind), " ", StableName(name));
+    row.alias = absl::StrCat(KindName(node.kind), " ", analysis::StableName(name));
     row.time_ns = node.calls.total_ns();
     row.weight = self_ns;
   }
@@ -82,7 +82,8 @@ std::vector<Subtree> SumSubtrees(const Tree& tree) {
 
 // An edit above a function moves its line, and another checkout moves its file.
 std::string FrameAlias(const std::string& label) {
-  const FrameName frame = ParseFrameName(ShortFrameName(StableName(label)));
+  const analysis::FrameName frame =
+      analysis::ParseFrameName(ShortFrameName(analysis::StableName(label)));
   return frame.file.empty() ? frame.function : absl::StrCat(frame.file, " ", frame.function);
 }
 
@@ -117,7 +118,7 @@ Table TreeTable(const Profile& profile, const Tree& tree, Table table) {
     row.cells.resize(table.columns.size());
     row.parent = row_of[node.parent];
     const auto [alias, is_new] = aliases.try_emplace(std::pair(node.name, node.kind));
-    if (is_new) alias->second = is_code ? FrameAlias(label) : StableName(label);
+    if (is_new) alias->second = is_code ? FrameAlias(label) : analysis::StableName(label);
     row.alias = alias->second;
     row.weight = row.time_ns = ToNs(std::max(sum.host_ps, sum.device_ps));
   }

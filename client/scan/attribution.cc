@@ -13,7 +13,7 @@ uint64_t AutogradKey(uint64_t thread, uint64_t sequence) {
   return sequence + thread * 0x9e3779b97f4a7c15;
 }
 
-inline NodeId EnterChild(Tree& tree, NodeId parent, NameId name, const Sighting& event,
+inline NodeId EnterChild(Tree& tree, NodeId parent, NameId name, const DecodedEvent& event,
                          Kind kind = Kind::kPlain) {
   const NodeId node = tree.Child(parent, name, kind);
   if (event.is_selected && node != parent) tree.AddCall(node, event.selected_ps);
@@ -29,33 +29,33 @@ inline NodeId AddLeafTime(Tree& tree, NameId name, Kind kind, int64_t ps) {
 
 }  // namespace
 
-Attribution::Attribution(Profile& profile, SightingReader& reader)
+Attribution::Attribution(Profile& profile, EventDecoder& decoder)
     : profile_(profile),
-      reader_(reader),
+      decoder_(decoder),
       no_op_(profile.names.Intern("(no op)")),
       no_scope_(profile.names.Intern("(no scope)")),
       no_frame_(profile.names.Intern("(no Python frame)")) {}
 
-void Attribution::AddFrame(Thread& thread, const Sighting& frame, NameId label) {
+void Attribution::AddFrame(Thread& thread, const DecodedEvent& frame, NameId label) {
   const CallStack::Entry& caller = thread.code.CallerOf(frame);
-  Sighting call = frame;
+  DecodedEvent call = frame;
   // PyTorch's profiler misses the return of some calls, and leaves them open until its trace ends.
   if (call.end_ps > caller.end_ps) {
     call.end_ps = caller.end_ps;
-    call.selected_ps = reader_.selected().OverlapPs(call.start_ps, call.end_ps);
-    call.is_selected = call.end_ps > reader_.selected().start_ps;
+    call.selected_ps = decoder_.selected().OverlapPs(call.start_ps, call.end_ps);
+    call.is_selected = call.end_ps > decoder_.selected().start_ps;
   }
   const NodeId node = EnterChild(profile_.code, caller.node, profile_.names.LabelOf(label), call);
   thread.code.Push({{call.start_ps, call.end_ps}, node}, call.selected_ps);
   if (call.selected_ps >= LongCall::kMinPs) {
-    thread.last_long_call = {{std::max(call.start_ps, reader_.selected().start_ps),
-                              std::min(call.end_ps, reader_.selected().end_ps)},
+    thread.last_long_call = {{std::max(call.start_ps, decoder_.selected().start_ps),
+                              std::min(call.end_ps, decoder_.selected().end_ps)},
                              node};
   }
 }
 
-void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op, bool is_in_step) {
-  const NameTraits& traits = profile_.names.TraitsOf(scope.name);
+void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const NameTraits& traits,
+                           bool is_op, bool is_in_step) {
   const CallStack::Entry parent = thread.scopes.ParentOf(scope);
   NodeId node = parent.node;
   if (traits.path.empty()) node = EnterChild(profile_.scopes, node, traits.label, scope);
@@ -85,7 +85,7 @@ void Attribution::AddScope(Thread& thread, const Sighting& scope, bool is_op, bo
 }
 
 // Ops that record no gradient show the number that the next one will use, so the last one counts.
-void Attribution::LinkAutograd(Thread& thread, const Sighting& op) {
+void Attribution::LinkAutograd(Thread& thread, const DecodedEvent& op) {
   const uint64_t sequence = op.Bits(kSequenceField);
   const uint64_t forward_thread = op.Has(kForwardThreadField) ? op.Bits(kForwardThreadField) : 0;
   if (forward_thread == 0) {
@@ -107,7 +107,7 @@ void Attribution::LinkAutograd(Thread& thread, const Sighting& op) {
   thread.code.Push({{op.start_ps, op.end_ps}, gradient}, op.selected_ps);
 }
 
-void Attribution::AddRange(const Sighting& range) {
+void Attribution::AddRange(const DecodedEvent& range) {
   if (!range.is_selected) return;
   AddLeafTime(profile_.scopes, profile_.names.LabelOf(range.name), Kind::kPlain, range.selected_ps);
   const NameId type = profile_.names.TraitsOf(range.name).op_type;
@@ -126,30 +126,31 @@ void Attribution::AddLaunch(uint64_t correlation, const Origin& origin) {
   unlaunched_.erase(early);
 }
 
-NodeId Attribution::AddDeviceEvent(const Sighting& event, Kind kind) {
-  DeviceWork work = Describe(event, kind);
-  const bool has_launch = event.Has(kCorrelationField);
-  const uint64_t correlation = has_launch ? event.Bits(kCorrelationField) : UINT64_MAX;
-  if (const Origin* launch = launches_.Find(correlation)) {
+NodeId Attribution::AddDeviceEvent(const DecodedEvent& event, const Origin* launch,
+                                   bool is_imported) {
+  DeviceWork work = Describe(event, is_imported);
+  if (launch != nullptr) {
     Charge(work, *launch);
   } else {
-    work.levels = ScopeOfLevels(*event.event);
-    unlaunched_[correlation].push_back(work);
+    work.levels = ScopeOfLevels(event);
+    const bool has_id = event.Has(kCorrelationField);
+    unlaunched_[has_id ? event.Bits(kCorrelationField) : UINT64_MAX].push_back(work);
     if (++unlaunched_count_ > kMaxUnlaunched) ChargeUnlaunched();
   }
-  return AddLeafTime(profile_.kernels, event.name, kind, event.selected_ps);
+  return AddLeafTime(profile_.kernels, event.name, NodeKindOf(event.device_kind()),
+                     event.selected_ps);
 }
 
-Attribution::DeviceWork Attribution::Describe(const Sighting& event, Kind kind) {
+Attribution::DeviceWork Attribution::Describe(const DecodedEvent& event, bool is_imported) {
   Names& names = profile_.names;
-  const NameId tf_op = reader_.TextOf(event, kTfOpField);
+  const NameId tf_op = decoder_.TextOf(event, kTfOpField);
   DeviceWork work{.ps = event.selected_ps, .op_type = names.TraitsOf(tf_op).op_type};
-  if (kind == Kind::kCopy) work.copy_name = event.name;
-  if (event.event->track->line.kind != LineKind::kImported) return work;
+  if (event.device_kind() == DeviceWorkKind::kCopy) work.copy_name = event.name;
+  if (!is_imported) return work;
   if (work.op_type != kNoName) {
     work.op_name = tf_op;
-  } else if (const NameId hlo_op = reader_.TextOf(event, kHloOpField); hlo_op != kNoName) {
-    const NameId name = reader_.TextOf(event, kXlaNameField);
+  } else if (const NameId hlo_op = decoder_.TextOf(event, kHloOpField); hlo_op != kNoName) {
+    const NameId name = decoder_.TextOf(event, kXlaNameField);
     const std::vector<NameId>& parts = names.PartsOf(name);
     work.op_type = parts.size() > 1 ? parts.back() : names.HloTypeOf(hlo_op);
     work.xla_name = parts.size() > 1 ? name : work.op_type;
@@ -157,7 +158,7 @@ Attribution::DeviceWork Attribution::Describe(const Sighting& event, Kind kind) 
   return work;
 }
 
-NodeId Attribution::ScopeOfLevels(const Event& event) {
+NodeId Attribution::ScopeOfLevels(const DecodedEvent& event) {
   NodeId node = kRoot;
   event.ForEachStat([&](const NamedStat& named) {
     if (!named.value.is_text() || !absl::StartsWith(named.key, stat::kLevelPrefix)) return;

@@ -6,10 +6,15 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "client/scan/call_stack.h"
-#include "client/scan/sighting.h"
+#include "proto/analysis/decoded_event.h"
 
 namespace planetrace::report {
 
+using analysis::DecodedEvent;
+using analysis::EventDecoder;
+using enum analysis::Field;
+
+// The state of one host thread during the scan.
 struct Thread {
   CallStack scopes;
   CallStack code;
@@ -31,18 +36,20 @@ class Attribution {
     bool is_in_step = false;
   };
 
-  Attribution(Profile& profile, SightingReader& reader);
+  Attribution(Profile& profile, EventDecoder& decoder);
 
-  void AddFrame(Thread& thread, const Sighting& frame, NameId label);
+  void AddFrame(Thread& thread, const DecodedEvent& frame, NameId label);
   // With `is_op`, it counts as an operator whatever its name.
-  void AddScope(Thread& thread, const Sighting& scope, bool is_op, bool is_in_step);
-  void AddRange(const Sighting& range);
+  void AddScope(Thread& thread, const DecodedEvent& scope, const NameTraits& traits, bool is_op,
+                bool is_in_step);
+  void AddRange(const DecodedEvent& range);
   // Null if the launch of this device event has not been seen.
-  const Origin* LaunchOf(const Sighting& event) const {
+  const Origin* LaunchOf(const DecodedEvent& event) const {
     return event.Has(kCorrelationField) ? launches_.Find(event.Bits(kCorrelationField)) : nullptr;
   }
+  // `launch` is LaunchOf(event), and `is_imported` says that it is from another tool's XPlane.
   // Returns its node in Profile::kernels.
-  NodeId AddDeviceEvent(const Sighting& event, Kind kind);
+  NodeId AddDeviceEvent(const DecodedEvent& event, const Origin* launch, bool is_imported);
   void FinishProcess();
 
  private:
@@ -77,15 +84,15 @@ class Attribution {
     NodeId levels = kRoot;
   };
 
-  void LinkAutograd(Thread& thread, const Sighting& op);
+  void LinkAutograd(Thread& thread, const DecodedEvent& op);
   void AddLaunch(uint64_t correlation, const Origin& origin);
-  DeviceWork Describe(const Sighting& event, Kind kind);
-  NodeId ScopeOfLevels(const Event& event);
+  DeviceWork Describe(const DecodedEvent& event, bool is_imported);
+  NodeId ScopeOfLevels(const DecodedEvent& event);
   void Charge(const DeviceWork& work, const Origin& launch);
   void ChargeUnlaunched();
 
   Profile& profile_;
-  SightingReader& reader_;
+  EventDecoder& decoder_;
   NameId no_op_;
   NameId no_scope_;
   NameId no_frame_;

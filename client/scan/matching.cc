@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "client/scan/pipelines.h"
+#include "proto/xplane/time_base.h"
 #include "re2/re2.h"
 
 namespace planetrace::report {
@@ -36,7 +37,7 @@ std::map<GroupKey, std::vector<Queue>> GroupCollectives(
       queues[{key, item.device}].items.push_back(&item);
     }
     for (auto& [key, queue] : queues) {
-      if (IsPointToPoint(profile.names[std::get<1>(key.first)])) continue;
+      if (analysis::IsPointToPoint(profile.names[std::get<1>(key.first)])) continue;
       queue.process = i;
       groups[key.first].push_back(std::move(queue));
     }
@@ -272,7 +273,6 @@ int64_t ClockBoundPs(const Profile& profile, int process, int other) {
   const HostProfile& b = profile.hosts[profile.processes[other].host];
   if (&a == &b) return 0;
   if (a.clock_bound_ns < 0 || b.clock_bound_ns < 0) return kUnknownBound;
-  constexpr int64_t kDayNs = 86'400'000'000'000;
   return (std::min(a.clock_bound_ns, kDayNs) + std::min(b.clock_bound_ns, kDayNs)) * 1000;
 }
 

@@ -108,7 +108,7 @@ void InterpretTransfers(Profile& profile, Job& job) {
   job.is_pipeline =
       !AllMakeTheSame(ranks) || !FinishTogether(profile, ranks) || FillsAndDrains(ranks);
   if (job.is_pipeline) return;
-  const NameId all_to_all = profile.names.Intern(kAllToAll);
+  const NameId all_to_all = profile.names.Intern(analysis::kAllToAll);
   for (const int i : job.members) {
     for (Collective& item : profile.processes[i].collectives) {
       if (!profile.names.TraitsOf(item.name).is_point_to_point) continue;

@@ -8,41 +8,12 @@
 
 #include "absl/container/inlined_vector.h"
 #include "client/scan/tree.h"
-#include "proto/analysis/durations.h"
-#include "proto/analysis/names.h"
+#include "proto/analysis/process_summary.h"
 #include "proto/base/contract.h"
 
 namespace planetrace::report {
 
-struct Interval {
-  int64_t start_ps = 0;
-  int64_t end_ps = 0;
-
-  int64_t ps() const { return end_ps - start_ps; }
-  int64_t OverlapPs(int64_t other_start_ps, int64_t other_end_ps) const {
-    return std::max<int64_t>(0,
-                             std::min(end_ps, other_end_ps) - std::max(start_ps, other_start_ps));
-  }
-};
-
-struct Step : Interval {
-  int64_t number = 0;
-  int64_t collective_ps = 0;  // While one of the process's collectives was under way.
-
-  int64_t work_ps() const { return ps() - collective_ps; }
-};
-
-// One process's part in a collective.
-struct Collective : Interval {
-  static constexpr int64_t kNoSequence = -1;
-
-  int64_t sequence = kNoSequence;
-  uint64_t communicator = 0;
-  NameId name = kNoName;
-  int32_t device = -1;  // Which of the process's GPUs, or -1 for the host.
-};
-
-// One process's use of one GPU. Each union takes in the one before it.
+// One process's use of one GPU. Each union of intervals includes the one before it.
 struct GpuUse {
   IntervalUnion compute;
   IntervalUnion compute_or_communication;
@@ -53,7 +24,7 @@ struct GpuUse {
   bool is_counted = false;      // In the shares of GPU time, for tables and findings alike.
 };
 
-// How long one GPU worked. Each time takes in the one before it.
+// How long one GPU worked. Each time includes the one before it.
 struct GpuTimes {
   int64_t compute_ps = 0;
   int64_t compute_or_communication_ps = 0;
@@ -65,12 +36,12 @@ struct TimeUse {
   int64_t wall_ps = 0;
   int64_t loader_ps = 0;
   int64_t loader_calls = 0;
-  absl::InlinedVector<GpuTimes, 8> gpus;  // It lacks those that were first seen later.
+  absl::InlinedVector<GpuTimes, 8> gpus;  // GPUs that were first seen later are missing.
 
   GpuTimes OfGpu(size_t index) const { return index < gpus.size() ? gpus[index] : GpuTimes(); }
 };
 
-// How long some threads of one process spent in each node of a tree itself, longest first.
+// The self time that some threads of one process spent in each node of a tree, longest first.
 using SelfTimes = std::vector<std::pair<NodeId, int64_t>>;
 
 // A Python call that is long enough to be a hang.
@@ -83,7 +54,7 @@ struct LongCall : Interval {
 // About what it costs the host to launch a kernel.
 inline constexpr int64_t kLaunchCostPs = 10'000'000;
 
-struct ProcessProfile {
+struct ProcessProfile : analysis::ProcessSummary {
   int host = 0;  // In Profile::hosts.
   int pid = 0;
   int rank = kNoRank;
@@ -97,28 +68,20 @@ struct ProcessProfile {
   Interval seen{INT64_MAX, 0};  // From its first event to the end of its last.
   int64_t unrecorded_ps = 0;    // Of that, what lies between a profiler's windows.
 
-  Durations step_times;     // Of whole steps.
-  std::vector<Step> steps;  // The first of them, by start.
-  int64_t cut_step_ps = 0;
-  bool steps_were_found = false;   // Then their numbers count from the window's start.
-  bool runs_ahead_of_gpu = false;  // Then its steps end when their GPU work does.
-  bool first_step_is_start_up = false;
-  bool exits_after_steps = false;  // The capture holds its shutdown.
-
-  // What shares are shares of: see training_time.h. These are empty without a whole step.
+  // The time that a report's percentages refer to: see training_time.h. These two are empty if the
+  // process has no whole step.
   Interval training;
   TimeUse in_training;
   NameId loader = kNoName;  // The call in which it waits for a batch.
 
-  std::vector<Collective> collectives;  // By start.
-  std::vector<Collective> phases;       // What steps are made of, kept if there are no collectives.
-  Collective unfinished;                // The longest that was still open at the end.
-  int64_t unfinished_members = 0;       // The size of its communicator, or 0 if not known.
+  // The calls and scopes directly inside its steps. They are kept only if it shows no collectives,
+  // since one of them may then be where the ranks wait for each other.
+  std::vector<Collective> phases;
   LongCall last_long_call;
   std::vector<GpuUse> gpus;
   int64_t kernels = 0;
-  int64_t brief_launches =
-      0;  // Kernels that were launched singly, and ran for less than that costs.
+  // Kernels that were launched one by one, and ran for less time than a launch costs.
+  int64_t brief_launches = 0;
 
   // Of the threads that drive the job, and of its GPUs.
   SelfTimes code_times;

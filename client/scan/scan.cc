@@ -211,8 +211,8 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
 
   const Interval selected{selection.from ? ToPs(*selection.from) : 0,
                           selection.to ? ToPs(*selection.to) : kNeverPs};
-  SightingReader reader(profile->names, selected);
-  Attribution attribution(*profile, reader);
+  EventDecoder decoder(profile->names, selected);
+  Attribution attribution(*profile, decoder);
   const size_t max_kept =
       std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(chosen.size(), 1));
   int64_t end_ps = ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
@@ -223,13 +223,12 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
     EventStream stream(session, entry.host, entry.id);
     stream.DecodeAhead();
-    ProcessScan scan(*profile, process, reader, attribution, max_kept);
-    scan.Run(stream);
+    ProcessScan(*profile, process, decoder, attribution, max_kept).Run(stream);
     end_ps = std::max(end_ps, process.seen.end_ps);
     process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
     LeaveOutPauses(*entry.record, selection, process);
     records.push_back(entry.record);
-    hit_limit = hit_limit || scan.hit_limit();
+    hit_limit = hit_limit || process.has_more_steps || process.has_more_collectives;
   }
   if (selection.from && selected.start_ps >= end_ps) {
     return absl::OutOfRangeError(absl::StrCat("--from is past the end of ", session.name(),

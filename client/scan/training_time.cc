@@ -35,7 +35,25 @@ void TrainingTime::Settle() {
   due_ps_ = INT64_MAX;
 }
 
-void TrainingTime::AddStep(const Interval& step, bool follows_pause) {
+// Whether nothing was recorded between the step before and this one.
+bool TrainingTime::FollowsPause(const analysis::StepMarker& step) const {
+  if (follows_shutdown_) return true;  // A later step can only be in another window of a profiler.
+  // Within one window of PyTorch's profiler, each step begins as the one before it ends.
+  constexpr int64_t kMinPausePs = 1'000'000'000;
+  const bool is_next = step.number > latest_number_ && step.number - 1 == latest_number_;
+  return step.is_profiler_step && (!is_next || step.start_ps - steps_end_ps_ >= kMinPausePs);
+}
+
+void TrainingTime::AddStep(const analysis::StepMarker& step, const Interval& selected) {
+  if (!step.is_shutdown) {
+    Cover(selected, FollowsPause(step));
+    steps_end_ps_ = std::max(steps_end_ps_, step.end_ps);
+    latest_number_ = step.number;
+  }
+  follows_shutdown_ = step.is_shutdown;
+}
+
+void TrainingTime::Cover(const Interval& step, bool follows_pause) {
   Advance(step.start_ps);
   if (!has_begun_) {
     has_begun_ = true;

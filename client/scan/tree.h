@@ -5,9 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "proto/analysis/durations.h"
-#include "proto/analysis/kernel_kinds.h"
-#include "proto/analysis/names.h"
+#include "client/scan/analysis_types.h"
 
 namespace planetrace::report {
 

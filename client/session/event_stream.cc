@@ -16,22 +16,19 @@ namespace {
 // A scope that spans many chunks is stored in the last of them, which is then needed long before
 // the rest of its events. Past this much memory such chunks are set aside and decoded again.
 constexpr size_t kMaxLoadedBytes = 128 << 20;
-constexpr int64_t kMaxLineOffsetNs = (int64_t{1} << 61) / 1000;
 
-void ClearMemosOf(LoadedChunk& loaded) {
-  loaded.type_memo.assign(loaded.chunk.types.size(), 0);
-  loaded.string_memo.assign(loaded.chunk.strings.size(), 0);
-  loaded.shape_memo.assign(loaded.chunk.shapes.size(), 0);
+TimeBase TimeBaseOf(const v1::HostClock& clock, int64_t origin_ns) {
+  return TimeBase(origin_ns + clock.offset_ns(), clock.drift_ppb(), clock.reference_ns());
 }
 
 }  // namespace
 
-EventStream::EventStream(Session& session, int host_index, std::optional<uint32_t> process_id)
+EventStream::EventStream(Session& session, int host_index, std::optional<uint32_t> process_id,
+                         std::optional<int64_t> skipped_ns)
     : session_(session),
       host_(session.host(host_index)),
-      zero_ns_(session.origin_ns() + host_.clock().offset_ns()),
-      drift_(host_.clock().drift_ppb() * 1e-9),
-      reference_ps_(static_cast<double>(host_.clock().reference_ns() - zero_ns_) * 1000) {
+      time_base_(TimeBaseOf(host_.clock(), session.origin_ns() + skipped_ns.value_or(0))),
+      warns_of_left_out_(!skipped_ns) {
   const Session::HostStream& stream = session.stream(host_index);
   if (stream.frames.empty()) return;
   absl::StatusOr<File> file = File::Open(stream.path, O_RDONLY);
@@ -43,16 +40,33 @@ EventStream::EventStream(Session& session, int host_index, std::optional<uint32_
   for (const FrameLocation& location : stream.frames) {
     const v1::FrameHeader& header = location.header;
     if (process_id && header.process_id() != *process_id) continue;
-    const int64_t start_ns = ToCommonNs(host_.clock(), header.start_ns()) - session.origin_ns() - 1;
-    frames_.push_back({&location, header.rows() == 0
-                                      ? INT64_MIN + header.process_id()
-                                      : std::min(start_ns, kMaxLineOffsetNs) * 1000});
+    const auto on_timeline = [&](int64_t host_ns) {
+      return ToCommonNs(host_.clock(), host_ns) - session.origin_ns() - skipped_ns.value_or(0);
+    };
+    int64_t start_ps = INT64_MIN + header.process_id();
+    if (header.rows() > 0) {
+      const int64_t start_ns = on_timeline(header.start_ns()) - 1;
+      if (start_ns >= kTimelineNs) {
+        NoteLeftOut();
+        continue;
+      }
+      if (skipped_ns > 0 && on_timeline(header.end_ns()) < 0) continue;
+      start_ps = std::max(start_ns, -2 * kTimelineNs) * 1000;
+    }
+    frames_.push_back({&location, start_ps});
     frames_.back().process_id = header.process_id();
   }
   std::stable_sort(frames_.begin(), frames_.end(),
                    [](const Frame& a, const Frame& b) { return a.start_ps < b.start_ps; });
   if (!frames_.empty()) progress_.emplace("Reading " + session.name(), session.StoredBytes());
   if (progress_) progress_->AdvanceTo(session.CountRead(0));
+}
+
+void EventStream::NoteLeftOut() {
+  if (!std::exchange(warns_of_left_out_, false)) return;
+  session_.Warn(absl::StrCat("one timeline holds ", kTimelineNs / kDayNs,
+                             " days, so the later events of ", host_.name(),
+                             " are left out: report --from reads them"));
 }
 
 void EventStream::Preview(absl::FunctionRef<void(const Track&, const Chunk&, const Run&)> visit) {
@@ -102,7 +116,7 @@ const Event* EventStream::Refill() {
 
 void EventStream::ClearMemos() {
   for (Frame& frame : frames_) {
-    if (frame.loaded != nullptr) ClearMemosOf(*frame.loaded);
+    if (frame.loaded != nullptr) frame.loaded->ResetMemos(frame.loaded->chunk);
   }
 }
 
@@ -115,19 +129,13 @@ inline bool EventStream::Before(const Cursor* a, const Cursor* b) {
   return std::tie(a->frame, a->run) < std::tie(b->frame, b->run);
 }
 
-// Starts and ends go through one function that never decreases, so nesting is kept.
-inline int64_t EventStream::Undrift(int64_t time_ps) const {
-  const double drift_ns = (static_cast<double>(time_ps) - reference_ps_) * (drift_ / 1000);
-  return time_ps - static_cast<int64_t>(drift_ns) * 1000;
-}
-
-inline void EventStream::Aim(Cursor& cursor) const {
+inline void EventStream::ReadTimes(Cursor& cursor) const {
   Event& event = cursor.event;
   event.start_ps = cursor.line_ps + event.row->start_ps;
   event.duration_ps = event.row->duration_ps;
-  if (drift_ != 0) {
-    const int64_t end_ps = Undrift(event.end_ps());
-    event.start_ps = Undrift(event.start_ps);
+  if (time_base_.has_drift()) {
+    const int64_t end_ps = time_base_.WithoutDrift(event.end_ps());
+    event.start_ps = time_base_.WithoutDrift(event.start_ps);
     event.duration_ps = end_ps - event.start_ps;
   }
   if (turn_mask_ps_ != 0)
@@ -162,7 +170,7 @@ inline void EventStream::Advance() {
   Cursor& first = *heap_[0];
   if (--first.rows_left == 0) return PopCursor();
   ++first.event.row;
-  Aim(first);
+  ReadTimes(first);
   SiftDown();
 }
 
@@ -173,21 +181,17 @@ void EventStream::Open(Frame& frame) {
   frame.cursors.reserve(runs.size());  // The heap points into it.
   for (uint32_t i = 0; i < runs.size(); ++i) {
     const Track& track = TrackOf(*frame.loaded->plane, runs[i].line);
-    if (runs[i].rows.empty()) continue;
-    int64_t line_ns = 0;
-    if (__builtin_sub_overflow(runs[i].line.timestamp_ns, zero_ns_, &line_ns) ||
-        line_ns > kMaxLineOffsetNs || line_ns < -kMaxLineOffsetNs) {
-      session_.Warn(absl::StrCat("the line '", track.line.name, "' of ", host_.name(),
-                                 " is left out: it is weeks away from the rest"));
-      continue;
-    }
+    const auto [rows, line_ps] = time_base_.Place(runs[i]);
+    if (rows.size() < runs[i].rows.size()) NoteLeftOut();
+    if (rows.empty()) continue;
     Cursor& cursor = frame.cursors.emplace_back(
-        Cursor{.event = {.track = &track, .source = frame.loaded.get(), .row = runs[i].rows.data()},
-               .line_ps = line_ns * 1000,
+        Cursor{.event = {.track = &track, .source = frame.loaded.get(), .row = rows.data()},
+               .line_ps = line_ps,
                .frame = &frame,
                .run = i,
-               .rows_left = static_cast<uint32_t>(runs[i].rows.size())});
-    Aim(cursor);
+               .rows_left = static_cast<uint32_t>(rows.size()),
+               .end_row = static_cast<uint32_t>(rows.data() + rows.size() - runs[i].rows.data())});
+    ReadTimes(cursor);
     heap_.push_back(&cursor);
     std::push_heap(heap_.begin(), heap_.end(),
                    [](const Cursor* a, const Cursor* b) { return Before(b, a); });
@@ -209,13 +213,13 @@ bool EventStream::Load(Frame& frame, bool is_first_time) {
   frame.loaded = std::make_unique<LoadedChunk>();
   frame.loaded->chunk = *std::move(chunk);
   frame.loaded->plane = &PlaneOf(frame.location->header.process_id(), frame.loaded->chunk);
-  ClearMemosOf(*frame.loaded);
+  frame.loaded->ResetMemos(frame.loaded->chunk);
   frame.bytes = BytesOf(frame.loaded->chunk);
   loaded_bytes_ += frame.bytes;
   for (Cursor& cursor : frame.cursors) {
     const std::vector<Row>& rows = frame.loaded->chunk.runs[cursor.run].rows;
     cursor.event.source = frame.loaded.get();
-    cursor.event.row = rows.data() + rows.size() - cursor.rows_left;
+    cursor.event.row = rows.data() + cursor.end_row - cursor.rows_left;
   }
   return true;
 }

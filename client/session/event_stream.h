@@ -13,6 +13,8 @@
 #include "client/session/progress.h"
 #include "client/session/session.h"
 #include "proto/xplane/chunk.h"
+#include "proto/xplane/chunk_memos.h"
+#include "proto/xplane/time_base.h"
 
 namespace planetrace {
 
@@ -35,19 +37,15 @@ struct Track {
   LineInfo line;
 };
 
-struct LoadedChunk {
+// Its memos are for the stream's reader. They are 0 again whenever the chunk is decoded anew.
+struct LoadedChunk : ChunkMemos {
   Chunk chunk;
   const Plane* plane = nullptr;
-  // The reader's own notes, one for each of the chunk's types, strings and shapes, so that it looks
-  // at a name once a chunk and not once an event. They start as 0, and can be 0 again at any time.
-  std::vector<uint64_t> type_memo;
-  std::vector<uint64_t> string_memo;
-  std::vector<uint64_t> shape_memo;
 };
 
 // Valid until the next call of EventStream::Next.
 struct Event {
-  int64_t start_ps = 0;  // From Session::origin_ns, on the common clock.
+  int64_t start_ps = 0;  // From the start of the stream's timeline, on the common clock.
   int64_t duration_ps = 0;
   const Track* track = nullptr;
   LoadedChunk* source = nullptr;
@@ -69,7 +67,11 @@ struct Event {
 // Memory stays bounded. A chunk that cannot be read is passed over with Session::Warn.
 class EventStream {
  public:
-  EventStream(Session& session, int host_index, std::optional<uint32_t> process_id = std::nullopt);
+  // A stream has one timeline, of kTimelineNs. It begins at Session::origin_ns, and if the session
+  // is longer than that, a warning says that the rest is left out. A caller that gives
+  // `skipped_ns` begins the timeline that much later, and tells the user itself what is left out.
+  EventStream(Session& session, int host_index, std::optional<uint32_t> process_id = std::nullopt,
+              std::optional<int64_t> skipped_ns = std::nullopt);
   EventStream(const EventStream&) = delete;
   EventStream& operator=(const EventStream&) = delete;
 
@@ -88,10 +90,13 @@ class EventStream {
   // Next.
   void Preview(absl::FunctionRef<void(const Track&, const Chunk&, const Run&)> visit);
 
-  // Null at the end.
+  // Returns null at the end.
   const Event* Next();
 
   void ClearMemos();
+
+  // What puts the rows of its chunks on its timeline.
+  const TimeBase& time_base() const { return time_base_; }
 
   // Those met so far, lines with no events included.
   const std::deque<Plane>& planes() const { return planes_; }
@@ -107,6 +112,7 @@ class EventStream {
     Frame* frame = nullptr;
     uint32_t run = 0;
     uint32_t rows_left = 0;
+    uint32_t end_row = 0;  // The index in its run after its last row on the timeline.
   };
   struct Frame {
     const FrameLocation* location = nullptr;
@@ -119,8 +125,8 @@ class EventStream {
   };
 
   static bool Before(const Cursor* a, const Cursor* b);
-  int64_t Undrift(int64_t time_ps) const;
-  void Aim(Cursor& cursor) const;
+  void NoteLeftOut();
+  void ReadTimes(Cursor& cursor) const;
   void SiftDown();
   void PopCursor();
   void Advance();
@@ -137,10 +143,9 @@ class EventStream {
   File file_;
   std::optional<Progress> progress_;  // Of the whole session, while this stream has more to read.
   bool are_names_final_ = false;
-  int64_t zero_ns_;  // The origin on the host's clock, drift aside.
+  TimeBase time_base_;
+  bool warns_of_left_out_;
   int64_t turn_mask_ps_ = 0;
-  double drift_ = 0;
-  double reference_ps_ = 0;
   std::shared_ptr<ChunkPrefetcher> prefetcher_;
   std::vector<Frame> frames_;
   size_t next_frame_ = 0;

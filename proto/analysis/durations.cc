@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 namespace {
 
 constexpr size_t kMaxExactValues = 512;
@@ -69,4 +69,4 @@ double Median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

@@ -7,14 +7,15 @@
 
 #include "absl/numeric/int128.h"
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 
 // Sums over threads and ranks outgrow 64 bits of picoseconds.
 using SumPs = absl::int128;
 
 inline double ToNs(SumPs ps) { return static_cast<double>(ps) / 1000; }
 
-// The memory that many Durations may take together. Once it is spent they lose precision instead.
+// The memory that many Durations may take together. Once it is spent, they make their histograms
+// coarser rather than larger.
 struct MemoryBudget {
   int64_t bytes = 24 << 20;
 };
@@ -31,8 +32,9 @@ class Durations {
     }
   }
 
-  // Add in two halves, for callers that batch. The bucket is null if it does not exist yet, and
-  // is valid until the next Add.
+  // These two do what Add does, for a caller that looks up many buckets before it writes to any.
+  // FindBucket returns null if the bucket does not exist yet, and the caller must then use Add. A
+  // bucket is valid until the next Add.
   int64_t* FindBucket(int64_t ps) {
     const uint32_t at = BucketOf(ps) - first_bucket_;
     return at < bucket_count_ ? &cells_[at] : nullptr;
@@ -50,7 +52,8 @@ class Durations {
   double PercentileNs(int percent) const;  // By nearest rank.
 
  private:
-  // A positive double's leading bits are a logarithm.
+  // The exponent and the first mantissa bits of a positive double grow as its logarithm does, so
+  // they can serve as the number of its bucket.
   uint32_t BucketOf(int64_t ps) const {
     return std::bit_cast<uint64_t>(static_cast<double>(ps + 1)) >> shift_;
   }
@@ -76,23 +79,4 @@ class Durations {
 // The middle value, or the mean of the two in the middle; 0 of none.
 double Median(std::vector<double> values);
 
-// The length of a union of intervals that are added by start.
-class IntervalUnion {
- public:
-  void Add(int64_t start_ps, int64_t end_ps) {
-    if (end_ps <= until_ps_) return;
-    ps_ += end_ps - std::max(start_ps, until_ps_);
-    until_ps_ = end_ps;
-  }
-  int64_t ps() const { return ps_; }
-  // The part before `time_ps`. No interval that starts later may have been added yet.
-  int64_t PsBefore(int64_t time_ps) const {
-    return until_ps_ > time_ps ? ps_ - (until_ps_ - time_ps) : ps_;
-  }
-
- private:
-  int64_t until_ps_ = INT64_MIN;
-  int64_t ps_ = 0;
-};
-
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

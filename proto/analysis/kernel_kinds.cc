@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "re2/re2.h"
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 namespace {
 
 // These are matched against WordsOf(name).
@@ -84,4 +84,4 @@ DeviceWorkKind KindOfDeviceEvent(absl::string_view name) {
   return communicates ? DeviceWorkKind::kCommunication : DeviceWorkKind::kCompute;
 }
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

@@ -4,7 +4,7 @@
 
 #include "absl/strings/string_view.h"
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 
 enum class DeviceWorkKind : uint8_t { kCompute, kCommunication, kCopy };
 
@@ -14,4 +14,4 @@ enum class DeviceWorkKind : uint8_t { kCompute, kCommunication, kCopy };
 // nothing of what it does. A matrix product that also communicates is compute.
 DeviceWorkKind KindOfDeviceEvent(absl::string_view name);
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

@@ -10,7 +10,7 @@
 #include "proto/xplane/op_name.h"
 #include "re2/re2.h"
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 namespace {
 
 const LazyRE2 kCollectiveName = {
@@ -26,7 +26,7 @@ const LazyRE2 kHloNumbers = {R"((\.\d+|\.clone)+$)"};
 
 Names::Names() {
   traits_.reserve(kMaxNames);
-  // An event's own name may be empty, and is not kNoName for that.
+  // kNoName is left out of `ids_`, so that an event whose name is empty still gets an id.
   texts_.emplace_back();
   traits_.push_back({.is_known = true});
   labels_.push_back(kNoName);
@@ -98,7 +98,14 @@ const NameTraits& Names::Interpret(NameId id) {
     traits.op_type = Intern(op.DisplayName());
     if (op.kind == OpKind::kPyTorch) traits.label = traits.op_type;
   }
+  traits.is_loader_op = texts_[traits.op_type] == "IteratorGetNext";
   return traits;
+}
+
+DeviceWorkKind Names::DeviceWorkKindOf(NameId id) {
+  const auto [entry, is_new] = device_work_kinds_.try_emplace(id);
+  if (is_new) entry->second = KindOfDeviceEvent(texts_[id]);
+  return entry->second;
 }
 
 NameId Names::HloTypeOf(NameId hlo_op) {
@@ -134,4 +141,4 @@ std::string ShortFrameName(const std::string& name) {
   return absl::StrCat(file.string(), ":", frame.line, " ", frame.function);
 }
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

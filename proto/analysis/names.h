@@ -1,4 +1,4 @@
-// Every name in a profile, stored once, and what each says about its events.
+// Stores each name of an event once, and works out what the name says about its events.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
+#include "proto/analysis/kernel_kinds.h"
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 
 using NameId = uint32_t;
 inline constexpr NameId kNoName = 0;
@@ -18,23 +19,27 @@ inline constexpr NameId kOtherNames = 1;  // Stands for all that came after the 
 inline constexpr char kProfilerStepPrefix[] = "ProfilerStep#";
 inline constexpr char kAllToAll[] = "all_to_all";
 
+// What can be told about an event from its name alone.
 struct NameTraits {
-  NameId label = kNoName;    // The name as shown.
-  NameId op_type = kNoName;  // If it has the form of a framework's operator.
-  bool is_known = false;
-  bool is_imported_frame = false;      // TensorFlow and JAX write Python frames as "$file:line f".
+  NameId label = kNoName;          // The name as it is shown.
+  NameId op_type = kNoName;        // It is set if the name has the form of a framework's operator.
+  bool is_known = false;           // The other members have been worked out.
+  bool is_imported_frame = false;  // TensorFlow and JAX write Python frames as "$file:line f".
   bool is_backend_collective = false;  // "gloo:all_reduce".
   bool is_named_like_collective = false;
   bool issues_collective = false;  // "c10d::allreduce_".
   bool loads_batch = false;        // "enumerate(DataLoader)#...", or TensorFlow's IteratorGetNext.
+  bool is_loader_op = false;       // That op, which the step waits for on whichever thread it runs.
   bool launches_graph = false;     // "cudaGraphLaunch".
   bool is_point_to_point = false;  // Sends and receives, whose two ends need not meet.
   bool is_generic_kernel = false;  // NCCL's or RCCL's one kernel for every kind of collective.
-  NameId collective =
-      kNoName;               // The kind of collective whose kernels a scope of this name launches.
-  std::vector<NameId> path;  // "a/b/c:Type" is a, b, c. Empty for other names.
+  // The kind of collective whose kernels a scope of this name launches.
+  NameId collective = kNoName;
+  std::vector<NameId> path;  // For "a/b/c:Type" it is a, b and c. It is empty for other names.
 };
 
+// Its memory is bounded: once it is full, every new name becomes kOtherNames. It is not
+// thread-safe.
 class Names {
  public:
   Names();
@@ -51,6 +56,8 @@ class Names {
   }
   // Names that differ only in what differs between ranks, such as an address, share one label.
   NameId LabelOf(NameId id) { return labels_[id] != kNoName ? labels_[id] : FindLabel(id); }
+  // For the name of a kernel or a copy.
+  DeviceWorkKind DeviceWorkKindOf(NameId id);
   // "fusion" for XLA's "fusion.12".
   NameId HloTypeOf(NameId hlo_op);
   // The parts of a name between slashes.
@@ -69,6 +76,7 @@ class Names {
   std::vector<NameId> labels_;
   absl::flat_hash_map<absl::string_view, NameId> ids_;
   absl::flat_hash_map<std::string, NameId> labels_by_stable_name_;
+  absl::flat_hash_map<NameId, DeviceWorkKind> device_work_kinds_;
   absl::flat_hash_map<NameId, NameId> hlo_types_;
   absl::flat_hash_map<NameId, std::vector<NameId>> parts_;
   size_t bytes_ = 0;
@@ -89,4 +97,4 @@ FrameName ParseFrameName(const std::string& name);
 // "train.py:12 step" for "/home/me/job/train.py:12 step". Other names stay as they are.
 std::string ShortFrameName(const std::string& name);
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

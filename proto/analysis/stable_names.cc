@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "re2/re2.h"
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 namespace {
 
 struct Rewrite {
@@ -68,4 +68,4 @@ std::string StableName(std::string name) {
   return name;
 }
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

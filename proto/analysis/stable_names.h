@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace planetrace::report {
+namespace planetrace::analysis {
 
 // "<Loader object>" for "<Loader object at 0x7f3a10>".
 std::string WithoutAddresses(std::string name);
@@ -15,4 +15,4 @@ std::string WithoutTemporaryNames(std::string name);
 // code can have one stable name, so it only serves to pair rows whose own names found no partner.
 std::string StableName(std::string name);
 
-}  // namespace planetrace::report
+}  // namespace planetrace::analysis

@@ -49,7 +49,7 @@ absl::StatusOr<ImportOutcome> ImportBytes(absl::string_view content) {
       RequireOfImport(!process.job().empty() && !process.role().empty());
     }
   }
-  // The reader warns of a line that it leaves out for being weeks away from the rest.
+  // The reader warns of events that it leaves out for being weeks after the rest.
   RequireOfImport(delivered == outcome.events.size() || !outcome.manifest.warnings().empty());
   RequireOfImport(outcome.dropped == 0 || !outcome.is_complete);
   return outcome;

@@ -1,0 +1,174 @@
+#include "proto/analysis/process_analysis.h"
+
+#include "absl/hash/hash.h"
+#include "proto/analysis/scope_role.h"
+
+namespace planetrace::analysis {
+
+// Hands the few events of one chunk that matter to the finders.
+class ProcessAnalysis::ChunkReader {
+ public:
+  ChunkReader(ProcessAnalysis& analysis, const Chunk& chunk)
+      : analysis_(analysis),
+        chunk_(chunk),
+        time_base_(analysis.options_.time_base),
+        decoder_(analysis.names_, analysis.options_.selected),
+        type_may_matter_(chunk.types.size(), 1),
+        shape_may_matter_(chunk.shapes.size(), 1) {
+    memos_.ResetMemos(chunk);
+  }
+
+  void Read(const Run& run) {
+    line_ = &run.line;
+    const TimeBase::PlacedRun placed = time_base_.Place(run);
+    const LineRole role = RoleOfLine(chunk_.plane_name, run.line);
+    if (role == LineRole::kScopes || role == LineRole::kImportedHost) return ReadScopes(placed);
+    if (role == LineRole::kDevice) return ReadDeviceWork(placed);
+    if (role != LineRole::kSteps && role != LineRole::kRanges && role != LineRole::kCollectives) {
+      return;
+    }
+    for (const Row& row : placed.rows) {
+      const DecodedEvent event = Decode(placed, row);
+      if (!Counts(event)) continue;
+      if (role == LineRole::kSteps && event.Has(kStepField)) {
+        AddStepMarker(event);
+      } else if (role == LineRole::kCollectives && event.Has(kCollectiveSequenceField)) {
+        AddCollective(CollectiveSource::kPlugin, event);
+      } else if (role == LineRole::kRanges && TraitsOf(event).is_backend_collective) {
+        AddCollective(CollectiveSource::kBackend, event);
+      }
+    }
+  }
+
+ private:
+  [[gnu::always_inline]] DecodedEvent Decode(const TimeBase::PlacedRun& placed, const Row& row) {
+    return decoder_.Decode(chunk_, memos_, row,
+                           {time_base_.WithoutDrift(placed.line_ps + row.start_ps),
+                            time_base_.WithoutDrift(placed.line_ps + row.end_ps())});
+  }
+
+  bool Counts(const DecodedEvent& event) const {
+    return event.is_selected && event.start_ps < decoder_.selected().end_ps &&
+           !event.Has(kAggregateField);
+  }
+
+  const NameTraits& TraitsOf(const DecodedEvent& event) {
+    return analysis_.names_.TraitsOf(event.name);
+  }
+
+  // Nearly all scopes are plain, which their type and shape show. Once one row has shown it for
+  // both, the others are passed over without being decoded.
+  void ReadScopes(const TimeBase::PlacedRun& placed) {
+    uint8_t* const type_may_matter = type_may_matter_.data();
+    uint8_t* const shape_may_matter = shape_may_matter_.data();
+    for (const Row& row : placed.rows) {
+      if ((type_may_matter[row.type] | shape_may_matter[row.shape]) == 0) continue;
+      const DecodedEvent scope = Decode(placed, row);
+      const NameTraits& traits = TraitsOf(scope);
+      if (!traits.loads_batch && !traits.is_backend_collective &&
+          !traits.is_named_like_collective) {
+        type_may_matter[row.type] = 0;
+      }
+      if (IsLaunch(scope) || !(scope.Has(kStepField) || scope.Has(kForwardThreadField) ||
+                               scope.Has(kCollectiveSequenceField))) {
+        shape_may_matter[row.shape] = 0;
+      }
+      const bool is_frame = line_->kind == LineKind::kImported && traits.is_imported_frame;
+      if (Counts(scope) && !IsLaunch(scope) && !is_frame) AddScope(scope, traits);
+    }
+  }
+
+  void AddScope(const DecodedEvent& scope, const NameTraits& traits) {
+    IterationFinder& iterations = analysis_.steps_.iterations();
+    if (traits.loads_batch) {
+      const bool job_waits = traits.is_loader_op || line_->id == analysis_.options_.main_thread;
+      iterations.AddLoaderCall(scope.start_ps,
+                               job_waits ? std::nullopt : std::optional(ThreadKey()));
+    }
+    if (scope.Has(kForwardThreadField)) iterations.AddBackwardOp(scope.start_ps);
+    switch (RoleOfScope(scope, traits)) {
+      case ScopeRole::kStep:
+        return AddStepMarker(scope);
+      case ScopeRole::kBackendCollective:
+      case ScopeRole::kNumberedCollective:
+        return AddCollective(CollectiveSource::kBackend, scope);
+      case ScopeRole::kNamedCollective:
+        return AddCollective(CollectiveSource::kName, scope);
+      case ScopeRole::kPlain:
+        return;
+    }
+  }
+
+  void ReadDeviceWork(const TimeBase::PlacedRun& placed) {
+    auto& devices = analysis_.devices_;
+    const int32_t device =
+        devices.try_emplace({chunk_.plane_id, chunk_.plane_name}, devices.size()).first->second;
+    DeviceSteps& device_steps = analysis_.steps_.device_steps();
+    for (const Row& row : placed.rows) {
+      const DecodedEvent work = Decode(placed, row);
+      // Work of no length could not be timed, so not even its start can be trusted.
+      if (!Counts(work) || work.ps() == 0) continue;
+      if (work.Has(kStepField))
+        device_steps.Add(work.Int(kStepField), decoder_.SelectedPartOf(work));
+      if (work.device_kind() == DeviceWorkKind::kCommunication) {
+        AddCollective(CollectiveSource::kKernel, work, device);
+      }
+    }
+  }
+
+  void AddStepMarker(const DecodedEvent& event) {
+    // Only the name tells apart imported lines that share an id.
+    const absl::string_view name =
+        line_->kind == LineKind::kImported ? absl::string_view(line_->name) : "";
+    const uint64_t thread = ThreadKey();
+    analysis_.steps_.AddMarker(ReadStepMarker(decoder_, event, line_->kind),
+                               absl::HashOf(thread, line_->kind, name), thread);
+  }
+
+  // The event is taken by value so that the loops above can keep theirs in registers.
+  void AddCollective(CollectiveSource source, DecodedEvent event,
+                     int32_t device = Collective::kOnHost) {
+    analysis_.collectives_.Add(source, decoder_, event, device);
+  }
+
+  uint64_t ThreadKey() const { return absl::HashOf(chunk_.plane_id, chunk_.plane_name, line_->id); }
+
+  ProcessAnalysis& analysis_;
+  const Chunk& chunk_;
+  const TimeBase time_base_;
+  EventDecoder decoder_;
+  ChunkMemos memos_;
+  std::vector<uint8_t> type_may_matter_;
+  std::vector<uint8_t> shape_may_matter_;
+  const LineInfo* line_ = nullptr;  // Of the run that is being read.
+};
+
+ProcessAnalysis::ProcessAnalysis(const Options& options, Names& names, MemoryBudget& budget)
+    : options_(options),
+      names_(names),
+      steps_(options.selected, options.max_kept, options.max_pending_steps, budget),
+      collectives_(options.max_kept) {}
+
+void ProcessAnalysis::AddChunk(const Chunk& chunk) {
+  ChunkReader reader(*this, chunk);
+  for (const Run& run : chunk.runs) {
+    if (!run.rows.empty()) reader.Read(run);
+  }
+  steps_.EndChunk();
+}
+
+ProcessSummary ProcessAnalysis::Finish() {
+  ProcessSummary summary{steps_.Finish(), collectives_.Finish()};
+  // Which GPU was seen first is an accident of delivery, so they are numbered again by their ids.
+  std::vector<int32_t> final_numbers(devices_.size());
+  int32_t next_number = 0;
+  for (const auto& [plane, device] : devices_) final_numbers[device] = next_number++;
+  const auto renumber = [&](Collective& item) {
+    if (item.device != Collective::kOnHost) item.device = final_numbers[item.device];
+  };
+  for (Collective& item : summary.collectives) renumber(item);
+  renumber(summary.unfinished);
+  return summary;
+}
+
+}  // namespace planetrace::analysis
