@@ -95,7 +95,7 @@ void FindSlowLoading(const Profile& profile, Processes processes, CostedFindings
                       TimeText(ToNs(loader_ps) / static_cast<double>(calls)), " on average.")}}});
 }
 
-void FindSlowSteps(Processes processes, CostedFindings& findings) {
+void FindSlowSteps(const Profile& profile, Processes processes, CostedFindings& findings) {
   double all_ns = 0;
   int64_t all_count = 0;
   double lost_ns = 0;
@@ -116,8 +116,9 @@ void FindSlowSteps(Processes processes, CostedFindings& findings) {
       if (ns <= worst_ns) continue;
       worst_ns = ns;
       worst = absl::StrCat("The slowest is step ", step.number, " of ", process.label, ", ",
-                           TimeText(ToNs(step.start_ps)), " into the capture: ", TimeText(ns),
-                           " against the usual ", TimeText(usual_ns), ".");
+                           TimeText(profile.SinceOriginNs(step.start_ps)),
+                           " into the capture: ", TimeText(ns), " against the usual ",
+                           TimeText(usual_ns), ".");
     }
   }
   const double share = lost_ns / all_ns;
@@ -140,7 +141,7 @@ std::vector<Finding> FindingsOnTime(const Profile& profile) {
     const size_t before = costed.size();
     FindGpuLosses(profile, processes, costed);
     FindSlowLoading(profile, processes, costed);
-    FindSlowSteps(processes, costed);
+    FindSlowSteps(profile, processes, costed);
     for (auto& [cost, finding] : std::span(costed).subspan(before)) {
       finding.job = job.name;
       if (!job.label.empty()) absl::StrAppend(&finding.summary, " in ", job.label);

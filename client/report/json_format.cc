@@ -88,8 +88,8 @@ class JsonReport {
     Put("name", report_.name);
     Put("view", report_.view);
     if (!report_.baseline.empty()) Put("baseline", report_.baseline);
-    Put("from_ns", ToNs(report_.window.start_ps));
-    Put("duration_ns", ToNs(report_.window.ps()));
+    Put("from_ns", report_.from_ns);
+    Put("duration_ns", report_.duration_ns);
     Put("events", report_.events);
     Put("dropped", report_.dropped);
     List("missing", report_.missing);

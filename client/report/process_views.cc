@@ -183,9 +183,10 @@ Table EachStepTable(const Profile& profile) {
     const TableRow start = AddProcessRow(profile, process, table, {});
     table.rows.pop_back();
     for (const Step& step : process.steps) {
-      TableRow& row = table.AddRow(absl::StrCat(process.label, " ", step.number),
-                                   {step.number, ToNs(step.start_ps), ToNs(step.ps()),
-                                    ToNs(step.work_ps()), ToNs(step.collective_ps)});
+      TableRow& row =
+          table.AddRow(absl::StrCat(process.label, " ", step.number),
+                       {step.number, profile.SinceOriginNs(step.start_ps), ToNs(step.ps()),
+                        ToNs(step.work_ps()), ToNs(step.collective_ps)});
       row.cells.insert(row.cells.begin(), start.cells.begin(), start.cells.end());
       row.time_ns = ToNs(step.ps());
     }

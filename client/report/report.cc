@@ -65,10 +65,9 @@ Arrangement ArrangementOf(const Table& table, const Request& request) {
 }  // namespace
 
 std::string Report::Headline() const {
-  const std::string from =
-      window.start_ps > 0 ? " from " + TimeText(ToNs(window.start_ps)) + " on" : "";
+  const std::string from = from_ns > 0 ? " from " + TimeText(from_ns) + " on" : "";
   return absl::StrCat(Plural(hosts, "host"), ", ", Plural(processes, "process", "processes"), ", ",
-                      Plural(events, "event"), " in ", TimeText(ToNs(window.ps())), from, ", ",
+                      Plural(events, "event"), " in ", TimeText(duration_ns), from, ", ",
                       dropped == 0 ? "none" : FormatCount(dropped), " dropped");
 }
 
@@ -96,7 +95,8 @@ absl::Status CheckRequest(const Request& request, bool has_baseline) {
 Report Draft(const Profile& profile, const Request& request) {
   Report report{.name = profile.name,
                 .view = request.view,
-                .window = profile.window,
+                .from_ns = profile.SinceOriginNs(profile.window.start_ps),
+                .duration_ns = ToNs(profile.window.ps()),
                 .hosts = profile.hosts.size(),
                 .processes = profile.processes.size(),
                 .steps = CountSteps(profile),

@@ -28,7 +28,8 @@ struct Report {
   std::string name;
   std::string view;
   std::string baseline;
-  Interval window;
+  double from_ns = 0;  // Since the session's origin.
+  double duration_ns = 0;
   size_t hosts = 0;
   size_t processes = 0;
   uint64_t events = 0;

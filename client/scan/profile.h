@@ -114,7 +114,10 @@ struct HostProfile {
 
 struct Profile {
   std::string name;
-  Interval window;  // From the session's origin.
+  // All times in picoseconds count from this long after the session's origin. It is 0 unless the
+  // session is longer than one timeline, and a later part of it is selected.
+  int64_t skipped_ns = 0;
+  Interval window;
   std::vector<HostProfile> hosts;
   std::vector<ProcessProfile> processes;  // By job, then by rank.
   std::vector<Job> jobs;
@@ -130,6 +133,11 @@ struct Profile {
   MemoryBudget step_budget;
 
   std::array<Tree*, 4> trees() { return {&ops, &kernels, &scopes, &code}; }
+
+  // A time as the user is told it.
+  double SinceOriginNs(int64_t time_ps) const {
+    return static_cast<double>(skipped_ns) + ToNs(time_ps);
+  }
 
   // A node's name as shown.
   std::string LabelOf(const Node& node) const {

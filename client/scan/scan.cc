@@ -16,7 +16,6 @@ namespace {
 // Steps and collectives that are kept one by one, over all processes and for any one.
 constexpr size_t kMaxKeptInAll = 1'500'000;
 constexpr size_t kMaxKeptPerProcess = 200'000;
-constexpr int64_t kNeverPs = INT64_MAX / 2;
 
 struct SelectedProcess {
   int host = 0;
@@ -25,8 +24,36 @@ struct SelectedProcess {
   ProcessProfile profile;
 };
 
-int64_t ToPs(absl::Duration time) {
-  return std::clamp(absl::ToInt64Nanoseconds(time), -kNeverPs / 1000, kNeverPs / 1000) * 1000;
+// Where the scan's one timeline lies in a session that may be longer.
+struct Timeline {
+  absl::Duration skipped;  // What comes before it.
+  Interval selected;
+
+  // A time from the session's origin, on this timeline or at its nearer end.
+  int64_t ToPs(absl::Duration time) const {
+    return std::clamp(absl::ToInt64Nanoseconds(time - skipped), -kTimelineNs, kTimelineNs) * 1000;
+  }
+};
+
+// Warns if the selected time does not fit.
+Timeline ChooseTimeline(Session& session, const Selection& selection) {
+  // A kernel is charged to its launch, which may come before the selected time.
+  constexpr absl::Duration kLeadIn = absl::Hours(1);
+  const absl::Duration longest = absl::Nanoseconds(kTimelineNs);
+  const absl::Duration length = session.Length();
+  const absl::Duration from = selection.from.value_or(absl::ZeroDuration());
+  const absl::Duration to = selection.to.value_or(absl::InfiniteDuration());
+  Timeline timeline;
+  if (length > longest && from > kLeadIn) timeline.skipped = std::min(from, length) - kLeadIn;
+  timeline.selected = {timeline.ToPs(from), timeline.ToPs(to)};
+  if (const absl::Duration end = timeline.skipped + longest; std::min(to, length) > end) {
+    const std::string rest = absl::FormatDuration(end);
+    session.Warn(absl::StrCat("one timeline holds ", kTimelineNs / kDayNs, " days and ",
+                              session.name(), " lasts ", absl::FormatDuration(length),
+                              ", so all after ", rest, " is left out: report --from ", rest,
+                              " reads on"));
+  }
+  return timeline;
 }
 
 bool HasRank(const Selection& selection, int rank) {
@@ -209,19 +236,20 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     return absl::NotFoundError(absl::StrCat("no process of ", session.name(), " has such a rank"));
   }
 
-  const Interval selected{selection.from ? ToPs(*selection.from) : 0,
-                          selection.to ? ToPs(*selection.to) : kNeverPs};
+  const Timeline timeline = ChooseTimeline(session, selection);
+  const Interval& selected = timeline.selected;
+  profile->skipped_ns = absl::ToInt64Nanoseconds(timeline.skipped);
   EventDecoder decoder(profile->names, selected);
   Attribution attribution(*profile, decoder);
   const size_t max_kept =
       std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(chosen.size(), 1));
-  int64_t end_ps = ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
-                        absl::Nanoseconds(session.origin_ns()));
+  int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
+                                 absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
   std::vector<const v1::Process*> records;
   for (SelectedProcess& entry : chosen) {
     ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
-    EventStream stream(session, entry.host, entry.id);
+    EventStream stream(session, entry.host, entry.id, profile->skipped_ns);
     stream.DecodeAhead();
     ProcessScan(*profile, process, decoder, attribution, max_kept).Run(stream);
     end_ps = std::max(end_ps, process.seen.end_ps);
@@ -232,7 +260,8 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   }
   if (selection.from && selected.start_ps >= end_ps) {
     return absl::OutOfRangeError(absl::StrCat("--from is past the end of ", session.name(),
-                                              ", which lasts ", FormatNanoseconds(ToNs(end_ps))));
+                                              ", which lasts ",
+                                              FormatNanoseconds(profile->SinceOriginNs(end_ps))));
   }
   profile->window = {selected.start_ps, std::clamp(end_ps, selected.start_ps, selected.end_ps)};
   profile->missing = session.Shortfalls();

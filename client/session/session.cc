@@ -15,14 +15,12 @@
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/clock/common_clock.h"
+#include "proto/xplane/time_base.h"
 
 namespace planetrace {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Times are picoseconds in 63 bits, with room to add them.
-constexpr int64_t kMaxSpanNs = int64_t{25} * 86400 * 1'000'000'000;
 
 // Hosts of different captures share no probes, only the wall clock that each capture ran by.
 void WidenBoundsToWallClock(v1::Manifest& manifest) {
@@ -121,11 +119,14 @@ absl::Status Session::Absorb(Session other) {
     *this = std::move(other);
     return absl::OkStatus();
   }
-  if (std::max(manifest_.stop_ns(), other.manifest_.stop_ns()) -
-          std::min(origin_ns_, other.origin_ns_) >
-      kMaxSpanNs) {
-    return absl::OutOfRangeError(absl::StrCat(other.name_, " was recorded over 25 days from ",
-                                              name_, ", more than one timeline holds"));
+  // Sessions that overlap belong together however long they are, and a report can read any part.
+  const bool overlaps =
+      origin_ns_ <= other.manifest_.stop_ns() && other.origin_ns_ <= manifest_.stop_ns();
+  const int64_t stop_ns = std::max(manifest_.stop_ns(), other.manifest_.stop_ns());
+  if (!overlaps && stop_ns - std::min(origin_ns_, other.origin_ns_) > kTimelineNs) {
+    return absl::OutOfRangeError(absl::StrCat(other.name_, " was recorded over ",
+                                              kTimelineNs / kDayNs, " days from ", name_,
+                                              ", more than one timeline holds"));
   }
   // One input may have the ranks that the other lacks.
   const bool lacked_ranks = TakeMissingRankWarnings(manifest_);
@@ -161,10 +162,21 @@ absl::Status Session::Absorb(Session other) {
   for (const std::string& warning : other.manifest_.warnings()) Warn(warning);
   if (lacked_ranks || other_lacked_ranks) AddMissingRankWarnings(manifest_);
   manifest_.set_start_ns(std::min(manifest_.start_ns(), other.manifest_.start_ns()));
-  manifest_.set_stop_ns(std::max(manifest_.stop_ns(), other.manifest_.stop_ns()));
+  manifest_.set_stop_ns(stop_ns);
   origin_ns_ = std::min(origin_ns_, other.origin_ns_);
   for (TemporaryFolder& folder : other.scratch_) KeepAlive(std::move(folder));
   return absl::OkStatus();
+}
+
+absl::Duration Session::Length() const {
+  int64_t end_ns = manifest_.stop_ns();
+  for (int i = 0; i < host_count(); ++i) {
+    for (const FrameLocation& frame : streams_[i].frames) {
+      if (frame.header.rows() == 0) continue;
+      end_ns = std::max(end_ns, ToCommonNs(host(i).clock(), frame.header.end_ns()));
+    }
+  }
+  return absl::Nanoseconds(end_ns) - absl::Nanoseconds(origin_ns_);
 }
 
 void Session::Verify() {

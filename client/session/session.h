@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "proto/session.pb.h"
 #include "proto/xplane/frame.h"
 
@@ -69,6 +70,9 @@ class Session {
 
   // Time zero of every event, in nanoseconds since 1970 on the common clock. None is earlier.
   int64_t origin_ns() const { return origin_ns_; }
+  // From the origin to the end of the capture or of its last event, whichever is later. It can be
+  // more than one timeline holds.
+  absl::Duration Length() const;
 
  private:
   absl::Status IndexHost(const std::filesystem::path& folder, v1::Host& host);
