@@ -8,19 +8,20 @@ namespace {
 
 constexpr size_t kMaxUnlaunched = 4096;
 
-// Each thread counts its own sequence, so the threads are spread apart.
+// Each thread numbers its ops from zero, so the threads' keys are set far apart from each other.
 uint64_t AutogradKey(uint64_t thread, uint64_t sequence) {
   return sequence + thread * 0x9e3779b97f4a7c15;
 }
 
-inline NodeId EnterChild(Tree& tree, NodeId parent, NameId name, const DecodedEvent& event,
-                         Kind kind = Kind::kPlain) {
+[[gnu::always_inline]] inline NodeId EnterChild(Tree& tree, NodeId parent, NameId name,
+                                                const DecodedEvent& event,
+                                                Kind kind = Kind::kPlain) {
   const NodeId node = tree.Child(parent, name, kind);
   if (event.is_selected && node != parent) tree.AddCall(node, event.selected_ps);
   return node;
 }
 
-inline NodeId AddLeafTime(Tree& tree, NameId name, Kind kind, int64_t ps) {
+[[gnu::always_inline]] inline NodeId AddLeafTime(Tree& tree, NameId name, Kind kind, int64_t ps) {
   const NodeId node = tree.Child(kRoot, name, kind);
   tree.AddCall(node, ps);
   tree[node].self_ps += ps;
@@ -84,7 +85,9 @@ void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const Name
   }
 }
 
-// Ops that record no gradient show the number that the next one will use, so the last one counts.
+// Remembers the Python frame of a forward op, and charges a backward op with the same sequence
+// number to that frame. An op that records no gradient shows the number that the next one will use,
+// so of the forward ops that share a number, the last one counts.
 void Attribution::LinkAutograd(Thread& thread, const DecodedEvent& op) {
   const uint64_t sequence = op.Bits(kSequenceField);
   const uint64_t forward_thread = op.Has(kForwardThreadField) ? op.Bits(kForwardThreadField) : 0;
@@ -114,7 +117,7 @@ void Attribution::AddRange(const DecodedEvent& range) {
   if (type != kNoName) AddLeafTime(profile_.ops, type, Kind::kHost, range.selected_ps);
 }
 
-void Attribution::AddLaunch(uint64_t correlation, const Origin& origin) {
+inline void Attribution::AddLaunch(uint64_t correlation, const Origin& origin) {
   // A runtime call and the driver call inside it share their id.
   if (launches_.Find(correlation) != nullptr) return;
   launches_.Put(correlation, origin);
@@ -128,7 +131,9 @@ void Attribution::AddLaunch(uint64_t correlation, const Origin& origin) {
 
 NodeId Attribution::AddDeviceEvent(const DecodedEvent& event, const Origin* launch,
                                    bool is_imported) {
-  DeviceWork work = Describe(event, is_imported);
+  // A captured kernel's stats only repeat the operator around its launch, and are slower to read.
+  const bool has_op = launch != nullptr && launch->op != kRoot && !is_imported;
+  DeviceWork work = has_op ? DeviceWork{.ps = event.selected_ps} : Describe(event, is_imported);
   if (launch != nullptr) {
     Charge(work, *launch);
   } else {

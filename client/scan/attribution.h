@@ -1,7 +1,11 @@
-// Charges events to the four trees: host time by nesting, device time through its launch, and
-// backward work through its forward op.
+// Charges events to the four trees of a profile. Host time goes by how events nest. A kernel's time
+// goes to the scope, operator and Python frame that launched it. A backward op's time goes to the
+// Python frame of its forward op.
 #pragma once
 
+#include <cstdlib>
+#include <memory>
+#include <new>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -18,16 +22,16 @@ using enum analysis::Field;
 struct Thread {
   CallStack scopes;
   CallStack code;
-  int64_t step_start_ps = 0;  // Of the last step that began on it.
+  int64_t step_start_ps = 0;  // These two are of the last step that began on it.
   int64_t step_end_ps = 0;
-  bool is_followed = false;  // Its stacks keep their own times.
+  bool is_followed = false;  // Its stacks keep this thread's own self times.
   LongCall last_long_call;
   bool drives_job = false;  // It is the main thread, runs steps, or issues collectives.
 };
 
 class Attribution {
  public:
-  // Where on the host something came from.
+  // The nodes that were open on the host when a kernel was launched, or a forward op ran.
   struct Origin {
     NodeId scope = kRoot;
     NodeId code = kRoot;
@@ -53,25 +57,32 @@ class Attribution {
   void FinishProcess();
 
  private:
-  // The latest origins by a number that counts up, in fixed memory.
-  class Recent {
+  // The latest origins in fixed memory, by an id that counts up. A new id replaces the one that is
+  // kSize before it.
+  class RecentOrigins {
    public:
-    void Put(uint64_t key, const Origin& origin) { slots_[key % kSize] = {key, era_, origin}; }
-    const Origin* Find(uint64_t key) const {
-      const Slot& slot = slots_[key % kSize];
-      return slot.key == key && slot.era == era_ ? &slot.origin : nullptr;
+    RecentOrigins() {
+      if (slots_ == nullptr) throw std::bad_alloc();
     }
-    void Clear() { ++era_; }
+
+    void Put(uint64_t id, const Origin& origin) { slots_[id % kSize] = {id, generation_, origin}; }
+    const Origin* Find(uint64_t id) const {
+      const Slot& slot = slots_[id % kSize];
+      return slot.id == id && slot.generation == generation_ ? &slot.origin : nullptr;
+    }
+    void Clear() { ++generation_; }
 
    private:
     static constexpr size_t kSize = 1 << 19;
     struct Slot {
-      uint64_t key = 0;
-      uint32_t era = 0;
+      uint64_t id = 0;
+      uint32_t generation = 0;
       Origin origin;
     };
-    std::vector<Slot> slots_ = std::vector<Slot>(kSize);
-    uint32_t era_ = 1;
+    // Unlike a vector, calloc leaves the pages untouched until they are used, and most never are.
+    std::unique_ptr<Slot[], decltype(&std::free)> slots_{
+        static_cast<Slot*>(std::calloc(kSize, sizeof(Slot))), &std::free};
+    uint32_t generation_ = 1;
   };
 
   // What a device event says of itself.
@@ -81,7 +92,8 @@ class Attribution {
     NameId op_name = kNoName;  // Set if its name scopes are not on the host's stack.
     NameId xla_name = kNoName;
     NameId copy_name = kNoName;
-    NodeId levels = kRoot;
+    NodeId levels =
+        kRoot;  // The scope that its `level N` stats name, in case its launch is missing.
   };
 
   void LinkAutograd(Thread& thread, const DecodedEvent& op);
@@ -96,9 +108,9 @@ class Attribution {
   NameId no_op_;
   NameId no_scope_;
   NameId no_frame_;
-  Recent launches_;
-  Recent forward_ops_;
-  // Device clocks can put a kernel a little before its launch.
+  RecentOrigins launches_;     // By correlation id.
+  RecentOrigins forward_ops_;  // By thread and sequence number.
+  // A GPU's clock can put a kernel a little before its launch, so it waits here for that.
   absl::flat_hash_map<uint64_t, std::vector<DeviceWork>> unlaunched_;
   size_t unlaunched_count_ = 0;
 };

@@ -7,10 +7,13 @@
 
 namespace planetrace::report {
 
-// The events that are open on one thread, as nodes of one tree, and the self time that they earn.
+// The events that are open on one thread, as nodes of one tree. It adds up the nodes' self times:
+// an event's length goes to its own node, and is taken from its parent's.
 //
 // Events can overlap without nesting, as the ranges of two asyncio tasks do. Both then keep their
 // whole length, side by side, and their parent loses the time that they share only once.
+//
+// This runs for every event of a session, which is why so much of it is forced inline.
 class CallStack {
  public:
   struct Entry : Interval {
@@ -20,11 +23,13 @@ class CallStack {
   };
 
   CallStack(Tree& tree, const Interval& selected) : tree_(tree), selected_(selected) {
-    entries_[0] = {{{INT64_MIN / 2, INT64_MAX}}};
+    *top_ = {{{INT64_MIN / 2, INT64_MAX}}};
   }
+  CallStack(CallStack&&) = default;  // A copy's `top_` would point into the original.
 
-  // Closes what the event is not inside of, and returns what it is. Two tracers' clocks differ a
-  // little, so an event that is mostly inside another and ends just after it is still its child.
+  // Closes the entries that the event is not inside of, and returns the one that it is inside. Two
+  // tracers' clocks differ a little, so an event that is mostly inside another and ends just after
+  // it is still its child.
   const Entry& ParentOf(const Interval& event) {
     constexpr int64_t kMaxSkewPs = 50'000'000;
     const int64_t inside_until_ps = event.end_ps - std::min(kMaxSkewPs, (event.ps() + 1) >> 1);
@@ -41,9 +46,9 @@ class CallStack {
   // What is open at an instant, which need not be the start of an event of this stack.
   const Entry& At(int64_t time_ps) { return CloseUntil(time_ps); }
 
-  // Follows ParentOf or CallerOf.
+  // Opens an event inside the entry that ParentOf or CallerOf has just returned.
   [[gnu::always_inline]] void Push(const Entry& entry, int64_t selected_ps) {
-    Open& parent = entries_[top_];
+    Open& parent = *top_;
     const uint32_t op_at = parent.op_at;
     if (parent.node != kRoot) {
       const int64_t taken_ps = Take(parent, parent.children_end_ps, entry, selected_ps);
@@ -51,63 +56,77 @@ class CallStack {
       if (taken_ps != selected_ps) tree_[parent.node].overlap_ps += selected_ps - taken_ps;
     }
     AddSelfTime(entry.node, selected_ps);
-    if (++top_ == entries_.size()) entries_.resize(2 * top_);
-    entries_[top_] = {entry, entry.start_ps, entry.start_ps, op_at};
+    if (top_ == &entries_.back()) Grow();
+    Open& open = *++top_;
+    open.start_ps = open.children_end_ps = open.operators_end_ps = entry.start_ps;
+    open.end_ps = entry.end_ps;
+    open.node = entry.node;
+    open.op = entry.op;
+    open.is_step = entry.is_step;
+    open.op_at = op_at;
   }
 
-  // Follows the Push of an operator. Returns the time that it takes from the operator around it.
-  int64_t EnterOperator(int64_t selected_ps) {
-    Open& op = entries_[top_];
-    Open& outer = entries_[std::exchange(op.op_at, top_)];
-    return Take(outer, outer.operators_end_ps, op, selected_ps);
+  // Call it after the Push of an operator. Returns the time that it takes from the operator around
+  // it, which need not be its parent: there may be other scopes in between.
+  [[gnu::always_inline]] int64_t EnterOperator(int64_t selected_ps) {
+    Open& outer = entries_[std::exchange(top_->op_at, top_ - entries_.data())];
+    return Take(outer, outer.operators_end_ps, *top_, selected_ps);
   }
 
-  // From `now_ps` on, also keeps this thread's own self times. Earlier ones are forgotten.
+  // The tree sums over all threads. From `now_ps` on, this also keeps the self times of this thread
+  // alone, and forgets any that it kept before.
   void KeepOwnTimes(int64_t now_ps) {
     keeps_own_times_ = true;
     own_ps_.assign(tree_.size(), 0);
     At(now_ps);
-    for (size_t i = 1; i <= top_; ++i) {
-      const int64_t left_ps = selected_.OverlapPs(now_ps, entries_[i].end_ps);
-      own_ps_[entries_[i].node] += left_ps;
-      own_ps_[entries_[i - 1].node] -= left_ps;
+    for (const Open* open = top_; open != entries_.data(); --open) {
+      const int64_t left_ps = selected_.OverlapPs(now_ps, open->end_ps);
+      own_ps_[open->node] += left_ps;
+      own_ps_[open[-1].node] -= left_ps;
     }
   }
   const std::vector<int64_t>& own_ps() const { return own_ps_; }  // By node.
 
  private:
   struct Open : Entry {
+    uint32_t op_at = 0;            // The index in `entries_` of the innermost operator.
     int64_t children_end_ps = 0;   // The latest end of any child so far.
     int64_t operators_end_ps = 0;  // The same for the operators directly inside an operator.
-    uint32_t op_at = 0;            // Where on the stack `op` is.
   };
 
   const Entry& CloseUntil(int64_t time_ps) {
-    size_t top = top_;
-    while (entries_[top].end_ps <= time_ps) --top;
-    return entries_[top_ = top];
+    Open* top = top_;
+    while (top->end_ps <= time_ps) --top;
+    return *(top_ = top);
   }
 
   // The part of `child` that is inside `parent`, and that no earlier child has taken.
-  int64_t Take(const Interval& parent, int64_t& taken_until_ps, const Interval& child,
-               int64_t selected_ps) const {
+  [[gnu::always_inline]] int64_t Take(const Interval& parent, int64_t& taken_until_ps,
+                                      const Interval& child, int64_t selected_ps) const {
     const int64_t from_ps = std::exchange(taken_until_ps, std::max(taken_until_ps, child.end_ps));
     if (from_ps <= child.start_ps && child.end_ps <= parent.end_ps) return selected_ps;
     return selected_.OverlapPs(std::max(from_ps, child.start_ps),
                                std::min(child.end_ps, parent.end_ps));
   }
 
-  void AddSelfTime(NodeId node, int64_t ps) {
+  [[gnu::always_inline]] void AddSelfTime(NodeId node, int64_t ps) {
     tree_[node].self_ps += ps;
     if (!keeps_own_times_) return;
-    if (node >= own_ps_.size()) own_ps_.resize(tree_.size());
+    if (node >= own_ps_.size()) GrowOwnTimes();
     own_ps_[node] += ps;
   }
 
+  [[gnu::cold, gnu::noinline]] void Grow() {
+    const std::ptrdiff_t depth = top_ - entries_.data();
+    entries_.resize(2 * entries_.size());
+    top_ = entries_.data() + depth;
+  }
+  [[gnu::cold, gnu::noinline]] void GrowOwnTimes() { own_ps_.resize(tree_.size()); }
+
   Tree& tree_;
   Interval selected_;
-  std::vector<Open> entries_ = std::vector<Open>(4);
-  size_t top_ = 0;
+  std::vector<Open> entries_ = std::vector<Open>(4);  // The first is the root, which never closes.
+  Open* top_ = entries_.data();
   bool keeps_own_times_ = false;
   std::vector<int64_t> own_ps_;
 };

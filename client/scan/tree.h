@@ -12,7 +12,7 @@ namespace planetrace::report {
 using NodeId = uint32_t;
 inline constexpr NodeId kRoot = 0;
 
-// Tells apart nodes of one name.
+// Tells apart nodes of one name, such as an operator's time on the host and on the device.
 enum class Kind : uint8_t { kPlain, kGradient, kHost, kDevice, kCompute, kCommunication, kCopy };
 
 constexpr Kind NodeKindOf(DeviceWorkKind work) {
@@ -25,8 +25,8 @@ struct Node {
   NameId name = kNoName;
   Kind kind = Kind::kPlain;
   SumPs self_ps = 0;
-  SumPs overlap_ps = 0;  // What its children count twice, or count beyond its end.
-  SumPs device_ps = 0;   // Launched from this node itself.
+  SumPs overlap_ps = 0;  // The time of its children that overlaps, or lies beyond its end.
+  SumPs device_ps = 0;   // The GPU work that was launched from this node itself.
   Durations calls;
 };
 
@@ -39,21 +39,23 @@ class Tree {
   Tree();
 
   // Once the tree is full, the time of a new child stays with its parent, which is returned.
-  NodeId Child(NodeId parent, NameId name, Kind kind = Kind::kPlain) {
+  [[gnu::always_inline]] NodeId Child(NodeId parent, NameId name, Kind kind = Kind::kPlain) {
     const uint32_t key = KeyOf(name, kind);
     if (parent == kRoot) {
       if (key < roots_.size() && roots_[key] != kRoot) return roots_[key];
       return FindRoot(name, kind);
     }
-    // Programs repeat themselves, so a child mostly follows the sibling that it followed before.
+    // Programs repeat themselves, so a child mostly follows the same sibling as last time. Checking
+    // that guess is much cheaper than a hash lookup.
     Link& from = links_[parent];
     const NodeId expected = links_[from.last_child].successor;
     if (links_[expected].key != key) return FindChild(parent, name, kind);
     return from.last_child = expected;
   }
 
-  // Calls are tallied in batches, in which their cache misses overlap. Flush before reading them.
-  void AddCall(NodeId node, int64_t ps) {
+  // Calls are added to Node::calls in batches, so that their cache misses overlap. Call Flush
+  // before reading them.
+  [[gnu::always_inline]] void AddCall(NodeId node, int64_t ps) {
     calls_[call_count_++] = {node, ps};
     if (call_count_ == calls_.size()) Flush();
   }
@@ -80,9 +82,9 @@ class Tree {
   static constexpr size_t kBatchSize = 128;
 
   struct Link {
-    uint32_t key = 0;  // The root's fits no name, so it stands for none.
+    uint32_t key = 0;  // The root's key matches no name, so a guess of the root always fails.
     NodeId last_child = kRoot;
-    NodeId successor = kRoot;  // Always a sibling.
+    NodeId successor = kRoot;  // The sibling that came after it last time.
   };
 
   static uint32_t KeyOf(NameId name, Kind kind) { return name << 3 | static_cast<uint32_t>(kind); }

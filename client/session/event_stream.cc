@@ -129,7 +129,7 @@ inline bool EventStream::Before(const Cursor* a, const Cursor* b) {
   return std::tie(a->frame, a->run) < std::tie(b->frame, b->run);
 }
 
-inline void EventStream::ReadTimes(Cursor& cursor) const {
+[[gnu::always_inline]] inline void EventStream::ReadTimes(Cursor& cursor) const {
   Event& event = cursor.event;
   event.start_ps = cursor.line_ps + event.row->start_ps;
   event.duration_ps = event.row->duration_ps;
@@ -166,7 +166,7 @@ void EventStream::PopCursor() {
   Unload(frame);
 }
 
-inline void EventStream::Advance() {
+[[gnu::always_inline]] inline void EventStream::Advance() {
   Cursor& first = *heap_[0];
   if (--first.rows_left == 0) return PopCursor();
   ++first.event.row;

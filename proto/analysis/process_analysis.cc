@@ -111,7 +111,8 @@ class ProcessAnalysis::ChunkReader {
       if (work.Has(kStepField))
         device_steps.Add(work.Int(kStepField), decoder_.SelectedPartOf(work));
       if (work.device_kind() == DeviceWorkKind::kCommunication) {
-        AddCollective(CollectiveSource::kKernel, work, device);
+        // Decoding it again lets the compiler keep `work` in registers for all other kernels.
+        AddCollective(CollectiveSource::kKernel, Decode(placed, row), device);
       }
     }
   }
@@ -125,8 +126,7 @@ class ProcessAnalysis::ChunkReader {
                                absl::HashOf(thread, line_->kind, name), thread);
   }
 
-  // The event is taken by value so that the loops above can keep theirs in registers.
-  void AddCollective(CollectiveSource source, DecodedEvent event,
+  void AddCollective(CollectiveSource source, const DecodedEvent& event,
                      int32_t device = Collective::kOnHost) {
     analysis_.collectives_.Add(source, decoder_, event, device);
   }
