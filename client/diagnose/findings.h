@@ -1,4 +1,4 @@
-// The few things worth saying about a profile.
+// Findings are the conclusions that a report draws from a profile, each with its evidence.
 #pragma once
 
 #include <string>

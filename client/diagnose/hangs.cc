@@ -16,7 +16,8 @@ const Collective* OpenCollectiveOf(const ProcessProfile& process) {
   return is_open ? &open : nullptr;
 }
 
-// A collective that takes no longer than others of its kind have is slow, and not stuck.
+// If an earlier collective of the same name took longer and still finished, this one may only be
+// slow.
 bool OutlastsItsKind(const ProcessProfile& process, const Collective& open) {
   return std::none_of(
       process.collectives.begin(), process.collectives.end(),
@@ -55,7 +56,7 @@ bool IsFrozenInWait(const Profile& profile, const ProcessProfile& process) {
   return node != kRoot && WaitsForPeers(profile, node);
 }
 
-// A rank that waits itself may be waiting for one that nobody sees.
+// A rank that is itself waiting may be waiting for one that was not captured, so it is not blamed.
 bool MayWaitForUnseen(const Profile& profile, const Job& job, const ProcessProfile& process) {
   const LongCall& call = process.last_long_call;
   return !job.is_whole && call.node != kRoot && WaitsForPeers(profile, call.node);
@@ -91,7 +92,7 @@ bool UsesOnly(const Profile& profile, const Job& job, uint64_t communicator) {
   });
 }
 
-// In collectives that are still open, and have been for long, when the window closes.
+// Finds ranks in collectives that have been open for long, and still are when the window closes.
 std::vector<Hang> FindOpenCollectives(const Profile& profile, const Job& job) {
   const int64_t long_ps = std::max(LongCall::kMinPs, profile.window.ps() / 4);
   std::map<uint64_t, std::vector<int>> stuck_by_communicator;

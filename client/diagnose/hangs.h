@@ -13,13 +13,13 @@ struct Hang {
   std::vector<int> stuck;
   std::vector<int> absent;  // Those that they can be waiting for. It may be empty.
   std::string place;
-  double ns = 0;
+  double ns = 0;  // How long they have been there.
 };
 
 // At most one for each communicator.
 std::vector<Hang> FindHangs(const Profile& profile, const Job& job);
 
-// Whether the job has ranks enough, and the events, for a hang to show.
+// Whether enough of the job was recorded that a hang would have been found.
 bool CanShowHang(const Profile& profile, const Job& job);
 
 }  // namespace planetrace::report

@@ -11,8 +11,10 @@ namespace {
 constexpr int64_t kHostJitterPs = 100'000'000;
 constexpr size_t kMaxExplained = 8;
 
-// A straggler costs a share of the time, and several times what its peers cost. It does so either
-// too steadily for chance, or, on few occasions, by far more than the others ever differ.
+// A straggler is late for at least kMinCostShare of the time, and kMinTimesPeers as long as its
+// peers are. Its gaps must also be too consistent to be chance (kMinStandardErrors). One that is
+// late only now and then must cost more, and stand far out from the others' noise (the two kRare
+// limits).
 constexpr double kMinCostShare = 0.05;
 constexpr double kMinTimesPeers = 3;
 constexpr double kMinStandardErrors = 3.5;
@@ -20,30 +22,30 @@ constexpr double kRareMinCostShare = 0.1;
 constexpr double kRareMinTimesNoise = 8;
 constexpr int64_t kMinRepeats = 8;
 
-struct Tally {
+struct LatenessTally {
   Lateness result;
   TimeInCollectives in_collectives;
   absl::flat_hash_map<uint64_t, int64_t> left_ps;  // When it last left each communicator.
   double gap_sum = 0;                              // Early arrivals count against it.
   double gap_squares = 0;
-  double noise = 0;    // How far apart the punctual ones were on the same occasions.
-  Interval kept_back;  // In its last collective, after others had left.
+  double noise = 0;    // How far apart the earlier half arrived at the same collectives.
+  Interval kept_back;  // How long it stayed in its last collective after others had left.
 };
 
-// The median of the arrivals less the one at `skip` lies between these two.
+// Returns the two arrivals between which the median lies, if the one at `skip` is left out.
 std::pair<const Arrival&, const Arrival&> MiddleOfOthers(std::span<const Arrival> arrivals,
                                                          size_t skip) {
   const auto other = [&](size_t i) -> const Arrival& { return arrivals[i < skip ? i : i + 1]; };
   return {other((arrivals.size() - 2) / 2), other((arrivals.size() - 1) / 2)};
 }
 
-// How long each has spent with other groups since this one last met.
+// How long each process has spent in other groups' collectives since its last one in this group.
 std::vector<int64_t> WaitsElsewhere(std::span<const Arrival> arrivals, uint64_t communicator,
-                                    std::vector<Tally>& tallies) {
+                                    std::vector<LatenessTally>& tallies) {
   std::vector<int64_t> waits_ps;
   waits_ps.reserve(arrivals.size());
   for (const Arrival& arrival : arrivals) {
-    Tally& tally = tallies[arrival.process];
+    LatenessTally& tally = tallies[arrival.process];
     const int64_t left_ps = std::exchange(tally.left_ps[communicator], arrival.end_ps);
     waits_ps.push_back(tally.in_collectives.Within({left_ps, arrival.start_ps}));
   }
@@ -63,7 +65,7 @@ struct Comparison {
 
 void TallyMatch(const Profile& profile, std::span<const Arrival> arrivals,
                 std::span<const int64_t> elsewhere_ps, bool is_on_device, const Comparison& how,
-                std::vector<Tally>& tallies, MemoryBudget& budget) {
+                std::vector<LatenessTally>& tallies, MemoryBudget& budget) {
   const bool uses_clocks = how.uses_clocks;
   const size_t last = arrivals.size() - 1;
   const int64_t noise_ps = arrivals[last / 2].start_ps - arrivals[last / 4].start_ps;
@@ -74,30 +76,35 @@ void TallyMatch(const Profile& profile, std::span<const Arrival> arrivals,
   const bool some_left_early = uses_clocks && first_exit_ps < arrivals[last].start_ps;
   for (size_t i = 0; i <= last; ++i) {
     const Arrival& arrival = arrivals[i];
-    Tally& tally = tallies[arrival.process];
+    LatenessTally& tally = tallies[arrival.process];
     Lateness& result = tally.result;
     const auto [low, high] = MiddleOfOthers(arrivals, i);
     int64_t gap_ps = arrival.start_ps - (low.start_ps + (high.start_ps - low.start_ps) / 2);
     const int64_t bound_ps = uses_clocks ? ClockBoundPs(profile, arrival.process, low.process) : 0;
     if (bound_ps == kUnknownBound) {
-      // All leave together, so a gap that is real also shows as a shorter stay.
+      // All ranks leave a collective together, so one that really came late also spent less time in
+      // it.
       gap_ps = std::min(gap_ps, low.ps() - arrival.ps());
       result.clock_bound_ps = kUnknownBound;
     } else if (result.clock_bound_ps != kUnknownBound) {
       result.clock_bound_ps = std::max(result.clock_bound_ps, bound_ps);
     }
-    // One that another of its groups held up, as its tensor-parallel one may, is a victim.
+    // Time that it lost waiting in another group, such as its tensor-parallel one, is not its
+    // fault.
     if (uses_clocks && gap_ps > 0) {
       gap_ps -= std::clamp<int64_t>(elsewhere_ps[i] - elsewhere_ps[&low - &arrivals[0]], 0, gap_ps);
     }
-    // A broadcast lets some go and keeps others for the last, who then all come late to the next.
+    // A broadcast lets some ranks go while others must wait for the last to arrive. Those that
+    // waited then come late to the next collective, which is not their fault either.
     if (gap_ps > 0 && tally.kept_back.end_ps <= arrival.start_ps) {
       gap_ps -= std::min(gap_ps, tally.kept_back.ps());
     }
-    // A rank that nobody sees does the same to those that share a subgroup with it.
+    // A rank that was not captured can keep back those that share a subgroup with it in the same
+    // way.
     const bool may_be_kept = how.has_unseen_ranks || (some_left_early && bound_ps != kUnknownBound);
     tally.kept_back = {may_be_kept ? first_exit_ps : arrival.end_ps, arrival.end_ps};
-    // If even the last to be seen then stays for longer, all may be waiting for an unseen rank.
+    // If even the last captured rank waits for longer than this gap, an uncaptured one was later
+    // still.
     if (how.has_unseen_ranks && gap_ps > 0 && gap_ps < arrivals[last].ps()) gap_ps = 0;
     if (std::abs(gap_ps) <= std::max(bound_ps, is_on_device ? 0 : kHostJitterPs)) gap_ps = 0;
 
@@ -116,19 +123,20 @@ void TallyMatch(const Profile& profile, std::span<const Arrival> arrivals,
   }
 }
 
-bool IsStraggler(const Tally& tally, double peers_ps, double span_ps) {
+bool IsStraggler(const LatenessTally& tally, double peers_ps, double span_ps) {
   const auto cost_ps = static_cast<double>(tally.result.late.ps());
   const double share = (cost_ps - peers_ps) / span_ps;
   if (!(share >= kMinCostShare) || cost_ps < kMinTimesPeers * peers_ps) return false;
   if (tally.gap_sum >= kMinStandardErrors * std::sqrt(tally.gap_squares)) return true;
   if (share < kRareMinCostShare) return false;
-  // A broadcast also keeps punctual ones apart, so once it repeats, the peers alone are the
-  // measure.
+  // In a broadcast even punctual ranks arrive far apart, which inflates the noise. So a delay that
+  // repeats is measured against the peers' lateness alone.
   const bool repeats = tally.result.gaps_when_last.count() >= kMinRepeats;
   return tally.gap_sum >= kRareMinTimesNoise * std::max(repeats ? 0 : tally.noise, peers_ps);
 }
 
-// Ranks start up at their own pace, so with steps enough, what precedes a job's second is left out.
+// Ranks start up at their own pace. So if there are enough steps, the comparison begins when the
+// job's first step ends. Returns INT64_MIN if nothing is to be left out.
 int64_t SteadyFromPs(const Profile& profile, const Job& job) {
   if (profile.window.start_ps > 0) return INT64_MIN;
   int64_t from_ps = INT64_MAX;
@@ -170,14 +178,15 @@ bool AreMostlyMatched(const Profile& profile, const Job& job, const Matches& mat
   return !matches.all().empty() && (numbered > 0 || matches.arrival_count() * 5 >= all);
 }
 
-void Judge(std::vector<Tally> tallies, Stragglers& result) {
-  std::erase_if(tallies, [](const Tally& tally) { return tally.result.compared == 0; });
-  std::stable_sort(tallies.begin(), tallies.end(), [](const Tally& a, const Tally& b) {
-    return a.result.late.ps() > b.result.late.ps();
-  });
+void Judge(std::vector<LatenessTally> tallies, Stragglers& result) {
+  std::erase_if(tallies, [](const LatenessTally& tally) { return tally.result.compared == 0; });
+  std::stable_sort(tallies.begin(), tallies.end(),
+                   [](const LatenessTally& a, const LatenessTally& b) {
+                     return a.result.late.ps() > b.result.late.ps();
+                   });
   for (size_t i = 0; i < tallies.size(); ++i) {
     const size_t middle = (tallies.size() - 1) / 2;
-    const Tally& peer = tallies[middle < i ? middle : middle + 1];
+    const LatenessTally& peer = tallies[middle < i ? middle : middle + 1];
     tallies[i].result.is_straggler =
         IsStraggler(tallies[i], static_cast<double>(peer.result.late.ps()),
                     static_cast<double>(result.span_ps));
@@ -199,7 +208,7 @@ void Explain(const Profile& profile, Stragglers& result) {
 
 // `tallies` is by process. Those of the job's members are used up.
 Stragglers CompareAt(const Profile& profile, const Job& job, const Matches& matches,
-                     const Comparison& how, std::vector<Tally>& tallies) {
+                     const Comparison& how, std::vector<LatenessTally>& tallies) {
   Stragglers result;
   MemoryBudget budget;
   Interval span{how.uses_clocks ? INT64_MAX : 0, 0};
@@ -213,7 +222,7 @@ Stragglers CompareAt(const Profile& profile, const Job& job, const Matches& matc
     ++result.compared;
   }
   if (result.compared == 0) return result;
-  std::vector<Tally> members;
+  std::vector<LatenessTally> members;
   int64_t unrecorded_ps = INT64_MAX;
   for (const int i : job.members) {
     members.push_back(std::move(tallies[i]));
@@ -234,7 +243,8 @@ Stragglers CompareAt(const Profile& profile, const Job& job, const Matches& matc
   return result;
 }
 
-Stragglers CompareMembers(const Profile& profile, const Job& job, std::vector<Tally>& tallies) {
+Stragglers CompareMembers(const Profile& profile, const Job& job,
+                          std::vector<LatenessTally>& tallies) {
   const Matches matches = MatchCollectives(profile, job);
   const auto shows_none = [&](int i) { return profile.processes[i].collectives.empty(); };
   Comparison how{.uses_clocks = true, .time = TrainingOf(profile, job)};
@@ -261,7 +271,7 @@ Stragglers CompareMembers(const Profile& profile, const Job& job, std::vector<Ta
 }  // namespace
 
 std::vector<Stragglers> FindStragglers(const Profile& profile) {
-  std::vector<Tally> tallies;
+  std::vector<LatenessTally> tallies;
   tallies.reserve(profile.processes.size());
   for (const ProcessProfile& process : profile.processes) {
     tallies.push_back({{static_cast<int>(tallies.size())}, TimeInCollectives(process)});

@@ -1,4 +1,4 @@
-// Which processes hold up the rest.
+// Finds the processes that hold up the rest of their job.
 #pragma once
 
 #include <vector>
@@ -8,13 +8,14 @@
 
 namespace planetrace::report {
 
-// A process is late by as much as it arrives after the median of the others.
+// How late one process is. At each collective it is late by the gap between the median of the
+// others' arrivals and its own.
 struct Lateness {
   int process = 0;
-  int64_t compared = 0;
-  Durations gaps_when_last;  // Those that the clocks can tell.
-  IntervalUnion late;
-  IntervalUnion waiting;       // For the last to arrive.
+  int64_t compared = 0;        // At how many collectives or steps.
+  Durations gaps_when_last;    // Only the gaps that are larger than the error of the clocks.
+  IntervalUnion late;          // While the others had arrived and it had not.
+  IntervalUnion waiting;       // While it waited for the last to arrive.
   int64_t clock_bound_ps = 0;  // The widest that applied, or kUnknownBound.
   bool is_straggler = false;
   std::vector<Cause> causes;

@@ -11,7 +11,8 @@
 
 namespace planetrace {
 
-// Many byte strings that grow side by side and together may be far larger than memory.
+// Holds many byte strings that grow side by side, and moves them to a scratch file when together
+// they outgrow memory.
 class Spill {
  public:
   class Buffer {

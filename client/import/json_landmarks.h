@@ -1,4 +1,4 @@
-// Finds the way through trace JSON that does not parse.
+// Finds where reading can resume in trace JSON that does not parse.
 //
 // After a stray quote nobody can tell what is inside a string, so these functions ignore strings.
 // They go by the keys that only an event, or only the top level of a trace, has. In all text here,

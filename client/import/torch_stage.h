@@ -43,7 +43,7 @@ class TraceStager {
   absl::Status Write(const TracePlace& place, absl::int128 start_ps, absl::int128 duration_ps,
                      absl::string_view name, const std::vector<NamedStat>& stats);
 
-  // These give none past the limits.
+  // These return nothing once the trace has more entries than its tables may hold.
   std::optional<int> PidOf(absl::string_view text);
   std::optional<int64_t> LineOf(const JsonRecord& record, int pid);
   std::optional<size_t> GroupOf(const TracePlace& place, int era);

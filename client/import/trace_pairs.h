@@ -21,6 +21,7 @@ struct TracePlace {
   LineKind kind = LineKind::kScopes;
 };
 
+// A begin or an end, whose other half is a separate record of the trace.
 struct TraceHalf {
   struct OwnedStat {
     std::string key;

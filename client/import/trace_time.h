@@ -33,7 +33,7 @@ class TraceEras {
   // None if there are too many eras.
   std::optional<int> Add(absl::int128 start_ps, int64_t duration_ps);
 
-  // kZero only if there is no other.
+  // The era with the most events. It is kZero only if there is no other.
   int Largest() const;
   const Era& operator[](int era) const { return eras_[era]; }
 

@@ -1,4 +1,5 @@
-// Names come from the job, so each format keeps them from being anything but text.
+// Writes a report in each format. Names come from the job, so each format escapes them: none may
+// act as a terminal's control code, a spreadsheet's formula or a page's markup.
 #pragma once
 
 #include "client/export/output_file.h"
@@ -9,7 +10,7 @@ namespace planetrace::report {
 void WriteText(const Report& report, OutputFile& output);
 void WriteCsv(const Report& report, OutputFile& output);
 void WriteJson(const Report& report, OutputFile& output);
-// Drops the least rows until the page is under 5 MB.
+// Drops the smallest rows until the page is under 5 MB.
 void WriteHtml(Report report, OutputFile& output);
 
 // At most about `max_bytes`, with "..." in the middle.

@@ -52,7 +52,7 @@ const std::vector<std::string>& ViewNames();
 // Fails if --order-by names no column of the view.
 absl::Status CheckRequest(const Request& request, bool has_baseline);
 
-// With all its rows. The profile is not needed afterwards.
+// Makes the report with all its rows, in no order. The profile is not needed afterwards.
 Report Draft(const Profile& profile, const Request& request);
 
 // Joins the baseline's draft, if any, then chooses and orders the rows.

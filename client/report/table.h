@@ -43,7 +43,7 @@ inline constexpr int kNoParent = -1;
 struct TableRow {
   std::vector<double> cells;  // A text is an index into Table::texts.
   int parent = kNoParent;     // An earlier row.
-  // What pairs it with a row of the baseline, and what does so if that fails.
+  // A row is paired with the baseline's row of the same identity, or failing that, the same alias.
   std::string identity;
   std::string alias;
   double time_ns = 0;  // What --min-time looks at.
@@ -51,7 +51,7 @@ struct TableRow {
 };
 
 struct Table {
-  // Numbers and texts as they come, without casts.
+  // Lets AddRow take numbers and texts of any type, without casts.
   struct Value {
     template <typename Number, typename = std::enable_if_t<std::is_arithmetic_v<Number>>>
     Value(Number value) : number(static_cast<double>(value)) {}

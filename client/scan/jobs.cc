@@ -25,7 +25,8 @@ int64_t LeastWorldSizeOf(const v1::Process& process) {
   return HasRankFromName(process) ? 0 : int64_t{process.rank()} + 1;
 }
 
-// The usual time from the start of one step to that of the next, which ranks in lockstep share.
+// The usual time from the start of one step to that of the next. Ranks of one job all have the
+// same.
 double PaceOf(const ProcessProfile& process) {
   std::vector<double> periods;
   for (size_t i = 1; i < process.steps.size(); ++i) {

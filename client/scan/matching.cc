@@ -10,7 +10,7 @@
 namespace planetrace::report {
 namespace {
 
-// Some ranks can leave these before others have come.
+// These collectives have a root, so some ranks can leave them before others have come.
 const LazyRE2 kRooted = {"(?i)broadcast|bcast|(^|:|kernel_)(reduce|gather|scatter)($|_[^s])"};
 
 // The collectives of one name and communicator on one host thread pool or GPU, by start.
@@ -23,7 +23,7 @@ struct Queue {
   const Collective& head() const { return *items[at]; }
 };
 
-// Communicator, name, whether on a device, whether numbered.
+// The communicator, the name, whether it ran on a device, and whether it has a sequence number.
 using GroupKey = std::tuple<uint64_t, NameId, bool, bool>;
 
 std::map<GroupKey, std::vector<Queue>> GroupCollectives(
@@ -62,8 +62,8 @@ void MatchByNumber(const std::vector<Queue>& queues, Matches& matches) {
   }
 }
 
-// Passes over the heads that were over before the others began: their partners lie before the
-// window, or were lost. Returns whether there were any.
+// Skips each queue's next collective if it was over before the others' began: its partners lie
+// before the window, or were lost. Returns whether it skipped any.
 bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is_rooted) {
   const auto by_start = [](const Queue* a, const Queue* b) {
     return a->head().start_ps < b->head().start_ps;
@@ -138,8 +138,8 @@ void RenumberFoundSteps(Profile& profile, const Job& job) {
   }
 }
 
-// How much further apart the processes enter a phase than they leave it, if that marks it as a
-// place where they wait for each other; else 0.
+// Processes that wait for each other enter a phase at different times and leave it together. If
+// they do so regularly, this returns how much further apart they enter than they leave, and else 0.
 double WaitingInPhase(const Profile& profile, std::vector<Queue>& queues) {
   size_t count = 0;
   for (const Queue& queue : queues) count += queue.items.size();

@@ -8,11 +8,12 @@
 
 namespace planetrace::report {
 
+// When one process entered and left a collective.
 struct Arrival : Interval {
   int process = 0;
 };
 
-// For how much of some time one or more of a process's collectives were under way.
+// Tells for how much of any interval at least one of a process's collectives was under way.
 class TimeInCollectives {
  public:
   explicit TimeInCollectives(const ProcessProfile& process);
@@ -23,7 +24,7 @@ class TimeInCollectives {
 
  private:
   struct Stretch : Interval {
-    int64_t earlier_ps = 0;
+    int64_t earlier_ps = 0;  // The total length of the stretches before it.
   };
 
   int64_t Before(int64_t time_ps) const;
@@ -31,18 +32,19 @@ class TimeInCollectives {
   std::vector<Stretch> stretches_;
 };
 
-// Occasions on which two or more processes can be compared.
+// Collectives, or steps, that were each found in two or more processes, which can be compared
+// there.
 class Matches {
  public:
   struct Match {
     NameId name = kNoName;
     uint64_t communicator = 0;
     bool is_on_device = false;
-    size_t first = 0;
+    size_t first = 0;  // This and `size` locate its arrivals.
     size_t size = 0;
   };
 
-  // A process with several GPUs arrives with the last of them.
+  // Adds nothing if fewer than two processes arrive. One with several GPUs arrives with the last.
   void Add(const Collective& kind, std::vector<Arrival>& arrivals);
   void SortByTime();
 
@@ -58,10 +60,12 @@ class Matches {
   std::vector<Arrival> arrivals_;
 };
 
-// By communicator, name and sequence number where there is one, and else by time and order.
+// Matches by communicator, name and sequence number. Without a sequence number it goes by time and
+// order.
 Matches MatchCollectives(const Profile& profile, const Job& job);
 
-// By number. A step "arrives" when its work is done, as if it had begun at once everywhere.
+// Matches by step number. The arrival is when the step's work would have been done, had all
+// processes begun it at the same moment.
 Matches MatchSteps(const Profile& profile, const Job& job);
 
 // How far apart two processes' clocks may be, or kUnknownBound.

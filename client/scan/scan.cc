@@ -146,8 +146,9 @@ std::vector<const v1::Process*> UnselectedProcesses(const Session& session,
   return others;
 }
 
-// The importer gives only the sum of the pauses between a profiler's windows, so it applies only if
-// all of the process is selected. The profiler's own steps show each pause, and others do not.
+// Takes the pauses between a profiler's windows out of the training time, unless its steps have
+// shown them already, as PyTorch's ProfilerSteps do. The importer gives only the sum of the pauses,
+// so that can be used only if all of the process is selected.
 void LeaveOutPauses(const v1::Process& record, const Selection& selection,
                     ProcessProfile& process) {
   const auto count = record.counts().find(kUnrecordedNsCount);

@@ -11,7 +11,8 @@ Tree::Tree() {
   Child(kRoot, kOtherNames);
 }
 
-// Looking all buckets up before writing to any keeps each read from waiting on the last write.
+// All buckets are looked up and prefetched before any is written, so that no lookup waits for a
+// write.
 void Tree::Flush() {
   const size_t count = std::exchange(call_count_, 0);
   std::array<int64_t*, kBatchSize> buckets;

@@ -30,7 +30,8 @@ struct Plane {
   std::string gpu_uuid;
 };
 
-// One line of one plane. Its names can change while it is read: the last are the best.
+// One line of one plane. A thread may be renamed while it is read, and its last name is kept.
+// Its timestamp is that of one chunk only: use Event::start_ps.
 struct Track {
   int index = 0;  // In its stream, counted from 0.
   const Plane* plane = nullptr;
@@ -104,7 +105,7 @@ class EventStream {
 
  private:
   struct Frame;
-  // The next event of one run.
+  // Points at the next event of one run. The cursors of all open chunks are merged through a heap.
   struct Cursor {
     Event event;  // It has no source while its chunk is set aside.
     int64_t turn = 0;
@@ -114,6 +115,8 @@ class EventStream {
     uint32_t rows_left = 0;
     uint32_t end_row = 0;  // The index in its run after its last row on the timeline.
   };
+  // One stored chunk. Past the limit on memory it is set aside, which means that it is freed and
+  // decoded again when its next event is due.
   struct Frame {
     const FrameLocation* location = nullptr;
     int64_t start_ps = 0;
