@@ -185,7 +185,8 @@ void ChromeWriter::AddArguments(const Event& event, const EventLinks& links) {
   const bool is_on_stream = IsDeviceWork(track) || track.line.kind == LineKind::kWaits;
   json_.Key("args");
   json_.StartObject();
-  ForEachShownStat(event, [&](const NamedStat& stat) {
+  ForEachShownStat(event, [&](const Stat& shown) {
+    const NamedStat stat = event.source->chunk.Resolve(shown);
     if (stat.key == stat::kCorrelationId && stat.value.is_integer() &&
         (links.launch_id || !links.is_launch)) {
       if (!correlation_offset_) {

@@ -111,7 +111,7 @@ class PerfettoProcess {
       launches_.Count(track, chunk, run);
     });
     while (const Event* event = stream.Next()) {
-      Add(*event);
+      Add(*event, stream);
       if (!output.status().ok()) return output.status();
     }
     for (Line& line : lines_) {
@@ -192,7 +192,7 @@ class PerfettoProcess {
     }
   }
 
-  void Add(const Event& event) {
+  void Add(const Event& event, EventStream& stream) {
     const EventLinks links(event);
     const int64_t start_ns = std::max<int64_t>(event.start_ps / 1000, 0);
     const int64_t end_ns = std::max(event.end_ps() / 1000, start_ns);
@@ -205,8 +205,12 @@ class PerfettoProcess {
                          [&](int64_t time_ns) { writer_.EndSlice(line.uuids[0], time_ns); });
     if (lane == line.uuids.size()) line.uuids.push_back(writer_.Describe(line.descriptor));
 
+    const uint64_t generation = writer_.generation();
     AddFlows(links, writer_.NewEvent(event.name(), CategoryOf(event, links.is_launch)));
-    ForEachShownStat(event, [&](const NamedStat& stat) { writer_.AddStat(stat); });
+    if (writer_.generation() != generation) stream.ClearMemos();
+    LoadedChunk& source = *event.source;
+    ForEachShownStat(
+        event, [&](const Stat& stat) { writer_.AddStat(source.chunk, stat, source.string_memo); });
     const bool is_instant = end_ns == start_ns;
     writer_.Emit(line.uuids[lane], start_ns,
                  is_instant ? TrackEvent::INSTANT : TrackEvent::SLICE_BEGIN);

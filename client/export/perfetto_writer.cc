@@ -37,6 +37,7 @@ perfetto::TrackEvent& PerfettoWriter::NewEvent(absl::string_view name, absl::str
   if (tables_[kNames].bytes() + tables_[kKeys].bytes() + tables_[kValues].bytes() >
       kMaxInternedBytes) {
     for (StringInterner& table : tables_) table.Clear();
+    ++generation_;
     packet.set_sequence_flags(packet.sequence_flags() | perfetto::Packet::INTERNED_DATA_CLEARED);
   }
   perfetto::TrackEvent& event = *packet.mutable_track_event();
@@ -58,13 +59,20 @@ uint64_t PerfettoWriter::Intern(Table table, absl::string_view text) {
   });
 }
 
-void PerfettoWriter::AddStat(const NamedStat& stat) {
+void PerfettoWriter::AddStat(const Chunk& chunk, const Stat& stat, std::vector<uint64_t>& ids) {
+  // One string can be both a key and a value, so each table has half of its word.
+  const auto id_of = [&](Table table, uint64_t string) {
+    const int shift = table == kKeys ? 0 : 32;
+    const auto cached = [&] { return static_cast<uint32_t>(ids[string] >> shift); };
+    if (cached() == 0) ids[string] |= Intern(table, chunk.strings[string]) << shift;
+    return cached();
+  };
   perfetto::DebugAnnotation& annotation =
       *event_.mutable_packet()->mutable_track_event()->add_debug_annotations();
-  annotation.set_name_iid(Intern(kKeys, stat.key));
-  const StatValue& value = stat.value;
+  annotation.set_name_iid(id_of(kKeys, stat.key));
+  const StatValue value{stat.kind, stat.bits};
   if (value.is_text()) {
-    annotation.set_string_value_iid(Intern(kValues, value.text));
+    annotation.set_string_value_iid(id_of(kValues, stat.bits));
   } else if (value.kind == StatKind::kDouble) {
     annotation.set_double_value(value.AsDouble());
   } else if (value.kind == StatKind::kUint64) {

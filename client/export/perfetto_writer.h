@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "client/export/output_file.h"
 #include "proto/perfetto.pb.h"
@@ -20,13 +21,18 @@ class PerfettoWriter {
 
   // Starts the event that the following calls add to, up to Emit.
   perfetto::TrackEvent& NewEvent(absl::string_view name, absl::string_view category);
-  void AddStat(const NamedStat& stat);
+  // `ids` has a word for each of the chunk's strings, in which their interned ids are cached. The
+  // words must start as 0, and be set to 0 again whenever generation() changes.
+  void AddStat(const Chunk& chunk, const Stat& stat, std::vector<uint64_t>& ids);
   void Emit(uint64_t track, int64_t time_ns, perfetto::TrackEvent::Type type);
 
   void EndSlice(uint64_t track, int64_t time_ns);
   void Sample(uint64_t track, int64_t time_ns, const StatValue& value);
 
   void Flush();
+
+  // It changes when the interned texts are too many, and NewEvent starts over.
+  uint64_t generation() const { return generation_; }
 
  private:
   using Entries = google::protobuf::RepeatedPtrField<perfetto::InternedData::Entry>;
@@ -43,6 +49,7 @@ class PerfettoWriter {
   perfetto::Trace event_;
   perfetto::Trace bare_event_;
   StringInterner tables_[kTableCount];
+  uint64_t generation_ = 0;
   uint64_t last_uuid_ = 0;
 };
 

@@ -50,14 +50,22 @@ struct EventLinks {
   bool is_launch = false;
 };
 
-// Calls `visit(NamedStat)` for the stats of the event's type and then for its own, but for bytes.
+// Calls `visit(Stat)` for the stats of the event's type and then for its own, except those that a
+// viewer cannot show.
 template <typename Visitor>
 void ForEachShownStat(const Event& event, Visitor&& visit) {
-  const auto show = [&](const NamedStat& stat) {
-    if (stat.value.kind != StatKind::kBytes && stat.value.kind != StatKind::kNone) visit(stat);
+  const auto show = [&](const Stat& stat) {
+    if (stat.kind != StatKind::kBytes && stat.kind != StatKind::kNone &&
+        stat.kind != StatKind::kOccurrences) {
+      visit(stat);
+    }
   };
-  for (const Stat& stat : event.type().stats) show(event.source->chunk.Resolve(stat));
-  event.ForEachStat(show);
+  for (const Stat& stat : event.type().stats) show(stat);
+  const Chunk& chunk = event.source->chunk;
+  uint32_t at = event.row->values_at;
+  for (const StatSlot& slot : chunk.shapes[event.row->shape]) {
+    show({slot.key, slot.kind, chunk.values[at++]});
+  }
 }
 
 // Viewers drop an event that overlaps another on its row without nesting in it. This keeps those
