@@ -201,9 +201,10 @@ void LiveCapture::Stop(int64_t stop_ns) {
 
 void LiveCapture::Interrupt(absl::string_view reason) {
   const absl::MutexLock lock(&mutex_);
-  if (is_finished_ || IsClosing()) return;
+  const int64_t now_ns = DaemonNowNs();
+  if (now_ns >= window_.stop_ns) return;
   if (!reason.empty()) Degrade(host_, kPartial, reason);
-  SetWindow({window_.start_ns, DaemonNowNs()});
+  SetWindow({window_.start_ns, now_ns});
 }
 
 bool LiveCapture::is_finished() const {
