@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
@@ -54,6 +55,12 @@ class ChunkBuilder {
   // The chunk so far. Rows are in the order of Append.
   Chunk& chunk() { return chunk_; }
   size_t row_count() const { return row_count_; }
+  // 1 or more when the chunk is full, by whichever of the limits is nearest.
+  double Fullness() const {
+    return std::max({static_cast<double>(row_count_) / kMaxRows,
+                     static_cast<double>(chunk_.values.size()) / kMaxValues,
+                     static_cast<double>(table_bytes_) / kMaxTableBytes});
+  }
   bool IsFull() const {
     return row_count_ >= kMaxRows || chunk_.values.size() >= kMaxValues ||
            table_bytes_ >= kMaxTableBytes;

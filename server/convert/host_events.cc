@@ -8,6 +8,8 @@ namespace {
 constexpr size_t kMaxEarlyRangeEnds = 1 << 18;
 // A chunk whose rows all stay open is begun afresh this often, to keep its anchor recent.
 constexpr int64_t kLongestChunkNs = 3'600'000 * kNsPerMs;
+// How many chunks' worth of rows may be open at once: 262,144, if their names and stats are short.
+constexpr double kMaxOpenFullness = 4;
 
 LineKind LineKindOf(abi::Track track) {
   switch (track) {
@@ -326,6 +328,7 @@ void HostEvents::DeliverClosedRows() {
   for (const CarriedRow& open : carried) {
     std::tie(*open.run, *open.index) = CopyOpenRow(converted.chunk, open.line, open.row, builder_);
   }
+  carried_fullness_ = builder_.Fullness();
   if (!converted.chunk.runs.empty()) output_.Deliver(std::move(converted));
 }
 
@@ -335,12 +338,14 @@ void HostEvents::Flush() {
   const bool is_stale =
       !builder_.chunk().runs.empty() && output_.now_ns - builder_.anchor_ns() > kLongestChunkNs;
   if (builder_.row_count() > open_rows || is_stale || IsFull()) DeliverClosedRows();
-  if (!IsFull()) return;
-  // The open rows alone fill a chunk, so the job opens more than it ever ends. Cutting them bounds
-  // the memory and loses no event. Ranges go first, since they are what leaks as a rule.
-  CutRanges(output_.now_ns, kCutByLoss);
-  DeliverClosedRows();
-  if (!IsFull()) return;
+  // A job that opens more than it ever ends must not make this grow. What is cut is delivered, with
+  // a mark. Ranges go first, since they are what leaks as a rule.
+  if (ranges_.size() >= ChunkBuilder::kMaxRows || carried_fullness_ >= kMaxOpenFullness) {
+    CutRanges(output_.now_ns, kCutByLoss);
+    DeliverClosedRows();
+  }
+  if (carried_fullness_ < kMaxOpenFullness) return;
+  output_.Count(Irregularity::kTooManyOpen, {}, std::nullopt);
   for (auto& [writer, thread] : threads_) CutThread(thread, output_.now_ns, kCutByLoss);
   DeliverClosedRows();
 }

@@ -101,7 +101,9 @@ class HostEvents {
   // From now on scopes also go into `history`, starting with those that are open. Null ends that.
   void KeepHistory(ScopeHistory* history);
 
-  bool IsFull() const { return builder_.IsFull(); }
+  // The rows that it took over from the last chunk do not count, or it could be full from the
+  // start.
+  bool IsFull() const { return builder_.IsFull() && builder_.Fullness() >= carried_fullness_ + 1; }
   // Delivers the rows that have ended.
   void Flush();
   // A copy of the rows that are still open, as if they ended at `time_ns`.
@@ -174,6 +176,7 @@ class HostEvents {
   ScopeHistory* history_ = nullptr;
   PlaneBuilder builder_;
   uint32_t chunk_number_ = 1;
+  double carried_fullness_ = 0;
   std::vector<RowTemplate> rows_of_names_;         // By the name's id, and for this chunk only.
   absl::node_hash_map<uint32_t, Thread> threads_;  // By writer.
   absl::flat_hash_map<uint64_t, OpenRange> ranges_;

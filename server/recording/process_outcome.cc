@@ -49,6 +49,11 @@ void DescribeLosses(const ProcessFacts& facts, const abi::Header& account, v1::P
       process, CountOf(facts, Irregularity::kUnknownRecord),
       "they are of a type that this daemon does not know: the job's agent is newer, so upgrade "
       "the daemon");
+  if (CountOf(facts, Irregularity::kTooManyOpen) != 0) {
+    Degrade(
+        process, kPartial,
+        "it had more than 262,144 scopes and calls open at once, so they end early or are missing");
+  }
   if (facts.unseen_gpu_ns > 0) {
     Degrade(
         process, kPartial,

@@ -113,6 +113,7 @@ absl::Status Recording::Admit(Subscription& subscription) {
   }
   ASSIGN_OR_RETURN(const std::optional<uint32_t> account, ChooseAccount());
   if (buffer_ == nullptr) RETURN_IF_ERROR(OpenBuffer(subscription.request()));
+  for (const Subscription& earlier : active_) subscription.InheritLosses(earlier);
   subscription.SendPrepare(++last_serial_, *buffer_, account, buffer_->TakeFd());
   return absl::OkStatus();
 }

@@ -156,7 +156,16 @@ void Subscription::Count(Irregularity kind, Selection needs, std::optional<Span>
                          int64_t now_ns) {
   if (!request_.selection.Covers(needs)) return;
   // What has no time of its own is reported a little after it happened, also after the stop.
-  if (span ? window().Overlaps(*span) : now_ns >= window().start_ns) ++facts_.irregular[kind];
+  const bool is_in_window = span ? window().Overlaps(*span) : now_ns >= window().start_ns;
+  if (is_in_window || kind == Irregularity::kTooManyOpen) ++facts_.irregular[kind];
+}
+
+// The Python tracer reads the open calls when it starts, and not again for a later subscriber.
+void Subscription::InheritLosses(const Subscription& earlier) {
+  if ((request_.selection & earlier.request_.selection).Has(Selection::kPython) &&
+      earlier.facts_.irregular.contains(Irregularity::kTooManyOpen)) {
+    ++facts_.irregular[Irregularity::kTooManyOpen];
+  }
 }
 
 void Subscription::TakeAlone(const ConvertedChunk& converted) {

@@ -47,6 +47,7 @@ class Subscription {
 
   void Take(SharedChunk& chunk);
   void Count(Irregularity kind, Selection needs, std::optional<Span> span, int64_t now_ns);
+  void InheritLosses(const Subscription& earlier);
   // Takes what only a window that has closed can be given.
   void TakeLast(ProcessConverter& converter);
 

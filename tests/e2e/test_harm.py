@@ -11,6 +11,7 @@ import signal
 import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -54,36 +55,58 @@ def expect_capturable(daemon, job):
     assert int(session.processes[0]["events"]) == written
 
 
+def capture_briefly(daemon, folder, flags):
+    session = Session(daemon.rig, folder)
+    result = daemon.client("capture", *flags, "--buffer-size", "4MiB", "-o", folder)
+    (process,) = session.processes
+    assert process["status"] == "complete" or int(process["dropped"]), result.stdout
+    assert not int(process["events"]) or gaps(session) <= int(process["dropped"])
+
+
 @pytest.mark.timeout(3600)
-def test_many_captures_under_64_writing_threads(daemon, chance, times):
+@pytest.mark.parametrize("at_once", [1, 4])
+def test_many_captures_under_64_writing_threads(daemon, chance, times, at_once):
     job = daemon.job(first=["start-writers 64 10000"])
     descriptors = len(os.listdir(f"/proc/{job.process.pid}/fd"))
-    for number in times(10, 1000):
-        session = Session(daemon.rig, daemon.rig.new_path("session"))
-        length = f"{chance.randint(15, 40)}ms"
-        result = daemon.client(
-            "capture", "-d", length, "--buffer-size", "4MiB", "-o", session.folder
-        )
-        (process,) = session.processes
-        assert process["status"] == "complete" or int(process["dropped"]), result.stdout
-        assert not int(process["events"]) or gaps(session) <= int(process["dropped"])
-        if number == 5:
-            settled = memory_mib(job.process.pid, "VmSize")
+    others = [[], ["--level", "3"], ["--no-gpu"], ["--no-nccl", "--no-counters"]]
+    with ThreadPoolExecutor(at_once) as pool:
+        captures = [
+            pool.submit(
+                capture_briefly,
+                daemon,
+                daemon.rig.new_path("session"),
+                ["-d", f"{chance.randint(15, 40 * at_once)}ms", *chance.choice(others)],
+            )
+            for _ in times(10, 1000)
+        ]
+        for number, capture in enumerate(captures):
+            if capture.exception():
+                pool.shutdown(cancel_futures=True)
+            capture.result()
+            if number == 5:
+                settled = memory_mib(job.process.pid, "VmSize")
     assert len(os.listdir(f"/proc/{job.process.pid}/fd")) == descriptors
     assert memory_mib(job.process.pid, "VmSize") < settled + 256  # Thread stacks are cached.
     job.do("stop-writers")
     job.finish()
 
 
+@contextlib.contextmanager
+def captures(daemon, count, *flags):
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(daemon.capture(*flags)) for _ in range(count)]
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("fate", ["exit", "_exit", "exec", "fork", "kill", "stop"])
 def test_job_meets_its_fate_at_a_random_point(daemon, chance, times, tmp_path, fate):
     threads = 3
-    for _ in times(2, 34):
+    for number in times(2, 34):
         progress = tmp_path / "progress"
         progress.write_bytes(bytes(8))
         job = daemon.job(JOB_PROGRESS=str(progress))
-        with daemon.capture("--pid", job.process.pid, "--buffer-size", "8MiB") as session:
+        flags = ("--pid", job.process.pid, "--buffer-size", "8MiB")
+        with captures(daemon, 1 + number % 3, *flags) as sessions:
             job.do(f"start-writers {threads} {chance.choice([50, 500])}")
             time.sleep(chance.uniform(0, 0.05))
             if fate == "fork":
@@ -105,14 +128,15 @@ def test_job_meets_its_fate_at_a_random_point(daemon, chance, times, tmp_path, f
                 job.process.stdin.write(f"{fate} 7\n".encode())
                 assert job.process.wait() == 7
 
-        (process,) = session.processes
         (written,) = struct.unpack("q", progress.read_bytes())
         written += 2 if fate == "fork" else 0
-        # A thread may have written its scope and not yet counted it.
-        assert written <= accounted(process) <= written + (0 if fate == "fork" else threads)
         reason = {"kill": "killed", "stop": "stopped"}.get(fate, "")
-        assert reason in process["reason"]
-        assert process["status"] == ("partial" if reason or int(process["dropped"]) else "complete")
+        for (process,) in (session.processes for session in sessions):
+            # A thread may have written its scope and not yet counted it.
+            assert written <= accounted(process) <= written + (0 if fate == "fork" else threads)
+            assert reason in process["reason"]
+            is_whole = not reason and not int(process["dropped"])
+            assert process["status"] == ("complete" if is_whole else "partial")
         if fate == "stop":
             job.process.send_signal(signal.SIGCONT)
             job.do("stop-writers")
@@ -148,15 +172,17 @@ def test_tiny_buffer_drops_counts_and_never_pairs_the_wrong_ends(daemon):
 def test_daemon_dies_and_restarts(daemon, chance, times, blow):
     job = daemon.job()
     for _ in times(1, 10):
-        with daemon.capture() as session:
+        with captures(daemon, 2) as sessions:
             job.do("start-writers 8 500")
             time.sleep(chance.uniform(0.02, 0.7))
             daemon.process.send_signal(blow)
             daemon.process.wait()
             wait_for(lambda: not holds_a_buffer(job), "the job to let go of the buffer")
             daemon.start()
-            session.process.wait()
-        assert session.exit_code in (1, 3) and "daemon" in session.reasons
+            for session in sessions:
+                session.process.wait()
+        for session in sessions:
+            assert session.exit_code in (1, 3) and "daemon" in session.reasons
         job.do("stop-writers")
         expect_capturable(daemon, job)
     job.finish()
@@ -165,7 +191,7 @@ def test_daemon_dies_and_restarts(daemon, chance, times, blow):
 @pytest.mark.slow
 def test_job_stops_recording_under_a_frozen_daemon(daemon):
     job = daemon.job()
-    with daemon.capture():
+    with captures(daemon, 2):
         daemon.process.send_signal(signal.SIGSTOP)
         wait_for(lambda: job.do("is-recording") == "0", "the agent to give up", 90)
         daemon.process.send_signal(signal.SIGCONT)

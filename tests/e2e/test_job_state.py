@@ -200,7 +200,8 @@ def test_many_deep_stacks_are_read_and_the_job_lives_on(daemon, python):
         arrived.acquire()
     """
     job = python_job(daemon, python, text)
-    with daemon.capture("--python") as session:
+    # With the delay, the stacks are read before the window opens.
+    with daemon.capture("--python", "--delay", "1s") as session:
         job.do("__import__('time').sleep(1)")
     session.expect_complete()
     assert sum(event.name.endswith(" descend") for event in session.space.events()) == 100 * 800

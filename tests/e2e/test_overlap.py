@@ -2,13 +2,17 @@
 
 import collections
 import contextlib
+import json
+import re
 import signal
 import time
 from pathlib import Path
 
-from harness import wait_for
-from pythons import DEBIAN, function_of, lines_of, python_job
+import grpc
+from harness import Session, wait_for
+from pythons import DEBIAN, function_of, python_job
 from rig import PLANETRACE, ROOT
+from tensorflow_protocol import encode
 
 MARKS = """
 import planetrace
@@ -22,19 +26,30 @@ PACKAGE = {"PYTHONPATH": str(ROOT / "tracer/python/package")}
 
 
 def names(session):
-    lines = session.space.plane("/host:CPU").lines
-    own = (line for line in lines if line.name != "_counters_" and "Python" not in line.name)
-    return collections.Counter(event.name for line in own for event in line.events)
+    lines = (line for line in session.space.plane("/host:CPU").lines if line.name != "_counters_")
+    return collections.Counter(event.name for line in lines for event in line.events)
+
+
+def marks(session):
+    """Leaves out the Python calls."""
+    return {name: count for name, count in names(session).items() if re.fullmatch(r". \d", name)}
 
 
 def calls(session, function):
-    events = (event for line in lines_of(session, "Python") for event in line.events)
-    return [event for event in events if function_of(event) == function]
+    return [event for event in session.space.events() if function_of(event) == function]
 
 
 def accounted(session):
     (process,) = session.processes
     return int(process["events"]) + int(process["dropped"])
+
+
+def close_window(daemon, session):
+    """Does what the session's client would have, had it lived."""
+    (host,) = json.loads((session.folder / "session.json").read_text())["hosts"]
+    with grpc.insecure_channel(f"unix:{daemon.runtime_dir}/client.sock") as channel:
+        stop = channel.unary_unary("/planetrace.v1.Profiler/Stop")
+        stop(encode({1: host["stream"]["capture_id"].encode()}))
 
 
 def test_three_captures_with_different_flags_and_one_killed(daemon):
@@ -52,17 +67,17 @@ def test_three_captures_with_different_flags_and_one_killed(daemon):
         job.do("work('e')")
         first.close()
     job.do("work('f')")
-    fetched = daemon.client("fetch", killed.folder)
+    close_window(daemon, killed)
     job.do("work('g')")
+    fetched = daemon.client("fetch", killed.folder)
 
     coarse.expect_complete()
     python.expect_complete()
     assert fetched.returncode == 0, fetched.stdout + fetched.stderr
     assert names(coarse) == {f"{name} 1": 1 for name in "abcde"}
-    assert names(python) == {f"{name} {level}": 1 for name in "bcd" for level in (1, 2)}
+    assert marks(python) == {f"{name} {level}": 1 for name in "bcd" for level in (1, 2)}
     assert names(killed) == {f"{name} {level}": 1 for name in "cdef" for level in (1, 2, 3)}
     assert len(calls(python, "work")) == 3
-    assert not lines_of(coarse, "Python") and not lines_of(killed, "Python")
     assert (accounted(coarse), accounted(killed)) == (5, 12)
     job.finish()
 
@@ -115,9 +130,11 @@ def test_each_capture_counts_only_its_own_drops(daemon):
 
 def test_a_stalled_client_and_one_that_waits_hold_up_nobody(daemon):
     job = daemon.job()
-    later = ["capture", "--delay", "20s", "-o", daemon.rig.new_path("session")]
+    later = ["capture", "--delay", "14s", "-o", daemon.rig.new_path("session")]
     daemon.rig.start("capture", [PLANETRACE, *later], daemon.environment)
-    wait_for(lambda: " is capturing " in daemon.client("ps").stdout, "the delayed capture")
+    wait_for(
+        lambda: " is capturing " in daemon.client("ps", "--json").stdout, "the delayed capture"
+    )
     with daemon.capture() as stalled:
         stalled.process.send_signal(signal.SIGSTOP)
         with daemon.capture() as other:
@@ -130,12 +147,19 @@ def test_a_stalled_client_and_one_that_waits_hold_up_nobody(daemon):
 
 def test_32_captures_run_at_once_and_the_next_is_told_the_limit(daemon):
     job = daemon.job()
-    with contextlib.ExitStack() as stack:
-        sessions = [stack.enter_context(daemon.capture()) for _ in range(32)]
-        refused = daemon.client("capture", "-d", "1s", "-o", daemon.rig.new_path("session"))
-        written = int(job.do("known 2 1000"))
+    sessions = [Session(daemon.rig, daemon.rig.new_path("session")) for _ in range(32)]
+    command = [PLANETRACE, "capture", "-d", "240s", "-o"]
+    clients = [
+        daemon.rig.start("capture", [*command, s.folder], daemon.environment) for s in sessions
+    ]
+    wait_for(lambda: all("Recording" in log.read_text() for _, log in clients), "Recording", 120)
+    refused = daemon.client("capture", "-d", "1s", "-o", daemon.rig.new_path("session"))
+    written = int(job.do("known 2 1000"))
+    for client, _ in clients:
+        client.send_signal(signal.SIGINT)
+    assert [client.wait() for client, _ in clients] == [0] * 32
     assert refused.returncode == 1 and "32 captures" in refused.stdout + refused.stderr
-    assert [(s.exit_code, accounted(s)) for s in sessions] == [(0, written)] * 32
+    assert [accounted(session) for session in sessions] == [written] * 32
 
 
 def test_a_new_process_joins_every_capture_from_its_first_event(daemon):
@@ -143,7 +167,7 @@ def test_a_new_process_joins_every_capture_from_its_first_event(daemon):
         python_job(daemon, DEBIAN, MARKS + "work('a')\n", **PACKAGE).finish()
     for session in (plain, python):
         session.expect_complete()
-        assert names(session) == {"a 1": 1, "a 2": 1}
+        assert marks(session) == {"a 1": 1, "a 2": 1}
     assert len(calls(python, "work")) == 1
 
 
@@ -155,8 +179,10 @@ def test_an_idle_recording_sleeps(daemon):
 
     for _ in range(4):
         daemon.job()
-    with daemon.capture("--no-counters"):
+    with daemon.capture("--no-counters") as session:
+        session.process.send_signal(signal.SIGSTOP)  # Or its clock probes would count.
         before, began = sleeps(), time.monotonic()
         time.sleep(1)
-        # Polling four processes every 4 ms would be 1,000 a second.
-        assert (sleeps() - before) / (time.monotonic() - began) < 200
+        wakes_a_second = (sleeps() - before) / (time.monotonic() - began)
+        session.process.send_signal(signal.SIGCONT)
+    assert wakes_a_second < 200  # Polling four processes every 4 ms would make 1,000.

@@ -112,6 +112,22 @@ TEST_F(Converter, RangesThatNeverEndAreDeliveredBeforeTheStop) {
   EXPECT_EQ(Finish().size(), count);
 }
 
+TEST_F(Converter, ManyOpenScopesStayOpenAndTooManyAreReported) {
+  const auto open_on = [this](uint32_t writer) {
+    std::string records;
+    for (uint16_t depth = 0; depth < 1000; ++depth) records += Short(RecordType::kBegin, depth, 10);
+    Add(records, writer);
+  };
+  now_ns = 50;  // Before the window.
+  for (uint32_t writer = 0; writer < 80; ++writer) open_on(writer);
+  converter_.Flush();
+  EXPECT_EQ(converter_.OpenEvents().chunk.RowCount(), 80'000);
+  EXPECT_EQ(counts_[Irregularity::kTooManyOpen], 0);
+  for (uint32_t writer = 80; writer < 330; ++writer) open_on(writer);
+  EXPECT_EQ(counts_[Irregularity::kTooManyOpen], 1);
+  EXPECT_LT(converter_.OpenEvents().chunk.RowCount(), 80'000);
+}
+
 TEST_F(Converter, ATracerThatStopsLeavesNothingOpenForItsNextRun) {
   const auto call = [](RecordType type, uint64_t ticks, const std::string& name) {
     return WideRecordOf(type, ticks, 0, name, {.track = abi::Track::kPython});

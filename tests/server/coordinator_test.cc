@@ -208,7 +208,7 @@ TEST_F(CoordinatorTest, AClientThatStallsCannotFillTheSpoolForTheOthers) {
   const std::string stalled = Begin();
   const std::string read = Begin();
   std::mt19937_64 random(1);
-  for (int round = 0; round < 150; ++round) {
+  for (int round = 0; round < 300; ++round) {
     for (int i = 0; i < 100; ++i) job.Write(abi::RecordType::kInstant, absl::StrCat(random()));
     Pass(500);
     Find(stalled);
@@ -221,7 +221,7 @@ TEST_F(CoordinatorTest, AClientThatStallsCannotFillTheSpoolForTheOthers) {
   }
   const v1::Process process = End(stalled).processes(0);
   EXPECT_THAT(process.reason(), HasSubstr("spool reached its limit"));
-  EXPECT_EQ(process.events() + process.dropped(), 150 * 100);
+  EXPECT_EQ(process.events() + process.dropped(), 300 * 100);
 }
 
 TEST_F(CoordinatorTest, EachCaptureKeepsTheWallClockThatItBeganWith) {

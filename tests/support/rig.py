@@ -1,6 +1,7 @@
 """Starts real daemons, jobs and captures for one test, and ends them afterwards."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -88,11 +89,10 @@ class Rig(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = Path(folder)
-        self._count = 0
+        self._numbers = itertools.count(1)  # Threads may take them at once.
 
     def new_path(self, name):
-        self._count += 1
-        return self.folder / f"{self._count}-{name}"
+        return self.folder / f"{next(self._numbers)}-{name}"
 
     def start(self, name, command, environment=None, **options):
         """Returns the process, which is killed at the end, and its log."""

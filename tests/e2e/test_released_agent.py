@@ -1,0 +1,66 @@
+"""An agent lives as long as its job, so the daemon must capture those of earlier releases."""
+
+import subprocess
+
+import pytest
+from harness import Job
+from pythons import DEBIAN, function_of, script
+from rig import BUILD, ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+RELEASES = ["8b17e49"]
+JOB = """
+import sys
+import planetrace
+
+def work():
+    with planetrace.scope("outer"), planetrace.scope("detail", level=planetrace.DETAIL):
+        pass
+
+for line in sys.stdin:
+    print("ok", eval(line), flush=True)
+"""
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    """The folder of that commit's source, with its agent built in `build`."""
+    folder = BUILD / f"release-{request.param}"
+    if not (folder / "build/lib/libplanetrace.so").exists():
+        archive = subprocess.run(["git", "-C", ROOT, "archive", request.param], capture_output=True)
+        if archive.returncode != 0:
+            pytest.skip(f"this checkout's history lacks {request.param}")
+        folder.mkdir(exist_ok=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        options = ["-DPLANETRACE_CLIENT=OFF", "-DPLANETRACE_DAEMON=OFF", "-DCMAKE_UNITY_BUILD=ON"]
+        subprocess.run(["cmake", "-B", "build", "-GNinja", *options], cwd=folder, check=True)
+        subprocess.run(["ninja", "-C", "build", "agent"], cwd=folder, check=True)
+    return folder
+
+
+def test_its_job_is_captured_by_one_capture_at_a_time(daemon, release):
+    environment = {
+        **daemon.environment,
+        "LD_PRELOAD": str(release / "build/lib/libplanetrace.so"),
+        "PYTHONPATH": str(release / "tracer/python/package"),
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    process, _ = daemon.rig.start("job", [DEBIAN, script(daemon.rig, JOB)], environment, **pipes)
+    job = Job(process)
+    daemon.wait_until_listed(process.pid)
+    assert "build/lib/libplanetrace.so" in job.do(
+        f"[m for m in open('/proc/self/maps') if '{release}' in m]"
+    )
+
+    for flags in (["--python"], ["--level", "3"]):
+        with daemon.capture(*flags) as session:
+            job.do("work()")
+            second = daemon.client("capture", "-d", "50ms", "-o", daemon.rig.new_path("session"))
+            job.do("work()")
+        session.expect_complete()
+        functions = [function_of(event) for event in session.space.events()]
+        expected = (2, 0, 2) if flags == ["--python"] else (2, 2, 0)
+        assert tuple(map(functions.count, ["outer", "detail", "work"])) == expected
+        assert second.returncode == 1 and "only one at a time" in second.stdout + second.stderr
+    job.finish()
