@@ -68,7 +68,9 @@ void ProcessScan::ReadEvents(EventStream& stream) {
                                                {next->start_ps, next->end_ps()});
     events += event.is_selected ? 1 : 0;
     if (event.Has(kAggregateField) || track.role == LineRole::kOverhead) continue;
-    seen = {std::min(seen.start_ps, event.start_ps), std::max(seen.end_ps, event.end_ps)};
+    // A queued collective that stays open is no sign that the process is still doing anything.
+    const int64_t end_ps = track.role == LineRole::kCollectives ? event.start_ps : event.end_ps;
+    seen = {std::min(seen.start_ps, event.start_ps), std::max(seen.end_ps, end_ps)};
     switch (track.role) {
       case LineRole::kFrames:
         AddFrame(*track.thread, event, event.name);

@@ -33,7 +33,7 @@ class ProcessAnalysis::ChunkReader {
       if (role == LineRole::kSteps && event.Has(kStepField)) {
         AddStepMarker(event);
       } else if (role == LineRole::kCollectives && event.Has(kCollectiveSequenceField)) {
-        AddCollective(CollectiveSource::kPlugin, event);
+        AddQueuedCollective(event);
       } else if (role == LineRole::kRanges && TraitsOf(event).is_backend_collective) {
         AddCollective(CollectiveSource::kBackend, event);
       }
@@ -124,6 +124,18 @@ class ProcessAnalysis::ChunkReader {
     const uint64_t thread = ThreadKey();
     analysis_.steps_.AddMarker(ReadStepMarker(decoder_, event, line_->kind),
                                absl::HashOf(thread, line_->kind, name), thread);
+  }
+
+  // On the NCCL line a collective lasts from when it was queued, so its length includes the wait
+  // for earlier work, and a healthy job has several open at the stop. Only its start is used, and
+  // only if the window holds that.
+  void AddQueuedCollective(DecodedEvent event) {
+    const std::string& cut = analysis_.names_[decoder_.TextOf(event, kCutField)];
+    if (event.start_ps < decoder_.selected().start_ps || cut.starts_with("start")) return;
+    event.end_ps = event.start_ps;
+    event.selected_ps = 0;
+    event.fields &= ~(1U << kCutField);
+    AddCollective(CollectiveSource::kPlugin, event);
   }
 
   void AddCollective(CollectiveSource source, const DecodedEvent& event,

@@ -251,6 +251,25 @@ TEST(ProcessAnalysis, ListsTheEarliestAndStillTimesEveryStep) {
   EXPECT_TRUE(found.has_more_steps && found.has_more_collectives);
 }
 
+TEST(ProcessAnalysis, TakesOnlyTheStartOfACollectiveOnTheNcclLine) {
+  std::vector<WrittenEvent> events;
+  for (const char* cut : {"start", "", "abort", "stop"}) {
+    const auto number = static_cast<int64_t>(events.size());
+    std::vector<NamedStat> stats = {{stat::kCollectiveSequence, StatValue::Int(number)}};
+    if (*cut != '\0') stats.push_back({stat::kCut, StatValue::Text(cut)});
+    events.push_back({-1, LineKind::kNccl, 2, 10 * number, 5000, "AllReduce", stats});
+  }
+  std::mt19937 random(1);
+  const ProcessSummary found =
+      Analyze(Deliver(events, 50, random), {.time_base = TimeBase(kZeroNs)}).summary;
+  ASSERT_EQ(found.collectives.size(), 3);
+  for (const Collective& collective : found.collectives) {
+    EXPECT_EQ(collective.start_ps, 10 * collective.sequence * kMicrosecondPs);
+    EXPECT_EQ(collective.ps(), 0);
+  }
+  EXPECT_EQ(found.unfinished.ps(), 0);
+}
+
 TEST(Bursts, StayWithinTheirLimitAndKeepTheLongGapsInAnyOrder) {
   constexpr int64_t kPeriodPs = 1'000'000;
   for (int seed = 0; seed < 10; ++seed) {
