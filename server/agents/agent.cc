@@ -113,8 +113,12 @@ void Agent::Send(const abi::Message& message, int fd) const {
 
 std::optional<std::string> Agent::TakeAnswer(abi::MessageType type, uint64_t serial) {
   const absl::MutexLock lock(&mutex_);
-  auto answer = answers_.extract({serial, type});
-  return answer ? std::optional(std::move(answer.mapped())) : std::nullopt;
+  const auto found = std::ranges::find_if(
+      answers_, [&](const Answer& one) { return one.type == type && one.serial == serial; });
+  if (found == answers_.end()) return std::nullopt;
+  std::string error = std::move(found->error);
+  answers_.erase(found);
+  return error;
 }
 
 std::shared_ptr<const abi::Message> Agent::AwaitFindings(uint64_t serial,
@@ -202,8 +206,7 @@ bool Agent::Receive(const abi::Message& message) {
     ReadIdentity(message);
     // Nobody takes an answer that comes too late, so the oldest make room.
     if (answers_.size() > 2 * abi::kMaxAccounts) answers_.erase(answers_.begin());
-    answers_[{head.serial, head.type}] =
-        ValidUtf8(std::string(message.Text(abi::field::kError).substr(0, sizeof(abi::Note))));
+    answers_.push_back({head.type, head.serial, TextOf(message, abi::field::kError)});
   }
   return true;
 }

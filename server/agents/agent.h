@@ -62,6 +62,12 @@ class Agent {
   void Depart(bool sent_garbage);
 
  private:
+  struct Answer {
+    abi::MessageType type;
+    uint64_t serial;
+    std::string error;
+  };
+
   void ReadIdentity(const abi::Message& message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AddArguments(std::string_view part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -77,7 +83,7 @@ class Agent {
   std::string command_line_ ABSL_GUARDED_BY(mutex_);  // With abi::kArgumentSeparator.
   std::string release_ ABSL_GUARDED_BY(mutex_);
   uint32_t accounts_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::map<std::pair<uint64_t, abi::MessageType>, std::string> answers_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Answer> answers_ ABSL_GUARDED_BY(mutex_);  // In the order in which they came.
   std::shared_ptr<const abi::Message> findings_ ABSL_GUARDED_BY(mutex_);
   Departure departure_ ABSL_GUARDED_BY(mutex_) = Departure::kNone;
 };

@@ -53,8 +53,9 @@ class HostCoordinator : public Coordinator {
     recording = found->second;
     if (event == Agent::Event::kDeparture) recordings_.erase(found);
     if (event != Agent::Event::kHello) return recording->Wake();
-    for (const auto& capture : Running()) capture->AddLatecomer(recording);
-    recording->AnswerHello();
+    recording->AnswerHello([&, running = Running()] {
+      for (const auto& capture : running) capture->AddLatecomer(recording);
+    });
   }
 
   absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
@@ -257,7 +258,8 @@ class HostCoordinator : public Coordinator {
     captures_.erase(capture.id());
   }
 
-  Pause ExpireCaptures() {
+  Pause DoUpkeep() {
+    clock_.Read();  // So that it has a good rate before the next capture, and not during it.
     std::vector<std::shared_ptr<SpooledCapture>> expired;
     {
       const absl::MutexLock lock(&mutex_);
@@ -300,8 +302,7 @@ class HostCoordinator : public Coordinator {
   bool is_shut_down_ ABSL_GUARDED_BY(mutex_) = false;
 
   // Last, so that it ends before the rest is destroyed.
-  const std::unique_ptr<Task> janitor_ =
-      options_.scheduler->NewTask([this] { return ExpireCaptures(); });
+  const std::unique_ptr<Task> janitor_ = options_.scheduler->NewTask([this] { return DoUpkeep(); });
 };
 
 }  // namespace

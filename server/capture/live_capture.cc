@@ -16,6 +16,7 @@ constexpr absl::Duration kStartPatience = absl::Milliseconds(1500);
 // How often a wait for processes looks whether they are stopped, and so will not answer.
 constexpr absl::Duration kStoppedCheckPause = absl::Milliseconds(20);
 constexpr int64_t kUpkeepNs = 250 * kNsPerMs;
+constexpr int64_t kReconsiderNs = 100 * kNsPerMs;  // At most this often, when many steps come.
 constexpr int64_t kSaveReportNs = 1000 * kNsPerMs;
 
 }  // namespace
@@ -85,7 +86,7 @@ absl::Status LiveCapture::Take(SharedChunk& chunk) {
   return frame.ok() ? spool().Append(*frame) : frame.status();
 }
 
-void LiveCapture::Report(Stage stage, v1::Process process) {
+void LiveCapture::OnProgress(Stage stage, v1::Process process) {
   const absl::MutexLock lock(&mutex_);
   Member& member = members_.at(process.id());
   --members_at_stage_[static_cast<size_t>(std::exchange(member.stage, stage))];
@@ -140,16 +141,19 @@ void LiveCapture::AddLatecomer(const std::shared_ptr<Recording>& recording) {
 
 // A worker gets its rank from its parent, and so without a hello of its own.
 void LiveCapture::ReconsiderCandidates() {
-  std::vector<std::shared_ptr<Recording>> settled;  // Destroyed once the lock is released.
-  const absl::MutexLock lock(&mutex_);
-  std::erase_if(candidates_, [&](const auto& candidate) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    const std::shared_ptr<Recording>& recording = candidate.second;
-    const bool is_added = Add(recording, std::nullopt);
-    if (is_added) recording->Wake();
-    if (!is_added && recording->agent().departure() == Agent::Departure::kNone) return false;
-    settled.push_back(recording);
-    return true;
-  });
+  std::map<uint32_t, std::shared_ptr<Recording>> candidates;
+  {
+    const absl::MutexLock lock(&mutex_);
+    candidates = candidates_;
+  }
+  // Without the lock, which recordings need: the filter may search long command lines.
+  for (const auto& [id, recording] : candidates) {
+    const bool is_gone = recording->agent().departure() != Agent::Departure::kNone;
+    if (!is_gone && !filter_.Matches(recording->agent())) continue;
+    const absl::MutexLock lock(&mutex_);
+    if (is_gone || Add(recording, std::nullopt)) candidates_.erase(id);
+    recording->Wake();
+  }
 }
 
 void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
@@ -157,13 +161,17 @@ void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
   const auto is_empty = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return members_at_stage_[static_cast<size_t>(stage)] == 0;
   };
-  const auto may_go_on = [stage](const auto& entry) {
-    return entry.second.stage == stage && !entry.second.recording->agent().IsStoppedBySignal();
-  };
-  const absl::MutexLock lock(&mutex_);
-  while (
-      !context_.recording.scheduler.Await(mutex_, absl::Condition(&is_empty), kStoppedCheckPause) &&
-      absl::c_any_of(members_, may_go_on) && DaemonNowNs() < deadline_ns && !IsClosing()) {
+  while (DaemonNowNs() < deadline_ns) {
+    std::vector<std::shared_ptr<Agent>> awaited;
+    {
+      const absl::MutexLock lock(&mutex_);
+      context_.recording.scheduler.Await(mutex_, absl::Condition(&is_empty), kStoppedCheckPause);
+      if (IsClosing()) return;
+      for (const auto& [id, member] : members_) {
+        if (member.stage == stage) awaited.push_back(member.recording->shared_agent());
+      }
+    }
+    if (absl::c_all_of(awaited, std::mem_fn(&Agent::IsStoppedBySignal))) return;
     RenewLease();
   }
 }
@@ -239,12 +247,12 @@ std::string LiveCapture::Description() const {
 v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   v1::CaptureReport report;
   v1::Host& host = *report.mutable_host();
+  report.set_spool_bytes(spool().size());
   const absl::MutexLock lock(&mutex_);
   host = host_;
   for (const auto& [id, process] : reports_) *host.add_processes() = process;
   if (is_final) DescribeHostOutcome(filtered_out_, host);
   report.set_finished(is_final);
-  report.set_spool_bytes(spool().size());
   const Window window = OnOwnClock(window_);
   if (window.start_ns != kNeverNs) report.set_start_ns(window.start_ns);
   if (window.stop_ns != kNeverNs) report.set_stop_ns(window.stop_ns);
@@ -294,7 +302,7 @@ Pause LiveCapture::Step() {
   const int64_t now_ns = DaemonNowNs();
   if (now_ns >= next_reconsider_ns_) {
     ReconsiderCandidates();
-    next_reconsider_ns_ = now_ns + kUpkeepNs / 2;
+    next_reconsider_ns_ = now_ns + kReconsiderNs;
   }
 
   std::vector<std::shared_ptr<Recording>> finished;  // Destroyed once the lock is released.

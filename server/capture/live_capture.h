@@ -67,7 +67,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
 
   Window window() const override;
   absl::Status Take(SharedChunk& chunk) override;
-  void Report(Stage stage, v1::Process process) override;
+  void OnProgress(Stage stage, v1::Process process) override;
 
   int64_t DaemonNowNs() const { return context_.recording.clock.NowNs(); }
   int64_t OnDaemonClock(int64_t time_ns) const;

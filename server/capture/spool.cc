@@ -48,22 +48,31 @@ absl::StatusOr<std::string> Spool::Read(uint64_t offset, size_t max_bytes,
   const auto has_news = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return is_closed_ || file_.size() != offset;
   };
-  const absl::MutexLock lock(&mutex_);
-  mutex_.AwaitWithTimeout(absl::Condition(&has_news), patience);
-  if (offset < freed_bytes_ || offset > file_.size()) {
-    return absl::OutOfRangeError(absl::StrCat("the daemon holds bytes ", freed_bytes_, " to ",
-                                              file_.size(), " of this capture, not ", offset));
+  mutex_.LockWhenWithTimeout(absl::Condition(&has_news), patience);
+  mutex_.Unlock();
+
+  const absl::MutexLock reading(&reader_mutex_);
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (offset < freed_bytes_ || offset > file_.size()) {
+      return absl::OutOfRangeError(absl::StrCat("the daemon holds bytes ", freed_bytes_, " to ",
+                                                file_.size(), " of this capture, not ", offset));
+    }
+    max_bytes = std::min<uint64_t>(max_bytes, file_.size() - offset);
   }
-  return file_.ReadAt(offset, std::min<uint64_t>(max_bytes, file_.size() - offset));
+  return file_.ReadAt(offset, max_bytes);
 }
 
 void Spool::Free(uint64_t offset) {
-  const absl::MutexLock lock(&mutex_);
-  offset = std::min(offset, file_.size());
-  if (offset <= freed_bytes_ || fallocate(file_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                                          static_cast<off_t>(offset)) != 0) {
-    return;
+  const absl::MutexLock freeing(&reader_mutex_);
+  {
+    const absl::MutexLock lock(&mutex_);
+    offset = std::min(offset, file_.size());
+    if (offset <= freed_bytes_) return;
   }
+  constexpr int kMode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+  if (fallocate(file_.fd(), kMode, 0, static_cast<off_t>(offset)) != 0) return;
+  const absl::MutexLock lock(&mutex_);
   budget_->used_bytes -= offset - std::exchange(freed_bytes_, offset);
 }
 

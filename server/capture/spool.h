@@ -49,8 +49,11 @@ class Spool {
   Spool(File file, std::shared_ptr<SpoolBudget> budget);
 
   const std::shared_ptr<SpoolBudget> budget_;
+  // Append runs on a recording's thread, which other captures share. So Read and Free do their work
+  // on the disk under a lock of their own.
+  absl::Mutex reader_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   mutable absl::Mutex mutex_;
-  File file_ ABSL_GUARDED_BY(mutex_);
+  File file_;  // Its size is guarded by `mutex_`.
   uint64_t freed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool is_closed_ ABSL_GUARDED_BY(mutex_) = false;
 };

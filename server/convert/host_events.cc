@@ -341,11 +341,11 @@ void HostEvents::Flush() {
   // A job that opens more than it ever ends must not make this grow. What is cut is delivered, with
   // a mark. Ranges go first, since they are what leaks as a rule.
   if (ranges_.size() >= ChunkBuilder::kMaxRows || carried_fullness_ >= kMaxOpenFullness) {
+    output_.Count(Irregularity::kTooManyOpen, {}, std::nullopt);
     CutRanges(output_.now_ns, kCutByLoss);
     DeliverClosedRows();
   }
   if (carried_fullness_ < kMaxOpenFullness) return;
-  output_.Count(Irregularity::kTooManyOpen, {}, std::nullopt);
   for (auto& [writer, thread] : threads_) CutThread(thread, output_.now_ns, kCutByLoss);
   DeliverClosedRows();
 }

@@ -37,7 +37,7 @@ enum class Irregularity {
   kOffClock,                // Dropped: its times fit no clock.
   kUnknownRecord,           // Dropped: the agent is newer than the daemon.
   kClockStep,               // CUPTI's clock has stepped.
-  kTooManyOpen,             // All open scopes were cut, so a window that opens later lacks them.
+  kTooManyOpen,  // Open scopes or ranges were cut, so a window that opens later lacks them.
 };
 
 class PlaneOutput {

@@ -6,7 +6,6 @@
 namespace planetrace {
 namespace {
 
-constexpr uint64_t kLogBytes = uint64_t{1} << 30;
 constexpr size_t kChangesPerBlock = 1024;
 constexpr ScopeHistory::Context kForgotten = ~uint64_t{0};
 
@@ -48,8 +47,9 @@ bool LoadScope(absl::string_view bytes, ScopeHistory::Scope& scope) {
 
 }  // namespace
 
-ScopeHistory::ScopeHistory(const std::filesystem::path& scratch_folder, size_t memory_bytes)
-    : log_(scratch_folder, kLogBytes, memory_bytes) {}
+ScopeHistory::ScopeHistory(const std::filesystem::path& scratch_folder, size_t memory_bytes,
+                           uint64_t log_bytes)
+    : log_(scratch_folder, log_bytes, memory_bytes) {}
 
 uint64_t ScopeHistory::Append(const void* data, size_t size) {
   log_.Write(end_, data, size);
@@ -81,8 +81,48 @@ void ScopeHistory::Record(Changes& changes, int64_t time_ns, Context context) {
   changes.recent.push_back({changes.last_ns, context});
 }
 
+void ScopeHistory::StoreOpenScopesAgain(Thread& thread) {
+  Context parent = 0;
+  for (OpenScope& open : thread.open) {
+    scratch_.resize(open.node.scope_bytes);
+    log_.Read(open.node.scope_at, scratch_.data(), scratch_.size());
+    open.node = {0, Append(scratch_.data(), scratch_.size()), scratch_.size()};
+    if (open.step != 0 && open.step == current_step_) {
+      open.step = current_step_ = Append(&open.node, sizeof open.node);
+      Record(steps_, steps_.last_ns, open.step);
+    }
+    open.node.parent = parent;
+    parent = open.context = Append(&open.node, sizeof open.node);
+  }
+  if (parent != 0) Record(thread.scopes, thread.scopes.last_ns, parent);
+}
+
+// The log is a ring. Before it comes round, this copies forward the scopes that are still open,
+// such as an epoch's, and drops the index of what it has overwritten.
+void ScopeHistory::Renew() {
+  renewed_at_ = end_;
+  // One block that is gone stays, so that its times read as forgotten and not as empty.
+  const auto prune = [this](Changes& changes) {
+    std::vector<Block>& spilled = changes.spilled;
+    const auto held =
+        std::ranges::find_if(spilled, [this](const Block& block) { return Holds(block.offset); });
+    const bool holds_any = held != spilled.end() || !changes.recent.empty();
+    if (held != spilled.begin()) spilled.erase(spilled.begin() + 1, held);
+    return holds_any;
+  };
+  prune(steps_);
+  for (auto next = threads_.begin(); next != threads_.end();) {
+    const auto entry = next++;
+    Thread& thread = entry->second;
+    StoreOpenScopesAgain(thread);
+    const bool has_scopes = prune(thread.scopes);
+    if (!prune(thread.collectives) && !has_scopes) threads_.erase(entry);
+  }
+}
+
 ScopeHistory::Context ScopeHistory::Open(const Scope& scope, uint32_t key, int64_t time_ns,
                                          bool is_step) {
+  if (end_ - renewed_at_ > log_.capacity() / 4) Renew();
   Thread& thread = threads_[scope.thread_id];
   if (thread.open.size() == kMaxLevels) return 0;
   OpenScope open{key, Store(scope)};
@@ -123,6 +163,7 @@ void ScopeHistory::EndThread(uint32_t thread_id) {
 void ScopeHistory::AddCollective(const Scope& scope, int64_t from_ns,
                                  std::optional<int64_t> to_ns) {
   if (scope.thread_id == 0) return;
+  if (end_ - renewed_at_ > log_.capacity() / 4) Renew();
   const Node node = Store(scope);
   const Context context = Append(&node, sizeof node);
   Changes& changes = threads_[scope.thread_id].collectives;

@@ -16,7 +16,8 @@
 namespace planetrace {
 
 // Which scopes were open on each thread at each time, for device events that arrive late. All but
-// the newest few megabytes wait on disk, and past a gigabyte the oldest are forgotten.
+// the newest few megabytes wait on disk, and past a gigabyte the oldest are forgotten, unless
+// they are still open.
 class ScopeHistory {
  public:
   // A stack of scopes, or a lone step or collective. 0 is the empty stack.
@@ -36,7 +37,8 @@ class ScopeHistory {
     std::deque<std::string> storage;
   };
 
-  explicit ScopeHistory(const std::filesystem::path& scratch_folder, size_t memory_bytes = 8 << 20);
+  explicit ScopeHistory(const std::filesystem::path& scratch_folder, size_t memory_bytes = 8 << 20,
+                        uint64_t log_bytes = 1 << 30);
 
   // `key` tells the scope from the thread's other open ones, which need not nest with it.
   // A step returns its context.
@@ -92,10 +94,13 @@ class ScopeHistory {
   Node Store(const Scope& scope);
   void Record(Changes& changes, int64_t time_ns, Context context);
   void Spill(Changes& changes);
+  void StoreOpenScopesAgain(Thread& thread);
+  void Renew();
   Context At(const Changes& changes, int64_t time_ns);
 
   PagedFile log_;
   uint64_t end_ = 1;
+  uint64_t renewed_at_ = 0;
   absl::flat_hash_map<uint32_t, Thread> threads_;
   Changes steps_;
   Context current_step_ = 0;

@@ -71,8 +71,8 @@ absl::string_view CutOf(Span span, Window window) {
 std::optional<Slice> Slice::For(const ConvertedChunk& converted, Selection selection,
                                 Window window) {
   const Span extent = converted.extent;
-  if (converted.only_for.value_or(selection) != selection || !window.Overlaps(extent) ||
-      converted.chunk.runs.empty()) {
+  if (converted.only_for.value_or(selection) != selection || window.stop_ns < window.start_ns ||
+      !window.Overlaps(extent) || converted.chunk.runs.empty()) {
     return std::nullopt;
   }
   return Slice{

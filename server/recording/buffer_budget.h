@@ -12,7 +12,7 @@ namespace planetrace {
 // use it. Each Take returns the size that the buffer can have, which is 0 if the budget is used up.
 //
 // Nobody knows how many processes will start in mid-capture: each epoch may bring a hundred loader
-// workers. So a quarter of the budget is only ever given out in buffers of the least size.
+// workers. So a quarter of the budget is kept for buffers of the least size.
 class BufferBudget {
  public:
   explicit BufferBudget(uint64_t bytes) : left_(bytes), reserve_(bytes / 4) {}
@@ -33,10 +33,11 @@ class BufferBudget {
     const absl::MutexLock lock(&mutex_);
     return TakeLocked(Spare() / (buffers_ + 4));
   }
-  // The size that the user asked for.
+  // The size that the user asked for. It may use most of the reserve, but not all, or one user
+  // could leave nothing for the others.
   uint32_t Take(uint64_t bytes) {
     const absl::MutexLock lock(&mutex_);
-    return TakeLocked(bytes);
+    return TakeLocked(std::min(bytes, left_ - std::min(left_, reserve_ / 4)));
   }
 
   void GiveBack(uint32_t bytes) {

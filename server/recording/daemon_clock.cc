@@ -72,6 +72,7 @@ double DaemonClock::NextRate(Sample now) {
   const bool is_trusted = now.time_ns - last_.time_ns <= kLongestTrustedIntervalNs;
   if (is_off || !is_trusted) {
     base_ = next_base_ = now;
+    rate_set_ns_ = now.time_ns;
     // Once may be a suspend. Twice in a row, the ticks have a new rate.
     return is_off && was_off && is_trusted && now.time_ns > last_.time_ns ? rate_since(last_)
                                                                           : rate;

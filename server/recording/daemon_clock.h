@@ -13,7 +13,7 @@ abi::ClockKind BestClockKind();
 // ticks, so it never steps. Any thread may use it.
 //
 // The rate of the ticks is first measured over 20 ms. Whoever reads the clock measures it again
-// when that is due, over up to two hours, so an idle daemon does no work for it. A new rate takes
+// when that is due, over up to two hours. A new rate takes
 // effect a little in the future, and differs from the old by very little. Times that were worked
 // out before therefore stand, and a client may take the rate to be constant through a capture.
 class DaemonClock {

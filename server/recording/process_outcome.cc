@@ -36,10 +36,13 @@ void DescribeLosses(const ProcessFacts& facts, const abi::Header& account, v1::P
   const uint64_t by_cupti = std::min(dropped, TallyOf(account, abi::Tally::kCuptiDrops));
   const uint64_t untimed =
       std::min(dropped - by_cupti, TallyOf(account, abi::Tally::kUntimedGpuWork));
+  const char* larger_buffer = facts.shares_buffer
+                                  ? "raise --buffer-size in the capture that begins first, "
+                                  : "raise --buffer-size, ";
   AddDrops(process, dropped - by_cupti - untimed,
            absl::StrCat("the job wrote faster than the daemon could read, or from a signal handler "
                         "in mid-event: give the daemon more CPU, ",
-                        facts.buffer_bytes < abi::kMaxBufferBytes ? "raise --buffer-size, " : "",
+                        facts.buffer_bytes < abi::kMaxBufferBytes ? larger_buffer : "",
                         "or record less (--level)"));
   AddDrops(process, by_cupti, "CUPTI ran out of buffers: capture less GPU work at once");
   AddDrops(process, untimed, "CUPTI could not time them: it may need more free GPU memory");
@@ -52,7 +55,8 @@ void DescribeLosses(const ProcessFacts& facts, const abi::Header& account, v1::P
   if (CountOf(facts, Irregularity::kTooManyOpen) != 0) {
     Degrade(
         process, kPartial,
-        "it had more than 262,144 scopes and calls open at once, so they end early or are missing");
+        "it had too many scopes, calls or ranges open at once, so they end early or are missing: "
+        "end those that the job leaves open");
   }
   if (facts.unseen_gpu_ns > 0) {
     Degrade(
@@ -92,9 +96,16 @@ void DescribeNotes(const abi::Header& account, v1::Process& process) {
 }
 
 void DescribeStart(const ProcessFacts& facts, v1::Process& process) {
-  if (facts.shares_other_size) {
-    AddNote(process, absl::StrCat("--buffer-size had no effect: it shares the buffer of ",
-                                  FormatBytes(facts.buffer_bytes), " that another capture set up"));
+  if (facts.has_other_size) {
+    AddNote(process, absl::StrCat("its buffer has ", FormatBytes(facts.buffer_bytes),
+                                  " and not the --buffer-size, because ",
+                                  facts.shares_buffer ? "an earlier capture set it up"
+                                                      : "the daemon's --buffer-budget is short"));
+  }
+  if (facts.was_full_before) {
+    AddNote(process,
+            "its buffer ran full before the window opened, so an event from that time may be "
+            "missing, or be shown as open although it had ended");
   }
   if (facts.late_ns < kLatenessWorthANoteNs) return;
   const std::string late = FormatNanoseconds(static_cast<double>(facts.late_ns));

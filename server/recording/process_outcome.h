@@ -16,9 +16,11 @@ struct ProcessFacts {
   bool is_latecomer = false;
   bool is_final = false;
   uint32_t buffer_bytes = 0;
-  bool shares_other_size = false;  // The buffer is an earlier capture's, and not as asked for.
-  std::string failure;             // Why it could not take part.
-  std::string corruption;          // What was wrong in its shared memory.
+  bool shares_buffer = false;    // An earlier capture set it up.
+  bool has_other_size = false;   // Than the user asked for.
+  bool was_full_before = false;  // The buffer was, before the window opened.
+  std::string failure;           // Why it could not take part.
+  std::string corruption;        // What was wrong in its shared memory.
   bool has_begun = false;
   int64_t late_ns = 0;  // From the start of the window to when it began.
   bool traces_gpu = false;

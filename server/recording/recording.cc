@@ -38,13 +38,20 @@ void Recording::Wake() {
   if (has_work_) task_->Wake();
 }
 
-void Recording::AnswerHello() {
+void Recording::AnswerHello(absl::FunctionRef<void()> subscribe_all) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    is_gathering_ = true;
+  }
+  subscribe_all();
   const absl::MutexLock lock(&mutex_);
+  is_gathering_ = false;
   if (!has_work_) return agent_->Send(abi::Message(abi::MessageType::kIdle, 0));
   has_new_hello_ = true;
   task_->Wake();
 }
 
+// Sets `now_ns` and `scale`, which the converter reads too: see PlaneOutput.
 void Recording::ReadClock() {
   const DaemonClock::Reading reading = context_.clock.Read();
   now_ns = reading.now_ns;
@@ -79,6 +86,7 @@ void Recording::CloseBuffer() {
   converter_.reset();
   buffer_.reset();
   corruption_.clear();
+  first_full_ns_ = kNeverNs;
   names_released_ = next_account_ = 0;
   unanswered_stops_.clear();
 }
@@ -140,8 +148,8 @@ void Recording::AdmitWaiting() {
     if (MustWait(subscription->request())) continue;
     if (const absl::Status admitted = Admit(*subscription); !admitted.ok()) {
       subscription->Refuse(MessageOf(admitted));
-      subscription->request().subscriber->Report(Subscriber::Stage::kFinished,
-                                                 subscription->Outcome(scale, ""));
+      subscription->request().subscriber->OnProgress(Subscriber::Stage::kFinished,
+                                                     subscription->Outcome(scale, ""));
       waiting_.erase(subscription);
     } else {
       active_.splice(active_.end(), waiting_, subscription);
@@ -207,13 +215,13 @@ SharedBuffer::Drained Recording::Drain() {
   abi::Header& header = buffer_->untrusted_header();
   // Read before the pass, which therefore takes every record that has one of the retired names.
   const uint32_t names_retired = header.names_retired;
+  if (header.free_chunks <= 0) first_full_ns_ = std::min(first_full_ns_, now_ns);
   const auto drained = buffer_->Drain([&](const SharedBuffer::Piece& piece) {
     // These are read after the copy, so they were set before any record in it that needs them.
     if (header.expects_gpu_work != 0) converter_->ExpectGpuWork();
     collectives_since_ns = kNeverNs;
-    for (const Subscription& one : active_) {
-      const uint64_t ticks = one.started_ticks();
-      if (ticks != 0) collectives_since_ns = std::min(collectives_since_ns, scale.NsOf(ticks));
+    for (Subscription& one : active_) {
+      collectives_since_ns = std::min(collectives_since_ns, one.StartedNs(scale));
     }
     if (collectives_since_ns == kNeverNs) collectives_since_ns = 0;
 
@@ -234,15 +242,19 @@ SharedBuffer::Drained Recording::Drain() {
 void Recording::ConcludeThoseOver() {
   std::vector<Subscription*> over;
   for (Subscription& one : active_) {
-    if (one.IsOver(now_ns) || !corruption_.empty()) over.push_back(&one);
+    if (one.PollForEnd(now_ns) || !corruption_.empty()) over.push_back(&one);
   }
   if (agent_->departure() != Agent::Departure::kNone) departed_ns_ = std::min(departed_ns_, now_ns);
   if (over.empty()) return;
 
-  int64_t stop_ns = 0;
+  // The agent has flushed CUPTI only for those that wanted it. Other subscribers' kernels must go
+  // on waiting for their launch calls.
+  int64_t flushed_until_ns = 0;
   for (Subscription* one : over) {
     if (!one->has_sent_stop()) Stop(*one);
-    stop_ns = std::max(stop_ns, one->window().stop_ns);
+    if (one->request().selection.Has(Selection::kCupti) && one->has_sent_start()) {
+      flushed_until_ns = std::max(flushed_until_ns, std::min(one->window().stop_ns, now_ns));
+    }
   }
   SharedBuffer::Drained drained;
   for (int pass = 0; pass < kLastPasses; ++pass) drained = Drain();
@@ -251,12 +263,12 @@ void Recording::ConcludeThoseOver() {
   if (is_the_end || departed_ns_ != kNeverNs) {
     converter_->Finish(std::min(departed_ns_, now_ns));
   } else {
-    converter_->Settle(stop_ns);
+    converter_->Settle(flushed_until_ns);
   }
 
   std::vector<std::pair<Subscriber*, v1::Process>> outcomes;
   for (Subscription* one : over) {
-    one->TakeLast(*converter_);
+    one->TakeLast(*converter_, first_full_ns_);
     outcomes.emplace_back(one->request().subscriber, one->Outcome(scale, corruption_));
     if (const auto index = one->account_index(); index && !one->agent_has_stopped()) {
       unanswered_stops_[*index] = one->serial();
@@ -266,30 +278,42 @@ void Recording::ConcludeThoseOver() {
   // Before anyone hears of the end, so that their next capture finds the memory free.
   active_.empty() ? CloseBuffer() : UpdateSelections();
   for (auto& [subscriber, outcome] : outcomes) {
-    subscriber->Report(Subscriber::Stage::kFinished, std::move(outcome));
+    subscriber->OnProgress(Subscriber::Stage::kFinished, std::move(outcome));
   }
 }
 
-Pause Recording::PauseAfter(SharedBuffer::Drained drained) const {
-  if (drained.pieces >= kPiecesWorthNoPause && drained.freed_chunks > 0)
+Pause Recording::PauseAfter(SharedBuffer::Drained drained) {
+  if (drained.pieces >= kPiecesWorthNoPause && drained.freed_chunks > 0) {
     return {absl::ZeroDuration()};
-  // An agent without accounts never rings.
-  if (drained.freed_chunks > 0 || agent_->accounts() == 0 || !buffer_->is_populated()) {
-    return {kDrainPause};
   }
+  // A thread that finds no chunk free rings for every event that it drops, so the doorbell is not
+  // set again at once. And an agent without accounts never rings.
+  const bool was_just_set = now_ns - doorbell_set_ns_ < absl::ToInt64Nanoseconds(kDrainPause);
+  if (drained.freed_chunks > 0 || was_just_set || agent_->accounts() == 0 ||
+      !buffer_->is_populated()) {
+    return {std::min(kDrainPause, UntilNextDue())};
+  }
+  doorbell_set_ns_ = now_ns;
+  return {UntilNextDue(), &buffer_->untrusted_header().doorbell};
+}
+
+absl::Duration Recording::UntilNextDue() const {
   int64_t due_ns = next_flush_ns_;
   for (const Subscription& one : active_) due_ns = std::min(due_ns, one.NextDueNs(now_ns));
-  return {absl::Nanoseconds(due_ns - now_ns), &buffer_->untrusted_header().doorbell};
+  return absl::Nanoseconds(due_ns - now_ns);
 }
 
 Pause Recording::Step() {
   {
     const absl::MutexLock lock(&mutex_);
-    for (const SubscriptionRequest& request : requests_) waiting_.emplace_back(*agent_, request);
-    requests_.clear();
-    owes_answer_ |= std::exchange(has_new_hello_, false);
-    has_work_ = owes_answer_ || !waiting_.empty() || !active_.empty();
-    if (!has_work_) return {};
+    if (!is_gathering_) {
+      for (const auto& request : std::exchange(requests_, {}))
+        waiting_.emplace_back(*agent_, request);
+      owes_answer_ |= std::exchange(has_new_hello_, false);
+    }
+    const bool is_idle = !owes_answer_ && waiting_.empty() && active_.empty();
+    has_work_ = !is_idle || !requests_.empty() || has_new_hello_;
+    if (is_idle) return {};
   }
   ReadClock();
   FollowWindows();

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "server/recording/buffer_budget.h"
 #include "server/recording/daemon_clock.h"
 #include "server/recording/scheduler.h"
@@ -38,12 +39,13 @@ class Recording : private PlaneOutput {
   const Agent& agent() const { return *agent_; }
   const std::shared_ptr<Agent>& shared_agent() const { return agent_; }
 
-  // Any thread may call these. A subscription begins at the next call to either of the others.
+  // Any thread may call these. Wake is due after Subscribe, whenever a window moves, and when the
+  // agent leaves or says anything, kStarted included.
   void Subscribe(const SubscriptionRequest& request);
-  // Due whenever a window moves, or the agent answers or leaves.
   void Wake();
-  // A process that has said hello waits to hear who wants it, so subscribe all of them first.
-  void AnswerHello();
+  // A process that has said hello goes on as soon as one capture has started it. So none of the
+  // subscriptions that `subscribe_all` makes begins before it returns.
+  void AnswerHello(absl::FunctionRef<void()> subscribe_all);
 
  private:
   using Subscriptions = std::list<Subscription>;
@@ -61,7 +63,8 @@ class Recording : private PlaneOutput {
   void Stop(Subscription& subscription);
   SharedBuffer::Drained Drain();
   void ConcludeThoseOver();
-  Pause PauseAfter(SharedBuffer::Drained drained) const;
+  Pause PauseAfter(SharedBuffer::Drained drained);
+  absl::Duration UntilNextDue() const;
 
   void Deliver(ConvertedChunk converted) override;
   void Count(Irregularity kind, Selection needs, std::optional<Span> span) override;
@@ -71,6 +74,7 @@ class Recording : private PlaneOutput {
 
   absl::Mutex mutex_;
   std::vector<SubscriptionRequest> requests_ ABSL_GUARDED_BY(mutex_);
+  bool is_gathering_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_new_hello_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_work_ ABSL_GUARDED_BY(mutex_) = false;
 
@@ -88,6 +92,8 @@ class Recording : private PlaneOutput {
   // The serials of ended subscriptions whose accounts the agent may still write to, by account.
   std::map<uint32_t, uint64_t> unanswered_stops_;
   int64_t departed_ns_ = kNeverNs;
+  int64_t first_full_ns_ = kNeverNs;  // When the buffer was first found with no chunk free.
+  int64_t doorbell_set_ns_ = 0;
   int64_t next_flush_ns_ = 0;
   int64_t next_report_ns_ = 0;
 

@@ -45,7 +45,7 @@ class Subscriber {
   // After an error, the chunk's events count as dropped for that reason.
   virtual absl::Status Take(SharedChunk& chunk) = 0;
   // How the process is doing. After kFinished, its recording never calls the subscriber again.
-  virtual void Report(Stage stage, v1::Process process) = 0;
+  virtual void OnProgress(Stage stage, v1::Process process) = 0;
 };
 
 struct SubscriptionRequest {

@@ -34,8 +34,9 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
   account_index_ = account_index;
   account_ = account_index ? &buffer.OpenAccount(*account_index) : &buffer.untrusted_header();
   facts_.buffer_bytes = buffer.bytes();
-  facts_.shares_other_size =
-      !memfd.valid() && request_.asked_bytes != 0 &&
+  facts_.shares_buffer = !memfd.valid();
+  facts_.has_other_size =
+      request_.asked_bytes != 0 &&
       request_.asked_bytes / abi::kMinBufferBytes != buffer.bytes() / abi::kMinBufferBytes;
 
   const Selection selection = request_.selection;
@@ -87,7 +88,7 @@ void Subscription::SendStop(int64_t now_ns, bool keep_buffer) {
   stop_sent_ns_ = now_ns;
 }
 
-bool Subscription::IsOver(int64_t now_ns) {
+bool Subscription::PollForEnd(int64_t now_ns) {
   // Read first, so that an answer which came before the process left is not missed.
   const Agent::Departure departure = agent_.departure();
   if (agent_.TakeAnswer(abi::MessageType::kStopped, serial_)) facts_.has_stopped = true;
@@ -176,8 +177,9 @@ void Subscription::TakeAlone(const ConvertedChunk& converted) {
   Take(chunk);
 }
 
-void Subscription::TakeLast(ProcessConverter& converter) {
+void Subscription::TakeLast(ProcessConverter& converter, int64_t buffer_first_full_ns) {
   const Window asked = window();
+  facts_.was_full_before = has_sent_start_ && buffer_first_full_ns < asked.start_ns;
   TakeAlone(converter.OpenEvents());
   for (const ConvertedChunk& unseen : converter.UnseenGpuWork(request_.selection, asked)) {
     facts_.unseen_gpu_ns = std::max(facts_.unseen_gpu_ns,
@@ -187,11 +189,18 @@ void Subscription::TakeLast(ProcessConverter& converter) {
   RenameLines(converter.thread_names());
 }
 
+// It is converted only once, since a scale is good only for the recent past.
+int64_t Subscription::StartedNs(const TickScale& scale) {
+  if (const uint64_t ticks = account_->started_ticks; started_ns_ == kNeverNs && ticks != 0) {
+    started_ns_ = scale.NsOf(ticks);
+  }
+  return started_ns_;
+}
+
 v1::Process Subscription::Describe(const TickScale& scale) {
   if (account_ != nullptr) {
-    const uint64_t ticks = started_ticks();
-    facts_.has_begun = ticks != 0;
-    facts_.late_ns = facts_.has_begun ? scale.NsOf(ticks) - window().start_ns : 0;
+    facts_.has_begun = StartedNs(scale) != kNeverNs;
+    facts_.late_ns = facts_.has_begun ? started_ns_ - window().start_ns : 0;
     facts_.traces_gpu = request_.selection.Has(Selection::kCupti) &&
                         buffer_->untrusted_header().expects_gpu_work != 0;
   }
@@ -201,7 +210,7 @@ v1::Process Subscription::Describe(const TickScale& scale) {
 }
 
 void Subscription::ReportProgress(const TickScale& scale) {
-  request_.subscriber->Report(stage_, Describe(scale));
+  request_.subscriber->OnProgress(stage_, Describe(scale));
 }
 
 v1::Process Subscription::Outcome(const TickScale& scale, const std::string& corruption) {

@@ -28,7 +28,8 @@ class Subscription {
   bool has_sent_start() const { return has_sent_start_; }
   bool has_sent_stop() const { return stop_sent_ns_ != kNeverNs; }
   bool agent_has_stopped() const { return facts_.has_stopped; }
-  uint64_t started_ticks() const { return account_->started_ticks; }
+  // When the agent began to record for it, or kNeverNs.
+  int64_t StartedNs(const TickScale& scale);
 
   // Either of these comes first. With no index, the buffer's own header is the account. The memfd
   // goes with the first subscription of a buffer.
@@ -40,8 +41,9 @@ class Subscription {
   void Follow(int64_t now_ns, const TickScale& scale);
   bool IsDueToStop(int64_t now_ns) const;
   void SendStop(int64_t now_ns, bool keep_buffer);
-  // Whether the agent has written all that it is going to, or is no longer worth waiting for.
-  bool IsOver(int64_t now_ns);
+  // Takes the agent's answer to kStop, if it has come. True once the agent has written all that it
+  // is going to, or is no longer worth waiting for.
+  bool PollForEnd(int64_t now_ns);
   // When it next has something to do, if the agent says nothing.
   int64_t NextDueNs(int64_t now_ns) const;
 
@@ -49,7 +51,7 @@ class Subscription {
   void Count(Irregularity kind, Selection needs, std::optional<Span> span, int64_t now_ns);
   void InheritLosses(const Subscription& earlier);
   // Takes what only a window that has closed can be given.
-  void TakeLast(ProcessConverter& converter);
+  void TakeLast(ProcessConverter& converter, int64_t buffer_first_full_ns);
 
   void ReportProgress(const TickScale& scale);
   // The final report, which the recording hands over once it has let go of the buffer.
@@ -71,6 +73,7 @@ class Subscription {
 
   Stage stage_ = Stage::kPreparing;
   bool has_sent_start_ = false;
+  int64_t started_ns_ = kNeverNs;
   int64_t stop_sent_ns_ = kNeverNs;
   int64_t departed_ns_ = kNeverNs;
   ProcessFacts facts_;

@@ -181,7 +181,7 @@ def test_a_capture_ends_when_its_client_is_gone_and_its_spool_expires(rig):
     job.do("beat 1000")
     session = start_capture(rig, daemon.address, "-d", "1h", "--timeout", "1s")
     session.process.kill()
-    assert "@" in capture_briefly(rig, daemon.address).result.stderr  # Who holds it.
+    assert capture_briefly(rig, daemon.address).exit_code == 0
     wait_for(lambda: not list((daemon.runtime_dir / "spool").iterdir()), "the spool to expire")
     assert capture_briefly(rig, daemon.address).exit_code == 0
     assert "expired" in rig.client("fetch", session.folder).stderr

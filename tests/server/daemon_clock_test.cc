@@ -43,6 +43,12 @@ TEST_F(DaemonClockTest, OutgrowsAPoorFirstMeasurement) {
   EXPECT_NEAR(RateError(), 0, 0.1);
 }
 
+TEST_F(DaemonClockTest, ALongRestSavesUpNoChangeOfRate) {
+  machine_.ticks_per_ns *= 1 + 40e-6;
+  machine_.Sleep(absl::Hours(1));
+  for (int i = 0; i < 6; ++i) EXPECT_NEAR(RateError(), 40, 1.6);
+}
+
 TEST_F(DaemonClockTest, ARefreshNeitherStepsNorMovesTimesThatWereWorkedOut) {
   std::mt19937 random(1);
   DaemonClock::Reading last = clock_.Read();

@@ -230,6 +230,17 @@ TEST(ScopeHistory, ReadsBackWhatItSpilled) {
   }
 }
 
+TEST(ScopeHistory, AScopeThatStaysOpenOutlastsTheLog) {
+  ScopeHistory history(testing::TempDir(), 64 << 10, /*log_bytes=*/256 << 10);
+  history.Open({LineKind::kScopes, 1, "epoch", {{"step_num", StatValue::Int(3)}}}, 7, 1, true);
+  history.Open({LineKind::kScopes, 2, "idle"}, 0, 2, false);
+  OpenAndCloseMany(history, 20'000);
+  LaunchCause cause(history, {});
+  EXPECT_EQ(CauseAt(cause, 1, 12), "forgotten");
+  EXPECT_EQ(CauseAt(cause, 1, 200'002), "step_num=3;level 0=epoch;level 1=s20000;s20000:s20000");
+  EXPECT_EQ(CauseAt(cause, 2, 200'002), "step_num=3;level 0=idle;idle:idle");
+}
+
 TEST(ScopeHistory, SaysSoWhenTheDiskTookNothing) {
   ScopeHistory history("/no/such/folder", 64 << 10);
   OpenAndCloseMany(history, 20'000);

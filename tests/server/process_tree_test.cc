@@ -77,6 +77,13 @@ TEST(ProcessTree, AnotherUserCannotChangeARoleAndNoLineageMakesACircle) {
   }
 }
 
+TEST(BufferBudget, SizesThatOneUserAsksForLeaveRoomForOthers) {
+  BufferBudget budget(256 << 20);
+  for (int i = 0; i < 7; ++i) EXPECT_EQ(budget.Take(32 << 20), 32 << 20);
+  EXPECT_EQ(budget.Take(32 << 20), 16 << 20);
+  for (int i = 0; i < 64; ++i) EXPECT_EQ(budget.TakeLateShare(), abi::kMinBufferBytes);
+}
+
 TEST(BufferBudget, TheDefaultHoldsHundredsOfLatecomersAfterAnyNumberOfRanks) {
   constexpr uint64_t kBudget = 256 << 20;
   for (uint64_t ranks = 0; ranks <= 64; ++ranks) {

@@ -35,7 +35,7 @@ struct Listener : Subscriber {
     for (const Run& run : chunk.runs) line_name = run.line.name;
     return absl::OkStatus();
   }
-  void Report(Stage now, v1::Process report) override {
+  void OnProgress(Stage now, v1::Process report) override {
     EXPECT_NE(std::exchange(stage, now), Stage::kFinished);
     process = std::move(report);
   }
@@ -59,7 +59,7 @@ class RecordingTest : public testing::Test {
     job_ = std::make_unique<ScriptedAgent>(simulation_, options);
     recording_ = std::make_unique<Recording>(context_, job_->agent);
     job_->on_event = [this](const auto& /*agent*/, Agent::Event event) {
-      event == Agent::Event::kHello ? recording_->AnswerHello() : recording_->Wake();
+      event == Agent::Event::kHello ? recording_->AnswerHello([] {}) : recording_->Wake();
     };
     job_->SayHello();
   }
@@ -228,6 +228,44 @@ TEST_F(RecordingTest, AKernelIsLabelledOnlyWithScopesThatItsSubscriberAskedFor) 
               testing::EndsWith("tf_op=aten/mm:mm level 0=mine level 1=aten::mm"));
   EXPECT_EQ(plain.rows.size(), 3);
   EXPECT_THAT(no_gpu.rows, ElementsAre("mine 100-900 cut=stop"));
+}
+
+TEST_F(RecordingTest, AKernelGoesOnWaitingForItsLaunchWhenAnotherSubscriberEnds) {
+  const Listener& gpu = Subscribe(0, 900, {2, Selection::kCupti});
+  Subscribe(0, 200);
+  job_->header().expects_gpu_work = 1;
+  At(100).Write(GpuRecordOf(RecordType::kGpuDevice, abi::GpuDevice{.is_visible = 1}, 0, "card"));
+  job_->Write(RecordType::kWideBegin, "mine");
+  const uint64_t ticks = At(120).ticks();
+  const abi::GpuActivity kernel{.end_ns = ticks, .correlation = 1, .kind = abi::GpuKind::kKernel};
+  job_->Write(GpuRecordOf(RecordType::kGpuActivity, kernel, ticks, "gemm"));
+  const abi::ApiCall call{.end_ns = ticks, .correlation = 1, .thread_id = ScriptedAgent::kThreadId};
+  At(300).Write(GpuRecordOf(RecordType::kApiCall, call, ticks, "cudaLaunchKernel"));
+  At(1000);
+  EXPECT_THAT(gpu.rows, testing::Contains(testing::EndsWith("level 0=mine")));
+}
+
+TEST_F(RecordingTest, AWindowThatClosedBeforeItOpenedHoldsNothing) {
+  Subscribe(0, 900);
+  At(100).Write(RecordType::kWideBegin, "open");
+  const Listener& cancelled = Subscribe(205, 200);
+  At(199).is_frozen = true;
+  At(210).is_frozen = false;
+  At(220);
+  EXPECT_EQ(cancelled.stage, Subscriber::Stage::kFinished);
+  EXPECT_THAT(cancelled.rows, ElementsAre());
+}
+
+TEST_F(RecordingTest, AJobThatRingsWithoutEndCannotMakeItSpin) {
+  Subscribe(0, 9000);
+  job_->header().free_chunks = 0;
+  simulation_.processes.emplace_back([this] { job_->header().doorbell = 0; });
+  At(1000);
+  simulation_.processes.pop_back();
+  EXPECT_LT(simulation_.steps, 600);
+  const Listener& later = Subscribe(1100, 1200);
+  At(1300);
+  EXPECT_THAT(later.process.notes(), testing::Contains(HasSubstr("ran full before the window")));
 }
 
 TEST_F(RecordingTest, EachSubscriberHasItsOwnLosses) {

@@ -83,8 +83,8 @@ void JoinBuffer(ThreadState& thread, Region& region) {
 }
 
 void Seal(ThreadState& thread, abi::ChunkState state) {
-  // This store must come before the look at the doorbell, or the daemon could go to sleep having
-  // seen neither a sealed chunk nor a ring.
+  // This store must come before the look at the doorbell, so that a daemon which is rung finds the
+  // chunk sealed. One that is just going to sleep misses it, and is rung for the next chunk.
   if (thread.chunk != nullptr) thread.chunk->state.store(state, std::memory_order_seq_cst);
   thread.chunk = nullptr;
   thread.used = thread.capacity = 0;
