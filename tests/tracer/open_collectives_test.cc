@@ -101,6 +101,14 @@ TEST_F(OpenCollectivesTest, OneThatWaitsInAFusedKernelStaysOpen) {
   EXPECT_EQ(NewEnds(), Ends());
 }
 
+TEST_F(OpenCollectivesTest, AnEndThatIsAboutToBeWrittenIsNoLoss) {
+  // With no channels it is from the start as any other is just after its last channel has stopped.
+  const uint64_t collective = Open(0);
+  EXPECT_FALSE(HasUnwrittenCollectiveEnds());
+  SettleCollectives();
+  EXPECT_EQ(NewEnds(), (Ends{{collective, CollectiveEnd::kUntimed}}));
+}
+
 TEST_F(OpenCollectivesTest, AnEndThatFindsTheBufferFullIsWrittenLaterWithItsOwnTime) {
   const uint64_t collective = Open(1);
   while (Emit(abi::RecordType::kInstant, Track::kScopes, Name::Copied(""))) {

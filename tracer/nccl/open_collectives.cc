@@ -37,6 +37,7 @@ struct CollectiveSlot {
   std::atomic<CommunicatorProgress*> communicator;
   std::atomic<uint64_t> kernel;
   std::atomic<uint64_t> last_stop_ticks;
+  std::atomic<bool> end_found_no_room;
   CollectiveState when_it_looked_over;  // Only SettleCollectives uses it.
 };
 
@@ -82,12 +83,14 @@ void EndCollective(CollectiveSlot& slot, CollectiveState seen, CollectiveEnd how
   if (how == CollectiveEnd::kFinished && last_stop_ticks == 0) how = CollectiveEnd::kUntimed;
   if (WriteCollectiveEnd(seen.number, how,
                          how == CollectiveEnd::kFinished ? last_stop_ticks : Ticks())) {
+    slot.end_found_no_room = false;
     slot.state = CollectiveState{};
     --open_collective_count;
     return;
   }
   if (how != CollectiveEnd::kFinished) slot.last_stop_ticks = 0;
   seen.started = seen.stopped = seen.channels;
+  slot.end_found_no_room = true;
   slot.state = seen;
 }
 
@@ -195,8 +198,7 @@ bool SettleCollectives() {
 bool HasUnwrittenCollectiveEnds() {
   return open_collective_count > 0 &&
          std::ranges::any_of(collective_slots, [](const CollectiveSlot& slot) {
-           const CollectiveState state = slot.state;
-           return IsOpen(state) && AllChannelsStopped(state);
+           return slot.end_found_no_room.load();
          });
 }
 
