@@ -42,7 +42,7 @@ inline constexpr char kLaunchTicksKey[] = "_lt";
 // The first argument of a collective whose end will be reported. The collective is then open until
 // a kRangeEnd with this id, which another thread writes. Any other collective has no duration.
 inline constexpr char kRangeIdKey[] = "_range";
-// Every such id is this bit and a 40-bit number, which keeps it apart from those of other ranges.
+// Every such id is this bit and a 40-bit number. The ids of other ranges have only 63 bits.
 inline constexpr uint64_t kCollectiveRangeBit = uint64_t{1} << 63;
 
 // In `head.depth` of a collective's kRangeEnd.

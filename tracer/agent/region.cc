@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <new>
 
+#include "tracer/abi/gpu_records.h"
 #include "tracer/agent/system.h"
 
 namespace planetrace::agent {
@@ -17,7 +18,9 @@ static_assert(sizeof(Region) <= kPrivateBytes);
 
 // A forked child goes on from its parent's numbers, since it inherits the handles and cached ids
 // that hold them. Only the control thread uses these.
-constexpr uint32_t kGenerations = (1 << 24) - 1;
+constexpr uint32_t kGenerations = (1 << 23) - 1;
+// A range's id has the generation above its 40 low bits, and must not look like a collective's.
+static_assert(uint64_t{kGenerations} << 40 < abi::kCollectiveRangeBit);
 uint32_t last_generation;
 uint32_t last_region_epoch;
 

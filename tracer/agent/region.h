@@ -30,7 +30,7 @@ class Region {
   // Only once no thread can still be writing.
   void Unmap();
 
-  // Tells this region from the process's earlier ones. It is never 0, and fits 24 bits.
+  // Tells this region from the process's earlier ones. It is never 0, and fits 23 bits.
   uint32_t generation() const { return generation_; }
   // Changes with each region and with each period of its name table, and is never 0.
   uint32_t epoch() const { return epoch_; }
