@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import wait_for
@@ -15,7 +16,7 @@ from pythons import (
     python_job,
     script,
 )
-from rig import AGENT, PLANETRACE, Job
+from rig import AGENT, FAKES, PLANETRACE, Job
 
 
 @pytest.fixture(params=SUPPORTED)
@@ -179,3 +180,19 @@ def test_a_program_that_starts_in_mid_capture_joins_it(daemon, python):
         job.do("f()")
     session.expect_complete()
     assert call_paths(session, "f")["f"] == 1
+
+
+def test_python_that_is_loaded_in_mid_capture_is_traced_once_all_captures_have_ended(daemon):
+    library = next(Path("/usr/lib").glob("*/libpython3.*.so.1"), None)
+    if library is None:
+        pytest.skip("there is no shared libpython")
+    job = daemon.cuda_job()
+    with daemon.capture("--python") as outer:
+        job.do(f"load-framework {os.path.relpath(library, FAKES.resolve() / 'frameworks')}")
+        with daemon.capture("--python") as inner:
+            pass
+    with daemon.capture("--python") as later:
+        pass
+    for session in (inner, outer):
+        assert "once every capture with --python has ended" in session.reasons
+    assert "loaded in mid-capture" not in later.reasons

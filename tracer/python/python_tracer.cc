@@ -73,7 +73,8 @@ void TickPython() {
 void ReportWhatIsMissing(Audience stopping) {
   if (KnownPythonSupport() == PythonSupport::kAbsent && FindPython() != PythonSupport::kAbsent) {
     ReportLastingLoss(Source::kPython,
-                      "no Python calls, because Python was loaded in mid-capture: capture again");
+                      "no Python calls, because Python was loaded in mid-capture: capture again "
+                      "once every capture with --python has ended");
   }
   RemarkOnHeldGil(stopping);
   if (stacks_written_ticks == 0) return;
