@@ -30,7 +30,7 @@ LARGE_AT = NAMES_AT + NAMES_BYTES + SMALL_CHUNKS * SMALL
 CHUNKS = SMALL_CHUNKS + (BUFFER_BYTES - LARGE_AT) // LARGE
 # Offsets in a Header.
 STOP_TICKS, HEARTBEAT, NAMES_RELEASED, FREE_CHUNKS, DROPPED = 72, 80, 88, 128, 192
-NAMES_RETIRED, NOTES = 408, 512
+STARTED_TICKS, NAMES_RETIRED, NOTES = 392, 408, 512
 
 
 class ScriptedDaemon:
@@ -54,11 +54,11 @@ class ScriptedDaemon:
             command = [PLANETRACE, "run", "--", *(command or [SCRIPTED_JOB])]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
             job = Job(self.rig.start("job", command, environment, **pipes)[0])
+            for line in first:  # Some jobs start their agent only here.
+                job.do(line)
             self._socket = self.rig.enter_context(listener.accept()[0])
         assert self.expect(Message.HELLO)["accounts"] == str(ACCOUNTS)
         self.send(Message.IDLE)
-        for line in first:
-            job.do(line)
         return job
 
     def get(self, offset):
@@ -109,8 +109,19 @@ class ScriptedDaemon:
         """Keeps the buffer. Returns the capture's notes, once it has checked that none was lost."""
         self.send(Message.STOP, serial, keep_buffer=1)
         self.expect(Message.STOPPED, serial)
+        assert self.dropped(serial) == 0
+        return self.notes(serial)
+
+    def close_window(self, serial, at_start_of):
+        """Makes it end when another capture started."""
+        ticks = struct.unpack_from("Q", self._memory, self._account_at(at_start_of) + STARTED_TICKS)
+        struct.pack_into("Q", self._memory, self._account_at(serial) + STOP_TICKS, *ticks)
+
+    def dropped(self, serial):
+        return self.get(self._account_at(serial) + DROPPED)
+
+    def notes(self, serial):
         at = self._account_at(serial)
-        assert self.get(at + DROPPED) == 0
         notes = [note for note in range(at + NOTES, at + HEADER_BYTES, 512) if self.get(note)]
         return [self._memory[note + 4 : note + 512].split(b"\0")[0].decode() for note in notes]
 

@@ -2,8 +2,14 @@
 
 import collections
 import contextlib
+import time
+
+from harness import wait_for
+from rig import FAKE_CUDA_JOB, FAKES, PLANETRACE
+from scripted_daemon import Message, ScriptedDaemon
 
 FOR_EVER = "ns=600000000000"
+CUPTI = str(FAKES / "cupti/libcupti.so.13")
 
 
 class Window(contextlib.ExitStack):
@@ -47,7 +53,7 @@ def statuses(*windows):
 
 
 def test_each_capture_has_its_own_kernels_calls_and_collectives(daemon):
-    job = daemon.cuda_job(first=["init", "comm 7"])
+    job = daemon.cuda_job(first=["init", "comm 7"], PLANETRACE_NCCL_ENDS="1")
     neither = Window(daemon, "--no-gpu", "--no-nccl")
     job.do(work(1))
     both = Window(daemon)
@@ -85,7 +91,7 @@ def test_each_capture_has_its_own_kernels_calls_and_collectives(daemon):
 
 
 def test_capture_waits_for_a_running_kernel_and_spoils_it_for_no_other(daemon):
-    job = daemon.cuda_job(first=["init", "comm 7"])
+    job = daemon.cuda_job(first=["init", "comm 7"], PLANETRACE_NCCL_ENDS="1")
     longer, shorter = Window(daemon), Window(daemon)
     job.do("kernel short 5 ; allreduce 1 ns=1500000000 ; sleep 20")
     shorter.close()
@@ -102,7 +108,7 @@ def test_capture_waits_for_a_running_kernel_and_spoils_it_for_no_other(daemon):
 
 
 def test_hung_kernel_is_the_loss_of_the_capture_that_stops_first(daemon):
-    job = daemon.cuda_job(first=["init", "comm 7"])
+    job = daemon.cuda_job(first=["init", "comm 7"], PLANETRACE_NCCL_ENDS="1")
     last, first, host_only = Window(daemon), Window(daemon), Window(daemon, "--no-gpu")
     job.do(f"kernel short 5 ; allreduce 1 {FOR_EVER} ; sleep 20")
     for window in (host_only, first, last):
@@ -115,6 +121,61 @@ def test_hung_kernel_is_the_loss_of_the_capture_that_stops_first(daemon):
     for window in (host_only, first, last):
         (collective,) = window.session.space.events("AllReduce", "/host:CPU")
         assert collective.stats["cut"] == "stop"
+
+
+def scripted_cuda_job(rig):
+    daemon = ScriptedDaemon(rig)
+    return daemon, daemon.job(FAKE_CUDA_JOB, first=["init"], PLANETRACE_CUPTI=CUPTI)
+
+
+def test_capture_that_waits_for_its_window_costs_another_nothing(daemon):
+    job = daemon.cuda_job()
+    # It prepares at once, since it allows longer for that than it has to wait.
+    waiting = ["capture", "--delay", "50s", "--prepare-timeout", "60s"]
+    waiting += ["-o", daemon.rig.new_path("session")]
+    with daemon.capture("--no-counters") as session:
+        daemon.rig.start("waiting", [PLANETRACE, *waiting], daemon.environment)
+        time.sleep(0.5)
+        job.do(f"kernel short 5 ; kernel hung {FOR_EVER} ; kernel queued ; sleep 20")
+    session.expect_complete()
+    assert len(session.device_events("short")) == 5
+    assert [kernel.stats["cut"] for kernel in session.device_events("hung")] == ["stop"]
+
+
+def test_prepared_capture_is_told_of_work_that_was_forced_out_before_its_window(rig):
+    daemon, job = scripted_cuda_job(rig)
+    daemon.record(1, gpu=1)
+    daemon.prepare(2, gpu=1)
+    job.do(f"kernel short 5 ; kernel hung {FOR_EVER} ; kernel queued ; sleep 20")
+    assert daemon.stop(1) == []
+    daemon.start(2)
+    job.do("sleep 300")
+    daemon.record(3, gpu=1)
+    assert any("run on into this window" in note for note in daemon.stop(2))
+
+
+def test_capture_misses_nothing_if_the_last_other_stops_while_it_waits(rig):
+    daemon, job = scripted_cuda_job(rig)
+    daemon.record(1, gpu=1)
+    daemon.record(2, gpu=1)
+    job.do(f"kernel hung {FOR_EVER} ; sleep 20")
+    daemon.send(Message.STOP, 1, keep_buffer=1)
+    job.do("sleep 100")
+    daemon.send(Message.STOP, 2, keep_buffer=1)
+    for serial in (1, 2):
+        daemon.expect(Message.STOPPED, serial)
+        assert not any("missing" in note for note in daemon.notes(serial))
+
+
+def test_records_that_find_no_room_are_no_loss_to_a_window_that_has_closed(rig):
+    daemon, job = scripted_cuda_job(rig)
+    daemon.record(1, gpu=1)
+    daemon.record(2, gpu=1)
+    daemon.close_window(1, at_start_of=2)
+    # The agent needs three clock pairs to tell a record's time. Nobody reads the buffer.
+    job.do("sleep 400 ; kernel k 20000 ns=1000 ; sync")
+    wait_for(lambda: daemon.dropped(2) > 0, "drops")
+    assert daemon.dropped(1) == 0
 
 
 def test_capture_is_whole_although_the_gpu_never_rests(daemon):

@@ -50,8 +50,11 @@ void Accounts::Count(abi::Tally tally, Source source, int level, uint64_t ticks)
                  [tally](abi::Header& account) { AddToTally(account, tally, 1); });
 }
 
-void Accounts::CountLateDrops(Source source, uint64_t count, uint64_t now_ticks) const {
-  ForEachOpenedBy(source, now_ticks, [count](abi::Header& account) { account.dropped += count; });
+void Accounts::CountLateDrops(Source source, uint64_t count, uint64_t from_ticks,
+                              uint64_t to_ticks) const {
+  ForEachOpenedBy(source, to_ticks, [&](abi::Header& account) {
+    if (from_ticks <= account.stop_ticks) account.dropped += count;
+  });
 }
 
 void Accounts::CountLate(abi::Tally tally, Source source, uint64_t count,
@@ -73,8 +76,10 @@ void Accounts::Tell(CaptureSet captures, const Audience& audience, abi::NoteKind
                     const char* text) const {
   ForEachSlot(captures & audience.among, [&](uint32_t slot) {
     const uint32_t options = slots_[slot].options[static_cast<size_t>(audience.source)];
-    const bool window_fits = audience.closed_before_ticks == 0 ||
-                             slots_[slot].account.load()->stop_ticks < audience.closed_before_ticks;
+    const abi::Header& account = *slots_[slot].account;
+    const bool window_fits =
+        (audience.closed_before_ticks == 0 || account.stop_ticks < audience.closed_before_ticks) &&
+        (audience.opened_before_ticks == 0 || account.start_ticks < audience.opened_before_ticks);
     if (window_fits && (audience.with_options & ~options) == 0) AddNoteTo(slot, kind, text);
   });
 }

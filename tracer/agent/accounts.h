@@ -46,6 +46,7 @@ struct Audience {
   CaptureSet among = ~CaptureSet{0};
   uint32_t with_options = 0;         // Only those that asked for all of these.
   uint64_t closed_before_ticks = 0;  // If it is set, only those whose window had closed by then.
+  uint64_t opened_before_ticks = 0;  // Likewise, only those whose window had opened.
 };
 
 // But for the control thread's part, all of it is safe on any thread and in a signal handler.
@@ -56,9 +57,10 @@ class Accounts {
   void CountDrop(Source source, int level, uint64_t ticks) const;
   void Count(abi::Tally tally, Source source, int level, uint64_t ticks) const;
 
-  // A GPU's records come long after their time, which is on another clock or unknown. So these two
-  // count for each capture that wants the source and whose window has opened by `now_ticks`.
-  void CountLateDrops(Source source, uint64_t count, uint64_t now_ticks) const;
+  // A GPU's records come long after their time. This counts for each capture that wants the source
+  // and whose window overlaps the ticks given. Where the time is unknown, they are 0 and now.
+  void CountLateDrops(Source source, uint64_t count, uint64_t from_ticks, uint64_t to_ticks) const;
+  // This counts for each capture that wants the source and whose window has opened by `now_ticks`.
   void CountLate(abi::Tally tally, Source source, uint64_t count, uint64_t now_ticks) const;
 
   // A note about this moment. Captures that have yet to start hear it only if none has started.

@@ -21,7 +21,7 @@ struct TracerDemand {
 };
 
 // Takes one tracer through the steps of tracers.h, as captures come and go. The captures that a run
-// works for are its members. All but the last three methods are for the control thread.
+// works for are its members. All but the last four methods are for the control thread.
 class TracerRun {
  public:
   enum class Health {
@@ -53,6 +53,7 @@ class TracerRun {
   void ClearStopRecord() { owes_stop_record_ = false; }
 
   const Tracer& tracer() const { return thread_.tracer(); }
+  bool StopIsOrdered() const { return thread_.step() == Step::kStop; }
   // For the process's exit: stops the tracer for good. False if `deadline_ms` came first.
   bool Retire(int64_t deadline_ms);
   void ResetAfterFork();

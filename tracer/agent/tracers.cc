@@ -60,6 +60,13 @@ void Findings::Add(std::string_view level, const char* format, ...) {
   message_.Add(level, text);
 }
 
+bool StopIsOrdered(Source source) {
+  for (const TracerRun& run : tracer_runs) {
+    if (run.tracer().source == source) return run.StopIsOrdered();
+  }
+  return false;
+}
+
 std::span<TracerRun> AllTracerRuns() { return tracer_runs; }
 
 void FlushTracersAtExit() {

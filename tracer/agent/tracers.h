@@ -66,6 +66,8 @@ struct Tracer {
   void (*pause)();
   // Some captures are stopping while the run goes on. They wait for this to write any events that
   // the tracer still holds. If it cannot, it tells them alone: ReportLoss(stopping, ...).
+  // Whether any started capture goes on can change during a flush, so it asks Recording(source)
+  // for that, and StopIsOrdered(source) for whether any goes on at all.
   void (*flush)(const Audience& stopping);
   // About every 100 ms, from `prepare` to `stop`.
   void (*tick)();
@@ -81,6 +83,10 @@ struct Tracer {
   // When the library is loaded: whether this program should be capturable from its start.
   bool (*starts_the_agent)();
 };
+
+// For a tracer that is in a slow step: whether `stop` comes next. The captures that are stopping
+// then wait for that too.
+bool StopIsOrdered(Source source);
 
 class TracerRun;
 // One for each tracer, for the control thread.

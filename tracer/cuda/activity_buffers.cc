@@ -25,10 +25,10 @@ constexpr int64_t kFillMs = 50;
 
 constexpr uint64_t kAvailable = 0;
 constexpr uint64_t kBeingUnmapped = UINT64_MAX;
-constexpr uint64_t kNotLending = UINT64_MAX;
+constexpr uint64_t kNotLending = UINT64_MAX;  // For first_decoded_loan.
 
 struct ActivityBuffer {
-  std::atomic<uint64_t> loan;  // The loan's number, or one of the two values above.
+  std::atomic<uint64_t> loan;  // The loan's number, kAvailable or kBeingUnmapped.
   std::atomic<uint8_t*> memory;
   std::atomic<int64_t> lent_at_ms;
 };

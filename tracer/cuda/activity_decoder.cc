@@ -6,6 +6,7 @@
 #include "tracer/abi/gpu_records.h"
 #include "tracer/agent/events.h"
 #include "tracer/cuda/cupti_library.h"
+#include "tracer/cuda/cupti_scale.h"
 #include "tracer/cuda/subscription.h"
 
 namespace planetrace::agent {
@@ -21,14 +22,29 @@ std::atomic<bool> expects_untimed_work;
 std::atomic<bool> saw_finished_kernel;
 std::atomic<bool> saw_graph_node;
 std::atomic<uint64_t> latest_cupti_ns;
+CuptiScale cupti_scale;
 
 // Reads first, so that threads which decode at once do not fight over the cache line.
 void Raise(std::atomic<bool>& flag) {
   if (!flag.load(std::memory_order_relaxed)) flag = true;
 }
 
+// For records whose time is unknown. Any capture that has opened its window may have lost them.
 void CountGpuDrops(const Writer& writer, uint64_t count) {
-  writer.accounts().CountLateDrops(Source::kCupti, count, Ticks());
+  writer.accounts().CountLateDrops(Source::kCupti, count, 0, Ticks());
+}
+
+// `end_ns` is 0 for work that is still running. The margin covers the scale's error, so that no
+// capture loses an event unawares.
+void CountTimedDrop(const Writer& writer, uint64_t start_ns, uint64_t end_ns) {
+  constexpr uint64_t kMarginNs = 1'000'000;
+  const uint64_t now_ticks = Ticks();
+  const std::optional<uint64_t> from_ticks = cupti_scale.TicksOf(start_ns - kMarginNs);
+  const std::optional<uint64_t> to_ticks = cupti_scale.TicksOf(end_ns + kMarginNs);
+  // A start that has yet to come means that CUPTI's clock has jumped since the last pair.
+  if (!from_ticks || *from_ticks > now_ticks) return CountGpuDrops(writer, 1);
+  writer.accounts().CountLateDrops(Source::kCupti, 1, *from_ticks,
+                                   end_ns != 0 ? to_ticks.value_or(now_ticks) : now_ticks);
 }
 
 void CountInTally(const Writer& writer, abi::Tally tally, uint64_t count) {
@@ -141,7 +157,7 @@ class Decoder {
     if (record.head.ticks == 0) {
       return CountInTally(writer_, abi::Tally::kGpuRecordsWithoutTimes, 1);
     }
-    if (!Write(record, type, name)) CountGpuDrops(writer_, 1);
+    if (!Write(record, type, name)) CountTimedDrop(writer_, record.head.ticks, record.end_ns);
   }
 
   void WriteWork(const GpuActivity& work, const char* name) {
@@ -292,9 +308,14 @@ void DecodeActivityBuffer(uint8_t* buffer, size_t size) {
   CheckCupti(result, "cuptiActivityGetNextRecord", "part of a buffer of GPU events is missing");
 }
 
-void ExpectUntimedWork() { expects_untimed_work = true; }
+void ExpectUntimedWork(bool expects) { expects_untimed_work = expects; }
 
-void BeginDecoding() { expects_untimed_work = saw_finished_kernel = saw_graph_node = false; }
+void BeginDecoding() {
+  expects_untimed_work = saw_finished_kernel = saw_graph_node = false;
+  cupti_scale.Clear();
+}
+
+void ForgetFinishedKernels() { saw_finished_kernel = false; }
 
 bool SawFinishedKernel() { return saw_finished_kernel; }
 
@@ -318,6 +339,7 @@ void WriteClockPair(uint16_t flags) {
     body.id = time_ns;
   }
   latest_cupti_ns = body.id;
+  cupti_scale.AddPair(head.ticks, body.id);
   const Writer writer;
   head.value = sizeof head + sizeof body;
   char* to = writer ? writer.Reserve(head.value) : nullptr;

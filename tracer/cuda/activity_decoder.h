@@ -9,9 +9,9 @@ namespace planetrace::agent {
 // pointers to them do not last.
 void DecodeActivityBuffer(uint8_t* buffer, size_t size);
 
-// Call it before a forced flush, which returns work that has not begun and so has no times. At any
+// Set it around a forced flush, which returns work that has not begun and so has no times. At any
 // other moment, work without times is a loss.
-void ExpectUntimedWork();
+void ExpectUntimedWork(bool expects);
 
 // Records CUPTI's clock beside the agent's. With these pairs the daemon converts CUPTI's times, and
 // notices when that clock jumps.
@@ -21,6 +21,7 @@ void WriteClockPair(uint16_t flags = 0);
 void BeginDecoding();
 bool SawFinishedKernel();
 bool SawGraphNode();
+void ForgetFinishedKernels();
 
 // Adds the records that CUPTI has dropped since the last call to the captures' losses.
 void CollectCuptiDrops();

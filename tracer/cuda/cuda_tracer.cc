@@ -46,6 +46,7 @@ std::atomic<bool> cuda_is_the_parents;
 std::atomic<bool> is_exiting;
 bool wants_teardown;
 bool warm_up_timed_out;
+bool has_forced_out_work;
 bool injection_names_this_library;
 bool has_exit_handler;
 
@@ -88,12 +89,12 @@ uint32_t CudaOptions(const abi::Message& request) {
 void ConfigureCuda(uint32_t options) { wants_teardown |= (options & kTeardownOption) != 0; }
 
 // False if no more buffers are to be expected: CUPTI is not attached, or has failed.
-bool FlushIfAttached() {
+bool FlushIfAttached(bool (*flush)() = FlushCupti) {
   // Another thread that has CUPTI is attaching it, or is draining it to detach.
   if (!attachment.Replace(Attachment::kAttached, Attachment::kInUse)) {
     return attachment.Get() >= Attachment::kInUse;
   }
-  const bool has_flushed = FlushCupti();
+  const bool has_flushed = flush();
   attachment.Set(Attachment::kAttached);
   return has_flushed;
 }
@@ -142,7 +143,13 @@ bool AwaitEarlierWork(int64_t deadline_ms) {
 
 // This holds for each capture that joins before the first kernel has finished.
 void RemarkOnEarlierWork() {
-  if (!warm_up_timed_out || SawFinishedKernel()) return;
+  if (SawFinishedKernel()) warm_up_timed_out = has_forced_out_work = false;
+  if (has_forced_out_work && Recording(Source::kCupti)) {
+    Remark(Source::kCupti,
+           "an earlier capture stopped during GPU work, and CUPTI reports no end for that work, so "
+           "it may have run on into this window unseen");
+  }
+  if (!warm_up_timed_out) return;
   Remark(Source::kCupti,
          "no kernel was seen to finish before the window, so the GPU may still have been running "
          "work that was launched before the capture, which CUPTI cannot see");
@@ -152,6 +159,7 @@ void PrepareCuda(int64_t timeout_ms) {
   constexpr int64_t kPgleAnswerMs = 200;
   const int64_t warm_up_deadline_ms = NowMs() + std::min(kLongestWarmUpMs, timeout_ms / 2);
   const bool attaches_late = cuda_has_started;
+  has_forced_out_work = false;
   if (attaches_late) CheckForPgle(NowMs() + kPgleAnswerMs);
   attachment.Set(Attachment::kAwaitingCuda);
   AttachIfAwaited(/*is_inside_cuinit=*/false);
@@ -166,29 +174,46 @@ bool PollCupti() {
   return FlushIfAttached();
 }
 
-// A forced flush would hand out the records of running work without their ends, for good, and so
-// would damage the captures that go on. Instead this waits until the buffers that are out now have
-// come back by themselves. They hold all the work that was launched in the stopping windows.
+// A capture that is only prepared has no window to spoil yet. If CUPTI is shared, the job's own
+// profiler may be tracing, and while the agent traces too it cannot tell.
+bool MayForceBuffersOut() { return !Recording(Source::kCupti) && !SubscriptionIsShared(); }
+
+// A forced flush hands out the records of running work without their ends, for good, and so would
+// damage the captures that go on. While there are any, this waits until the buffers that are out
+// now have come back by themselves. They hold all the work that was launched in the stopping
+// windows. Returns false if some are still out and nothing else will fetch them in time.
+bool CollectLastBuffers() {
+  // CUPTI may borrow buffers during a flush, so the caller has made one before this count.
+  const uint64_t newest_loan = NewestLoan();
+  const int64_t began_ms = NowMs();
+  // `stop` forces the buffers out for everyone.
+  while (BuffersOnLoan(newest_loan) > 0 && !is_exiting && !StopIsOrdered(Source::kCupti)) {
+    const int64_t waited_ms = NowMs() - began_ms;
+    if (waited_ms >= kGraceBeforeForcingMs && MayForceBuffersOut()) {
+      const bool came_back = FlushIfAttached(ForceBuffersOut);
+      ForgetFinishedKernels();
+      has_forced_out_work = true;
+      return came_back;
+    }
+    if (waited_ms >= kFlushPatienceMs) return false;
+    usleep(kFlushPauseUs);
+    if (!PollCupti()) break;
+  }
+  return true;
+}
+
 void FlushCuda(const Audience& stopping) {
   if (attachment.Get() == Attachment::kAwaitingCuda && CudaIsOutOfReach()) {
     ReportLoss(stopping, "no GPU events, because %s", kInjectionCure);
   }
-  // CUPTI may borrow buffers during a flush, so the loans are counted after one.
   if (!PollCupti()) return;
-  const uint64_t newest_loan = NewestLoan();
-  const int64_t deadline_ms = NowMs() + kFlushPatienceMs;
-  // At the process's exit `stop` comes next, and it forces the buffers out for everyone.
-  while (BuffersOnLoan(newest_loan) > 0 && !is_exiting) {
-    if (NowMs() >= deadline_ms) {
-      ReportLoss(stopping,
-                 "the last GPU events are missing, because CUPTI keeps them with work that is "
-                 "still running, and forcing them out would spoil another capture: capture again "
-                 "when that one has ended");
-      break;
-    }
-    usleep(kFlushPauseUs);
-    if (!PollCupti()) break;
+  if (!CollectLastBuffers()) {
+    ReportLoss(stopping,
+               "the last GPU events are missing, because CUPTI keeps them with work that is still "
+               "running, and forcing them out would spoil another capture or profile: capture "
+               "again when that one has ended");
   }
+  if (StopIsOrdered(Source::kCupti)) return;
   Audience wanted_teardown = stopping;
   wanted_teardown.with_options = kTeardownOption;
   Remark(wanted_teardown, "CUPTI is torn down only once the other captures have ended too");
@@ -240,6 +265,8 @@ void OnCudaStart() {
 }
 
 }  // namespace
+
+bool CuptiIsAttached() { return attachment.Get() >= Attachment::kInUse; }
 
 // It detaches on a new thread, so that the job goes on even if CUPTI hangs.
 void GiveUpCupti(const char* reason) {

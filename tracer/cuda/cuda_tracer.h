@@ -15,6 +15,8 @@ namespace planetrace::agent {
 
 extern const Tracer kCudaTracer;
 
+bool CuptiIsAttached();
+
 // For a thread of the job that is about to use CUPTI itself. The running captures lose their GPU
 // events from here on, and give `reason`, which must outlive the call.
 void GiveUpCupti(const char* reason);

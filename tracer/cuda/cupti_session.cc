@@ -14,9 +14,9 @@ namespace {
 
 constexpr char kLastEventsMissing[] = "the last GPU events may be missing";
 constexpr char kMayStaySlower[] = "CUPTI may still be slowing the job";
-constexpr int64_t kGraceMs = 500;
 constexpr int64_t kLateBufferMs = 1000;
 constexpr int64_t kTeardownMs = 1000;
+constexpr useconds_t kDrainPauseUs = 5000;
 
 struct ActivityKind {
   CUpti_ActivityKind kind;
@@ -121,30 +121,37 @@ bool Flush(uint32_t flags, const char* effect) {
   return CheckCupti(cupti.cuptiActivityFlushAll(flags), "cuptiActivityFlushAll", effect);
 }
 
+// CUPTI may return buffers on a thread of its own, after the flush has returned.
+bool AwaitBuffers(uint64_t newest_loan) {
+  const int64_t deadline_ms = NowMs() + kLateBufferMs;
+  while (BuffersOnLoan(newest_loan) > 0) {
+    if (NowMs() >= deadline_ms) return false;
+    usleep(kDrainPauseUs);
+  }
+  return true;
+}
+
 // Gets every buffer back. A forced flush hands out the records of running work without their ends,
 // so that work is first given a moment to finish.
 void DrainBuffers() {
-  constexpr useconds_t kPauseUs = 5000;
   WriteClockPair();
-  const int64_t grace_end_ms = NowMs() + kGraceMs;
+  const int64_t grace_end_ms = NowMs() + kGraceBeforeForcingMs;
   while (!has_detached_itself && Flush(0, kLastEventsMissing) && BuffersOnLoan() > 0 &&
          NowMs() < grace_end_ms) {
-    usleep(kPauseUs);
+    usleep(kDrainPauseUs);
   }
   if (has_detached_itself) return;
   // A flush acts on the buffers of all subscribers, and a forced one would spoil the others'.
   const bool may_force = !SubscriptionIsShared() || !AnyClientTraces();
-  ExpectUntimedWork();
+  ExpectUntimedWork(true);
   Flush(may_force ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0, kLastEventsMissing);
-  for (const int64_t end_ms = NowMs() + kLateBufferMs; BuffersOnLoan() > 0; usleep(kPauseUs)) {
-    if (NowMs() < end_ms) continue;
+  if (!AwaitBuffers(NewestLoan())) {
     ReportLoss(Source::kCupti,
                "GPU events are missing, because CUPTI did not return its buffers: %s",
                may_force ? "another profiler in the job may have taken them over, so end it and "
                            "capture again"
                          : "they wait for work in flight, and forcing them out would spoil the "
                            "job's own profile, so capture when that has ended");
-    break;
   }
   CollectCuptiDrops();
 }
@@ -209,6 +216,17 @@ bool FlushCupti() {
   CollectCuptiDrops();
   RemarkOnGraphIds();
   return has_flushed;
+}
+
+bool ForceBuffersOut() {
+  if (has_detached_itself) return false;
+  const uint64_t newest_loan = NewestLoan();
+  ExpectUntimedWork(true);
+  const bool came_back =
+      Flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED, kLastEventsMissing) && AwaitBuffers(newest_loan);
+  ExpectUntimedWork(false);
+  CollectCuptiDrops();
+  return came_back;
 }
 
 void DetachCupti(bool teardown) {
