@@ -71,6 +71,8 @@ std::string TolerantAsanOptions() {
 void JobFlags::AddTo(Command& command) {
   command.Flag("--xla-ops", xla_ops,
                "Name JAX's kernels by their full op paths; jax.profiler and PGLE then lose those");
+  command.Flag("--nccl-ends", nccl_ends,
+               "Have NCCL report when collectives end; this can slow them, also between captures");
 }
 
 std::filesystem::path OwnFolder() {
@@ -119,6 +121,7 @@ absl::StatusOr<JobEnvironment> PlanJobEnvironment(const JobFlags& flags) {
     }
   }
   if (flags.xla_ops) job.variables["PLANETRACE_XLA_OPS"] = "1";
+  if (flags.nccl_ends) job.variables["PLANETRACE_NCCL_ENDS"] = "1";
   // The job may change its directory before it finds the daemon.
   if (const std::string folder = Environment(kRuntimeDirVariable); !folder.empty()) {
     std::error_code ignored;

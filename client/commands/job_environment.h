@@ -23,6 +23,7 @@ struct JobFlags {
   void AddTo(Command& command);
 
   bool xla_ops = false;
+  bool nccl_ends = false;
 };
 
 struct JobEnvironment {

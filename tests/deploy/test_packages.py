@@ -97,6 +97,7 @@ def test_completion_offers_commands_flags_and_choices(image, tmp_path, shell):
     (tmp_path / "empty").mkdir()
     assert offered("re") == {"record", "report"}
     assert offered("capture --sel") == {"--selector"}
+    assert offered("run --nc") == offered("record --nccl") == {"--nccl-ends"}
     assert offered("export run1 --format ") >= {"xprof", "perfetto", "pprof"}
     assert offered("capture --selector ") == offered("run -- ls --pr") == set()
 

@@ -2,8 +2,12 @@
 
 import json
 
+from rig import FAKE_CUDA_JOB, PLANETRACE
+from scripted_daemon import ScriptedDaemon
+
 MS = 10**9  # In picoseconds.
 FOR_EVER = "ns=600000000000"
+ENDS = {"PLANETRACE_NCCL_ENDS": "1"}
 
 
 def collectives_of(session, communicator):
@@ -21,7 +25,10 @@ def test_collective_lasts_until_its_last_channel_ends_with_no_cupti(daemon):
     modes = {1: {}, 2: {"FAKE_NCCL_CALLBACK_THREAD": "1"}, 3: {"FAKE_NCCL_NONBLOCKING": "1"}}
     jobs = {
         number: daemon.cuda_job(
-            first=["init", f"comm {number}", "allreduce 1 70"], PLANETRACE_CUPTI="/none", **knobs
+            first=["init", f"comm {number}", "allreduce 1 70"],
+            PLANETRACE_CUPTI="/none",
+            **ENDS,
+            **knobs,
         )
         for number, knobs in modes.items()
     }
@@ -56,7 +63,7 @@ def test_only_a_collective_that_is_truly_unfinished_is_cut(daemon):
         "fused": ({}, f"group-start ; allreduce 1 ; allgather 1 {FOR_EVER} ; group-end ; sleep 50"),
     }
     jobs = [
-        daemon.cuda_job(first=["init", f"comm {number}"], **knobs)
+        daemon.cuda_job(first=["init", f"comm {number}"], **ENDS, **knobs)
         for number, (knobs, _) in enumerate(work.values())
     ]
     with daemon.capture("--no-gpu") as session:
@@ -79,13 +86,53 @@ def test_only_a_collective_that_is_truly_unfinished_is_cut(daemon):
     }
 
 
-def test_job_that_asks_from_its_start_has_ends_beside_transfers(daemon):
+def test_flag_gives_ends_beside_transfers(daemon):
     first = ["init", "comm 1", "comm 2", "alltoall 1 comm=1"]
-    job = daemon.cuda_job(first=first, PLANETRACE_NCCL_ENDS="1")
+    job = daemon.job(PLANETRACE, "run", "--nccl-ends", FAKE_CUDA_JOB, first=first)
     with daemon.capture("--no-gpu") as session:
         job.do("allreduce 1 comm=1 ; allreduce 1 comm=2 ; comm-wait")
     lasts = [[event.duration_ps > 0 for event in collectives_of(session, one)] for one in (1, 2)]
     assert lasts == [[False], [True]]
+
+
+def test_record_has_the_flag_too(rig):
+    lines = ["init", "comm 1", "allreduce 1", "comm-wait"]
+    session = rig.record(FAKE_CUDA_JOB, *lines, flags=["--nccl-ends", "--no-gpu"])
+    assert [event.duration_ps > 0 for event in collectives_of(session, 1)] == [True]
+
+
+def test_note_names_the_flag_where_nothing_tells_the_end(daemon):
+    cases = {
+        "plain": ({}, "allreduce 1"),
+        "no CUPTI": ({"PLANETRACE_CUPTI": "/none", "FAKE_CUPTI_HELD": "1"}, "allreduce 1"),
+        "flag": (ENDS, "allreduce 1"),
+        "flag, old NCCL": ({**ENDS, "FAKE_NCCL_VERSION": "4"}, "allreduce 1"),
+        "no collective": ({}, "send 1 peer=1"),
+    }
+    jobs = {name: daemon.cuda_job(first=["init", "comm 1"], **cases[name][0]) for name in cases}
+    with daemon.capture() as with_gpu, daemon.capture("--no-gpu") as without_gpu:
+        for name, job in jobs.items():
+            job.do(cases[name][1], "sync", "comm-wait")
+
+    def told(session):
+        notes = {one["pid"]: " ".join(one.get("notes", [])) for one in session.processes}
+        return [name for name, job in jobs.items() if "--nccl-ends" in notes[job.process.pid]]
+
+    assert told(with_gpu) == ["no CUPTI"]
+    assert told(without_gpu) == ["plain", "no CUPTI", "flag, old NCCL"]
+
+
+def test_daemon_that_gives_out_no_accounts_gets_no_arguments_that_it_would_show(rig):
+    def hidden_arguments(**fields):
+        daemon = ScriptedDaemon(rig)
+        job = daemon.job(FAKE_CUDA_JOB, first=["init", "comm 1"], **ENDS)
+        daemon.record(1, nccl=1, **fields)
+        job.do("allreduce 1", "comm-wait")
+        (collective,) = (record for record in daemon.drain() if "comm_id" in record.args)
+        return {key for key in collective.args if key.startswith("_")}
+
+    assert hidden_arguments() == {"_range", "_lt"}
+    assert hidden_arguments(account=-1) == set()
 
 
 def test_rank_that_is_alone_has_no_collectives(daemon):
@@ -97,7 +144,7 @@ def test_rank_that_is_alone_has_no_collectives(daemon):
 
 
 def test_collectives_time_is_counted_once_and_not_as_the_hosts(daemon):
-    job = daemon.cuda_job(first=["init", "comm 1"])
+    job = daemon.cuda_job(first=["init", "comm 1"], **ENDS)
     with daemon.capture() as session:
         job.do("push queue ; allreduce 1 3 ns=20000000 ; pop ; sync ; comm-wait")
 

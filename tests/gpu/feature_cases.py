@@ -18,13 +18,15 @@ def _do_together(ranks: list[Job], lines: list[str]) -> None:
         job.await_answer(line)
 
 
-def _two_ranks_on_one_card(rig: Rig) -> list[Job]:
+def _two_ranks_on_one_card(rig: Rig, *flags: str) -> list[Job]:
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     settings = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}
     settings |= {"CUDA_VISIBLE_DEVICES": rig.machine.gpus[0]} if rig.machine.gpus else {}
     settings |= {"WORKLOAD_NCCL": rig.machine.nccl}
     workload = [rig.machine.workload]
-    ranks = [rig.job(workload, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)]
+    ranks = [
+        rig.job(workload, flags=flags, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)
+    ]
     file = rig.machine.scratch / f"nccl-id-{ranks[0].process.pid}"
     _do_together(ranks, [f"comm 1 rank={rank} ranks=2 file={file}" for rank in range(2)])
     return ranks
@@ -57,16 +59,19 @@ def nccl(rig: Rig) -> str:
 
 def nccl_ends(rig: Rig) -> str:
     """A collective ends with its kernel, an unfinished one is cut, and NCCL still shuts down."""
-    ranks = _two_ranks_on_one_card(rig)
+    ranks = _two_ranks_on_one_card(rig, "--nccl-ends")
     _do_together(ranks, ["allreduce 256 3"] * 2)
     _do_together(ranks, ["sync"] * 2)
+    with rig.capture("--no-gpu") as probe:
+        for line in ("allreduce 256 1", "sync"):
+            _do_together(ranks, [line] * 2)
+    if "takes NCCL 2.28 or later" in probe.notes:
+        raise Skip(probe.notes)
     with rig.capture() as session:
         # Each all-reduce has to wait for the kernel before it.
         for line in (f"kernel {SPIN} 1 ns=100000000", "allreduce 65536 3", "sync"):
             _do_together(ranks, [line] * 2)
         time.sleep(0.05)
-    if "this NCCL is not asked" in session.notes:
-        raise Skip(session.notes)
     session.expect_complete()
 
     def key(event):
@@ -76,6 +81,7 @@ def nccl_ends(rig: Rig) -> str:
     kernels = {key(k): k for k in session.kernels() if "collective_seq" in k.stats}
     expect(len(rows) == 6 and rows.keys() == kernels.keys(), f"{[*rows]} against {[*kernels]}")
     expect(all("cut" not in row.stats for row in rows.values()), "a collective never ended")
+    expect(all(row.duration_ps > 0 for row in rows.values()), "a collective has no end")
     lags_ms = sorted((rows[one].end_ps - kernels[one].end_ps) / 1e9 for one in rows)
     expect(lags_ms[0] > -5, f"a collective ends {-lags_ms[0]} ms before its kernel")
 

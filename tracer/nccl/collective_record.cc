@@ -9,7 +9,7 @@
 namespace planetrace::agent {
 namespace {
 
-std::atomic<uint64_t> operations_without_ends;
+std::atomic<bool> daemon_reads_ends;
 
 }  // namespace
 
@@ -19,8 +19,6 @@ void RecordOperation(const Communicator& communicator, const NcclOperation& oper
   size_t count = 0;
   if (operation.open_number != 0) {
     args[count++] = UintArg(abi::kRangeIdKey, abi::kCollectiveRangeBit | operation.open_number);
-  } else {
-    ++operations_without_ends;
   }
   args[count++] = UintArg("comm_id", operation.communicator_id);
   args[count++] = TextArg("collective", operation.function);
@@ -33,7 +31,7 @@ void RecordOperation(const Communicator& communicator, const NcclOperation& oper
 
   abi::CollectiveLaunch record_id{.thread_id = launch.thread_id};
   if (launch.ticks != 0) {
-    args[count++] = UintArg(abi::kLaunchTicksKey, launch.ticks);
+    if (daemon_reads_ends) args[count++] = UintArg(abi::kLaunchTicksKey, launch.ticks);
     const uint64_t lead = ((Ticks() - launch.ticks) >> abi::kLeadShift) + 1;
     record_id.lead = static_cast<uint32_t>(std::min<uint64_t>(lead, UINT32_MAX));
   }
@@ -41,6 +39,8 @@ void RecordOperation(const Communicator& communicator, const NcclOperation& oper
        std::bit_cast<uint64_t>(record_id), {args, count});
 }
 
-uint64_t OperationsWithoutEnds() { return operations_without_ends; }
+void SetDaemonReadsEnds(bool reads) { daemon_reads_ends = reads; }
+
+bool DaemonReadsEnds() { return daemon_reads_ends; }
 
 }  // namespace planetrace::agent

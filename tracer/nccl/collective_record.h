@@ -29,7 +29,9 @@ struct NcclOperation {
 void RecordOperation(const Communicator& communicator, const NcclOperation& operation,
                      KernelLaunch launch);
 
-// How many operations have been recorded with no end to come, since the process began.
-uint64_t OperationsWithoutEnds();
+// A daemon that gives out no accounts is from before ends and exact launch ticks, and would show
+// the arguments that carry them as stats. So it is sent neither.
+void SetDaemonReadsEnds(bool reads);
+bool DaemonReadsEnds();
 
 }  // namespace planetrace::agent

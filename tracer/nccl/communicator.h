@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "tracer/nccl/activation_mask.h"
 #include "tracer/nccl/open_collectives.h"
 
 namespace planetrace::agent {
@@ -19,13 +18,13 @@ struct Communicator {
   // NCCL 2.29.2 to 2.30.7 reports the call of a Broadcast, but not the collective.
   bool hides_broadcasts;
 
-  ActivationMask* mask;
+  bool asks_for_ends;              // kKernelChannel is set, and so it is for the life of the job.
   CommunicatorProgress* progress;  // May be null.
 
   // NCCL lets one thread at a time call a communicator, and these belong to that thread.
   uint64_t group_of_last_call;
-  // Whether a call may have put NCCL's two counts of work apart; see activation_mask.h. Its
-  // kernel-channel events then come at the wrong times.
+  // Whether a graph, a transfer or a fused broadcast may have put NCCL's two counts of work apart
+  // (activation_mask.h). Its kernel-channel events then come at the wrong times.
   bool has_unreliable_ends;
 
   // For each collective function. Replays of a graph are reported on another thread.

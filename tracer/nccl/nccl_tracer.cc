@@ -1,12 +1,11 @@
 #include "tracer/nccl/nccl_tracer.h"
 
-#include <utility>
-
 #include "tracer/agent/libraries.h"
 #include "tracer/agent/notes.h"
 #include "tracer/agent/system.h"
 #include "tracer/nccl/activation_mask.h"
 #include "tracer/nccl/collective_record.h"
+#include "tracer/nccl/missing_ends.h"
 #include "tracer/nccl/open_collectives.h"
 #include "tracer/nccl/other_plugins.h"
 
@@ -21,38 +20,28 @@ constexpr char kOtherPluginComesFirst[] =
     "the job has a profiler plugin of its own, and NCCL takes only one, so collectives have no "
     "communicator or sequence number. PLANETRACE_NCCL_PLUGIN=1 in the job puts planetrace's first";
 
-constexpr char kNoEnds[] = "collectives have no duration on the NCCL line, because";
-
-constexpr char kGraphKeepsEndsOn[] =
-    "the job built a CUDA graph while NCCL was timing its collectives, so those timers stay on for "
-    "the life of the job and slow the graph's replays: PLANETRACE_NCCL_ENDS=0 in the job avoids "
-    "that";
-
-uint64_t endless_operations_explained;
+constexpr uint32_t kNoCuptiOption = 1;
+constexpr uint32_t kNoAccountOption = 2;
 
 bool NcclIsWanted(const abi::Message& request) {
   return request.Number(abi::field::kNccl, request.Number(abi::field::kGpu)) != 0;
 }
 
-void PrepareNccl(int64_t /*timeout_ms*/) {
-  endless_operations_explained = OperationsWithoutEnds();
-  ActivationMask::SwitchAll(true);
-  if (GaveWayToOtherPlugin()) LastingRemark(Source::kNccl, "%s", kOtherPluginComesFirst);
+uint32_t NcclOptions(const abi::Message& request) {
+  return (request.Number(abi::field::kGpu) == 0 ? kNoCuptiOption : 0) |
+         (request.Number(abi::field::kAccount, -1) < 0 ? kNoAccountOption : 0);
 }
 
-// A capture is told why collectives have no ends only if one was recorded without.
-void ExplainEnds() {
-  const uint64_t count = OperationsWithoutEnds();
-  const char* why = ActivationMask::WhyNoEnds();
-  if (std::exchange(endless_operations_explained, count) != count && why != nullptr) {
-    Remark(Source::kNccl, "%s %s", kNoEnds, why);
-  }
-  if (ActivationMask::AnyGraphKeepsEndsOn()) LastingRemark(Source::kNccl, "%s", kGraphKeepsEndsOn);
+void ConfigureNccl(uint32_t options) { SetDaemonReadsEnds((options & kNoAccountOption) == 0); }
+
+void PrepareNccl(int64_t /*timeout_ms*/) {
+  SwitchActivationMasks(true);
+  if (GaveWayToOtherPlugin()) LastingRemark(Source::kNccl, "%s", kOtherPluginComesFirst);
 }
 
 void TickNccl() {
   SettleCollectives();
-  ExplainEnds();
+  ExplainMissingEnds(kNoCuptiOption);
 }
 
 // Whatever is open after this shows as cut at the stop, so it has to be truly unfinished.
@@ -68,7 +57,7 @@ void FlushNccl(const Audience& stopping) {
 }
 
 void StopNccl() {
-  ActivationMask::SwitchAll(false);
+  SwitchActivationMasks(false);
   FlushNccl(Source::kNccl);
 }
 
@@ -76,16 +65,10 @@ void InspectNccl(Findings& findings) {
   Path path;
   if (GaveWayToOtherPlugin()) {
     findings.Add(abi::field::kInfo, "NCCL: %s", kOtherPluginComesFirst);
-  } else if (ActivationMask::AnyIsAdopted()) {
+  } else if (AnyMaskIsAdopted()) {
     findings.Add(abi::field::kInfo, "NCCL: the plugin is loaded");
   } else if (FindLoadedLibrary("libnccl.so", path) > 0) {
     findings.Add(abi::field::kInfo, "NCCL: %s", kPluginIsNotLoaded);
-  }
-  if (const char* why = ActivationMask::WhyNoEnds()) {
-    findings.Add(abi::field::kInfo, "NCCL: %s %s", kNoEnds, why);
-  }
-  if (ActivationMask::AnyGraphKeepsEndsOn()) {
-    findings.Add(abi::field::kWarning, "NCCL: %s", kGraphKeepsEndsOn);
   }
 }
 
@@ -94,11 +77,13 @@ void InspectNccl(Findings& findings) {
 constinit const Tracer kNcclTracer = {.name = "NCCL",
                                       .source = Source::kNccl,
                                       .wanted = NcclIsWanted,
+                                      .options = NcclOptions,
+                                      .configure = ConfigureNccl,
                                       .prepare = PrepareNccl,
                                       .flush = FlushNccl,
                                       .tick = TickNccl,
                                       .stop = StopNccl,
                                       .inspect = InspectNccl,
-                                      .after_fork = [] { ActivationMask::SwitchAll(false); }};
+                                      .after_fork = [] { SwitchActivationMasks(false); }};
 
 }  // namespace planetrace::agent

@@ -2,9 +2,10 @@
 // needs neither CUPTI nor any call to CUDA.
 //
 //   plugin.cc            the tables that NCCL loads, unless the job has its own (other_plugins.h)
-//   activation_mask.h    which events NCCL is asked for, and when that is safe
+//   activation_mask.h    which events NCCL is asked for
 //   operations.h         from those events to records
 //   open_collectives.h   when a collective has ended
+//   missing_ends.h       the note for a capture that cannot tell
 #pragma once
 
 #include "tracer/agent/tracers.h"

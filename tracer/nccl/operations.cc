@@ -9,6 +9,7 @@
 #include "tracer/agent/events.h"
 #include "tracer/agent/system.h"
 #include "tracer/nccl/collective_record.h"
+#include "tracer/nccl/missing_ends.h"
 #include "tracer/nccl/transfers.h"
 
 namespace planetrace::agent {
@@ -29,8 +30,7 @@ struct EventHandle {
   };
 
   Kind kind : 7;
-  // Of a kCall: NCCL will report its end reliably. Of a kCallInGraph: it has kKernelChannel set.
-  uint64_t asks_for_end : 1;
+  uint64_t has_reliable_end : 1;  // Of a kCall.
   uint64_t number : 56;
 };
 
@@ -42,12 +42,8 @@ struct CallSite {
 CallSite recent_calls[4096];
 std::atomic<uint64_t> calls_numbered;
 
-// The GroupApi event that this thread is inside.
-struct GroupOfCalls {
-  uint64_t number;
-  ActivationMask* unsafe_for;  // Set once the mask has been told that the group is unsafe.
-};
-__thread GroupOfCalls group_of_calls __attribute__((tls_model("initial-exec")));
+// The number of the GroupApi event that this thread is inside, or 0.
+__thread uint64_t group_of_calls __attribute__((tls_model("initial-exec")));
 
 // The Group event that this thread is inside.
 struct KernelGroup {
@@ -60,7 +56,7 @@ __thread KernelGroup kernel_group __attribute__((tls_model("initial-exec")));
 
 std::atomic<uint64_t> nccl_groups_numbered;
 
-// NCCL also calls between captures: to be watched, and for graphs that were built during one.
+// NCCL also calls between captures: if it reports ends, and for graphs that were built during one.
 bool RecordingCollectives() { return Recording(Source::kNccl); }
 
 // "ncclBfloat16" has 2 bytes, and "ncclFloat8e4m3" 1. NCCL calls ncclUint8 "Unknown".
@@ -69,44 +65,35 @@ uint64_t BytesOfType(const char* data_type) {
   return std::max(strtoul(data_type + strcspn(data_type, "0123456789"), nullptr, 10) / 8, 1UL);
 }
 
-// Tells the mask of a call that makes it unsafe to switch kernel-channel events; see its header.
-void OnUnsafeCall(const Communicator& communicator) {
-  if (group_of_calls.number == 0 || group_of_calls.unsafe_for != nullptr) return;
-  group_of_calls.unsafe_for = communicator.mask;
-  communicator.mask->OnUnsafeGroupStart();
-}
-
 EventHandle OnCallInGraph(Communicator& communicator) {
   communicator.has_unreliable_ends = true;
-  return {.kind = EventHandle::kCallInGraph, .asks_for_end = communicator.mask->OnCallInGraph()};
+  return {EventHandle::kCallInGraph};
 }
 
-EventHandle RememberCall(bool asks_for_end) {
+EventHandle RememberCall(bool has_reliable_end) {
   if (!RecordingCollectives()) return {EventHandle::kOther};
   const uint64_t number = calls_numbered++;
   CallSite& call = recent_calls[number % std::size(recent_calls)];
   call.thread_id = ThreadId();
   call.ticks = Ticks();
-  return {.kind = EventHandle::kCall, .asks_for_end = asks_for_end, .number = number};
+  return {.kind = EventHandle::kCall, .has_reliable_end = has_reliable_end, .number = number};
 }
 
 EventHandle OnTransferCall(Communicator& communicator, const nccl::PointToPointCallFields& call) {
   if (call.is_in_graph) return OnCallInGraph(communicator);
   communicator.has_unreliable_ends = true;
-  OnUnsafeCall(communicator);
-  return RememberCall(/*asks_for_end=*/false);
+  return RememberCall(/*has_reliable_end=*/false);
 }
 
 EventHandle OnCollectiveCall(Communicator& communicator, const nccl::CollectiveCallFields& call) {
   if (call.is_in_graph) return OnCallInGraph(communicator);
   const bool is_broadcast = call.function != nullptr && strcmp(call.function, "Broadcast") == 0;
-  const uint64_t group = group_of_calls.number;
-  if (std::exchange(communicator.group_of_last_call, group) == group && group != 0) {
-    OnUnsafeCall(communicator);
-    if (is_broadcast) communicator.has_unreliable_ends = true;
-  }
+  const uint64_t group = group_of_calls;
+  const bool is_fused =
+      std::exchange(communicator.group_of_last_call, group) == group && group != 0;
+  if (is_fused && is_broadcast) communicator.has_unreliable_ends = true;
   if (!is_broadcast || !communicator.hides_broadcasts || !RecordingCollectives()) {
-    return RememberCall(communicator.mask->AsksForEnds() && !communicator.has_unreliable_ends);
+    return RememberCall(communicator.asks_for_ends && !communicator.has_unreliable_ends);
   }
   RecordOperation(communicator,
                   {.function = call.function,
@@ -154,11 +141,11 @@ std::optional<uint64_t> SequenceOf(int interface, Communicator& communicator, Ev
     if (std::atomic_ref(sequence.next).exchange(next) == next) return std::nullopt;
     return collective.sequence;
   }
-  // NCCL does count a replay that has kKernelChannel set. Other ranks may not have been captured
-  // when the graph was built, so those replays are taken off again.
+  // NCCL does count a replay that has kKernelChannel set. Other ranks may have been started without
+  // it, so those replays are taken off again.
   const std::atomic_ref replays_counted(sequence.replays_counted);
   if (!is_replay) return collective.sequence - replays_counted;
-  replays_counted += call.asks_for_end;
+  if (communicator.asks_for_ends) ++replays_counted;
   return std::nullopt;
 }
 
@@ -180,8 +167,9 @@ EventHandle OnCollective(int interface, Communicator& communicator, uint64_t com
       function == "AllGather" || function == "ReduceScatter" ? communicator.ranks : 1;
   if (shares > 0) operation.bytes = collective.count * BytesOfType(collective.data_type) * shares;
 
-  if (call.kind == EventHandle::kCall && call.asks_for_end && collective.channels > 0 &&
-      kernel_group.number != 0 && communicator.progress != nullptr) {
+  if (!communicator.asks_for_ends) OnCollectiveWithoutEnd();
+  if (call.kind == EventHandle::kCall && call.has_reliable_end && collective.channels > 0 &&
+      kernel_group.number != 0 && communicator.progress != nullptr && DaemonReadsEnds()) {
     operation.open_number =
         OpenCollective(*communicator.progress, kernel_group.number, collective.channels);
   }
@@ -231,7 +219,7 @@ EventHandle StartEventOf(int interface, Communicator* communicator, const nccl::
   }
   switch (type) {
     case nccl::kGroupApi:
-      group_of_calls.number = ++nccl_groups_numbered;
+      group_of_calls = ++nccl_groups_numbered;
       return {EventHandle::kGroupOfCalls};
     case nccl::kCollectiveApi:
       return OnCollectiveCall(*communicator, FieldsAt<nccl::CollectiveCallFields>(fields));
@@ -265,8 +253,7 @@ void OnNcclEventStop(void* handle) {
   const auto event = std::bit_cast<EventHandle>(handle);
   switch (event.kind) {
     case EventHandle::kGroupOfCalls:
-      if (group_of_calls.unsafe_for != nullptr) group_of_calls.unsafe_for->OnUnsafeGroupEnd();
-      group_of_calls = {};
+      group_of_calls = 0;
       break;
     case EventHandle::kKernelGroup:
       if (RecordingCollectives()) kernel_group.transfers.Finish();

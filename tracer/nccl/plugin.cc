@@ -10,6 +10,7 @@
 #include "tracer/agent/libraries.h"
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/system.h"
+#include "tracer/nccl/activation_mask.h"
 #include "tracer/nccl/communicator.h"
 #include "tracer/nccl/operations.h"
 #include "tracer/nccl/other_plugins.h"
@@ -48,15 +49,15 @@ int InitCommunicator(int interface, void** context, int* mask_bits, const char* 
   if (interface >= 4) SuggestRank(rank, ranks);
   StartAgent();
   const int release = PinNccl(mask_bits);
-  ActivationMask* mask = ActivationMask::Adopt(mask_bits, interface, release);
-  *context = mask != nullptr ? malloc(sizeof(Communicator)) : nullptr;
+  const bool asks_for_ends = AdoptActivationMask(mask_bits, interface);
+  *context = malloc(sizeof(Communicator));
   if (*context == nullptr) return kNcclSuccess;
   Communicator& communicator = *static_cast<Communicator*>(*context);
   communicator = {.id = id,
                   .ranks = ranks,
                   .rank = rank,
                   .hides_broadcasts = HidesBroadcasts(release),
-                  .mask = mask,
+                  .asks_for_ends = asks_for_ends,
                   .progress = FollowCommunicator()};
   snprintf(communicator.name, sizeof communicator.name, "%s", name != nullptr ? name : "");
   return kNcclSuccess;
