@@ -1,6 +1,7 @@
 """What CUPTI gets wrong or cannot see when it attaches late, or again."""
 
 import pytest
+from marks import slow
 
 
 def capture_graph_again(daemon, **knobs):
@@ -16,6 +17,7 @@ def capture_graph_again(daemon, **knobs):
     return session, [kernel.stats.get("level 0") for kernel in by_start]
 
 
+@pytest.mark.slow
 def test_graph_has_its_scopes_in_later_captures_from_13_1_update_1(daemon):
     _, scopes = capture_graph_again(daemon, FAKE_CUPTI_VERSION="13.1.1")
     assert scopes == [f"{kind}{i}" for i in range(3) for kind in ("eager", "graph", "graph")]
@@ -34,6 +36,7 @@ def test_graph_launch_with_the_id_of_another_call_leaves_that_call_its_kernel(da
     assert scopes == [f"{kind}{i}" for i in range(3) for kind in ("eager", "graph", "graph")]
 
 
+@pytest.mark.slow
 def test_window_opens_once_earlier_work_has_drained(daemon):
     job = daemon.cuda_job(FAKE_CUDA_SPIN="1")
     # The job waits for a second of untraced work, and then keeps the GPU busy.
@@ -48,8 +51,8 @@ def test_window_opens_once_earlier_work_has_drained(daemon):
 @pytest.mark.parametrize(
     ("before_s", "lines", "cut"),
     [
-        (3, ["kernel behind", "sync"], "start"),
-        (3, ["sync"], "start"),
+        slow(3, ["kernel behind", "sync"], "start"),
+        slow(3, ["sync"], "start"),
         (600, ["kernel behind", "sleep 50"], "start and stop"),
     ],
     ids=["kernel-behind-it", "wait-for-it", "hung"],

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import time
 
+import pytest
 from harness import wait_for
 from rig import FAKE_CUDA_JOB, FAKES, PLANETRACE
 from scripted_daemon import Message, ScriptedDaemon
@@ -90,6 +91,7 @@ def test_each_capture_has_its_own_kernels_calls_and_collectives(daemon):
     assert "CUPTI" not in neither.session.notes + only_nccl.session.notes
 
 
+@pytest.mark.slow
 def test_capture_waits_for_a_running_kernel_and_spoils_it_for_no_other(daemon):
     job = daemon.cuda_job(first=["init", "comm 7"], PLANETRACE_NCCL_ENDS="1")
     longer, shorter = Window(daemon), Window(daemon)
@@ -107,6 +109,7 @@ def test_capture_waits_for_a_running_kernel_and_spoils_it_for_no_other(daemon):
     assert round(kernel.duration_ps / 1e9) == 1500
 
 
+@pytest.mark.slow
 def test_hung_kernel_is_the_loss_of_the_capture_that_stops_first(daemon):
     job = daemon.cuda_job(first=["init", "comm 7"], PLANETRACE_NCCL_ENDS="1")
     last, first, host_only = Window(daemon), Window(daemon), Window(daemon, "--no-gpu")
@@ -128,6 +131,7 @@ def scripted_cuda_job(rig):
     return daemon, daemon.job(FAKE_CUDA_JOB, first=["init"], PLANETRACE_CUPTI=CUPTI)
 
 
+@pytest.mark.slow
 def test_capture_that_waits_for_its_window_costs_another_nothing(daemon):
     job = daemon.cuda_job()
     # It prepares at once, since it allows longer for that than it has to wait.

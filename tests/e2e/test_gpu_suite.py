@@ -9,9 +9,10 @@ import pytest
 from machine import Machine, Skip
 from rig import BUILD, FAKES, ROOT
 
-QUICK = ["record", "fixtures", "graph", "building_graph", "nccl", "stream_ids"]
-QUICK += ["visible_devices", "peer_copy", "full_memory", "nvml", "python_calls", "report"]
-SLOW = ["counts", "teardown_graph", "teardown", "long_kernel", "overlap", "nccl_ends"]
+QUICK = ["record", "fixtures", "nccl"]
+SLOW = ["counts", "graph", "teardown_graph", "teardown", "long_kernel", "building_graph"]
+SLOW += ["overlap", "nccl_ends", "stream_ids", "visible_devices", "peer_copy", "full_memory"]
+SLOW += ["nvml", "python_calls", "report"]
 
 
 def run_suite(*arguments, root=ROOT, **environment):

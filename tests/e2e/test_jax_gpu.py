@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from marks import slow
 from rig import BUILD, FAKE_CUDA_JOB, FAKES, PLANETRACE, memory_mib
 
 CUPTI = str(FAKES / "cupti/libcupti.so.13")
@@ -113,11 +114,11 @@ def test_real_xla_gives_titles_only_with_the_flag(daemon, frameworks_python, rea
 @pytest.mark.parametrize(
     ("xla", "knobs"),
     [
-        (OLD_XLA, SHARING),
+        slow(OLD_XLA, SHARING),
         (NEW_XLA, SHARING),
-        (NEW_XLA, {**SHARING, "FAKE_CUDA_DRIVER_VERSION": "13000"}),
-        (NEW_XLA, {**SHARING, "XLA_FLAGS": "--xla_gpu_enable_cupti_multi_subscriber=false"}),
-        (NEW_XLA, {"FAKE_CUPTI_VERSION": "13.2"}),
+        slow(NEW_XLA, {**SHARING, "FAKE_CUDA_DRIVER_VERSION": "13000"}),
+        slow(NEW_XLA, {**SHARING, "XLA_FLAGS": "--xla_gpu_enable_cupti_multi_subscriber=false"}),
+        slow(NEW_XLA, {"FAKE_CUPTI_VERSION": "13.2"}),
     ],
     ids=["old-xla", "new-xla", "old-driver", "sharing-off", "old-cupti"],
 )
@@ -131,7 +132,7 @@ def test_captures_and_xlas_profiler_take_turns(daemon, xla, knobs):
         assert profile(job) == 5
 
 
-@pytest.mark.parametrize("how", ["scoped", "scoped-alone"])
+@pytest.mark.parametrize("how", ["scoped", slow("scoped-alone")])
 def test_capture_follows_a_job_to_the_scoped_api(daemon, how):
     job = daemon.cuda_job(first=["init", "load-framework libkineto.so"], **SHARING)
     assert profile(job, how) == 5
@@ -142,6 +143,7 @@ def test_capture_follows_a_job_to_the_scoped_api(daemon, how):
     assert profile(job, how) == 5
 
 
+@pytest.mark.slow
 def test_pgle_shares_cupti_where_it_can(daemon):
     job = daemon.cuda_job(first=["init", NEW_XLA], JAX_ENABLE_PGLE="true", **SHARING)
     with daemon.capture(*BRIEFLY) as session:
@@ -152,7 +154,7 @@ def test_pgle_shares_cupti_where_it_can(daemon):
     assert len(session.device_events("own")) == 5
 
 
-@pytest.mark.parametrize(("value", "kernels"), [("True", 0), ("1", 0), ("false", 3)])
+@pytest.mark.parametrize(("value", "kernels"), [("True", 0), slow("1", 0), slow("false", 3)])
 def test_cupti_is_left_to_pgle_where_it_cannot_be_shared(daemon, value, kernels):
     job = daemon.cuda_job(first=["init", OLD_XLA], JAX_ENABLE_PGLE=value)
     with daemon.capture(*BRIEFLY) as session:
@@ -174,7 +176,7 @@ def check_pgle_set_in_python(daemon, python, jax, is_set_first):
     job.finish()
 
 
-@pytest.mark.parametrize("is_set_first", [True, False], ids=["before", "in-mid-capture"])
+@pytest.mark.parametrize("is_set_first", [slow(True), False], ids=["before", "in-mid-capture"])
 def test_pgle_that_python_turns_on_is_noticed(daemon, is_set_first):
     check_pgle_set_in_python(daemon, sys.executable, "stand-in", is_set_first)
 
@@ -194,7 +196,7 @@ def test_advice_does_not_name_a_setting_that_the_jobs_own_cupti_overrules(daemon
     assert "PLANETRACE_CUPTI" not in reasons[loaded.process.pid]
 
 
-@pytest.mark.parametrize("release", ["13.2", "13.3"])
+@pytest.mark.parametrize("release", [slow("13.2"), "13.3"])
 def test_client_that_traces_without_subscribing_keeps_its_kernels(daemon, release):
     job = daemon.cuda_job(first=["init", OLD_XLA], FAKE_CUPTI_VERSION=release)
     job.do("profiler-start unsubscribed", "kernel own 2")

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from marks import slow
 from rig import FAKES
 
 OTHER_PLUGIN = FAKES / "frameworks/libnccl-profiler.so"
@@ -15,7 +16,7 @@ def stats_of_kernels(session, *keys):
 
 @pytest.mark.parametrize(
     ("version", "mode"),
-    [(2, ""), (3, ""), (4, ""), (5, ""), (5, "CALLBACK_THREAD"), (5, "NONBLOCKING")],
+    [(2, ""), slow(3, ""), slow(4, ""), (5, ""), (5, "CALLBACK_THREAD"), slow(5, "NONBLOCKING")],
 )
 def test_collectives_carry_their_communicator_and_sequence(daemon, version, mode):
     job = daemon.cuda_job(
@@ -53,10 +54,10 @@ def test_unreported_nccl_kernel_is_counted_and_takes_no_other_identity(daemon):
 @pytest.mark.parametrize(
     ("release", "knobs", "numbers"),
     [
-        (22809, {}, [0, 1]),
+        slow(22809, {}, [0, 1]),
         (22902, {}, [None, None]),
-        (23007, {"FAKE_NCCL_CALLBACK_THREAD": "1"}, [None, None]),
-        (23102, {}, [0, 1]),
+        slow(23007, {"FAKE_NCCL_CALLBACK_THREAD": "1"}, [None, None]),
+        slow(23102, {}, [0, 1]),
     ],
 )
 def test_broadcast_has_its_own_identity_where_nccl_hides_it(daemon, release, knobs, numbers):
@@ -73,7 +74,7 @@ def test_broadcast_has_its_own_identity_where_nccl_hides_it(daemon, release, kno
     assert "_lt" not in session.space.events("AllReduce")[0].stats
 
 
-@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize("version", [slow(4), 5])
 def test_unreported_kernel_takes_neither_neighbours_identity(daemon, version):
     job = daemon.cuda_job(first=["init", "comm 7"], FAKE_NCCL_VERSION=str(version))
     with daemon.capture() as session:
@@ -82,7 +83,7 @@ def test_unreported_kernel_takes_neither_neighbours_identity(daemon, version):
     assert session.processes[0]["counts"] == {"unidentified_collectives": "1"}
 
 
-@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize("version", [slow(4), 5])
 def test_replayed_collective_repeats_no_sequence_number(daemon, version):
     job = daemon.cuda_job(first=["init", "comm 7"], FAKE_NCCL_VERSION=str(version))
     with daemon.capture() as session:
@@ -111,7 +112,9 @@ def exchange(*peers):
     return [f"{kind} 5 peer={peer}" for peer in peers for kind in ("send", "recv")]
 
 
-@pytest.mark.parametrize(("version", "mode"), [(3, ""), (4, ""), (5, ""), (5, "CALLBACK_THREAD")])
+@pytest.mark.parametrize(
+    ("version", "mode"), [slow(3, ""), slow(4, ""), (5, ""), slow(5, "CALLBACK_THREAD")]
+)
 def test_all_to_all_is_told_from_a_pipelines_transfers(daemon, version, mode):
     job = daemon.cuda_job(
         first=["init", "comm 2 rank=1 ranks=2", "comm 4 rank=1 ranks=4"],
@@ -131,7 +134,7 @@ def test_all_to_all_is_told_from_a_pipelines_transfers(daemon, version, mode):
     assert [label for (label,) in stats_of_kernels(session, "collective")] == list(labels.values())
 
 
-@pytest.mark.parametrize("name", ["libnccl-profiler.so", "libnccl-net.so"])
+@pytest.mark.parametrize("name", ["libnccl-profiler.so", slow("libnccl-net.so")])
 def test_jobs_own_plugin_is_not_displaced(daemon, tmp_path, name):
     shutil.copy(OTHER_PLUGIN, tmp_path / name)
     first = ["init", "comm 7"]
