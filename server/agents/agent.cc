@@ -139,6 +139,11 @@ uint32_t Agent::accounts() const {
   return accounts_;
 }
 
+uint64_t Agent::hello_serial() const {
+  const absl::MutexLock lock(&mutex_);
+  return hello_serial_;
+}
+
 Agent::Departure Agent::departure() const {
   const absl::MutexLock lock(&mutex_);
   return departure_;
@@ -178,6 +183,7 @@ bool Agent::Receive(const abi::Message& message) {
   constexpr uint32_t kImplausibleVersion = 1000;
   const abi::MessageHead& head = message.head();
   const absl::MutexLock lock(&mutex_);
+  if (head.type == abi::MessageType::kHello) hello_serial_ = head.serial;
   if (version_ == 0) {
     if (head.type != abi::MessageType::kHello || head.version == 0 ||
         head.version >= kImplausibleVersion) {

@@ -46,6 +46,8 @@ class Agent {
   std::string release() const;
   // See abi::field::kAccounts. 0 if the agent does not say.
   uint32_t accounts() const;
+  // Of its latest hello. 0 if the agent does not number them.
+  uint64_t hello_serial() const;
   bool IsStoppedBySignal() const;
 
   // Never blocks. A process that does not read its socket only misses the message.
@@ -83,6 +85,7 @@ class Agent {
   std::string command_line_ ABSL_GUARDED_BY(mutex_);  // With abi::kArgumentSeparator.
   std::string release_ ABSL_GUARDED_BY(mutex_);
   uint32_t accounts_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t hello_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Answer> answers_ ABSL_GUARDED_BY(mutex_);  // In the order in which they came.
   std::shared_ptr<const abi::Message> findings_ ABSL_GUARDED_BY(mutex_);
   Departure departure_ ABSL_GUARDED_BY(mutex_) = Departure::kNone;

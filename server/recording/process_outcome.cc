@@ -93,6 +93,11 @@ void DescribeNotes(const abi::Header& account, v1::Process& process) {
     const std::string text = ValidUtf8(copy.substr(0, copy.find('\0')));
     kind == abi::NoteKind::kLoss ? Degrade(process, kPartial, text) : AddNote(process, text);
   }
+  if (account.notes_taken > abi::kNoteSlots) {
+    Degrade(process, kPartial,
+            "it had more losses to report than there is room for: mend those that are shown, and "
+            "capture again");
+  }
 }
 
 void DescribeStart(const ProcessFacts& facts, v1::Process& process) {

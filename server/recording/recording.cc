@@ -39,6 +39,7 @@ void Recording::Wake() {
 }
 
 void Recording::AnswerHello(absl::FunctionRef<void()> subscribe_all) {
+  const uint64_t serial = agent_->hello_serial();
   {
     const absl::MutexLock lock(&mutex_);
     is_gathering_ = true;
@@ -46,8 +47,8 @@ void Recording::AnswerHello(absl::FunctionRef<void()> subscribe_all) {
   subscribe_all();
   const absl::MutexLock lock(&mutex_);
   is_gathering_ = false;
-  if (!has_work_) return agent_->Send(abi::Message(abi::MessageType::kIdle, 0));
-  has_new_hello_ = true;
+  if (!has_work_) return agent_->Send(abi::Message(abi::MessageType::kIdle, serial));
+  new_hello_ = serial;
   task_->Wake();
 }
 
@@ -82,6 +83,7 @@ absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
 }
 
 void Recording::CloseBuffer() {
+  if (agent_->accounts() != 0) agent_->Send(abi::Message(abi::MessageType::kStop, 0));
   context_.budget.GiveBack(buffer_->bytes());
   converter_.reset();
   buffer_.reset();
@@ -126,8 +128,8 @@ absl::Status Recording::Admit(Subscription& subscription) {
   return absl::OkStatus();
 }
 
-// The buffer and CUPTI are each shut down when their last user stops. A newcomer that needs one of
-// them then waits the moment that this takes, and gets a fresh one.
+// CUPTI is shut down when its last user stops, and so is the buffer of an agent without accounts. A
+// newcomer that needs one of them then waits the moment that this takes, and gets a fresh one.
 bool Recording::MustWait(const SubscriptionRequest& request) const {
   const auto is_shutting_down = [this](uint16_t tracers) {
     bool is_in_use = false;
@@ -138,7 +140,7 @@ bool Recording::MustWait(const SubscriptionRequest& request) const {
     }
     return is_in_use;
   };
-  return is_shutting_down(0) ||
+  return (agent_->accounts() == 0 && is_shutting_down(0)) ||
          (request.selection.Has(Selection::kCupti) && is_shutting_down(Selection::kCupti));
 }
 
@@ -160,16 +162,13 @@ void Recording::AdmitWaiting() {
 
 void Recording::FollowWindows() {
   for (Subscription& one : active_) {
-    if (one.IsDueToStop(now_ns)) Stop(one);
+    if (one.IsDueToStop(now_ns)) one.SendStop(now_ns);
   }
   AdmitWaiting();
-  for (Subscription& one : active_) {
-    const bool was_started = one.has_sent_start();
-    one.Follow(now_ns, scale);
-    if (one.has_sent_start() != was_started) owes_answer_ = false;
-  }
-  if (waiting_.empty() && std::exchange(owes_answer_, false)) {
-    agent_->Send(abi::Message(abi::MessageType::kIdle, 0));
+  for (Subscription& one : active_) one.Follow(now_ns, scale);
+  if (waiting_.empty() && unanswered_hello_) {
+    agent_->Send(abi::Message(abi::MessageType::kIdle, *unanswered_hello_));
+    unanswered_hello_.reset();
   }
 }
 
@@ -177,13 +176,6 @@ void Recording::UpdateSelections() {
   std::vector<Selection> selections;
   for (const Subscription& one : active_) selections.push_back(one.request().selection);
   converter_->SetSelections(selections);
-}
-
-void Recording::Stop(Subscription& subscription) {
-  const bool others_go_on = absl::c_any_of(active_, [&](const Subscription& other) {
-    return &other != &subscription && !other.has_sent_stop();
-  });
-  subscription.SendStop(now_ns, /*keep_buffer=*/others_go_on);
 }
 
 void Recording::Deliver(ConvertedChunk converted) {
@@ -251,15 +243,16 @@ void Recording::ConcludeThoseOver() {
   // on waiting for their launch calls.
   int64_t flushed_until_ns = 0;
   for (Subscription* one : over) {
-    if (!one->has_sent_stop()) Stop(*one);
+    if (!one->has_sent_stop()) one->SendStop(now_ns);
     if (one->request().selection.Has(Selection::kCupti) && one->has_sent_start()) {
       flushed_until_ns = std::max(flushed_until_ns, std::min(one->window().stop_ns, now_ns));
     }
   }
-  SharedBuffer::Drained drained;
-  for (int pass = 0; pass < kLastPasses; ++pass) drained = Drain();
+  // The job may still be writing ends, so one pass can find a chunk before the one that it follows.
+  bool has_stranded_chunks = true;
+  for (int pass = 0; pass < kLastPasses; ++pass) has_stranded_chunks &= Drain().has_stranded_chunks;
   const bool is_the_end = over.size() == active_.size();
-  if (is_the_end && drained.has_stranded_chunks) corruption_ = "chunks out of sequence";
+  if (is_the_end && has_stranded_chunks) corruption_ = "chunks out of sequence";
   if (is_the_end || departed_ns_ != kNeverNs) {
     converter_->Finish(std::min(departed_ns_, now_ns));
   } else {
@@ -309,10 +302,10 @@ Pause Recording::Step() {
     if (!is_gathering_) {
       for (const auto& request : std::exchange(requests_, {}))
         waiting_.emplace_back(*agent_, request);
-      owes_answer_ |= std::exchange(has_new_hello_, false);
+      if (new_hello_) unanswered_hello_ = std::exchange(new_hello_, std::nullopt);
     }
-    const bool is_idle = !owes_answer_ && waiting_.empty() && active_.empty();
-    has_work_ = !is_idle || !requests_.empty() || has_new_hello_;
+    const bool is_idle = !unanswered_hello_ && waiting_.empty() && active_.empty();
+    has_work_ = !is_idle || !requests_.empty() || new_hello_.has_value();
     if (is_idle) return {};
   }
   ReadClock();

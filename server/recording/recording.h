@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -43,8 +44,8 @@ class Recording : private PlaneOutput {
   // agent leaves or says anything, kStarted included.
   void Subscribe(const SubscriptionRequest& request);
   void Wake();
-  // A process that has said hello goes on as soon as one capture has started it. So none of the
-  // subscriptions that `subscribe_all` makes begins before it returns.
+  // A process that has said hello waits for the answer, which it gets once all the subscriptions
+  // that `subscribe_all` makes have begun.
   void AnswerHello(absl::FunctionRef<void()> subscribe_all);
 
  private:
@@ -60,7 +61,6 @@ class Recording : private PlaneOutput {
   void CloseBuffer();
   absl::StatusOr<std::optional<uint32_t>> ChooseAccount();
   void UpdateSelections();
-  void Stop(Subscription& subscription);
   SharedBuffer::Drained Drain();
   void ConcludeThoseOver();
   Pause PauseAfter(SharedBuffer::Drained drained);
@@ -75,13 +75,13 @@ class Recording : private PlaneOutput {
   absl::Mutex mutex_;
   std::vector<SubscriptionRequest> requests_ ABSL_GUARDED_BY(mutex_);
   bool is_gathering_ ABSL_GUARDED_BY(mutex_) = false;
-  bool has_new_hello_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<uint64_t> new_hello_ ABSL_GUARDED_BY(mutex_);  // Its serial.
   bool has_work_ ABSL_GUARDED_BY(mutex_) = false;
 
   // The rest is the step's own.
   Subscriptions waiting_;
   Subscriptions active_;
-  bool owes_answer_ = false;  // To a hello.
+  std::optional<uint64_t> unanswered_hello_;
   uint64_t last_serial_ = 0;
   std::unique_ptr<SharedBuffer>
       buffer_;  // Set while a subscription is active, as is the converter.

@@ -8,8 +8,7 @@
 namespace planetrace {
 namespace {
 
-// Longer than an agent waits for its tracers.
-constexpr int64_t kStopPatienceNs = 6000 * kNsPerMs;
+constexpr int64_t kStopPatienceNs = abi::kStoppedPatienceMs * kNsPerMs;
 constexpr int64_t kFrozenPatienceNs = 500 * kNsPerMs;
 // A process that has lost its connection says so in shared memory just afterwards.
 constexpr int64_t kLastWordsNs = 100 * kNsPerMs;
@@ -81,9 +80,9 @@ bool Subscription::IsDueToStop(int64_t now_ns) const {
   return !has_sent_stop() && now_ns > window().stop_ns;
 }
 
-void Subscription::SendStop(int64_t now_ns, bool keep_buffer) {
+void Subscription::SendStop(int64_t now_ns) {
   abi::Message message(abi::MessageType::kStop, serial_);
-  message.Add(abi::field::kKeepBuffer, keep_buffer);
+  message.Add(abi::field::kKeepBuffer, account_index_.has_value());
   agent_.Send(message);
   stop_sent_ns_ = now_ns;
 }

@@ -40,7 +40,7 @@ class Subscription {
   // Takes the agent's answers, keeps the account's window up to date, and sends kStart when due.
   void Follow(int64_t now_ns, const TickScale& scale);
   bool IsDueToStop(int64_t now_ns) const;
-  void SendStop(int64_t now_ns, bool keep_buffer);
+  void SendStop(int64_t now_ns);
   // Takes the agent's answer to kStop, if it has come. True once the agent has written all that it
   // is going to, or is no longer worth waiting for.
   bool PollForEnd(int64_t now_ns);

@@ -44,6 +44,7 @@ class ScriptedDaemon:
         self.set(FREE_CHUNKS, CHUNKS)
         self._read_bytes = [0] * CHUNKS
         self._has_sent_buffer = False
+        self.last_hello = 0
 
     def job(self, *command, first=(), **environment):
         """As rig.Daemon's."""
@@ -58,7 +59,7 @@ class ScriptedDaemon:
                 job.do(line)
             self._socket = self.rig.enter_context(listener.accept()[0])
         assert self.expect(Message.HELLO)["accounts"] == str(ACCOUNTS)
-        self.send(Message.IDLE)
+        self.send(Message.IDLE, self.last_hello)
         return job
 
     def get(self, offset):
@@ -77,6 +78,8 @@ class ScriptedDaemon:
         while True:
             data = self._socket.recv(8192)
             got, _, got_serial = struct.unpack_from("IIQ", data)
+            if got == Message.HELLO:
+                self.last_hello, got_serial = got_serial, 0
             if got == kind or got != Message.HELLO:
                 break
         fields = dict(field.split("=", 1) for field in data[16:].decode().split("\0")[:-1])

@@ -1,5 +1,8 @@
 """Real tracers stop and start inside one buffer, as captures come and go."""
 
+import time
+from pathlib import Path
+
 import pytest
 from harness import wait_for
 from pythons import SUPPORTED, function_of, interpreter, python_job
@@ -35,6 +38,10 @@ def calls(records, *functions):
     return [call for call in found if call[0] in functions]
 
 
+def state_of(job):
+    return Path(f"/proc/{job.process.pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 WAITING_THREAD = """
     import threading
     arrived, never = threading.Lock(), threading.Lock()
@@ -65,6 +72,36 @@ def test_each_python_run_is_like_the_first(daemon, python):
     assert runs == [[("called", 3), ("waits", 3)]] * 99
     assert len(writers) == 2
     assert daemon.stop(0) == []
+
+
+def test_a_restart_leaves_the_writer_of_a_thread_that_kept_the_gil_alone(daemon, python):
+    text = """
+    import ctypes
+    read, byte = ctypes.PyDLL(None).read, ctypes.create_string_buffer(1)
+    def called(): pass
+    def hog():
+        print("ok", flush=True)
+        read(0, byte, 1)
+        called()
+    """
+    job = python_job(daemon, python, text)
+    daemon.record(0)
+    daemon.record(1, python=1)
+    job.do("hog()")
+    wait_for(lambda: state_of(job) == "S", "the job to block")
+    writers = []
+    for serial in (1, 2, 3):
+        records = begins(daemon.drain(), Track.PYTHON)
+        writers += [record.writer for record in records if function_of(record) == "hog"]
+        daemon.stop(serial)
+        daemon.record(serial + 1, python=1)
+    first, second, third = writers
+    assert first != second == third
+
+    daemon.drain()
+    job.do("")
+    records = begins(daemon.drain(), Track.PYTHON)
+    assert [(r.writer, r.depth) for r in records if function_of(r) == "called"] == [(second, 3)]
 
 
 def test_python_records_nothing_while_it_is_only_prepared(daemon, python):
@@ -135,7 +172,13 @@ def test_a_new_rank_waits_for_a_second_capture(daemon):
     (daemon.runtime_dir / "capturing").touch()
     job.send("os.putenv('RANK', '3'), first()")
     assert daemon.expect(Message.HELLO)["rank"] == "3"
+    # Neither another capture's orders nor the answer to an earlier hello lets the job go on.
+    daemon.record(2)
+    daemon.stop(2)
+    daemon.send(Message.IDLE, daemon.last_hello - 1)
+    time.sleep(0.1)
     daemon.record(1, python=1)
+    daemon.send(Message.IDLE, daemon.last_hello)
     job.await_answer("first()")
     # On a starved machine the job may not wait long enough, and must then say so.
     notes = daemon.stop(1)

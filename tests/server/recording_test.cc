@@ -307,7 +307,28 @@ TEST_F(RecordingTest, AStopThatIsNeverAnsweredCostsOnlyThatSubscriber) {
   EXPECT_THAT(hung.process.reason(), HasSubstr("did not answer in time"));
 }
 
+TEST_F(RecordingTest, ANewcomerDoesNotWaitForAStopThatHangs) {
+  Subscribe(0, 100);
+  job_->hangs_at_stop_of = 1;
+  At(150);
+  const Listener& next = Subscribe(200, 300);
+  At(250).Write(RecordType::kInstant, "event");
+  At(301);
+  EXPECT_THAT(next.rows, ElementsAre("event 250-250"));
+  EXPECT_EQ(next.stage, Subscriber::Stage::kFinished);
+  EXPECT_EQ(next.process.status(), "complete");
+  EXPECT_FALSE(At(7000).has_buffer());
+}
+
+TEST_F(RecordingTest, ALossThatFoundNoRoomAmongTheNotesStillShows) {
+  const Listener& listener = Subscribe(0, 100);
+  job_->account(0).notes_taken = abi::kNoteSlots + 1;
+  At(200);
+  EXPECT_EQ(listener.process.status(), "partial");
+}
+
 TEST_F(RecordingTest, ANewcomerWaitsForABufferThatIsClosing) {
+  Connect({.accounts = 0});
   Subscribe(0, 100);
   At(99).is_frozen = true;
   At(150);
@@ -361,6 +382,7 @@ TEST_F(RecordingTest, EveryHelloIsAnswered) {
   At(2500).SayHello();
   At(2501);
   EXPECT_THAT(job_->heard, ElementsAre(kIdle, kPrepare, kIdle, kStart, kIdle));
+  EXPECT_THAT(job_->answered_hellos, ElementsAre(1, 2, 3));
 }
 
 TEST_F(RecordingTest, ItSleepsUntilTheJobRings) {

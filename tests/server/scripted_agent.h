@@ -40,7 +40,7 @@ class ScriptedAgent {
 
   void SayHello(std::optional<int> new_rank = std::nullopt) {
     options_.rank = new_rank.value_or(options_.rank);
-    Send(abi::MessageType::kHello, 0);
+    Send(abi::MessageType::kHello, ++hellos_);
   }
   void Leave() {
     agent->Depart(/*sent_garbage=*/false);
@@ -88,6 +88,7 @@ class ScriptedAgent {
   bool is_frozen = false;
   std::optional<uint64_t> hangs_at_stop_of;  // A serial.
   std::vector<abi::MessageType> heard;
+  std::vector<uint64_t> answered_hellos;
 
  private:
   void Send(abi::MessageType type, uint64_t serial) {
@@ -126,6 +127,7 @@ class ScriptedAgent {
     using enum abi::MessageType;
     const auto [type, version, serial] = message.head();
     heard.push_back(type);
+    if (type == kIdle) answered_hellos.push_back(serial);
     if (type == kPrepare) {
       Prepare(message, memfd);
       Send(kPrepared, serial);
@@ -166,6 +168,7 @@ class ScriptedAgent {
   std::map<uint64_t, abi::Header*> accounts_;
   std::optional<uint32_t> chunk_;
   uint32_t next_sequence_ = 0;
+  uint64_t hellos_ = 0;
 };
 
 }  // namespace planetrace

@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 #include <linux/futex.h>
 
+#include <latch>
 #include <optional>
 #include <random>
 #include <set>
@@ -12,6 +13,7 @@
 
 #include "tests/tracer/test_buffer.h"
 #include "tracer/agent/events.h"
+#include "tracer/agent/lost_ends.h"
 
 namespace planetrace::agent {
 namespace {
@@ -85,7 +87,7 @@ class CapturesTest : public testing::Test {
   }
   ~CapturesTest() override {
     captures_.Abandon("the test is over", Captures::Ending::kBroken, now_ms_);
-    Pass(kStopPatienceMs);
+    Pass(abi::kTracerStopPatienceMs);
     EXPECT_EQ(captures_.region(), nullptr);
   }
 
@@ -132,6 +134,11 @@ class CapturesTest : public testing::Test {
   void Stop(uint64_t serial, bool keep_buffer = true) {
     captures_.Stop(serial, keep_buffer, now_ms_);
     Pass(0);
+  }
+
+  static void FillBuffer() {
+    while (Emit(RecordType::kThreadName, Track::kScopes, {})) {
+    }
   }
 
   static Lines Steps() { return std::exchange(steps_taken, {}); }
@@ -228,7 +235,7 @@ TEST_F(CapturesTest, ATracerThatHangsCostsOnlyTheCapturesThatWantIt) {
   Stop(1);
   Record(3);
   Stop(3);
-  Pass(kStopPatienceMs - 1);
+  Pass(abi::kTracerStopPatienceMs - 1);
   EXPECT_THAT(Answers(), ElementsAre("prepared 3", "started 3", "stopped 3"));
   Pass(1);
   Record(4, {{kGpu, 1}});
@@ -253,12 +260,156 @@ TEST_F(CapturesTest, AFlushThatFailsOrHangsIsALossOfTheStoppingCaptureAlone) {
   Answers();
   Stop(2);
   Record(4, {{kPython, 1}});
-  Pass(kStopPatienceMs);
+  Pass(abi::kTracerStopPatienceMs);
   EXPECT_THAT(Answers(), ElementsAre("prepared 4", "started 4", "stopped 2"));
   EXPECT_THAT(buffer_.NotesOf(1), ElementsAre("not flushed"));
   EXPECT_THAT(buffer_.NotesOf(2), ElementsAre(HasSubstr("Python tracer did not stop")));
   EXPECT_THAT(buffer_.NotesOf(3), IsEmpty());
   EXPECT_THAT(buffer_.NotesOf(4), IsEmpty());
+}
+
+TEST_F(CapturesTest, AFlushThatOutlastsItsCaptureTellsNoStranger) {
+  for (const uint64_t serial : {1, 2}) Record(serial, {{kPython, 1}});
+  hanging_ = {Source::kPython};
+  Stop(2);
+  Pass(abi::kTracerStopPatienceMs);
+  Record(3, {{kPython, 1}});
+  flush_fails = true;
+  ASSERT_TRUE(TakeStep(Source::kPython));
+  EXPECT_THAT(buffer_.NotesOf(3), IsEmpty());
+}
+
+TEST_F(CapturesTest, AStopIsAnsweredInTimeEvenIfItsTracerNeverAttaches) {
+  hanging_ = {Source::kCupti};
+  Record(1, {{kGpu, 1}});
+  Stop(1);
+  for (int64_t ms = 0; ms < abi::kStoppedPatienceMs; ms += 100) Pass(100);
+  EXPECT_THAT(Answers(), ElementsAre("prepared 1", "started 1", "stopped 1"));
+}
+
+TEST_F(CapturesTest, ADaemonWithoutAccountsGetsNoRecordThatItWouldTakeForGarbage) {
+  ASSERT_EQ(ftruncate(buffer_.fd(), buffer_.layout().total_bytes), 0);
+  buffer_.header().stop_ticks = UINT64_MAX;
+  Prepare(1, {{abi::field::kAccount, -1}, {abi::field::kBufferBytes, 0}, {kPython, 1}});
+  captures_.Start(1);
+  Pass(0);
+  EXPECT_EQ(ScopeToRange(Track::kScopes, Begin(Track::kScopes, Name::Copied("overlaps"))), 0);
+  Stop(1);
+  std::set<RecordType> types;
+  for (const TestBuffer::Record& record : buffer_.Drain()) types.insert(record.head.type);
+  EXPECT_THAT(types,
+              ElementsAre(RecordType::kEnd, RecordType::kWideBegin, RecordType::kThreadName));
+  EXPECT_THAT(buffer_.header().notes[0].text, HasSubstr("the daemon is older"));
+}
+
+TEST_F(CapturesTest, AnEndThatFindsNoRoomIsWrittenLaterWithItsOwnTime) {
+  Record(1);
+  Record(2, {{kPython, 1}});
+  const planetrace_handle range = StartRange(Track::kScopes, Name::Copied("request"));
+  FillBuffer();
+  EndRange(range);
+  Stop(2);
+  Pass(1000);
+  EXPECT_THAT(buffer_.NotesOf(2), ElementsAre(HasSubstr("was full at the stop")));
+  const uint64_t ended_by = Ticks();
+  EXPECT_THAT(Drain(RecordType::kRangeEnd), IsEmpty());
+  Pass(100);
+  Pass(100);
+  std::vector<std::pair<RecordType, uint64_t>> ends;
+  for (const TestBuffer::Record& record : buffer_.Drain()) {
+    ends.emplace_back(record.head.type, record.id);
+    EXPECT_LE(record.head.ticks, ended_by);
+  }
+  EXPECT_THAT(ends, ElementsAre(std::pair(RecordType::kRangeEnd, range),
+                                std::pair(RecordType::kTracerStopped, uint64_t{3})));
+  EXPECT_THAT(buffer_.NotesOf(1), IsEmpty());
+}
+
+TEST_F(CapturesTest, TooManyLostEndsAreALossForAsLongAsTheBufferLives) {
+  Record(1);
+  std::vector<planetrace_handle> ranges(kMaxLostEnds + 1);
+  for (planetrace_handle& range : ranges) range = StartRange(Track::kScopes, {});
+  FillBuffer();
+  for (const planetrace_handle range : ranges) EndRange(range);
+  buffer_.Drain();
+  Record(2);
+  EXPECT_EQ(Drain(RecordType::kRangeEnd).size(), kMaxLostEnds);
+  for (const uint64_t serial : {1, 2}) {
+    EXPECT_THAT(buffer_.NotesOf(serial), ElementsAre(HasSubstr("shown as open")));
+  }
+}
+
+TEST_F(CapturesTest, ScopesEndAlthoughTheirThreadIdlesOrExitsWhileTheBufferIsFull) {
+  Record(1);
+  const auto lose_an_end = [](Track track) {
+    const planetrace_handle scope = Begin(track, Name::Copied("work"));
+    FillBuffer();
+    End(track, scope);
+  };
+  const auto gaps_once_there_is_room = [this] {
+    EXPECT_THAT(Drain(RecordType::kGap), IsEmpty());
+    Pass(100);
+    std::vector<Track> tracks;
+    for (const auto& gap : Drain(RecordType::kGap)) tracks.push_back(gap.head.track);
+    return tracks;
+  };
+  std::thread(lose_an_end, Track::kNvtx).join();
+  EXPECT_THAT(gaps_once_there_is_room(), ElementsAre(Track::kNvtx));
+
+  std::latch is_idle(1);
+  std::latch may_end(1);
+  const std::jthread idle([&] {
+    lose_an_end(Track::kScopes);
+    is_idle.count_down();
+    may_end.wait();
+  });
+  is_idle.wait();
+  EXPECT_THAT(gaps_once_there_is_room(), ElementsAre(Track::kScopes));
+  may_end.count_down();
+}
+
+TEST_F(CapturesTest, JoiningThePythonTracerAfterItDroppedCallsIsALoss) {
+  Record(1, {{kPython, 1}});
+  FillBuffer();
+  Begin(Track::kPython, Name::Copied("dropped"));
+  ForgetOpenScopes(Track::kPython);
+  buffer_.Drain();
+  Record(2, {{kPython, 1}});
+  Record(3);
+  for (const uint64_t serial : {1, 2}) Stop(serial);
+  Record(4, {{kPython, 1}});
+  EXPECT_THAT(buffer_.NotesOf(2), ElementsAre(HasSubstr("stacks may lack calls")));
+  for (const uint64_t serial : {1, 3, 4}) EXPECT_THAT(buffer_.NotesOf(serial), IsEmpty());
+}
+
+TEST_F(CapturesTest, AMisnestedScopeIsALossOnlyOfTheWindowsThatHoldIt) {
+  for (const uint64_t serial : {1, 2, 3}) Record(serial);
+  buffer_.account(2).stop_ticks = buffer_.account(2).start_ticks.load();
+  buffer_.account(3).start_ticks = UINT64_MAX;
+  const planetrace_handle scope = Begin(Track::kScopes, Name::Copied("twice"));
+  End(Track::kScopes, scope);
+  End(Track::kScopes, scope);
+  EXPECT_THAT(buffer_.NotesOf(1), ElementsAre(HasSubstr("wrong length")));
+  for (const uint64_t serial : {2, 3}) EXPECT_THAT(buffer_.NotesOf(serial), IsEmpty());
+}
+
+TEST_F(CapturesTest, AThreadThatWritesSeldomTakesOnlySmallChunks) {
+  Record(1);
+  std::thread([] {
+    const std::string name(3000, 'x');
+    Emit(RecordType::kInstant, Track::kScopes, Name::Copied(name));
+    std::this_thread::sleep_for(std::chrono::milliseconds(120));
+    Emit(RecordType::kInstant, Track::kScopes, Name::Copied(name));
+    EXPECT_EQ(this_thread->capacity, abi::kSmallChunkBytes);
+  }).join();
+}
+
+TEST_F(CapturesTest, OnlyALossCountsBeyondTheLastNote) {
+  Record(1);
+  for (int i = 0; i < 40; ++i) Remark(Source::kScopes, "remark %d", i);
+  EXPECT_EQ(buffer_.account(1).notes_taken, abi::kNoteSlots);
+  ReportLoss(Source::kScopes, "a loss");
+  EXPECT_GT(buffer_.account(1).notes_taken, abi::kNoteSlots);
 }
 
 TEST_F(CapturesTest, ATracerWithNoThreadIsALoss) {
@@ -268,7 +419,7 @@ TEST_F(CapturesTest, ATracerWithNoThreadIsALoss) {
   EXPECT_THAT(buffer_.NotesOf(1), ElementsAre(HasSubstr("could not start a thread")));
 }
 
-TEST_F(CapturesTest, AStopThatLetsGoOfTheBufferEndsAllAndIsAnsweredLast) {
+TEST_F(CapturesTest, AStopThatLetsGoOfTheBufferEndsAllAndWaitsForNoOther) {
   Record(1);
   Record(2, {{kGpu, 1}});
   Answers();
@@ -277,10 +428,10 @@ TEST_F(CapturesTest, AStopThatLetsGoOfTheBufferEndsAllAndIsAnsweredLast) {
   hanging_ = {Source::kCupti};
   Stop(1, /*keep_buffer=*/false);
   Prepare(3);
-  EXPECT_THAT(Answers(), ElementsAre("error 3"));
+  EXPECT_THAT(Answers(), ElementsAre("stopped 1", "error 3"));
   hanging_ = {};
   Pass(0);
-  EXPECT_THAT(Answers(), ElementsAre("stopped 2", "stopped 1"));
+  EXPECT_THAT(Answers(), ElementsAre("stopped 2"));
   EXPECT_EQ(captures_.region(), nullptr);
   Prepare(4);
   EXPECT_THAT(Answers(), ElementsAre("error 4"));
@@ -322,6 +473,8 @@ TEST_F(CapturesTest, AStopWaitsBrieflyForARecordThatIsUnderWay) {
   Stop(2);
   Pass(1000);
   EXPECT_THAT(Answers(), ElementsAre("stopped 2"));
+  EXPECT_THAT(buffer_.NotesOf(1), IsEmpty());
+  EXPECT_THAT(buffer_.NotesOf(2), ElementsAre(HasSubstr("in the middle of an event")));
 }
 
 TEST_F(CapturesTest, OnlyLastingNotesReachACaptureThatJoinsLater) {
@@ -423,6 +576,7 @@ TEST_F(CapturesTest, EachCapturesEventsAreDeliveredOrCountedAsDropped) {
     if (account.is_open) {
       Stop(serial);
       deliver();
+      Pass(0);  // The stop may have waited for room to end the tracer's scopes.
       ASSERT_EQ(account.written, account.delivered + header.dropped) << round;
       all_dropped += header.dropped.exchange(0);
       account = {};

@@ -3,13 +3,12 @@
 //   agent                       daemon
 //   kHello             ->
 //   kMoreArguments     ->       for the rest of a long command line
-//                      <-       kIdle if no new capture wants it, or kRefuse
+//                      <-       kIdle once the captures that want it have joined, or kRefuse
 //
 //                      <-       kPrepare, with the memfd of a new buffer, or none to share the old
-//                      <-       kIdle if kStart is not due yet, so that a new process need not wait
 //   kPrepared          ->       once this capture's tracers have attached, or at its timeout
 //                      <-       kStart
-//   kStarted           ->       once they have started, or were given up on
+//   kStarted           ->       only to wake the daemon, which reads `tracers_started`
 //                      <-       kStop
 //   kStopped           ->       once all its events are written, or the agent has stopped by itself
 //
@@ -18,11 +17,15 @@
 //
 // Each capture has that exchange under a serial of its own, and the exchanges may interleave in any
 // way. The agent runs the union of what its captures ask for. A new buffer ends them all, and so
-// does a kStop without kKeepBuffer, after which the agent lets go of the buffer.
+// does a kStop without kKeepBuffer, after which the agent lets go of the buffer. A daemon that
+// gives out accounts keeps the buffer at each capture's kStop, and sends one more, of serial 0,
+// when no capture is left.
 //
-// A job that has just started or learned its rank waits for its hello to be answered. So a daemon
-// that gives out accounts answers every kHello, even of a process that it records already: with the
-// kPrepare of all the captures that now want it, and then with their kStart or with kIdle.
+// A job that has just started or learned its rank waits for its hello to be answered. Hellos are
+// numbered from 1, by their serial. A daemon that gives out accounts answers each, even of a
+// process that it records already: with the kPrepare of all the captures that now want it, the
+// kStart of those that are due, and then a kIdle of that serial, which answers the earlier hellos
+// too. From any other daemon, each kIdle, kStart or kStop answers the latest hello.
 //
 // A message is a MessageHead and then fields, each "key=value" and a NUL. Both ends pass over types
 // and keys that they do not know, which is how this grows.
@@ -40,6 +43,10 @@ namespace planetrace::abi {
 inline constexpr char kAgentSocketName[] = "agent.sock";
 inline constexpr size_t kMaxMessageBytes = 8192;
 inline constexpr int kReconnectMs = 200;
+// How long an agent waits for a tracer to stop, and a daemon for kStopped. The difference is for a
+// capture that had yet to start, and for a busy machine.
+inline constexpr int64_t kTracerStopPatienceMs = 4000;
+inline constexpr int64_t kStoppedPatienceMs = kTracerStopPatienceMs + 2000;
 // A file beside the socket, which the daemon touches every second while it runs a capture. A
 // process that starts meanwhile waits to join. An older file is from a dead or frozen daemon.
 inline constexpr char kCaptureSignName[] = "capturing";
@@ -66,7 +73,7 @@ enum class MessageType : uint32_t {
 struct MessageHead {
   MessageType type;
   uint32_t version;
-  uint64_t serial;  // Names the capture or the inspection. An answer repeats it.
+  uint64_t serial;  // Names the capture, the inspection or the hello. An answer repeats it.
 };
 static_assert(sizeof(MessageHead) == 16);
 
@@ -110,7 +117,7 @@ inline constexpr std::string_view kCuptiTeardown = "cupti_teardown";
 inline constexpr std::string_view kPython = "python";
 inline constexpr std::string_view kTorch = "torch";
 inline constexpr std::string_view kTorchShapes = "torch_shapes";
-// kStop: 1 if other captures go on.
+// kStop: 1 if the buffer stays, for the captures that go on or come next.
 inline constexpr std::string_view kKeepBuffer = "keep_buffer";
 // kPrepared, if the agent cannot take part.
 inline constexpr std::string_view kError = "error";

@@ -24,14 +24,15 @@ enum class RecordType : uint8_t {
   kCounter = 19,     // `id` holds the bits of a double.
   kRangeStart = 20,  // `id` pairs it with its end. `track` tells which tracer began it.
   kRangeEnd = 21,
-  kThreadName = 22,    // `id` is the thread's; `depth` is 1 if the job gave the name on purpose.
-  kStreamName = 23,    // `id` is the stream's.
-  kCollective = 24,    // An instant; `id` is a CollectiveLaunch.
-  kClockPair = 25,     // `id` is CUPTI's time at `ticks`.
+  kThreadName = 22,  // `id` is the thread's; `depth` is 1 if the job gave the name on purpose.
+  kStreamName = 23,  // `id` is the stream's.
+  kCollective = 24,  // An instant; `id` is a CollectiveLaunch.
+  kClockPair = 25,   // `id` is CUPTI's time at `ticks`.
+  // A daemon that gives out no accounts takes 26 to 31 for garbage, and so is never sent them.
   kScopeToRange = 26,  // The track's scope at `depth` goes on as the range `id`.
   // The Source in `id` has stopped, and will not end the scopes and ranges that it left open. Its
   // tracks may go on from any depth when it starts again, and what begins after `ticks` is of that
-  // next run, even if it is read first.
+  // next start, even if it is read first.
   kTracerStopped = 27,
 
   // See gpu_records.h.

@@ -80,7 +80,7 @@ struct Header {
   // An account's, from the agent.
   alignas(64) std::atomic<uint64_t> dropped;
   alignas(64) std::atomic<uint32_t> exited;  // If the process ends now, nothing was cut off.
-  std::atomic<uint32_t> notes_taken;
+  std::atomic<uint32_t> notes_taken;         // More than kNoteSlots if a loss found no slot.
   std::atomic<uint64_t> tallies[kTallySlots];
   std::atomic<uint64_t> started_ticks;    // When it began to record.
   std::atomic<uint32_t> tracers_started;  // And its tracers have too, or were given up on.

@@ -16,6 +16,16 @@ void WriteNote(abi::Note& note, abi::NoteKind kind, const char* text) {
   note.kind.store(kind);
 }
 
+void AddToNotes(abi::Header& account, abi::NoteKind kind, const char* text) {
+  for (const abi::Note& note : account.notes) {
+    if (NoteEquals(note, kind, text)) return;
+  }
+  // Only a loss counts beyond the last slot, which tells the daemon that it has missed one.
+  if (account.notes_taken >= abi::kNoteSlots + (kind == abi::NoteKind::kLoss ? 1 : 0)) return;
+  const uint32_t place = account.notes_taken.fetch_add(1);
+  if (place < abi::kNoteSlots) WriteNote(account.notes[place], kind, text);
+}
+
 void AddToTally(abi::Header& account, abi::Tally tally, uint64_t count) {
   account.tallies[static_cast<uint32_t>(tally)].fetch_add(count, std::memory_order_relaxed);
 }
@@ -42,6 +52,7 @@ void Accounts::ForEachOpenedBy(Source source, uint64_t ticks, Visitor&& visit) c
 }
 
 void Accounts::CountDrop(Source source, int level, uint64_t ticks) const {
+  if (std::atomic<uint64_t>& first = StateOf(source).first_drop_ticks; first == 0) first = ticks;
   ForEachHolding(source, level, ticks, [](abi::Header& account) { ++account.dropped; });
 }
 
@@ -64,12 +75,17 @@ void Accounts::CountLate(abi::Tally tally, Source source, uint64_t count,
 }
 
 void Accounts::AddNoteTo(uint32_t slot, abi::NoteKind kind, const char* text) const {
-  abi::Header& account = *slots_[slot].account;
-  for (const abi::Note& note : account.notes) {
-    if (NoteEquals(note, kind, text)) return;
-  }
-  const uint32_t place = account.notes_taken.fetch_add(1);
-  if (place < abi::kNoteSlots) WriteNote(account.notes[place], kind, text);
+  AddToNotes(*slots_[slot].account, kind, text);
+}
+
+void Accounts::AddLossAt(Source source, uint64_t ticks, const char* text) const {
+  ForEachHolding(source, /*level=*/0, ticks,
+                 [text](abi::Header& account) { AddToNotes(account, abi::NoteKind::kLoss, text); });
+}
+
+bool Accounts::HasDroppedBefore(Source source, uint64_t ticks) const {
+  const uint64_t first = StateOf(source).first_drop_ticks;
+  return first != 0 && first < ticks;
 }
 
 void Accounts::Tell(CaptureSet captures, const Audience& audience, abi::NoteKind kind,

@@ -65,6 +65,8 @@ class Accounts {
 
   // A note about this moment. Captures that have yet to start hear it only if none has started.
   void AddNote(const Audience& audience, abi::NoteKind kind, const char* text) const;
+  // A loss for each capture that wants the source and whose window holds `ticks`.
+  void AddLossAt(Source source, uint64_t ticks, const char* text) const;
   // A note about a state that lasts until the source stops. Captures that join later hear it too.
   void AddLastingNote(const Audience& audience, abi::NoteKind kind, const char* text);
 
@@ -79,6 +81,9 @@ class Accounts {
   // Says which captures a tracer works for. Those that are new to it get its lasting notes.
   void SetListeners(Source source, CaptureSet captures);
   void ForgetLastingNotes(Source source);
+  // Whether the source has dropped an event before that time, and since ForgetDrops.
+  bool HasDroppedBefore(Source source, uint64_t ticks) const;
+  void ForgetDrops(Source source) { StateOf(source).first_drop_ticks = 0; }
   void AddNoteTo(uint32_t slot, abi::NoteKind kind, const char* text) const;
 
  private:
@@ -97,6 +102,7 @@ class Accounts {
   struct SourceState {
     std::atomic<CaptureSet> wanted_by;
     std::atomic<CaptureSet> listeners;
+    mutable std::atomic<uint64_t> first_drop_ticks;  // 0 if there was none.
     std::atomic<uint32_t> lasting_count;
     LastingNote lasting[kLastingNotesEach];
   };

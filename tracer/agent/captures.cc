@@ -7,13 +7,19 @@
 #include "tracer/agent/events.h"
 #include "tracer/agent/join_wait.h"
 #include "tracer/agent/lifecycle.h"
+#include "tracer/agent/lost_ends.h"
 #include "tracer/agent/names.h"
 
 namespace planetrace::agent {
 namespace {
 
 constexpr int64_t kStartPatienceMs = 1000;
-// For a thread that was preempted in the middle of a record when its capture stopped.
+// For the tracers of a capture that is told to stop while they are still attaching.
+constexpr int64_t kLastPreparePatienceMs = 500;
+static_assert(kLastPreparePatienceMs + kStartPatienceMs + abi::kTracerStopPatienceMs <
+              abi::kStoppedPatienceMs);
+// For a thread that was preempted in the middle of a record when its capture stopped, and for room
+// to write the ends that were lost.
 constexpr int64_t kWriterPatienceMs = 200;
 
 constexpr char kStillAttaching[] =
@@ -51,8 +57,8 @@ const char* Captures::AddCapture(const abi::Message& request, int64_t now_ms) {
   }
   const int64_t number = request.Number(abi::field::kAccount, -1);
   abi::Header* account = number < 0 ? &region_->header() : region_->FindAccount(number);
-  Capture* capture = std::ranges::find(captures_, Stage::kUnused, &Capture::stage);
-  if (account == nullptr || capture == std::end(captures_) ||
+  Capture* capture = FindUnused();
+  if (account == nullptr || capture == nullptr ||
       std::ranges::count(captures_, account, &Capture::account) != 0 ||
       Find(request.head().serial) != nullptr) {
     return "it has no free account for this capture: capture again when another has ended";
@@ -86,15 +92,20 @@ void Captures::Stop(uint64_t serial, bool keep_buffer, int64_t now_ms) {
   if (stopped != nullptr) {
     // One that was told to start does so first, however briefly, and gets its tracers' first words.
     stopped->stop_is_due = true;
+    if (stopped->stage == Stage::kPreparing) {
+      stopped->deadline_ms = std::min(stopped->deadline_ms, now_ms + kLastPreparePatienceMs);
+    }
     if (!stopped->start_is_due) BeginStopping(*stopped, now_ms);
   }
   if (!keep_buffer && region_ != nullptr && !owes_closing_answer_) {
-    is_closing_ = owes_closing_answer_ = true;
+    is_closing_ = true;
+    owes_closing_answer_ = !region_->has_accounts();
     closing_serial_ = serial;
     for (Capture& other : captures_) {
       if (!other.stop_is_due) BeginStopping(other, now_ms);
     }
-  } else if (stopped == nullptr && !(owes_closing_answer_ && serial == closing_serial_)) {
+  }
+  if (stopped == nullptr && !(owes_closing_answer_ && serial == closing_serial_)) {
     answer_(abi::MessageType::kStopped, serial, nullptr);
   }
 }
@@ -112,6 +123,8 @@ void Captures::Abandon(const char* loss, Ending ending, int64_t now_ms) {
 }
 
 bool Captures::Advance(int64_t now_ms) {
+  WriteLostEnds();
+  for (const Capture& capture : captures_) CheckPythonStacks(capture);
   for (bool has_moved = true; has_moved;) {
     has_moved = false;
     for (TracerRun& run : runs_) AdvanceTracer(run, now_ms);
@@ -135,13 +148,14 @@ void Captures::AdvanceTracer(TracerRun& run, int64_t now_ms) {
     demand.timeout_ms = std::min(demand.timeout_ms, capture.timeout_ms);
   }
 
-  // The record must come before the tracer's next start. If the buffer is full it is tried again
-  // until then, and if the buffer is about to go, nobody needs it.
+  // The record's time must be before the tracer's next start. If the buffer is about to go, nobody
+  // needs it.
   run.NoticeProgress();
-  if (run.OwesStopRecord() &&
-      (region_ == nullptr || is_closing_ || run.WasToldToStart() ||
-       Emit(abi::RecordType::kTracerStopped, Track::kScopes, {}, static_cast<uint64_t>(source)))) {
-    run.ClearStopRecord();
+  if (run.TakeOwedStopRecord() && region_ != nullptr && region_->has_accounts() && !is_closing_) {
+    constexpr abi::RecordType kType = abi::RecordType::kTracerStopped;
+    const auto id = static_cast<uint64_t>(source);
+    if (!Emit(kType, Track::kScopes, {}, id)) KeepLostEnd(kType, id, region_->generation());
+    region_->accounts().ForgetDrops(source);
   }
 
   using Health = TracerRun::Health;
@@ -225,6 +239,7 @@ bool Captures::FinishStarting(Capture& capture, int64_t now_ms) {
                                   "events are missing: give the daemon more CPU");
   }
   capture.stage = Stage::kRecording;
+  CheckPythonStacks(capture);
   capture.account->tracers_started = 1;
   answer_(abi::MessageType::kStarted, capture.serial, nullptr);
   return true;
@@ -232,15 +247,34 @@ bool Captures::FinishStarting(Capture& capture, int64_t now_ms) {
 
 void Captures::BeginStopping(Capture& capture, int64_t now_ms) {
   if (capture.stage == Stage::kUnused || capture.stage == Stage::kStopping) return;
+  CheckPythonStacks(capture);
   capture.stage = Stage::kStopping;
-  capture.deadline_ms = now_ms + kStopPatienceMs;
+  capture.deadline_ms = now_ms + abi::kTracerStopPatienceMs;
   PublishUnion();
-  capture.writers.Begin(now_ms + kWriterPatienceMs);
+  capture.writers.Begin();
+  capture.writers_deadline_ms = now_ms + kWriterPatienceMs;
+}
+
+// The Python tracer reads the stacks only when it starts. A call that was dropped since then, and
+// is still open, is missing from them.
+void Captures::CheckPythonStacks(const Capture& capture) const {
+  if (capture.stage != Stage::kRecording ||
+      (capture.selection.sources & BitOf(Source::kPython)) == 0 ||
+      !region_->accounts().HasDroppedBefore(Source::kPython, capture.account->start_ticks)) {
+    return;
+  }
+  region_->accounts().AddNoteTo(SlotOf(capture), abi::NoteKind::kLoss,
+                                "its Python stacks may lack calls that were dropped before the "
+                                "window opened: capture again once no other --python capture runs");
 }
 
 bool Captures::FinishStopping(Capture& capture, int64_t now_ms) {
   const uint32_t slot = SlotOf(capture);
-  if (!capture.writers.IsOver(now_ms)) return false;
+  const bool records_are_finished = capture.writers.IsOver();
+  const bool ends_are_written = WriteLostEnds();
+  if (!(records_are_finished && ends_are_written) && now_ms < capture.writers_deadline_ms) {
+    return false;
+  }
   for (const TracerRun& run : runs_) {
     if (run.HasMember(slot) && now_ms < capture.deadline_ms) return false;
   }
@@ -248,7 +282,18 @@ bool Captures::FinishStopping(Capture& capture, int64_t now_ms) {
     if (!run.HasMember(slot)) continue;
     run.RemoveMember(slot);
     ReportTracerLoss(capture, run,
-                     "the %s tracer did not stop within 4 s, so its last events may be missing");
+                     "the %s tracer did not stop in time, so its last events may be missing");
+  }
+  // These are remarks, since the event in question is as likely to be one from after the window.
+  if (capture.has_started && !records_are_finished) {
+    region_->accounts().AddNoteTo(
+        slot, abi::NoteKind::kRemark,
+        "a thread was held up in the middle of an event at the stop, so that event may be missing");
+  }
+  if (capture.has_started && !ends_are_written) {
+    region_->accounts().AddNoteTo(
+        slot, abi::NoteKind::kRemark,
+        "its buffer was full at the stop, so an event may be shown as open although it had ended");
   }
   WriteAllNames();
   // Nothing is missing now, even if the process exits before it can answer the daemon.
@@ -277,8 +322,17 @@ bool Captures::AnyIsPreparingOrStarting() const {
   });
 }
 
-bool Captures::HasRoomForAnother() const {
-  return region_ == nullptr || region_->FindAccount(0) != nullptr;
+bool Captures::HasRoomForAnother() const { return region_ == nullptr || region_->has_accounts(); }
+
+Captures::Capture* Captures::FindUnused() {
+  for (Capture& capture : captures_) {
+    const auto addresses_it = [&](const TracerRun& run) {
+      return run.MayStillAddress(SlotOf(capture));
+    };
+    if (capture.stage == Stage::kUnused && std::ranges::none_of(runs_, addresses_it))
+      return &capture;
+  }
+  return nullptr;
 }
 
 Captures::Capture* Captures::Find(uint64_t serial) {

@@ -70,10 +70,12 @@ class Captures {
     bool has_started = false;
     Ending ending = Ending::kClean;
     GracePeriod writers;  // Begun at the stop.
+    int64_t writers_deadline_ms = 0;
   };
 
   uint32_t SlotOf(const Capture& capture) const { return &capture - captures_; }
   Capture* Find(uint64_t serial);
+  Capture* FindUnused();
   const char* OpenBuffer(const abi::Message& request, int memfd);
   const char* AddCapture(const abi::Message& request, int64_t now_ms);
 
@@ -85,6 +87,7 @@ class Captures {
   bool FinishStopping(Capture& capture, int64_t now_ms);
   void BeginStarting(Capture& capture, int64_t now_ms);
   void BeginStopping(Capture& capture, int64_t now_ms);
+  void CheckPythonStacks(const Capture& capture) const;
   void CloseBufferIfUnused();
 
   static bool Wants(const Capture& capture, const TracerRun& run);
@@ -100,7 +103,8 @@ class Captures {
   Capture captures_[abi::kMaxAccounts];
   // The buffer goes once the last capture has stopped.
   bool is_closing_ = false;
-  // The kStop that asked for that, whose answer comes last of all.
+  // A daemon that gives out no accounts takes kStopped to mean that the buffer has gone, so it gets
+  // its answer only then.
   bool owes_closing_answer_ = false;
   uint64_t closing_serial_ = 0;
 };

@@ -62,7 +62,7 @@ void AwaitTracerStep(uint32_t seen) {
                                   NowMs() + kBusyWakeMs);
 }
 
-// Returns once the buffer has gone, which takes kStopPatienceMs at most.
+// Returns once the buffer has gone, which takes abi::kTracerStopPatienceMs at most.
 void EndAllCaptures(Captures& captures, const char* loss, Captures::Ending ending) {
   captures.Abandon(loss, ending, NowMs());
   while (true) {
@@ -102,7 +102,7 @@ class Conversation {
     hello_ms_ = NowMs();
     // A daemon that cannot start another capture here has nothing to answer.
     hello_is_answered_ = !captures_.HasRoomForAnother();
-    Message hello = NewMessage(MessageType::kHello, 0);
+    Message hello = NewMessage(MessageType::kHello, ++hello_serial_);
     hello.Add(abi::field::kAccounts, abi::kMaxAccounts);
     if (with_command_line) {
       SendWithCommandLine(hello, connection);
@@ -144,18 +144,21 @@ class Conversation {
     const uint64_t serial = message.head().serial;
     switch (message.head().type) {
       case MessageType::kIdle:
-        hello_is_answered_ = true;
+        daemon_numbers_answers_ |= serial != 0;
+        hello_is_answered_ |= serial == hello_serial_;
+        TakeAsUnnumberedAnswer();
         break;
       case MessageType::kPrepare:
-        if (!Prepare(message, fd)) hello_is_answered_ = true;
+        daemon_numbers_answers_ |= message.Number(abi::field::kAccount, -1) >= 0;
+        if (!Prepare(message, fd)) TakeAsUnnumberedAnswer();
         break;
       case MessageType::kStart:
         captures_.Start(serial);
-        hello_is_answered_ = true;
+        TakeAsUnnumberedAnswer();
         break;
       case MessageType::kStop:
         captures_.Stop(serial, message.Number(abi::field::kKeepBuffer) != 0, NowMs());
-        hello_is_answered_ = true;
+        TakeAsUnnumberedAnswer();
         break;
       case MessageType::kInspect:
         SendFindings(serial);
@@ -164,6 +167,9 @@ class Conversation {
         break;
     }
   }
+
+  // A daemon that gives out no accounts does not say which hello it answers.
+  void TakeAsUnnumberedAnswer() { hello_is_answered_ |= !daemon_numbers_answers_; }
 
   bool Prepare(const Message& request, int fd) {
     // The old buffer goes first, since the tracers that are stopping still write to it.
@@ -194,7 +200,9 @@ class Conversation {
   }
 
   Captures& captures_;
-  uint32_t hello_version_ = 0;  // These three are of the latest hello.
+  bool daemon_numbers_answers_ = false;
+  uint32_t hello_version_ = 0;  // These four are of the latest hello.
+  uint64_t hello_serial_ = 0;
   int64_t hello_ms_ = 0;
   bool hello_is_answered_ = false;
   bool is_passed_over_ = false;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <new>
 
+#include "tracer/agent/lost_ends.h"
+
 namespace planetrace::agent {
 namespace {
 
@@ -183,11 +185,7 @@ void EndFrom(const Writer& writer, Track track, uint32_t depth, Args args) {
   RecordHead head{args.empty() ? RecordType::kEnd : RecordType::kWideEnd, track,
                   static_cast<uint16_t>(depth)};
   if (args.empty() ? WriteHead(writer, head) : WriteWide(writer, head, {}, 0, args)) return;
-  const uint64_t bit = uint64_t{1} << index;
-  if ((thread.tracks_with_gaps & bit) == 0 || depth < thread.gaps[index].depth) {
-    thread.gaps[index] = {RecordType::kGap, track, head.depth, 0, head.ticks};
-  }
-  thread.tracks_with_gaps |= bit;
+  RememberGap(thread, track, head.depth, head.ticks);
 }
 
 planetrace_handle NewRange(const Writer& writer) {
@@ -235,8 +233,8 @@ void End(Track track, planetrace_handle scope, Args args) {
   if ((scope & ~kHandleDepthMask) == writer.thread().tag && depth < open) {
     EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, args);
   } else if (track == Track::kScopes) {
-    writer.accounts().AddNote(
-        Source::kScopes, abi::NoteKind::kLoss,
+    writer.accounts().AddLossAt(
+        Source::kScopes, Ticks(),
         "some scopes have the wrong length, because they ended after the scope around them, twice "
         "or on another thread: use ranges for work that does not nest");
   }
@@ -250,13 +248,17 @@ planetrace_handle ScopeToRange(Track track, planetrace_handle scope, planetrace_
   if (depth >= open) return 0;
   if (range == 0) range = NewRange(writer);
   RecordHead head{RecordType::kScopeToRange, track, static_cast<uint16_t>(depth)};
-  if (depth < abi::kMaxDepth && WriteWide(writer, head, {}, range, {})) {
+  const bool daemon_knows_it = writer.region().has_accounts();
+  if (daemon_knows_it && depth < abi::kMaxDepth && WriteWide(writer, head, {}, range, {})) {
     open = depth;
     return range;
   }
   // Without that record the scope can only end here.
-  writer.accounts().AddNote(abi::SourceOf(track), abi::NoteKind::kLoss,
-                            "some overlapping scopes end early, because the buffer was full");
+  writer.accounts().AddLossAt(abi::SourceOf(track), Ticks(),
+                              daemon_knows_it
+                                  ? "some overlapping scopes end early, because the buffer was full"
+                                  : "some overlapping scopes end early, because the daemon is "
+                                    "older than the job's agent: upgrade planetraced");
   EndFrom(writer, track, depth == abi::kMaxDepth ? open - 1 : depth, {});
   return 0;
 }
@@ -299,7 +301,20 @@ planetrace_handle StartRange(Track track, const Name& name, Args args) {
 
 void EndRange(planetrace_handle range) {
   if (range == 0 || range >> 40 != active.generation.load(std::memory_order_relaxed)) return;
-  Emit(RecordType::kRangeEnd, Track::kScopes, {}, range);
+  if (!Emit(RecordType::kRangeEnd, Track::kScopes, {}, range)) [[unlikely]] {
+    KeepLostEnd(RecordType::kRangeEnd, range, /*generation=*/range >> 40);
+  }
+}
+
+bool EmitPast(const RecordHead& head, uint64_t id) {
+  constexpr uint32_t kSize = WideContent::kFixedBytes;
+  const Writer writer;
+  char* const record = writer ? writer.Reserve(kSize) : nullptr;
+  if (record == nullptr) return false;
+  new (record) RecordHead{head.type, head.track, head.depth, kSize, head.ticks};
+  new (record + sizeof head) abi::WideBody{.id = id};
+  writer.Commit(kSize);
+  return true;
 }
 
 bool Emit(RecordType type, Track track, const Name& name, uint64_t id, Args args, uint16_t depth) {

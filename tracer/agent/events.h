@@ -56,7 +56,7 @@ void Pop(Track track);
 // For a scope that begins while nothing is recorded and will end with Pop: keeps that Pop from
 // ending a recorded scope around it.
 void BeginUnrecorded(Track track);
-// Starts the calling thread's track from depth 0 again, for a tracer that begins a new run.
+// Starts the calling thread's track from depth 0 again, for a tracer that has started again.
 void ForgetOpenScopes(Track track);
 
 planetrace_handle StartRange(Track track, const Name& name, Args args = {});
@@ -76,6 +76,9 @@ inline planetrace_handle RangeHandleFor(planetrace_handle scope, uint32_t number
 // Returns false if it could not be written.
 bool Emit(abi::RecordType type, Track track, const Name& name, uint64_t id = 0, Args args = {},
           uint16_t depth = 0);
+
+// Writes a record that has only an id, with the time that `head` has. False if there was no room.
+bool EmitPast(const abi::RecordHead& head, uint64_t id);
 
 // The rest does the same as Begin and End, in the fewest instructions when all goes well.
 

@@ -110,6 +110,11 @@ uint32_t Region::ClaimChunk(size_t bytes, bool prefer_large) {
   return chunk != kNoChunk ? chunk : claim(!prefer_large);
 }
 
+void Region::UnclaimChunk(uint32_t chunk) const {
+  chunk_header(chunk).state = abi::ChunkState::kFree;
+  ++header().free_chunks;
+}
+
 void Region::RingDoorbell() const {
   std::atomic<uint32_t>& doorbell = header().doorbell;
   if (doorbell.load() == 0 || doorbell.exchange(0) == 0) return;

@@ -48,10 +48,15 @@ class Region {
   Accounts& accounts() { return accounts_; }
   // One of the accounts that follow the buffer. Null if there is none of that number.
   abi::Header* FindAccount(int64_t number) const;
+  // False under a daemon that gives out none. The buffer's Header is then the one capture's
+  // account.
+  bool has_accounts() const { return FindAccount(0) != nullptr; }
 
   uint32_t NewWriterId() { return writers_.fetch_add(1, std::memory_order_relaxed); }
   // Takes a chunk of at least `bytes`, of the size preferred if one is free.
   uint32_t ClaimChunk(size_t bytes, bool prefer_large);
+  // For a chunk that was claimed but is not needed after all.
+  void UnclaimChunk(uint32_t chunk) const;
   // Wakes the daemon if it is asleep.
   void RingDoorbell() const;
 

@@ -9,7 +9,7 @@ TracerRun::Health TracerRun::Advance(const TracerDemand& demand, Accounts* accou
     if (demand.wanting == 0) {
       thread_.OrderStop();
       step_ = Step::kStop;
-      stop_deadline_ms_ = now_ms + kStopPatienceMs;
+      stop_deadline_ms_ = now_ms + abi::kTracerStopPatienceMs;
     } else {
       // A capture that stops without having started has no events to wait for.
       members_ = demand.wanting | (members_ & demand.started);
@@ -76,10 +76,7 @@ bool TracerRun::IsPreparedFor(uint32_t slot, uint32_t options) const {
   return HasMember(slot) && is_prepared_ && (options & ~(options_ & ordered_options_)) == 0;
 }
 
-void TracerRun::RemoveMember(uint32_t slot) {
-  members_ &= ~CaptureIn(slot);
-  being_flushed_ &= ~CaptureIn(slot);
-}
+void TracerRun::RemoveMember(uint32_t slot) { members_ &= ~CaptureIn(slot); }
 
 bool TracerRun::Retire(int64_t deadline_ms) {
   is_retired_ = true;

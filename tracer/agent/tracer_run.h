@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <utility>
 
 #include "tracer/agent/accounts.h"
 #include "tracer/agent/tracer_thread.h"
@@ -9,8 +10,6 @@
 #pragma GCC visibility push(hidden)
 
 namespace planetrace::agent {
-
-inline constexpr int64_t kStopPatienceMs = 4000;
 
 // What all captures together ask of one tracer just now.
 struct TracerDemand {
@@ -47,10 +46,11 @@ class TracerRun {
   // A stopping capture stays a member until the tracer has flushed for it, or has stopped.
   bool HasMember(uint32_t slot) const { return (members_ & CaptureIn(slot)) != 0; }
   void RemoveMember(uint32_t slot);
+  // A flush that has outlasted its capture may still address notes to that capture's slot.
+  bool MayStillAddress(uint32_t slot) const { return (being_flushed_ & CaptureIn(slot)) != 0; }
 
-  // Whether the tracer has stopped or paused, and the daemon has yet to be told.
-  bool OwesStopRecord() const { return owes_stop_record_; }
-  void ClearStopRecord() { owes_stop_record_ = false; }
+  // Whether the tracer has stopped or paused, and the daemon has yet to be told. True only once.
+  bool TakeOwedStopRecord() { return std::exchange(owes_stop_record_, false); }
 
   const Tracer& tracer() const { return thread_.tracer(); }
   bool StopIsOrdered() const { return thread_.step() == Step::kStop; }

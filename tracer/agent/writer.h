@@ -62,10 +62,27 @@ struct alignas(64) ThreadState {
   uint32_t generation;     // The buffer that all the rest belongs to.
   uint32_t level_mask;     // All ones if its records carry levels, or else 0.
   uint32_t stands_in_for;  // A thread's id, or 0 in a thread's own state.
-  uint32_t writer_id;
-  uint32_t next_sequence;
-  uint64_t tracks_with_gaps;
-  abi::RecordHead gaps[abi::kTracks];
+  bool fills_chunks_quickly;
+  int64_t chunk_taken_ms;
+
+  // The control thread may write a chunk of gaps for a thread that has gone idle, so it shares
+  // these.
+  struct alignas(8) ChunkId {
+    uint32_t writer;
+    uint32_t sequence;
+  };
+  struct Gap {
+    std::atomic<uint16_t> depth;
+    std::atomic<uint64_t> ticks;
+  };
+  std::atomic<ChunkId> next_chunk;
+  std::atomic<uint32_t> gap_generation;    // The buffer that these belong to.
+  std::atomic<uint32_t> thread_id;         // Of its last chunk.
+  std::atomic<uint64_t> tracks_with_gaps;  // 0 while the thread has a chunk.
+  Gap gaps[abi::kTracks];
+  std::atomic<bool> has_new_gaps;
+  // Its thread has ended without room to say so, and has left it to the control thread.
+  std::atomic<bool> is_orphan;
 
   std::atomic<bool> in_use;
   ThreadState* next;
@@ -137,6 +154,9 @@ class Writer {
   ThreadState* thread_;
 };
 
+// For an end that found no room: the track's scopes from `depth` up were over by `ticks`.
+void RememberGap(ThreadState& thread, abi::Track track, uint16_t depth, uint64_t ticks);
+
 // For an event that could get no Writer: counts it as dropped, unless there is no buffer.
 void CountInterruptingEvent(Source source, int level);
 
@@ -178,6 +198,10 @@ void CloseRegion(Region& region);
 // Gives back the addresses of closed regions that a slow writer has left since.
 void UnmapLingeringRegions();
 
+// A thread writes its gaps with its next record. This does it for those that have written none
+// since, or have ended. False if some still found no room.
+bool WriteGapsOfIdleThreads();
+
 // Makes every writer take its name ids from the table's next period, from its next record on.
 void BeginNextEpoch(Region& region);
 bool AnyWriterIsInEarlierEpoch();
@@ -185,13 +209,12 @@ bool AnyWriterIsInEarlierEpoch();
 // Tells when each record that was being written at its beginning is finished.
 class GracePeriod {
  public:
-  void Begin(int64_t deadline_ms);
-  // Also true once the deadline has passed. It never waits.
-  bool IsOver(int64_t now_ms);
+  void Begin();
+  // It never waits.
+  bool IsOver();
 
  private:
   const ThreadState* next_ = nullptr;  // The first that has not been seen between two records.
-  int64_t deadline_ms_ = 0;
 };
 
 }  // namespace planetrace::agent

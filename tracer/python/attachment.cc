@@ -54,6 +54,7 @@ bool AddHooks() {
 
 // Needs the GIL.
 void UpdateHooks() {
+  NoteGilHandover();
   const bool wanted = hooks_are_wanted && !hooks_were_refused && !interpreter_has_ended;
   if (wanted && !hooks_are_in) {
     hooks_are_in = AddHooks();

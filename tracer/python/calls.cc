@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "tracer/agent/names.h"
 #include "tracer/agent/system.h"
@@ -31,7 +32,8 @@ class RecordsLock {
 PythonThread* python_threads;
 const void* stack_codes[PythonThread::kMaxOpen];
 std::atomic<uint32_t> last_stack_check;
-std::atomic<uint32_t> current_run;  // Counts each start of the tracer.
+std::atomic<uint32_t> current_start;      // Counts each start of the tracer.
+std::atomic<bool> gil_has_changed_hands;  // Since calls were last recorded.
 pthread_key_t python_thread_key;
 bool has_python_thread_key;
 
@@ -79,7 +81,7 @@ PythonThread* RecordOf(uint32_t thread_id) {
   for (PythonThread* thread = python_threads; thread != nullptr; thread = thread->next) {
     if (thread->writer == nullptr) {
       spare = thread;
-    } else if (thread->writer->stands_in_for == thread_id) {
+    } else if (thread->writer->stands_in_for == thread_id && !thread->is_replaced) {
       return thread;
     }
   }
@@ -92,8 +94,8 @@ PythonThread* RecordOf(uint32_t thread_id) {
   ShrinkCalls(*spare);
   spare->open = 0;
   spare->stack_check = ~0U;
-  spare->run = 0;
-  spare->is_taken_over = false;
+  spare->start = 0;
+  spare->is_taken_over = spare->is_replaced = false;
   spare->writer = NewStandIn(thread_id);
   return spare->writer == nullptr ? nullptr : spare;
 }
@@ -119,8 +121,8 @@ bool ThreadHasEnded(uint32_t thread_id) {
 
 // Ends and begins scopes until they are those of `stack`, which has the innermost first.
 void MatchStack(PythonThread& thread, std::span<const void*> stack, const FrameReader& reader) {
-  if (const uint32_t run = current_run; thread.run != run) {
-    thread.run = run;
+  if (const uint32_t start = current_start; thread.start != start) {
+    thread.start = start;
     thread.open = 0;
     const WritingAs writing_as(*thread.writer);
     ForgetOpenScopes(Track::kPython);
@@ -149,7 +151,12 @@ bool RecordStackOf(const PyThreadState* state) {
   const RecordsLock lock;
   const std::span<const void*> stack = reader.StackOf(state, stack_codes);
   PythonThread* thread = thread_id == 0 || stack.empty() ? nullptr : RecordOf(thread_id);
-  if (thread == nullptr || thread->run == current_run) return false;
+  if (thread == nullptr || thread->start == current_start) return false;
+  if (thread->is_taken_over && !gil_has_changed_hands) {
+    thread->is_replaced = true;
+    thread = RecordOf(thread_id);
+    if (thread == nullptr) return false;
+  }
   MatchStack(*thread, stack, reader);
   return true;
 }
@@ -160,17 +167,19 @@ void StartRecordingCalls() {
   if (!has_python_thread_key) {
     has_python_thread_key = pthread_key_create(&python_thread_key, OnPythonThreadExit) == 0;
   }
-  ++current_run;
+  ++current_start;
   current_stack_check = ++last_stack_check;
 }
 
 void StopRecordingCalls() {
   current_stack_check = 0;
+  gil_has_changed_hands = false;
   const RecordsLock lock;
   for (PythonThread* thread = python_threads; thread != nullptr; thread = thread->next) {
     if (thread->writer == nullptr || thread->is_taken_over) continue;
     // A thread that has made no call will not release its record when it ends. One that lives keeps
-    // its writer for the next run, or the daemon would have a new one to track after every restart.
+    // its writer for the next start, or the daemon would have a new one to track after every
+    // restart.
     if (ThreadHasEnded(thread->writer->stands_in_for)) {
       ReleaseRecord(*thread);
     } else {
@@ -179,6 +188,8 @@ void StopRecordingCalls() {
     }
   }
 }
+
+void NoteGilHandover() { gil_has_changed_hands = true; }
 
 void RecheckStacks() {
   if (uint32_t check = current_stack_check; check != 0) {
@@ -233,6 +244,9 @@ PythonThread* JoinCalls() {
   if (check == 0 || active.generation == 0) return nullptr;
   const KeepErrno keep_errno;
   const RecordsLock lock;
+  if (this_python_thread != nullptr && this_python_thread->is_replaced) {
+    ReleaseRecord(*std::exchange(this_python_thread, nullptr));
+  }
   PythonThread* thread = this_python_thread != nullptr ? this_python_thread : RecordOf(ThreadId());
   if (thread == nullptr) {
     ReportLoss(Source::kPython,

@@ -4,6 +4,10 @@
 // A thread that hangs cannot record its own stack, so each thread's Python track goes through a
 // stand-in writer. The tracer's thread writes the stack that it finds; the thread takes the writer
 // over at its first call or return, and corrects what has changed.
+//
+// When the tracer starts again, it may write to a record that was taken over only if the GIL has
+// changed hands since it stopped. Otherwise the thread may still be inside a hook, in the middle of
+// an event, and its stack goes into a new record instead.
 #pragma once
 
 #include "tracer/agent/events.h"
@@ -21,8 +25,9 @@ struct PythonThread {
   uint32_t stack_check;  // The one at which its own thread last compared `calls` with its stack.
   uint32_t open;
   ThreadState* writer;  // Null while no thread has this record.
-  uint32_t run;         // The run of the tracer that `open` and `calls` belong to.
+  uint32_t start;       // The start of the tracer that `open` and `calls` belong to.
   bool is_taken_over;
+  bool is_replaced;  // Its thread must give it up for a newer record, at its next call or return.
   PythonThread* next;
   // The code object of each open scope. Interpreters leave some events unmatched: the end of a call
   // that is older than the hooks, a debugger's own frames, a greenlet's switch.
@@ -45,6 +50,8 @@ inline constexpr uint64_t kStacksUnfinished = UINT64_MAX;
 uint64_t RecordAllStacks();
 void ResetCallsAfterFork();
 
+// Call it with the GIL and outside any hook, which shows that no thread is inside one.
+void NoteGilHandover();
 // For when events were missed: each thread looks at its stack again.
 void RecheckStacks();
 

@@ -50,7 +50,7 @@ void PausePython() {
   if (!traces_python) return;
   StopRecordingCalls();
   // Once the GIL has changed hands, no thread is still in a hook that saw calls being recorded. The
-  // next start relies on that, since it writes to every thread's record.
+  // next start can then use every thread's record again.
   VisitInterpreter(GilDeadlineMs());
 }
 

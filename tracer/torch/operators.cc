@@ -24,7 +24,7 @@ struct Observation {
   virtual ~Observation() = default;
 
   planetrace_handle handle = 0;
-  uint32_t run = 0;
+  uint32_t start = 0;
   uint32_t scope_number = 0;  // See OperatorThread.
   Kind kind = Kind::kScope;
 };
@@ -34,7 +34,7 @@ namespace {
 constexpr std::string_view kOptimizerStepPrefix = "Optimizer.step#";
 
 struct OperatorThread {
-  uint32_t run;  // The run of the tracer that the rest belongs to.
+  uint32_t start;  // The start of the tracer that the rest belongs to.
   // Autograd nodes with lower sequence numbers have been linked to their forward operators.
   int64_t first_unlinked_sequence;
   // The outermost Optimizer.step that is open. An optimizer that wraps another is still one step.
@@ -49,8 +49,8 @@ struct OperatorThread {
 };
 __thread OperatorThread operator_thread __attribute__((tls_model("initial-exec")));
 
-std::atomic<uint32_t> operator_run;  // 0 while operators are not recorded.
-uint32_t last_operator_run;
+std::atomic<uint32_t> operator_start;  // Numbers the tracer's starts. 0 while it is not recording.
+uint32_t last_operator_start;
 std::atomic<bool> records_shapes;
 
 int64_t SequenceOf(const RecordFunction& function) {
@@ -116,9 +116,9 @@ void TurnInnerScopesIntoRanges(planetrace_handle scope) {
   }
 }
 
-// The daemon has ended whatever this thread had open when the last run stopped.
-__attribute__((noinline)) void JoinOperatorRun(uint32_t run) {
-  operator_thread = {.run = run, .last_scope_number = operator_thread.last_scope_number};
+// The daemon has ended whatever this thread had open when the tracer last stopped or paused.
+__attribute__((noinline)) void JoinOperatorStart(uint32_t start) {
+  operator_thread = {.start = start, .last_scope_number = operator_thread.last_scope_number};
   ForgetOpenScopes(Track::kTorch);
   ForgetSteps();
 }
@@ -144,14 +144,14 @@ size_t DescribeAutograd(const RecordFunction& function, Observation& observation
 }  // namespace
 
 OwnedObservation OnOperatorStart(const RecordFunction& function) {
-  const uint32_t run = operator_run.load(std::memory_order_acquire);
-  if (run == 0 || !Recording()) return {nullptr};
-  if (operator_thread.run != run) [[unlikely]] {
-    JoinOperatorRun(run);
+  const uint32_t start = operator_start.load(std::memory_order_acquire);
+  if (start == 0 || !Recording()) return {nullptr};
+  if (operator_thread.start != start) [[unlikely]] {
+    JoinOperatorStart(start);
   }
   auto* observation = new Observation;
   if (observation == nullptr) return {nullptr};
-  observation->run = run;
+  observation->start = start;
 
   planetrace_arg args[4];
   size_t count = DescribeAutograd(function, *observation, args);
@@ -181,7 +181,8 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
 
 void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
   using Kind = Observation::Kind;
-  if (observation == nullptr || observation->run != operator_run.load(std::memory_order_relaxed))
+  if (observation == nullptr ||
+      observation->start != operator_start.load(std::memory_order_relaxed))
     return;
   const planetrace_handle handle = observation->handle;
   if (observation->kind == Kind::kRange) return EndRange(handle);
@@ -203,10 +204,10 @@ void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
 
 void StartRecordingOperators() {
   PrepareToFindSteps();
-  operator_run = ++last_operator_run;
+  operator_start = ++last_operator_start;
 }
 
-void StopRecordingOperators() { operator_run = 0; }
+void StopRecordingOperators() { operator_start = 0; }
 
 void SetRecordingShapes(bool records) { records_shapes = records; }
 

@@ -9,7 +9,7 @@ namespace planetrace::agent {
 OwnedObservation OnOperatorStart(const RecordFunction& function);
 void OnOperatorEnd(const RecordFunction& function, Observation* observation);
 
-// Each start begins a new run, in which the operators that were open before are passed over.
+// After each start, the operators that were open before it are passed over.
 void StartRecordingOperators();
 void StopRecordingOperators();
 void SetRecordingShapes(bool records);

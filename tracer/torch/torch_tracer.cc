@@ -35,6 +35,7 @@ std::atomic<bool> process_is_exiting;
 std::atomic<TorchSupport> torch_support;
 const char* torch_defect;
 bool wants_shapes;
+bool shapes_are_out_of_date;  // A fork kept the gate closed when `wants_shapes` changed.
 bool has_started;
 TorchCallbacks torch_callbacks;
 TorchCallbacks parents_callbacks;
@@ -102,12 +103,22 @@ void FindTorch() {
   torch_support = torch_defect == nullptr ? TorchSupport::kSupported : TorchSupport::kUnsupported;
 }
 
+Audience ThoseWantingShapes(Audience audience) {
+  audience.with_options = kShapesOption;
+  return audience;
+}
+
+void ReportLateShapes(const Audience& audience) {
+  ReportLoss(
+      ThoseWantingShapes(audience),
+      "the first operators have no shapes, because the job was in a long fork: capture again");
+}
+
 void UpdateShapes() {
+  shapes_are_out_of_date = false;
   if (wants_shapes && libtorch.rank_at == 0) {
-    Audience wanting_shapes(Source::kTorch);
-    wanting_shapes.with_options = kShapesOption;
     ReportLastingLoss(
-        wanting_shapes,
+        ThoseWantingShapes(Source::kTorch),
         "no shapes, because this PyTorch lays out its tensors in an unknown way: use %s",
         kSupportedTorches);
   }
@@ -143,7 +154,8 @@ uint32_t TorchOptions(const abi::Message& request) {
 
 void ConfigureTorch(uint32_t options) {
   wants_shapes = (options & kShapesOption) != 0;
-  if (torch_callbacks.operators != 0) InsideTorchGate(UpdateShapes);
+  shapes_are_out_of_date = torch_callbacks.operators != 0;
+  if (shapes_are_out_of_date) InsideTorchGate(UpdateShapes);
 }
 
 void PrepareTorch(int64_t /*timeout_ms*/) {
@@ -165,10 +177,14 @@ void PauseTorch() {
 void TickTorch() {
   if (torch_callbacks.operators == 0 && torch_support != TorchSupport::kUnsupported) {
     InsideTorchGate(AddTorchCallbacks);
+  } else if (shapes_are_out_of_date) {
+    InsideTorchGate(UpdateShapes);
+    if (has_started) ReportLateShapes(Source::kTorch);
   }
 }
 
-void RemarkIfTorchIsUnused(const Audience& stopping) {
+void ReportWhatTorchLacks(const Audience& stopping) {
+  if (shapes_are_out_of_date) ReportLateShapes(stopping);
   if (torch_support != TorchSupport::kUnknown) return;
   Remark(stopping, "no operators, since the process does not use PyTorch");
 }
@@ -176,7 +192,7 @@ void RemarkIfTorchIsUnused(const Audience& stopping) {
 void StopTorch() {
   PauseTorch();
   InsideTorchGate([] { RemoveCallbacks(torch_callbacks); });
-  RemarkIfTorchIsUnused(Source::kTorch);
+  ReportWhatTorchLacks(Source::kTorch);
 }
 
 bool OwesTorchRemark() { return torch_support == TorchSupport::kUnknown; }
@@ -215,7 +231,7 @@ constinit const Tracer kTorchTracer = {
     .prepare = PrepareTorch,
     .start = StartTorch,
     .pause = PauseTorch,
-    .flush = RemarkIfTorchIsUnused,
+    .flush = ReportWhatTorchLacks,
     .tick = TickTorch,
     .stop = StopTorch,
     .must_stop_before_exit = OwesTorchRemark,
