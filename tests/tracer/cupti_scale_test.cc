@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <thread>
 
 namespace planetrace::agent {
 namespace {
@@ -37,6 +38,18 @@ TEST(CuptiScaleTest, IsRightToAMillisecondOrSaysNothingWhereverTheClockJumps) {
     scale.Clear();
     EXPECT_FALSE(scale.TicksOf(cupti_at(19 * kPairPeriodNs)));
   }
+}
+
+TEST(CuptiScaleTest, AnswersWhileAnotherThreadAddsPairs) {
+  CuptiScale scale{};
+  const auto add_pairs = [&scale](uint64_t first, uint64_t last) {
+    for (uint64_t pair = first; pair <= last; ++pair) {
+      scale.AddPair(2 * pair * kPairPeriodNs, kCuptiEpochNs + pair * kPairPeriodNs);
+    }
+  };
+  add_pairs(0, 2);
+  const std::jthread adder(add_pairs, 3, 20'000);
+  for (int i = 0; i < 20'000; ++i) ASSERT_EQ(scale.TicksOf(kCuptiEpochNs + 500), 1000);
 }
 
 }  // namespace

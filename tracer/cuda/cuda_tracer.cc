@@ -6,6 +6,7 @@
 
 #include "tracer/agent/events.h"
 #include "tracer/agent/identity.h"
+#include "tracer/agent/libraries.h"
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/system.h"
 #include "tracer/agent/threads.h"

@@ -7,6 +7,7 @@
 //   cupti_session.h      enables, flushes and disables the kinds of activity
 //   activity_buffers.h   the memory that CUPTI fills
 //   activity_decoder.h   from CUPTI's records to those of abi/gpu_records.h
+//   cupti_scale.h        whose window a dropped record was in
 #pragma once
 
 #include "tracer/agent/tracers.h"

@@ -1,5 +1,7 @@
 #include "tracer/cuda/cupti_scale.h"
 
+#include <sched.h>
+
 namespace planetrace::agent {
 
 double CuptiScale::TicksPerNs() const {
@@ -33,16 +35,19 @@ void CuptiScale::AddPair(uint64_t ticks, uint64_t cupti_ns) {
 std::optional<uint64_t> CuptiScale::TicksOf(uint64_t cupti_ns) const {
   // A pair comes every 100 ms, so a later time than this means that the clock has jumped.
   constexpr uint64_t kFurthestAheadNs = 1'000'000'000;
-  const uint32_t version = version_;
-  // Any two pairs make a line. Only a third shows that the clock did not jump between them.
-  if (version % 2 != 0 || pairs_ < 3) return std::nullopt;
-  const uint64_t first_ticks = first_ticks_;
-  const uint64_t first_ns = first_ns_;
-  const bool is_near = cupti_ns >= first_ns && cupti_ns <= last_ns_ + kFurthestAheadNs;
-  const double ticks_per_ns = TicksPerNs();
-  if (!is_near || version != version_) return std::nullopt;
-  return first_ticks +
-         static_cast<uint64_t>(static_cast<double>(cupti_ns - first_ns) * ticks_per_ns);
+  for (;; sched_yield()) {
+    const uint32_t version = version_;
+    const uint64_t first_ticks = first_ticks_;
+    const uint64_t first_ns = first_ns_;
+    // Any two pairs make a line. Only a third shows that the clock did not jump between them.
+    const bool is_known =
+        pairs_ >= 3 && cupti_ns >= first_ns && cupti_ns <= last_ns_ + kFurthestAheadNs;
+    const double ticks_per_ns = is_known ? TicksPerNs() : 0;
+    if (version % 2 != 0 || version != version_) continue;
+    if (!is_known) return std::nullopt;
+    return first_ticks +
+           static_cast<uint64_t>(static_cast<double>(cupti_ns - first_ns) * ticks_per_ns);
+  }
 }
 
 }  // namespace planetrace::agent

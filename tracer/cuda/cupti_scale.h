@@ -16,8 +16,8 @@ class CuptiScale {
   void Clear() { pairs_ = 0; }
   void AddPair(uint64_t ticks, uint64_t cupti_ns);
 
-  // Nothing if there are too few pairs to trust, if one is being added just now, or if the time
-  // lies before the first of them or far beyond the last.
+  // Nothing if there are too few pairs to trust, or if the time lies before the first of them or
+  // far beyond the last.
   std::optional<uint64_t> TicksOf(uint64_t cupti_ns) const;
 
  private:
