@@ -37,8 +37,9 @@ std::vector<char*> ArgumentVector(const std::vector<std::string>& words) {
 }  // namespace
 
 absl::StatusOr<Pipe> Pipe::Open() {
+  // macOS has no call that does both at once.
   int ends[2];
-  if (pipe(ends) != 0) return ErrnoError("cannot make a pipe");  // macOS has no pipe2.
+  if (pipe(ends) != 0) return ErrnoError("cannot make a pipe");
   for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
   return Pipe{UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
