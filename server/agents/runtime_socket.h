@@ -12,7 +12,7 @@
 namespace planetrace {
 
 // How often the daemon looks whether its folders and sockets are still there.
-inline constexpr absl::Duration kUpkeepPeriod = absl::Seconds(1);
+inline constexpr absl::Duration kUpkeepPeriod = absl::Seconds(4);
 
 // Whether `path` still names the file that `original` describes. If so, keeps its times recent.
 // The file must be open, or another could have taken its inode number.

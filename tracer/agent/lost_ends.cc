@@ -15,7 +15,7 @@ struct LostEnd {
   uint64_t ticks;
 };
 
-LostEnd lost_ends[kMaxLostEnds];
+constinit LostEnd lost_ends[kMaxLostEnds]{};
 std::atomic<bool> any_end_is_kept;
 std::atomic<uint32_t> overflowed_generation;  // 0 if no end has found the table full.
 

@@ -42,8 +42,8 @@ struct CollectiveSlot {
 };
 
 // CUDA queues about a thousand launches before it makes the job wait.
-CollectiveSlot collective_slots[4096];
-CommunicatorProgress followed_communicators[1024];
+constinit CollectiveSlot collective_slots[4096]{};
+constinit CommunicatorProgress followed_communicators[1024]{};
 std::atomic<uint64_t> collectives_numbered;
 std::atomic<int> open_collective_count;
 

@@ -128,9 +128,7 @@ bool HasBuffer() { return __builtin_expect(active.epoch.load(std::memory_order_r
 
 // A forked child starts its agent at its first event.
 bool HasOrMayGetBuffer() {
-  const uint32_t either = active.epoch.load(std::memory_order_relaxed) |
-                          uint32_t{restart_is_due.load(std::memory_order_relaxed)};
-  return __builtin_expect(either != 0, 0);
+  return HasBuffer() || __builtin_expect(restart_is_due.load(std::memory_order_relaxed), 0);
 }
 
 template <typename Character>
