@@ -1,11 +1,11 @@
-"""A folder can include only the folders that its target links."""
+"""What the build promises of the code's shape."""
 
 import json
 import shlex
 import subprocess
 
 import pytest
-from rig import BUILD
+from rig import AGENT, BUILD
 
 
 def can_include(target, header):
@@ -36,3 +36,10 @@ def can_include(target, header):
 def test_a_target_sees_its_own_layers_alone(target, allowed, forbidden):
     assert can_include(target, allowed)
     assert not can_include(target, forbidden)
+
+
+@pytest.mark.unsanitized
+def test_the_agent_fills_no_table_when_it_is_loaded():
+    """That would take memory in every process that inherits it. Such a table needs constinit."""
+    symbols = subprocess.check_output(["nm", AGENT], text=True)
+    assert "planetrace_begin" in symbols and "_GLOBAL__sub_I" not in symbols

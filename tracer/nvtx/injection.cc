@@ -124,11 +124,12 @@ __attribute__((noinline)) uint64_t ActOnText(const Character* text) {
 
 // A buffer can outlast its captures, and pushes and pops must stay paired in between. Otherwise a
 // push that was recorded would never end, or would end at another's pop.
-bool HasBuffer() { return __builtin_expect(active.epoch.load(std::memory_order_relaxed) != 0, 0); }
+bool HasBuffer() { return active.epoch.load(std::memory_order_relaxed) != 0; }
 
 // A forked child starts its agent at its first event.
 bool HasOrMayGetBuffer() {
-  return HasBuffer() || __builtin_expect(restart_is_due.load(std::memory_order_relaxed), 0);
+  const uint32_t epoch = active.epoch.load(std::memory_order_relaxed);
+  return (epoch | static_cast<uint32_t>(restart_is_due.load(std::memory_order_relaxed))) != 0;
 }
 
 template <typename Character>
@@ -137,7 +138,9 @@ void MarkText(const Character* text) {
 }
 template <typename Character>
 int PushText(const Character* text) {
-  if (HasOrMayGetBuffer()) ActOnText<Action::kPush>(text);
+  if (HasOrMayGetBuffer()) [[unlikely]] {
+    ActOnText<Action::kPush>(text);
+  }
   return kUntracked;
 }
 
@@ -151,13 +154,17 @@ uint64_t StartEvent(Attributes event) { return StartIn(nullptr, event); }
 void EndIn(Domain /*domain*/, uint64_t range) { EndRange(range); }
 
 int PushIn(Domain domain, Attributes event) {
-  if (HasOrMayGetBuffer()) ActOnAttributes(Action::kPush, domain, event);
+  if (HasOrMayGetBuffer()) [[unlikely]] {
+    ActOnAttributes(Action::kPush, domain, event);
+  }
   return kUntracked;
 }
 int PushEvent(Attributes event) { return PushIn(nullptr, event); }
 
 int PopIn(Domain domain) {
-  if (HasBuffer()) PopQuickly(TrackOf(domain));
+  if (HasBuffer()) [[unlikely]] {
+    PopQuickly(TrackOf(domain));
+  }
   return kUntracked;
 }
 int PopDefault() { return PopIn(nullptr); }
