@@ -23,8 +23,7 @@ struct ResolvedName {
   std::string_view text;
 };
 
-// What a record carries of its event's level: all of it if the daemon has asked for that, or else
-// 0.
+// What a record carries of its event's level: all of it if the daemon asked for that, or else 0.
 inline uint32_t LevelTag(const Writer& writer, uint32_t level) {
   return level & writer.thread().level_mask;
 }
@@ -139,12 +138,14 @@ static_assert(WideContent::kFixedBytes + abi::kMaxNameBytes +
                   abi::kMaxArgs * (WideContent::kArgRoom + kShortTextBytes) <=
               abi::kMaxRecordBytes);
 
-__attribute__((noinline)) WideContent Fitted(WideContent content) {
-  content.args = content.args.first(std::min<size_t>(content.args.size(), abi::kMaxArgs));
-  while (content.Room() > abi::kMaxRecordBytes) {
+// The limit on each argument's text with which a record fits. It takes plain values, since handing
+// it the caller's WideContent would move that from registers to memory for every record.
+__attribute__((noinline, cold)) uint32_t FittingTextLimit(size_t name_bytes, Args args) {
+  WideContent content{.args = args};
+  while (content.Room() + abi::Padded(name_bytes) > abi::kMaxRecordBytes) {
     content.text_limit = std::max(content.text_limit / 2, kShortTextBytes);
   }
-  return content;
+  return content.text_limit;
 }
 
 // Fills in the head's time. False if there was no room.
@@ -155,7 +156,8 @@ __attribute__((always_inline)) inline bool WriteWide(const Writer& writer, Recor
   size_t room = content.Room();
   if (room > abi::kMaxRecordBytes || args.size() > abi::kMaxArgs) [[unlikely]] {
     CountShortened(writer.thread(), head.type, head.track, name.level);
-    content = Fitted(content);
+    content.args = args.first(std::min<size_t>(args.size(), abi::kMaxArgs));
+    content.text_limit = FittingTextLimit(content.NameBytes(), content.args);
     room = content.Room();
   }
   char* const record = writer.Reserve(room);

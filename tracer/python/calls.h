@@ -92,7 +92,8 @@ inline bool IsInnermost(const PythonThread& thread, const void* call) {
   return thread.open - 1 < thread.capacity && thread.calls[thread.open - 1] == call;
 }
 
-inline bool TryBeginCall(PythonThread& thread, const void* call, uint64_t cache) {
+__attribute__((always_inline)) inline bool TryBeginCall(PythonThread& thread, const void* call,
+                                                        uint64_t cache) {
   ThreadState* writer = Writer::TryEnter(thread.writer);
   if (writer == nullptr) return false;
   const uint32_t depth = thread.open;
@@ -107,7 +108,7 @@ inline bool TryBeginCall(PythonThread& thread, const void* call, uint64_t cache)
   return can;
 }
 
-inline void EndInnermostCall(PythonThread& thread) {
+__attribute__((always_inline)) inline void EndInnermostCall(PythonThread& thread) {
   if (ThreadState* writer = Writer::TryEnter(thread.writer); writer != nullptr) [[likely]] {
     const bool ended = TryEndInnermost(*writer, Track::kPython);
     Writer::Leave(*writer);
