@@ -82,7 +82,7 @@ class HostEvents {
   void End(Thread& thread, const abi::RecordHead& head, int64_t time_ns,
            std::span<const NamedStat> stats);
   // The track's scopes from the record's depth up have lost their ends.
-  void Gap(Thread& thread, const abi::RecordHead& head, int64_t time_ns);
+  __attribute__((noinline)) void Gap(Thread& thread, const abi::RecordHead& head, int64_t time_ns);
   void Instant(Thread& thread, abi::Track track, int64_t time_ns, const WideRecord& record);
   void Instant(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
                const WideRecord& record);
@@ -135,8 +135,9 @@ class HostEvents {
   void SetEnd(Row& row, int64_t time_ns) const {
     row.duration_ps = std::max<int64_t>(builder_.PsOf(time_ns) - row.start_ps, 0);
   }
-  Track& Open(Thread& thread, const abi::RecordHead& head, int64_t time_ns, RowTemplate row,
-              uint16_t level) {
+  // Left to itself the compiler calls Append, which costs the daemon a tenth of its speed.
+  __attribute__((flatten)) Track& Open(Thread& thread, const abi::RecordHead& head, int64_t time_ns,
+                                       RowTemplate row, uint16_t level) {
     Track& track = TrackOf(thread, head.track);
     if (track.chunk_number != chunk_number_ ||
         (!track.open.empty() && track.open.back().depth >= head.depth)) [[unlikely]] {
@@ -157,7 +158,7 @@ class HostEvents {
   }
 
   bool BeginSlowly(Thread& thread, const abi::RecordHead& head, int64_t time_ns);
-  uint32_t FindRun(Thread& thread, abi::Track track);
+  __attribute__((noinline)) uint32_t FindRun(Thread& thread, abi::Track track);
   void AddToHistory(const Thread& thread, abi::Track track, const OpenScope& open, bool is_step);
   void AwaitRangeEnd(uint64_t id, OpenRange range);
   void CloseRange(OpenRange range, RangeEnd end);

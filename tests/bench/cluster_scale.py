@@ -72,7 +72,8 @@ def many_hosts(rig, options):
         rig.tcp_daemon(f"host{i}", *flags, command=CROWDED) for i in range(options.count or 256)
     ]
     jobs = [daemon.job(BEACON_JOB) for daemon in daemons]
-    arguments = [daemon.address for daemon in daemons]
+    # A job's burst must fit, since its daemon may not get a core meanwhile.
+    arguments = ["--buffer-size", "2MiB", *(daemon.address for daemon in daemons)]
     if options.via:
         arguments += ["--via", rig.tcp_daemon("relay", "--relay-to", "127.0.0.1").address]
     return capture_and_export(rig, jobs, "write 20000", 20000 * len(jobs), *arguments)
