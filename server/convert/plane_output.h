@@ -69,7 +69,11 @@ class PlaneBuilder : public ChunkBuilder {
   uint32_t RunOf(int64_t line_id, LineKind kind);
   int64_t anchor_ns() const { return anchor_ns_; }
   int64_t PsOf(int64_t time_ns) const {
-    return std::clamp(time_ns - anchor_ns_, -kReachNs, kReachNs) * 1000;
+    const int64_t since_ns = time_ns - anchor_ns_;
+    if (since_ns < -kReachNs || since_ns > kReachNs) [[unlikely]] {
+      return (since_ns < 0 ? -kReachNs : kReachNs) * 1000;
+    }
+    return since_ns * 1000;
   }
   int64_t NsOf(int64_t ps) const { return anchor_ns_ + ps / 1000; }
 

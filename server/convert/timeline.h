@@ -32,7 +32,10 @@ struct TickScale {
     constexpr double kLimitNs = 1e18;  // Ticks come from the job, and may be nonsense.
     const auto since = static_cast<int64_t>(ticks - bend_ticks);
     const double ns = static_cast<double>(since) * (since < 0 ? earlier_ns_per_tick : ns_per_tick);
-    return bend_ns + static_cast<int64_t>(std::clamp(ns, -kLimitNs, kLimitNs));
+    if (std::abs(ns) > kLimitNs) [[unlikely]] {
+      return bend_ns + static_cast<int64_t>(std::copysign(kLimitNs, ns));
+    }
+    return bend_ns + static_cast<int64_t>(ns);
   }
   uint64_t TicksOf(int64_t ns) const {
     constexpr double kLimitTicks = 4e18;
