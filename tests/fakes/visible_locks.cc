@@ -3,6 +3,9 @@
 
 #include <sched.h>
 
+#include <cstdlib>
+#include <utility>
+
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
@@ -35,6 +38,32 @@ bool absl::Mutex::AwaitWithTimeout(const Condition& condition, Duration timeout)
 void absl::Mutex::LockWhen(const Condition& condition) {
   Lock();
   AwaitWithDeadline(condition, InfiniteFuture());
+}
+
+void absl::Mutex::Await(const Condition& condition) {
+  AwaitWithDeadline(condition, InfiniteFuture());
+}
+
+bool absl::Mutex::LockWhenWithTimeout(const Condition& condition, Duration timeout) {
+  Lock();
+  return AwaitWithTimeout(condition, timeout);
+}
+
+void absl::Mutex::AssertHeld() const {
+  if (mu_.load(std::memory_order_relaxed) == 0) abort();
+}
+
+void absl::ReleasableMutexLock::Release() { std::exchange(mu_, nullptr)->Unlock(); }
+
+absl::CondVar::~CondVar() = default;
+
+void absl::CondVar::SignalAll() { cv_.fetch_add(1, std::memory_order_relaxed); }
+
+bool absl::CondVar::WaitWithTimeout(Mutex* mutex, Duration timeout) {
+  const auto is_signalled = [this, seen = cv_.load(std::memory_order_relaxed)] {
+    return cv_.load(std::memory_order_relaxed) != seen;
+  };
+  return !mutex->AwaitWithTimeout(Condition(&is_signalled), timeout);
 }
 
 absl::Notification::~Notification() = default;
