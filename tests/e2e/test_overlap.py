@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import grpc
+import pytest
 from harness import Session, wait_for
 from pythons import DEBIAN, function_of, python_job
 from rig import PLANETRACE, ROOT
@@ -52,6 +53,7 @@ def close_window(daemon, session):
         stop(encode({1: host["stream"]["capture_id"].encode()}))
 
 
+@pytest.mark.unsanitized
 def test_three_captures_with_different_flags_and_one_killed(daemon):
     job = python_job(daemon, DEBIAN, MARKS, **PACKAGE)
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
@@ -82,6 +84,7 @@ def test_three_captures_with_different_flags_and_one_killed(daemon):
     job.finish()
 
 
+@pytest.mark.unsanitized
 def test_a_second_capture_sees_what_is_open(daemon):
     text = MARKS + "import threading\ndef hang():\n    threading.Event().wait()\n"
     job = python_job(daemon, DEBIAN, text, **PACKAGE)
@@ -96,6 +99,7 @@ def test_a_second_capture_sees_what_is_open(daemon):
     assert ["cut" in event.stats for event in long_one.space.events("stuck")] == [False]
 
 
+@pytest.mark.unsanitized
 def test_a_tracer_starts_and_stops_beside_a_capture_that_goes_on(daemon):
     job = python_job(daemon, DEBIAN, MARKS, **PACKAGE)
     with daemon.capture("--level", "1") as throughout:
@@ -162,6 +166,7 @@ def test_32_captures_run_at_once_and_the_next_is_told_the_limit(daemon):
     assert [accounted(session) for session in sessions] == [written] * 32
 
 
+@pytest.mark.unsanitized
 def test_a_new_process_joins_every_capture_from_its_first_event(daemon):
     with daemon.capture() as plain, daemon.capture("--python") as python:
         python_job(daemon, DEBIAN, MARKS + "work('a')\n", **PACKAGE).finish()
@@ -171,6 +176,7 @@ def test_a_new_process_joins_every_capture_from_its_first_event(daemon):
     assert len(calls(python, "work")) == 1
 
 
+@pytest.mark.unsanitized
 def test_an_idle_recording_sleeps(daemon):
     def sleeps():
         tasks = Path(f"/proc/{daemon.process.pid}/task").glob("*/status")
