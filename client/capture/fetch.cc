@@ -8,6 +8,7 @@
 #include "client/capture/download.h"
 #include "client/discovery/kubernetes.h"
 #include "client/session/jobs.h"
+#include "client/session/manifest.h"
 #include "client/transport/parallel.h"
 #include "proto/base/status.h"
 #include "proto/clock/client_clock.h"

@@ -71,7 +71,7 @@ def test_kernel_stats_op_stats_and_step_times_are_right(daemon, tmp_path):
 
 
 def test_collective_is_neither_host_work_nor_counted_twice(daemon, tmp_path):
-    job = daemon.cuda_job(first=["init", "comm 7"])
+    job = daemon.cuda_job(first=["init", "comm 7"], PLANETRACE_NCCL_ENDS="1")
     step = "push train#step_num={i}# ; allreduce 1 2 ns=10000000 ; pop"
     with daemon.capture("--logdir", tmp_path / "logs"):
         job.do(f"repeat 6 {step}", "sync", "comm-wait")
