@@ -238,7 +238,10 @@ void Recording::ConcludeThoseOver() {
   for (Subscription& one : active_) {
     if (one.PollForEnd(now_ns) || !corruption_.empty()) over.push_back(&one);
   }
-  if (agent_->departure() != Agent::Departure::kNone) departed_ns_ = std::min(departed_ns_, now_ns);
+  if (departed_ns_ == kNeverNs && agent_->departure() != Agent::Departure::kNone) {
+    ReadClock();  // Since the last reading, the process may have written more and then ended.
+    departed_ns_ = now_ns;
+  }
   if (over.empty()) return;
 
   // The agent has flushed CUPTI only for those that wanted it. Other subscribers' kernels must go

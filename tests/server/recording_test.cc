@@ -352,6 +352,26 @@ TEST_F(RecordingTest, AProcessThatDiesEndsEverySubscription) {
   EXPECT_NE(budget_.Take(1), 0);
 }
 
+TEST_F(RecordingTest, AProcessThatEndsInMidStepIsCutAfterItsLastEvent) {
+  for (int reading = 1; reading <= 2; ++reading) {
+    Connect({});
+    const int64_t ms = 1000 * reading;
+    At(ms);
+    const Listener& listener = Subscribe(ms, ms + 900);
+    At(ms + 100).Write(RecordType::kWideBegin, "outer");
+    simulation_.while_preempted = [this] {
+      simulation_.Sleep(absl::Milliseconds(5));
+      job_->Write(RecordType::kInstant, "last");
+      job_->Leave();
+    };
+    simulation_.readings_until_preemption = reading;
+    recording_->Wake();
+    At(ms + 200);
+    EXPECT_THAT(listener.rows,
+                testing::Contains(absl::StrCat("outer ", ms + 100, "-", ms + 105, " cut=exit")));
+  }
+}
+
 TEST_F(RecordingTest, AThreadThatIsNamedLateIsRenamedForEachSubscriber) {
   const Listener& first = Subscribe(0, 2000);
   const Listener& second = Subscribe(0, 3000);

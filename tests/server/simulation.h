@@ -17,7 +17,11 @@ class Simulation : public MachineClock, public Scheduler {
 
   int64_t WallNs() const override { return kEpochNs + steady_ns_ + wall_step_ns; }
   int64_t SteadyNs() const override { return steady_ns_; }
-  uint64_t Ticks(abi::ClockKind /*kind*/ = {}) const override { return ticks; }
+  uint64_t Ticks(abi::ClockKind /*kind*/ = {}) const override {
+    const uint64_t read = ticks;
+    if (--readings_until_preemption == 0) while_preempted();
+    return read;
+  }
   // Time passes, but no task runs.
   void Sleep(absl::Duration duration) const override {
     const int64_t ns = std::max<int64_t>(absl::ToInt64Nanoseconds(duration), 0);
@@ -58,6 +62,9 @@ class Simulation : public MachineClock, public Scheduler {
   double ticks_per_ns = 2;
   mutable uint64_t ticks = uint64_t{1} << 40;
   int steps = 0;
+  // Lets something happen just after the daemon has read the clock for the Nth time.
+  mutable int64_t readings_until_preemption = 0;
+  std::function<void()> while_preempted;
 
  private:
   class SimulatedTask : public Task {
