@@ -3,7 +3,11 @@ offer_headers(server_log PUBLIC server/log.h)
 target_link_libraries(server_log PUBLIC proto_base)
 
 add_folder_library(server/agents server_log tracer_abi)
-add_folder_library(server/convert proto_xplane tracer_abi)
+# The agent has the same sampler among its own objects.
+add_folder_library(tracer/stacks tracer_abi)
+add_folder_library(server/stacks proto_xplane tracer_abi)
+include(stacks/system_calls.cmake)
+add_folder_library(server/convert server_stacks)
 add_folder_library(server/counters server_convert)
 add_folder_library(server/recording server_agents server_convert)
 add_folder_library(server/capture server_recording server_counters)

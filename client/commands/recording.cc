@@ -67,6 +67,8 @@ void RecordingFlags::AddTo(Command& command) {
       .Between(1, 255)
       .Flag("--no-gpu", no_gpu, "Leave CUPTI alone: no kernels, copies or CUDA calls")
       .Flag("--no-nccl", no_nccl, "Leave NCCL's profiler plugin off: no collectives")
+      .Flag("--no-samples", no_samples, "No stack samples")
+      .Flag("--no-steps", no_steps, "No steps, phases, gloo collectives, GC pauses or compilations")
       .Flag("--no-counters", no_counters, "No GPU, process or network counters")
       .Flag("--arguments", arguments, "Whole command lines, which may hold secrets")
       .Flag("--cupti-teardown", cupti_teardown, "Detach CUPTI fully afterwards")
@@ -78,6 +80,8 @@ v1::CaptureOptions RecordingFlags::Options() const {
   options.set_level(level);
   options.set_no_gpu(no_gpu);
   options.set_no_nccl(no_nccl);
+  options.set_no_samples(no_samples);
+  options.set_no_steps(no_steps);
   options.set_cupti_teardown(cupti_teardown);
   options.set_python(python);
   options.set_torch(torch || torch_shapes);

@@ -15,6 +15,8 @@ struct RecordingFlags {
   int level = 0;
   bool no_gpu = false;
   bool no_nccl = false;
+  bool no_samples = false;
+  bool no_steps = false;
   bool cupti_teardown = false;
   bool python = false;
   bool torch = false;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "proto/xplane/stack_table.h"
 
 namespace planetrace {
 
@@ -45,6 +46,11 @@ enum class LineKind : uint8_t {
   kOverhead = 11,  // CUPTI's own work.
   kWaits = 12,     // A stream waiting for an event; overlaps that stream's work.
   kMemory = 13,    // Allocations and frees.
+  kSamples = 14,   // Stack samples: see sample.h.
+  kPhases = 15,    // The parts of a step, such as the backward pass.
+  kPauses = 16,    // Garbage collections and compilations.
+  kCollectives =
+      17,  // Those of torch.distributed, by the thread that issued them. They need not nest.
 };
 
 // A stat outside any chunk. It does not own its text.
@@ -146,6 +152,7 @@ struct Chunk {
   std::vector<Shape> shapes;
   std::vector<uint64_t> values;
   std::vector<Run> runs;
+  StackTable stacks;  // Empty unless the chunk holds samples.
 
   size_t RowCount() const;
 

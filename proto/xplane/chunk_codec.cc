@@ -18,6 +18,7 @@
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "proto/chunk.pb.h"
+#include "proto/xplane/stack_table_codec.h"
 
 namespace planetrace {
 namespace {
@@ -135,6 +136,7 @@ void EncodeTables(const Chunk& chunk, Encoded& out) {
     encoded.set_duration_ps(run.line.duration_ps);
     encoded.set_rows(run.rows.size());
   }
+  if (!chunk.stacks.nodes.empty()) EncodeStackTable(chunk.stacks, *out.mutable_stacks());
 }
 
 // A packed field, encoded as it is filled. The generated class would make two more passes over it.
@@ -385,6 +387,7 @@ absl::StatusOr<Chunk> DecodeChunk(absl::string_view bytes) {
   if (!encoded.ParseFromString(plain)) return Malformed("it does not parse");
   Chunk chunk;
   RETURN_IF_ERROR(DecodeTables(encoded, chunk));
+  ASSIGN_OR_RETURN(chunk.stacks, DecodeStackTable(encoded.stacks()));
   std::vector<uint32_t> rows_of_shape(chunk.shapes.size());
   RETURN_IF_ERROR(DecodeRows(encoded, chunk, rows_of_shape));
   RETURN_IF_ERROR(DecodeValues(encoded, rows_of_shape, chunk));

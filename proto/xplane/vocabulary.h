@@ -10,6 +10,15 @@ inline constexpr char kGpuPlanePrefix[] = "/device:GPU:";
 inline constexpr char kTaskEnvironmentPlane[] = "Task Environment";
 inline constexpr char kCounterLine[] = "_counters_";
 
+// The events of kPhases lines.
+inline constexpr absl::string_view kLoadingPhase = "loading";
+inline constexpr absl::string_view kForwardPhase = "forward";
+inline constexpr absl::string_view kBackwardPhase = "backward";
+inline constexpr absl::string_view kOptimizerPhase = "optimizer";
+// The events of kPauses lines.
+inline constexpr absl::string_view kGarbageCollection = "garbage collection";
+inline constexpr absl::string_view kCompilation = "compilation";
+
 namespace stat {
 
 // Steps and flows. XProf reads kIsRoot, kStepNumber and the two types only as int64.
@@ -23,6 +32,17 @@ inline constexpr absl::string_view kConsumerId = "_c";
 // On an event that the window or a loss cut short; the value says which.
 inline constexpr absl::string_view kCut = "cut";
 inline constexpr absl::string_view kCounterValue = "value";
+
+// Stack samples.
+inline constexpr absl::string_view kStack = "stack";
+inline constexpr absl::string_view kSampleCount = "samples";
+inline constexpr absl::string_view kSystemCall = "system_call";
+inline constexpr absl::string_view kGilHolder = "gil_holder";
+
+// Pauses: the oldest generation that was collected; what was compiled, and by which compiler.
+inline constexpr absl::string_view kGeneration = "generation";
+inline constexpr absl::string_view kCompiledFunction = "function";
+inline constexpr absl::string_view kCompiler = "compiler";
 
 // Launches and device events.
 inline constexpr absl::string_view kCorrelationId = "correlation_id";
@@ -52,6 +72,10 @@ inline constexpr absl::string_view kCollectiveSequence = "collective_seq";
 inline constexpr absl::string_view kCommunicatorRank = "comm_rank";
 inline constexpr absl::string_view kCommunicatorSize = "comm_size";
 inline constexpr absl::string_view kCollectiveBytes = "collective_bytes";
+inline constexpr absl::string_view kCollectiveType = "dtype";
+// The group's name, and its members' ranks in the job as ranges, like "0-3,8".
+inline constexpr absl::string_view kGroupName = "group";
+inline constexpr absl::string_view kGroupRanks = "group_ranks";
 
 // PyTorch operators. A backward op has its forward op's sequence number, and names that op's
 // thread; `torch_thread` is that same number on the forward op.

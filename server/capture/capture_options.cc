@@ -17,11 +17,14 @@ absl::Duration DurationOr(int64_t ns, absl::Duration fallback) {
 }
 
 Selection SelectionOf(const v1::CaptureOptions& options) {
+  if (options.only_samples()) return {.tracers = Selection::kSamples};
   Selection selection;
   selection.level =
       options.level() == 0 ? kDefaultLevel : std::min<uint32_t>(options.level(), abi::kMaxLevel);
   if (!options.no_gpu()) selection.tracers |= Selection::kCupti;
   if (!options.no_nccl()) selection.tracers |= Selection::kNccl;
+  if (!options.no_samples()) selection.tracers |= Selection::kSamples;
+  if (!options.no_steps()) selection.tracers |= Selection::kTraining | Selection::kDistributed;
   if (options.python()) selection.tracers |= Selection::kPython;
   if (options.torch()) selection.tracers |= Selection::kTorch;
   if (options.torch_shapes()) selection.tracers |= Selection::kTorch | Selection::kTorchShapes;

@@ -19,6 +19,12 @@ LineKind LineKindOf(abi::Track track) {
       return LineKind::kPython;
     case abi::Track::kSteps:
       return LineKind::kSteps;
+    case abi::Track::kPhases:
+      return LineKind::kPhases;
+    case abi::Track::kPauses:
+      return LineKind::kPauses;
+    case abi::Track::kDistributed:
+      return LineKind::kCollectives;
     case abi::Track::kNvtx:
       return LineKind::kNvtx;
     default:

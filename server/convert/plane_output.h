@@ -38,6 +38,8 @@ enum class Irregularity {
   kUnknownRecord,           // Dropped: the agent is newer than the daemon.
   kClockStep,               // CUPTI's clock has stepped.
   kTooManyOpen,  // Open scopes or ranges were cut, so a window that opens later lacks them.
+  kTornSample,   // A stack changed while it was read, so its thread has no sample at that tick.
+  kMissedTicks,  // The buffer had no room for samples, at one tick or several in a row.
 };
 
 class PlaneOutput {

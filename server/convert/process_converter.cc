@@ -13,7 +13,8 @@ ProcessConverter::ProcessConverter(PlaneOutput& output, std::span<const char> un
     : output_(output),
       scratch_folder_(std::move(scratch_folder)),
       names_(untrusted_names),
-      host_(output, names_, thread_names_) {}
+      host_(output, names_, thread_names_),
+      samples_(output, thread_names_) {}
 
 void ProcessConverter::SetSelections(std::span<const Selection> selections) {
   gpu_selections_.clear();
@@ -127,8 +128,10 @@ absl::Status ProcessConverter::Add(uint32_t writer, uint32_t thread_id, absl::st
       if (is_sound) output_.Count(Irregularity::kUnknownRecord, {}, std::nullopt);
     } else {
       size = head.value;
-      is_sound = size >= sizeof head && size <= records.size() &&
-                 AddWide(thread, head, {records.data(), size});
+      const absl::string_view record = records.substr(0, size);
+      is_sound = size >= sizeof head && size == record.size() &&
+                 (SampleEvents::Takes(head.type) ? samples_.Add(writer, head, record)
+                                                 : AddWide(thread, head, record));
       if (host_.IsFull()) host_.Flush();
     }
     if (!is_sound) [[unlikely]] {
@@ -164,11 +167,13 @@ void ProcessConverter::EndRound() {
 
 void ProcessConverter::Flush() {
   host_.Flush();
+  samples_.FlushIfOld();
   if (gpu_) gpu_->Flush();
 }
 
 void ProcessConverter::Settle(int64_t until_ns) {
   if (gpu_) gpu_->Settle(until_ns);
+  samples_.Flush();
   Flush();
 }
 

@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "server/convert/gpu_events.h"
 #include "server/convert/host_events.h"
+#include "server/convert/sample_events.h"
 
 namespace planetrace {
 
@@ -34,7 +35,8 @@ class ProcessConverter {
   void EndRound();
   // Delivers what is finished, although the chunks are not full.
   void Flush();
-  // Likewise, and also the device events up to then that were still waiting for their launches.
+  // Likewise, and also all samples, and the device events up to then that were still waiting for
+  // their launches.
   void Settle(int64_t until_ns);
   // The process has ended, and with it the scopes that are still open.
   void Finish(int64_t time_ns);
@@ -63,6 +65,7 @@ class ProcessConverter {
   ThreadNames thread_names_;
   StreamNames stream_names_;
   HostEvents host_;
+  SampleEvents samples_;
   std::vector<Selection> gpu_selections_;
   std::unique_ptr<GpuEvents> gpu_;
   WideRecord wide_;

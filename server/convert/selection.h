@@ -20,6 +20,9 @@ struct Selection {
   static constexpr uint16_t kNccl = 1U << static_cast<int>(abi::Source::kNccl);
   static constexpr uint16_t kPython = 1U << static_cast<int>(abi::Source::kPython);
   static constexpr uint16_t kTorch = 1U << static_cast<int>(abi::Source::kTorch);
+  static constexpr uint16_t kSamples = 1U << static_cast<int>(abi::Source::kSamples);
+  static constexpr uint16_t kTraining = 1U << static_cast<int>(abi::Source::kTraining);
+  static constexpr uint16_t kDistributed = 1U << static_cast<int>(abi::Source::kDistributed);
   // No tracer of its own: it is the stat `kShapeStat` of PyTorch's operators.
   static constexpr uint16_t kTorchShapes = 1U << 15;
   static constexpr absl::string_view kShapeStat = "shape";

@@ -1,5 +1,9 @@
 #include "server/convert/slice.h"
 
+#include <cmath>
+
+#include "proto/xplane/sample.h"
+#include "proto/xplane/stack_table_builder.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
@@ -60,6 +64,33 @@ class RowCopier {
   std::vector<Stat> stats_;
 };
 
+// Copies rows of samples into a builder, with the stacks that they use.
+class SampleCopier {
+ public:
+  SampleCopier(const Chunk& from, ChunkBuilder& to)
+      : from_(from), to_(to), copied_(from.stacks.nodes.size() + 1) {}
+
+  // Without its times. The copy keeps `kept_ps` of the row, and as many of its samples.
+  Row Copy(const Row& row, int64_t kept_ps) {
+    Sample sample = ReadSample(from_, row).value_or(Sample());
+    uint32_t& stack = copied_[sample.stack];
+    if (stack == 0) stack = stacks_.StackOf(from_.stacks.FramesOf(sample.stack));
+    sample.stack = stack;
+    if (kept_ps < row.duration_ps) {
+      const double share = static_cast<double>(kept_ps) / static_cast<double>(row.duration_ps);
+      sample.count = std::max(1L, std::lround(static_cast<double>(sample.count) * share));
+    }
+    return to_.MakeRow(NameOf(sample.activity), StatsOf(sample));
+  }
+  StackTable TakeStacks() { return stacks_.Finish(); }
+
+ private:
+  const Chunk& from_;
+  ChunkBuilder& to_;
+  StackTableBuilder stacks_;
+  std::vector<uint32_t> copied_;  // By the stack's number in `from_`. 0 until it is copied.
+};
+
 absl::string_view CutOf(Span span, Window window) {
   const bool is_early = span.start_ns < window.start_ns;
   if (span.end_ns > window.stop_ns) return is_early ? kCutAtBoth : kCutAtStop;
@@ -87,6 +118,7 @@ bool Slice::IsAllOf(const ConvertedChunk& converted) const {
 Chunk Slice::CopyFrom(const Chunk& chunk) const {
   ChunkBuilder builder(chunk.plane_name, chunk.plane_id);
   RowCopier copier(chunk, selection, builder);
+  SampleCopier sample_copier(chunk, builder);
   for (const Stat& stat : chunk.plane_stats)
     builder.chunk().plane_stats.push_back(copier.Copy(stat));
   for (const Run& run : chunk.runs) {
@@ -95,13 +127,17 @@ Chunk Slice::CopyFrom(const Chunk& chunk) const {
     for (const Row& row : run.rows) {
       const Span span{anchor_ns + row.start_ps / 1000, anchor_ns + row.end_ps() / 1000};
       if (!selection.Covers(Selection::NeedsOf(row)) || !window.Overlaps(span)) continue;
-      Row copy = copier.Copy(row, CutOf(span, window));
-      copy.start_ps = (std::max(span.start_ns, window.start_ns) - anchor_ns) * 1000;
-      copy.duration_ps = (std::min(span.end_ns, window.stop_ns) - anchor_ns) * 1000 - copy.start_ps;
+      const int64_t start_ps = (std::max(span.start_ns, window.start_ns) - anchor_ns) * 1000;
+      const int64_t kept_ps = (std::min(span.end_ns, window.stop_ns) - anchor_ns) * 1000 - start_ps;
+      Row copy = run.line.kind == LineKind::kSamples ? sample_copier.Copy(row, kept_ps)
+                                                     : copier.Copy(row, CutOf(span, window));
+      copy.start_ps = start_ps;
+      copy.duration_ps = kept_ps;
       if (!copied_run) copied_run = builder.RunOf(run.line);
       builder.Append(*copied_run, copy);
     }
   }
+  builder.chunk().stacks = sample_copier.TakeStacks();
   return builder.Finish();
 }
 

@@ -8,6 +8,7 @@ namespace planetrace {
 namespace {
 
 constexpr int64_t kLatenessWorthANoteNs = kNsPerMs;
+constexpr uint64_t kSamplesPerTornWorthANote = 100;
 
 uint64_t CountOf(const ProcessFacts& facts, Irregularity kind) {
   const auto found = facts.irregular.find(kind);
@@ -163,9 +164,28 @@ void DescribeEnd(const ProcessFacts& facts, const abi::Header& account, v1::Proc
 
 }  // namespace
 
+void DescribeSamples(const ProcessFacts& facts, v1::Process& process) {
+  process.set_samples(facts.samples);
+  if (facts.unspooled_samples != 0) {
+    Degrade(process, kPartial,
+            absl::StrCat(Plural(facts.unspooled_samples, "stack sample"), " dropped, because ",
+                         facts.spool_error));
+  }
+  if (const uint64_t torn = CountOf(facts, Irregularity::kTornSample); torn != 0) {
+    (*process.mutable_counts())["torn_samples"] = torn;
+    if (torn * kSamplesPerTornWorthANote > facts.samples) {
+      AddNote(process, absl::StrCat(Plural(torn, "stack sample"),
+                                    " left out, because the stack changed while it was read"));
+    }
+  }
+  AddCount(process, "gaps_in_samples", CountOf(facts, Irregularity::kMissedTicks),
+           "gaps in the stack samples, while events had filled the buffer");
+}
+
 void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::Process& process) {
   process.set_events(facts.events);
   AddDrops(process, facts.unspooled, facts.spool_error);
+  DescribeSamples(facts, process);
   if (!facts.failure.empty()) return Degrade(process, kFailed, facts.failure);
   if (!facts.corruption.empty()) {
     return Degrade(process, facts.events > 0 ? kPartial : kFailed,
@@ -178,7 +198,7 @@ void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::
   DescribeStart(facts, process);
   if (!facts.is_final) return;
   DescribeEnd(facts, *account, process);
-  if (process.events() == 0 && process.status() == kComplete) {
+  if (process.events() == 0 && process.samples() == 0 && process.status() == kComplete) {
     AddNote(process, "no events: it made no CUDA call, NVTX range or scope in the window");
   }
 }

@@ -30,11 +30,15 @@ struct ProcessFacts {
   bool left_in_window = false;
   uint64_t events = 0;
   uint64_t unspooled = 0;
+  uint64_t samples = 0;
+  uint64_t unspooled_samples = 0;
   std::string spool_error;
   std::map<Irregularity, uint64_t> irregular;
   int64_t unseen_gpu_ns = 0;  // How long a GPU ran work that was launched before CUPTI attached.
 };
 
+// The part of DescribeOutcome that also holds for a process that is read from outside.
+void DescribeSamples(const ProcessFacts& facts, v1::Process& process);
 // Fills in the status, reason, notes and counts. `account` is null if the process never had one.
 void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::Process& process);
 

@@ -15,6 +15,7 @@ namespace planetrace {
 
 // Agents are started this long before a window opens, so that none is late for it.
 inline constexpr int64_t kStartLeadNs = 500 * kNsPerMs;
+inline constexpr int kSamplesPerSecond = 100;
 
 // A chunk on its way to the subscribers that get just these rows. It is compressed only once.
 class SharedChunk {

@@ -2,6 +2,7 @@
 
 #include "absl/hash/hash.h"
 #include "proto/base/status.h"
+#include "proto/xplane/sample.h"
 #include "proto/xplane/vocabulary.h"
 #include "server/convert/slice.h"
 
@@ -54,6 +55,9 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
   message.Add(field::kPython, selection.Has(Selection::kPython));
   message.Add(field::kTorch, selection.Has(Selection::kTorch));
   message.Add(field::kTorchShapes, selection.Has(Selection::kTorchShapes));
+  message.Add(field::kSampleHz, selection.Has(Selection::kSamples) ? kSamplesPerSecond : 0);
+  message.Add(field::kTraining, selection.Has(Selection::kTraining));
+  message.Add(field::kDistributed, selection.Has(Selection::kDistributed));
   agent_.Send(message, memfd.get());
 }
 
@@ -147,7 +151,11 @@ void Subscription::Take(SharedChunk& chunk) {
   if (rows == 0) return;
   Announce(chunk.chunk());
   const absl::Status taken = request_.subscriber->Take(chunk);
-  (taken.ok() ? facts_.events : facts_.unspooled) += rows;
+  if (HoldsSamples(chunk.chunk())) {
+    (taken.ok() ? facts_.samples : facts_.unspooled_samples) += CountSamples(chunk.chunk());
+  } else {
+    (taken.ok() ? facts_.events : facts_.unspooled) += rows;
+  }
   if (taken.ok()) return RememberLines(chunk.chunk());
   facts_.spool_error = MessageOf(taken);
 }

@@ -117,6 +117,9 @@ inline constexpr std::string_view kCuptiTeardown = "cupti_teardown";
 inline constexpr std::string_view kPython = "python";
 inline constexpr std::string_view kTorch = "torch";
 inline constexpr std::string_view kTorchShapes = "torch_shapes";
+inline constexpr std::string_view kSampleHz = "sample_hz";  // 0 or absent for no samples.
+inline constexpr std::string_view kTraining = "training";
+inline constexpr std::string_view kDistributed = "distributed";
 // kStop: 1 if the buffer stays, for the captures that go on or come next.
 inline constexpr std::string_view kKeepBuffer = "keep_buffer";
 // kPrepared, if the agent cannot take part.

@@ -40,6 +40,15 @@ enum class RecordType : uint8_t {
   kGpuActivity = 33,
   kGpuDevice = 34,
   kGpuContext = 35,
+
+  // See stack_records.h. A daemon that does not know them never asks for them.
+  kSamplerStart = 48,
+  kSampleTick = 49,
+  kPythonFunction = 50,
+  kThreadSample = 51,
+  kSampledThreadName = 52,
+  kMappings = 53,
+  kLastOfSampler = 63,
 };
 constexpr bool IsShort(RecordType type) { return type < RecordType::kWideBegin; }
 
@@ -50,8 +59,11 @@ enum class Source : uint8_t {
   kNccl = 2,
   kPython = 3,
   kTorch = 4,
+  kSamples = 5,
+  kTraining = 6,     // Steps, their phases, pauses for garbage collection, and compilations.
+  kDistributed = 7,  // The collectives of torch.distributed.
 };
-inline constexpr uint32_t kSources = 5;
+inline constexpr uint32_t kSources = 8;
 
 // Scopes nest within a track. One source's scopes need not nest with another's.
 enum class Track : uint8_t {
@@ -60,12 +72,27 @@ enum class Track : uint8_t {
   kTorch = 2,
   kPython = 3,
   kSteps = 4,
+  kPhases = 5,
+  kPauses = 6,
+  kDistributed = 7,
   kFirstNvtxDomain = 16,
 };
 inline constexpr uint32_t kTracks = 64;
 constexpr Source SourceOf(Track track) {
-  if (track == Track::kPython) return Source::kPython;
-  return track == Track::kTorch || track == Track::kSteps ? Source::kTorch : Source::kScopes;
+  switch (track) {
+    case Track::kPython:
+      return Source::kPython;
+    case Track::kTorch:
+      return Source::kTorch;
+    case Track::kSteps:
+    case Track::kPhases:
+    case Track::kPauses:
+      return Source::kTraining;
+    case Track::kDistributed:
+      return Source::kDistributed;
+    default:
+      return Source::kScopes;
+  }
 }
 inline constexpr uint32_t kMaxDepth = 0xffff;  // A scope this deep is dropped.
 

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "proto/xplane/sample.h"
+#include "proto/xplane/stack_table_builder.h"
+#include "server/convert/plane_output.h"
+#include "server/convert/thread_names.h"
+#include "server/stacks/stack_resolver.h"
+
+namespace planetrace {
+
+// Turns a sampler's records (tracer/abi/stack_records.h) into chunks (proto/xplane/sample.h).
+// A sample stands for the time since the tick before it.
+class SampleEvents {
+ public:
+  static bool Takes(abi::RecordType type) {
+    return type >= abi::RecordType::kSamplerStart && type <= abi::RecordType::kLastOfSampler;
+  }
+
+  SampleEvents(PlaneOutput& output, ThreadNames& thread_names);
+
+  // `record` includes its head. False if it is malformed.
+  bool Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record);
+  // Each chunk names all its frames again, which takes more room than its samples do. So this
+  // delivers only a chunk that has lasted some seconds.
+  void FlushIfOld();
+  void Flush();
+
+ private:
+  // Samples in a row that found the same.
+  struct Stretch {
+    Sample sample;
+    Span span;
+  };
+  struct Thread {
+    std::optional<Sample> latest;  // Without its stack. Empty while its reads are torn.
+    std::vector<ResolvedFrame> frames;
+    std::optional<uint32_t> stack;  // Of `frames`, once they are in this chunk's table.
+    std::optional<Stretch> open;
+  };
+
+  void Restart(uint32_t writer);
+  bool AddThreadSample(absl::string_view record);
+  bool AddThreadName(absl::string_view record);
+  bool AddTick(absl::string_view record);
+  void Extend(uint32_t thread_id, Thread& thread, Span span);
+  void Close(uint32_t thread_id, Thread& thread);
+
+  PlaneOutput& output_;
+  ThreadNames& thread_names_;
+  StackResolver resolver_;
+  PlaneBuilder builder_;
+  StackTableBuilder stacks_;
+  std::optional<uint32_t> writer_;
+  std::map<uint32_t, Thread> threads_;
+  size_t frame_count_ = 0;  // Of all threads.
+  std::optional<int64_t> last_tick_ns_;
+  int64_t chunk_begun_ns_ = kNeverNs;
+};
+
+}  // namespace planetrace

@@ -1,0 +1,74 @@
+#include "server/stacks/stack_resolver.h"
+
+#include <cstring>
+
+namespace planetrace {
+namespace {
+
+// Only a job that writes nonsense comes near it. Later functions are then shown as unknown.
+constexpr size_t kMaxCodeBytes = 64 << 20;
+constexpr size_t kMaxFunctionTextBytes = 1024;
+
+ResolvedFrame UnknownFrame(const char* what) {
+  return {std::make_shared<SampledFunction>(SampledFunction{FrameKind::kUnknown, what})};
+}
+
+}  // namespace
+
+void StackResolver::ForgetFunctions() {
+  codes_.clear();
+  code_bytes_ = 0;
+}
+
+bool StackResolver::AddFunction(absl::string_view record) {
+  abi::PythonFunction head;
+  if (record.size() < sizeof head) return false;
+  memcpy(&head, record.data(), sizeof head);
+  record.remove_prefix(sizeof head);
+  const size_t text_bytes = size_t{head.file_bytes} + head.name_bytes;
+  if (head.id >= abi::kMaxPythonFunctions || text_bytes + head.line_table_bytes > record.size()) {
+    return false;
+  }
+  if (const auto replaced = codes_.extract(head.id)) code_bytes_ -= replaced.mapped().bytes;
+  if (code_bytes_ >= kMaxCodeBytes) return true;
+
+  const auto text_at = [record](size_t at, size_t bytes) {
+    return std::string(record.substr(at, std::min(bytes, kMaxFunctionTextBytes)));
+  };
+  Code& code = codes_[head.id];
+  code.function = std::make_shared<SampledFunction>(
+      SampledFunction{FrameKind::kPython, text_at(head.file_bytes, head.name_bytes),
+                      text_at(0, head.file_bytes), head.first_line});
+  code.lines = LineTable(head.python_minor, head.first_line,
+                         record.substr(text_bytes, head.line_table_bytes));
+  code.bytes = text_bytes + code.lines.bytes();
+  code_bytes_ += code.bytes;
+  return true;
+}
+
+ResolvedFrame StackResolver::ResolvePython(const abi::PythonFrame& frame) const {
+  static const auto& unknown = *new ResolvedFrame(UnknownFrame("(unknown function)"));
+  const auto code = codes_.find(frame.function);
+  if (code == codes_.end()) return unknown;
+  return {code->second.function, code->second.lines.LineAt(frame.offset)};
+}
+
+std::optional<std::vector<ResolvedFrame>> StackResolver::Resolve(const abi::ThreadSample& sample,
+                                                                 absl::string_view rest) {
+  static const auto& left_out = *new ResolvedFrame(UnknownFrame("(more frames)"));
+  const size_t python_bytes = sample.python_frames * sizeof(abi::PythonFrame);
+  if (sample.python_frames > abi::kMaxPythonFrames ||
+      python_bytes + sample.native_bytes > rest.size()) {
+    return std::nullopt;
+  }
+  std::vector<ResolvedFrame> frames;
+  if ((sample.flags & abi::ThreadSample::kLacksOuterFrames) != 0) frames.push_back(left_out);
+  for (size_t i = sample.python_frames; i-- > 0;) {
+    abi::PythonFrame frame;
+    memcpy(&frame, rest.data() + i * sizeof frame, sizeof frame);
+    frames.push_back(ResolvePython(frame));
+  }
+  return frames;
+}
+
+}  // namespace planetrace
