@@ -50,7 +50,8 @@ enum class LineKind : uint8_t {
   kPhases = 15,    // The parts of a step, such as the backward pass.
   kPauses = 16,    // Garbage collections and compilations.
   kCollectives =
-      17,  // Those of torch.distributed, by the thread that issued them. They need not nest.
+      17,        // Those of torch.distributed, by the thread that issued them. They need not nest.
+  kFaults = 18,  // Of the machine: GPU errors, throttling, link errors and pressure.
 };
 
 // A stat outside any chunk. It does not own its text.

@@ -120,6 +120,8 @@ inline constexpr std::string_view kTorchShapes = "torch_shapes";
 inline constexpr std::string_view kSampleHz = "sample_hz";  // 0 or absent for no samples.
 inline constexpr std::string_view kTraining = "training";
 inline constexpr std::string_view kDistributed = "distributed";
+// 0: of the tracing API and NVTX, only the steps that they mark. 1 where it is absent.
+inline constexpr std::string_view kScopes = "scopes";
 // kStop: 1 if the buffer stays, for the captures that go on or come next.
 inline constexpr std::string_view kKeepBuffer = "keep_buffer";
 // kPrepared, if the agent cannot take part.
