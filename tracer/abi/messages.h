@@ -104,6 +104,8 @@ inline constexpr std::string_view kFirstArgumentAt = "first_argument_at";
 // kHello: how many captures the agent serves at once. One that does not say serves one, takes no
 // memory beyond the buffer, never rings the doorbell and sends no kStarted.
 inline constexpr std::string_view kAccounts = "accounts";
+// kHello: 1 if it heeds kNvtx and kSampleHz, so that it can be recorded for its whole life.
+inline constexpr std::string_view kHistory = "history";
 // kPrepare. Without the first, the buffer is all of the memfd and its Header is the account.
 inline constexpr std::string_view kBufferBytes = "buffer_bytes";
 inline constexpr std::string_view kAccount = "account";  // Zeroed but for its window.
@@ -120,8 +122,7 @@ inline constexpr std::string_view kTorchShapes = "torch_shapes";
 inline constexpr std::string_view kSampleHz = "sample_hz";  // 0 or absent for no samples.
 inline constexpr std::string_view kTraining = "training";
 inline constexpr std::string_view kDistributed = "distributed";
-// 0: of the tracing API and NVTX, only the steps that they mark. 1 where it is absent.
-inline constexpr std::string_view kScopes = "scopes";
+inline constexpr std::string_view kNvtx = "nvtx";  // 1 where it is absent.
 // kStop: 1 if the buffer stays, for the captures that go on or come next.
 inline constexpr std::string_view kKeepBuffer = "keep_buffer";
 // kPrepared, if the agent cannot take part.

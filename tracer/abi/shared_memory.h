@@ -70,6 +70,8 @@ struct Header {
   // The buffer's, from the daemon.
   std::atomic<uint64_t> heartbeat;       // An agent that sees it stand still stops by itself.
   std::atomic<uint32_t> names_released;  // See the name table below.
+  // How many chunks the daemon keeps in kClaimed, so that a large buffer takes little memory.
+  std::atomic<uint32_t> withheld_chunks;
 
   // The buffer's. Both ends write these two. The first spares a writer the search when no chunk is
   // free. The second is a futex, which the daemon sets to 1 before it sleeps on it. A writer that
