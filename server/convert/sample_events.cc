@@ -44,8 +44,11 @@ std::optional<Sample> SampleOf(const abi::ThreadSample& raw) {
 
 }  // namespace
 
-SampleEvents::SampleEvents(PlaneOutput& output, ThreadNames& thread_names)
-    : output_(output), thread_names_(thread_names), builder_(output, kHostPlane) {}
+SampleEvents::SampleEvents(PlaneOutput& output, ThreadNames& thread_names, OpenMappedFile open_file)
+    : output_(output),
+      thread_names_(thread_names),
+      open_file_(std::move(open_file)),
+      builder_(output, kHostPlane) {}
 
 bool SampleEvents::Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record) {
   // Writers are read one after another, so a sampler's last records may come after its successor's

@@ -7,6 +7,7 @@
 #include "proto/xplane/stack_table_builder.h"
 #include "server/convert/plane_output.h"
 #include "server/convert/thread_names.h"
+#include "server/stacks/mapped_file.h"
 #include "server/stacks/stack_resolver.h"
 
 namespace planetrace {
@@ -19,7 +20,8 @@ class SampleEvents {
     return type >= abi::RecordType::kSamplerStart && type <= abi::RecordType::kLastOfSampler;
   }
 
-  SampleEvents(PlaneOutput& output, ThreadNames& thread_names);
+  // Without `open_file`, native frames have only their libraries' names.
+  SampleEvents(PlaneOutput& output, ThreadNames& thread_names, OpenMappedFile open_file = nullptr);
 
   // `record` includes its head. False if it is malformed.
   bool Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record);
@@ -50,6 +52,7 @@ class SampleEvents {
 
   PlaneOutput& output_;
   ThreadNames& thread_names_;
+  OpenMappedFile open_file_;
   StackResolver resolver_;
   PlaneBuilder builder_;
   StackTableBuilder stacks_;

@@ -27,6 +27,10 @@
 // kStart of those that are due, and then a kIdle of that serial, which answers the earlier hellos
 // too. From any other daemon, each kIdle, kStart or kStop answers the latest hello.
 //
+// While a daemon asks for samples, the agent also passes it the files that the sampled code is in.
+// Each goes over a new connection, whose one message is a kMappedFile with the descriptor. Its
+// serial is the file's ticket: see native_stack.h.
+//
 // A message is a MessageHead and then fields, each "key=value" and a NUL. Both ends pass over types
 // and keys that they do not know, which is how this grows.
 #pragma once
@@ -68,6 +72,7 @@ enum class MessageType : uint32_t {
   kFindings = 10,
   kMoreArguments = 11,
   kStarted = 12,
+  kMappedFile = 13,
 };
 
 struct MessageHead {
