@@ -9,16 +9,18 @@
 namespace planetrace {
 namespace {
 
-// How long a card's samples wait for its first traced work, which is delivered late.
-constexpr int64_t kCardPatienceNs = 10'000 * kNsPerMs;
-// Interfaces and cgroups come and go.
-constexpr int64_t kForgetTotalNs = 60'000 * kNsPerMs;
+// A card's samples are shown from this long before a process is seen to hold it, to this long
+// after.
+constexpr int64_t kHoldMarginNs = 10'000 * kNsPerMs;
+// Processes, interfaces and cgroups come and go.
+constexpr int64_t kForgetCounterNs = 60'000 * kNsPerMs;
 
 }  // namespace
 
 void CounterPlanes::Add(int64_t time_ns, const Readings& readings) {
   Subject& subject = readings.card ? cards_[readings.card->index] : processes_[readings.process_id];
   subject.card = readings.card;
+  if (readings.card && readings.card->is_held) subject.held_ns = time_ns;
   for (const Reading& reading : readings.values) {
     Sample sample{time_ns, reading.name, reading.value};
     if (reading.is_total) {
@@ -33,8 +35,8 @@ void CounterPlanes::Add(int64_t time_ns, const Readings& readings) {
     }
     if (!subject.shown.contains(reading.name)) {
       if ((reading.is_rare && sample.value == 0) || subject.shown.size() == kMaxSeries) continue;
-      subject.shown.insert(reading.name);
     }
+    subject.shown[reading.name] = time_ns;
     subject.samples.push_back(std::move(sample));
   }
 }
@@ -64,25 +66,47 @@ void CounterPlanes::FlushCard(Subject& subject) {
   deliver_(plane.Finish(), 0);
 }
 
-void CounterPlanes::Flush(int64_t now_ns, const std::set<std::string>& busy_uuids) {
+void CounterPlanes::MoveToHost(Subject& subject, int64_t now_ns, int64_t patience_ns) {
+  for (std::deque<Sample>& samples = subject.samples; !samples.empty(); samples.pop_front()) {
+    Sample& sample = samples[0];
+    const bool is_held = subject.held_ns && sample.time_ns <= *subject.held_ns + kHoldMarginNs;
+    const int64_t wait_ns = is_held ? patience_ns : std::max(patience_ns, kHoldMarginNs);
+    if (wait_ns > 0 && sample.time_ns >= now_ns - wait_ns) return;
+    if (!is_held) continue;
+    sample.name.insert(0, absl::StrCat("GPU ", subject.card->index, " "));
+    processes_[0].samples.push_back(std::move(sample));
+  }
+}
+
+void CounterPlanes::Flush(int64_t now_ns, const std::set<std::string>& busy_uuids,
+                          int64_t patience_ns) {
   for (auto& [index, subject] : cards_) {
     if (busy_uuids.contains(subject.card->uuid)) FlushCard(subject);
-    std::deque<Sample>& samples = subject.samples;
-    for (; !samples.empty() && samples[0].time_ns < now_ns - kCardPatienceNs; samples.pop_front()) {
-      if (!subject.card->is_held) continue;
-      samples[0].name.insert(0, absl::StrCat("GPU ", index, " "));
-      processes_[0].samples.push_back(std::move(samples[0]));
-    }
+    MoveToHost(subject, now_ns, patience_ns);
   }
+  const int64_t stale_ns = now_ns - kForgetCounterNs;
   for (auto& [id, subject] : processes_) {
-    std::erase_if(subject.totals, [&](const auto& total) {
-      return total.second.time_ns < now_ns - kForgetTotalNs;
-    });
+    std::erase_if(subject.totals,
+                  [&](const auto& total) { return total.second.time_ns < stale_ns; });
+    std::erase_if(subject.shown, [&](const auto& shown) { return shown.second < stale_ns; });
     if (subject.samples.empty()) continue;
     ChunkBuilder plane(kHostPlane);
     Write(std::exchange(subject.samples, {}), plane);
     deliver_(plane.Finish(), id);
   }
+  std::erase_if(processes_, [](const auto& process) {
+    return process.second.totals.empty() && process.second.shown.empty();
+  });
+}
+
+size_t CounterPlanes::size() const {
+  size_t size = 0;
+  for (const auto* subjects : {&processes_, &cards_}) {
+    for (const auto& [id, subject] : *subjects) {
+      size += 1 + subject.totals.size() + subject.shown.size() + subject.samples.size();
+    }
+  }
+  return size;
 }
 
 }  // namespace planetrace

@@ -24,8 +24,11 @@ class CounterPlanes {
   explicit CounterPlanes(ChunkDelivery deliver) : deliver_(std::move(deliver)) {}
 
   void Add(int64_t time_ns, const Readings& readings);
-  // The last one has kNeverNs for its time.
-  void Flush(int64_t now_ns, const std::set<std::string>& busy_uuids);
+  // `busy_uuids` are the cards with traced work. That is delivered late, so the samples of other
+  // cards are kept back until they are `patience_ns` old.
+  void Flush(int64_t now_ns, const std::set<std::string>& busy_uuids, int64_t patience_ns = 0);
+  // How many processes, cards, counters and samples it remembers.
+  size_t size() const;
 
  private:
   struct Sample {
@@ -40,13 +43,15 @@ class CounterPlanes {
   struct Subject {
     std::optional<Card> card;
     bool is_announced = false;
+    std::optional<int64_t> held_ns;  // When a captured process was last seen to hold the card.
     std::map<std::string, Total> totals;
-    std::set<std::string> shown;
+    std::map<std::string, int64_t> shown;  // With the time of each one's last sample.
     std::deque<Sample> samples;
   };
 
   static void Write(const std::deque<Sample>& samples, ChunkBuilder& plane);
   void FlushCard(Subject& subject);
+  void MoveToHost(Subject& subject, int64_t now_ns, int64_t patience_ns);
 
   const ChunkDelivery deliver_;
   std::map<uint32_t, Subject> processes_;  // 0 is the host.

@@ -12,11 +12,11 @@
 namespace planetrace {
 namespace {
 
-constexpr absl::Duration kSamplePeriod = absl::Milliseconds(100);
 constexpr absl::Duration kEndPatience = absl::Milliseconds(100);
-// A source with much to read is sampled less often, so that it takes at most 1/50 of a core.
+// Whatever the pace, a source takes at most 1/50 of a core.
 constexpr int kPausePerCpuTime = 50;
-constexpr int64_t kCounterFlushNs = 1000 * kNsPerMs;
+// One costly sample leaves no gap: it is paid for with what this many cheap ones have saved.
+constexpr int kSavedPeriods = 10;
 constexpr int64_t kStuckNs = 1000 * kNsPerMs;
 constexpr size_t kMaxBusyCards = 1024;
 // Each capture can leave a stuck thread behind.
@@ -33,14 +33,17 @@ absl::Duration ThreadCpuTime() {
 std::vector<CounterSource> CounterSourcesUnder(const std::filesystem::path& root) {
   return {{"process", [root] { return NewProcessCollector(root); }},
           {"network", [root] { return NewNetworkCollector(root); }},
-          {"GPU", NewGpuCollector}};
+          {"GPU", NewGpuCollector, absl::Milliseconds(10)}};
 }
 
 // All that the sources' threads share with the sampler, which they may outlive.
 struct CounterSampler::Exchange {
+  explicit Exchange(CounterPace pace) : pace(pace) {}
+
   int64_t NowNs() const { return abi::ReadClockNs(CLOCK_MONOTONIC) + clock_offset_ns; }
   void SetNow(int64_t now_ns) { clock_offset_ns = now_ns - abi::ReadClockNs(CLOCK_MONOTONIC); }
 
+  const CounterPace pace;
   std::atomic<int64_t> clock_offset_ns = 0;
 
   absl::Mutex mutex;  // Never held while a source is called.
@@ -55,8 +58,8 @@ struct CounterSampler::Exchange {
 };
 
 CounterSampler::CounterSampler(int64_t now_ns, std::vector<CounterSource> sources,
-                               ChunkDelivery deliver)
-    : exchange_(std::make_shared<Exchange>()), planes_(std::move(deliver)) {
+                               ChunkDelivery deliver, CounterPace pace)
+    : exchange_(std::make_shared<Exchange>(pace)), planes_(std::move(deliver)) {
   exchange_->SetNow(now_ns);
   exchange_->called_ns.assign(sources.size(), now_ns);
   const absl::MutexLock lock(&exchange_->mutex);
@@ -86,6 +89,11 @@ void CounterSampler::Sample(Exchange& exchange, const CounterSource& source, siz
   if (collector == nullptr) return;
   const absl::MutexLock lock(&exchange.mutex);
   exchange.called_ns[index] = kNeverNs;
+  const absl::Duration period = exchange.pace.sample_period;
+  const int64_t period_ns = absl::ToInt64Nanoseconds(period);
+  const int64_t pause_per_cpu_time =
+      std::max<int64_t>(kPausePerCpuTime, period / source.cpu_per_sample);
+  int64_t paid_until_ns = 0;
   for (int64_t next_ns = 0; !exchange.is_ending;) {
     const int64_t began_ns = exchange.NowNs();
     const bool has_nothing = exchange.processes.empty() || began_ns > exchange.window.stop_ns;
@@ -100,8 +108,9 @@ void CounterSampler::Sample(Exchange& exchange, const CounterSource& source, siz
     const absl::Duration cpu_time = ThreadCpuTime();
     std::vector<Readings> readings = collector->Collect(processes);
     const int64_t ended_ns = exchange.NowNs();
-    next_ns = ended_ns + absl::ToInt64Nanoseconds(std::max(
-                             kSamplePeriod, kPausePerCpuTime * (ThreadCpuTime() - cpu_time)));
+    paid_until_ns = std::max(paid_until_ns, ended_ns - kSavedPeriods * period_ns) +
+                    pause_per_cpu_time * absl::ToInt64Nanoseconds(ThreadCpuTime() - cpu_time);
+    next_ns = std::max(ended_ns + period_ns, paid_until_ns);
     exchange.mutex.Lock();
     exchange.called_ns[index] = kNeverNs;
     exchange.rounds.emplace_back(ended_ns, std::move(readings));
@@ -110,36 +119,48 @@ void CounterSampler::Sample(Exchange& exchange, const CounterSource& source, siz
 
 void CounterSampler::Update(int64_t now_ns, Window window, std::vector<SampledProcess> processes) {
   exchange_->SetNow(now_ns);
-  decltype(Exchange::rounds) rounds;
   {
     const absl::MutexLock lock(&exchange_->mutex);
     if (exchange_->window != window || exchange_->processes.empty()) exchange_->changed.SignalAll();
     exchange_->window = window;
     exchange_->processes = std::move(processes);
+  }
+  TakeRounds();
+  if (now_ns >= next_flush_ns_) Deliver(now_ns, exchange_->pace.traced_work_patience);
+}
+
+void CounterSampler::Flush(int64_t now_ns) {
+  TakeRounds();
+  Deliver(now_ns, absl::ZeroDuration());
+}
+
+void CounterSampler::TakeRounds() {
+  decltype(Exchange::rounds) rounds;
+  Window window;
+  {
+    const absl::MutexLock lock(&exchange_->mutex);
+    window = exchange_->window;
     rounds.swap(exchange_->rounds);
   }
   for (const auto& [time_ns, round] : rounds) {
     if (time_ns > window.stop_ns) continue;
     for (const Readings& readings : round) planes_.Add(time_ns, readings);
   }
-  if (now_ns >= next_flush_ns_) {
-    Flush(now_ns);
-    next_flush_ns_ = now_ns + kCounterFlushNs;
-  }
 }
 
-void CounterSampler::Flush(int64_t now_ns) {
+void CounterSampler::Deliver(int64_t now_ns, absl::Duration traced_work_patience) {
+  next_flush_ns_ = now_ns + absl::ToInt64Nanoseconds(exchange_->pace.flush_period);
   std::set<std::string> busy_uuids;
   {
     const absl::MutexLock lock(&mutex_);
     busy_uuids = busy_uuids_;
   }
-  planes_.Flush(now_ns, busy_uuids);
+  planes_.Flush(now_ns, busy_uuids, absl::ToInt64Nanoseconds(traced_work_patience));
 }
 
 std::vector<std::string> CounterSampler::Finish(Window window) {
   Update(exchange_->NowNs(), window, {});
-  Flush(kNeverNs);
+  Flush(exchange_->NowNs());
   // So that as a rule no thread is inside NVML when the daemon exits.
   const auto all_ended = [this] { return exchange_->threads == 0; };
   const absl::MutexLock lock(&exchange_->mutex);

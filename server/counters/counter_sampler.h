@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "server/convert/timeline.h"
 #include "server/counters/counter_planes.h"
 
@@ -16,23 +17,37 @@ namespace planetrace {
 struct CounterSource {
   std::string name;
   std::function<std::unique_ptr<Collector>()> open;  // Null from it: there is nothing to read.
+  // A source whose samples take more CPU time than this is sampled less often, in proportion.
+  absl::Duration cpu_per_sample = absl::Milliseconds(2);
+};
+
+struct CounterPace {
+  absl::Duration sample_period = absl::Milliseconds(100);
+  absl::Duration flush_period = absl::Seconds(1);  // How often Update delivers.
+  // How long Update keeps back the samples of a card, in case traced work on it comes and earns it
+  // a plane of its own. A caller that traces no GPU work gives 0.
+  absl::Duration traced_work_patience = absl::Seconds(10);
 };
 
 // All that the daemon samples. `root` holds `proc` and `sys`.
 std::vector<CounterSource> CounterSourcesUnder(const std::filesystem::path& root);
 
-// Samples counters through one capture. A driver or a file system can hang, so each source has a
-// thread that shares nothing else with the capture, and that is left behind if it must be.
+// Samples counters through one capture, or for as long as the history is kept. A driver or a file
+// system can hang, so each source has a thread that shares nothing else with the caller, and that
+// is left behind if it must be.
 class CounterSampler {
  public:
   // All times are on one clock of the caller's, which now reads `now_ns`. `deliver` is called only
-  // from Update and Finish.
-  CounterSampler(int64_t now_ns, std::vector<CounterSource> sources, ChunkDelivery deliver);
+  // from Update, Flush and Finish.
+  CounterSampler(int64_t now_ns, std::vector<CounterSource> sources, ChunkDelivery deliver,
+                 CounterPace pace = {});
   ~CounterSampler();
 
-  // For one thread, which calls Update on each change and a few times a second, and Finish once.
-  // Finish returns notes for the user.
+  // For one thread at a time, which calls Update on each change and a few times a second, and
+  // Finish once. Finish returns notes for the user.
   void Update(int64_t now_ns, Window window, std::vector<SampledProcess> processes);
+  // Delivers at once all that has been read so far, including the samples of cards that are held.
+  void Flush(int64_t now_ns);
   std::vector<std::string> Finish(Window window);
 
   // Any thread shows it the chunks of traced work, from which it learns the cards in use.
@@ -42,7 +57,8 @@ class CounterSampler {
   struct Exchange;
 
   static void Sample(Exchange& exchange, const CounterSource& source, size_t index);
-  void Flush(int64_t now_ns);
+  void TakeRounds();
+  void Deliver(int64_t now_ns, absl::Duration traced_work_patience);
 
   const std::shared_ptr<Exchange> exchange_;
   std::vector<std::string> names_;

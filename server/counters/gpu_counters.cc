@@ -100,11 +100,12 @@ class GpuCollector final : public Collector {
   }
 
   std::vector<Readings> Collect(const std::vector<SampledProcess>& processes) override {
-    constexpr uint64_t kRoundsPerSurvey = 10;
-    const bool is_survey = rounds_++ % kRoundsPerSurvey == 0;
+    const auto now = std::chrono::steady_clock::now();
+    const bool is_survey = now >= next_survey_;
+    if (is_survey) next_survey_ = now + std::chrono::seconds(1);
     std::vector<Readings> all;
     for (auto& [device, whole_card, card] : cards_) {
-      card.is_held = card.is_held || (is_survey && IsHeld(device, processes));
+      if (is_survey) card.is_held = IsHeld(device, processes);
       all.push_back({.card = card, .values = Read(device, whole_card)});
     }
     return all;
@@ -202,7 +203,7 @@ class GpuCollector final : public Collector {
   bool is_open_ = false;
   std::vector<Source> cards_;
   size_t card_count_ = 0;
-  uint64_t rounds_ = 0;
+  std::chrono::steady_clock::time_point next_survey_;
 };
 
 absl::StatusOr<std::string> OpenAndDescribeNvml() {

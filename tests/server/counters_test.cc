@@ -142,7 +142,7 @@ TEST_F(CountersTest, OnlyACardWithWorkGetsAPlane) {
   for (const Card& card : {Card{0, "idle"}, Card{1, "busy"}, Card{2, "held", true}}) {
     planes_.Add(0, {.card = card, .values = {{"power (W)", 300}}});
   }
-  planes_.Flush(kOneSecondNs, {});
+  planes_.Flush(kOneSecondNs, {}, 10 * kOneSecondNs);
   EXPECT_THAT(series_, IsEmpty());
   planes_.Flush(kNeverNs, {"busy"});
   EXPECT_THAT(series_,
