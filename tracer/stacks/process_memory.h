@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace planetrace::stacks {
 
@@ -14,17 +15,36 @@ class ProcessMemory {
   // `mem_fd` is an open /proc/PID/mem, which stays the caller's. It never reaches another program,
   // even after an exec or once the pid is used again.
   static ProcessMemory Through(int mem_fd) { return ProcessMemory(mem_fd); }
+  // The exception: plain loads from this process, for a caller that knows each address to be good,
+  // as one does that holds the GIL.
+  static ProcessMemory Unchecked() { return ProcessMemory(kUnchecked); }
 
-  bool is_this_process() const { return fd_ == kThisProcess; }
+  bool is_this_process() const { return fd_ < 0; }
 
   // Returns how many bytes could be read before the first that is not mapped.
   size_t ReadSome(uintptr_t address, void* to, size_t size) const;
   bool Read(uintptr_t address, void* to, size_t size) const {
     return ReadSome(address, to, size) == size;
   }
+  // Zero where it cannot be read.
+  template <typename Value = uintptr_t>
+  Value Get(uintptr_t address) const {
+    Value value{};
+    return Read(address, &value, sizeof value) ? value : Value{};
+  }
+
+  struct Piece {
+    uintptr_t address;
+    void* to;
+    size_t size;
+  };
+  static constexpr size_t kMostPieces = 64;
+  // Reads them in order, and in this process with one system call. False unless all were read.
+  bool ReadAll(std::span<const Piece> pieces) const;
 
  private:
   static constexpr int kThisProcess = -1;
+  static constexpr int kUnchecked = -2;
   explicit ProcessMemory(int fd) : fd_(fd) {}
 
   int fd_;
