@@ -12,7 +12,8 @@ namespace {
 enum class Table : uint32_t { kPending, kOwn, kRefused };
 
 struct OwnTableStart {
-  void (*run)();
+  void (*run)(void*);
+  void* argument;
   pthread_t* thread;
   Watched<Table> table;
 };
@@ -20,9 +21,10 @@ struct OwnTableStart {
 void UnshareAndRun(void* pointer) {
   auto& start = *static_cast<OwnTableStart*>(pointer);
   const auto run = start.run;
+  void* const argument = start.argument;
   const bool is_own = syscall(kCloseRangeCall, 0U, ~0U, kCloseRangeUnshare) == 0;
   start.table.Set(is_own ? Table::kOwn : Table::kRefused);
-  if (is_own) run();
+  if (is_own) run(argument);
 }
 
 bool StartByCloseRange(OwnTableStart& start) {
@@ -44,10 +46,7 @@ int EmptyTableAndStart(void* pointer) {
   if (!ForEachNumberedEntry("/proc/thread-self/fd", close_copy)) {
     for (uint32_t fd = 0; fd < kMostDescriptorsWithoutProc; ++fd) close_copy(fd);
   }
-  const auto run = [](void* function) { reinterpret_cast<void (*)()>(function)(); };
-  if (StartThread(run, reinterpret_cast<void*>(start.run), start.thread)) {
-    start.table.Set(Table::kOwn);
-  }
+  if (StartThread(start.run, start.argument, start.thread)) start.table.Set(Table::kOwn);
   return 0;
 }
 
@@ -68,10 +67,17 @@ bool StartByClone(OwnTableStart& start) {
 
 }  // namespace
 
-bool StartThreadWithOwnDescriptors(void (*run)(), pthread_t& thread) {
-  OwnTableStart start{run, &thread};
+bool StartThreadWithOwnDescriptors(void (*run)(void*), void* argument, pthread_t* joinable) {
+  pthread_t thread{};
+  OwnTableStart start{run, argument, &thread};
   const bool has_close_range = syscall(kCloseRangeCall, ~0U, ~0U, 0U) == 0;  // That range is empty.
-  return (has_close_range && StartByCloseRange(start)) || StartByClone(start);
+  if (!(has_close_range && StartByCloseRange(start)) && !StartByClone(start)) return false;
+  if (joinable != nullptr) {
+    *joinable = thread;
+  } else {
+    pthread_detach(thread);
+  }
+  return true;
 }
 
 }  // namespace planetrace::agent

@@ -1,4 +1,4 @@
-// Gives the control thread a table of file descriptors that is not the job's.
+// Gives a thread of the agent a table of file descriptors that is not the job's.
 //
 // No descriptor is safe in a table that the job shares. The job may close any number at any time
 // and get it back for a file of its own, and our next read, write or close would then hit that
@@ -14,8 +14,9 @@ namespace planetrace::agent {
 inline constexpr long kCloseRangeCall = 436;
 inline constexpr int kCloseRangeUnshare = 1 << 1;
 
-// Starts a joinable thread whose table is empty. When this returns, that table holds none of the
-// job's files open. Threads that the new one starts would share its table.
-bool StartThreadWithOwnDescriptors(void (*run)(), pthread_t& thread);
+// Like StartThread (threads.h), but the thread's table is empty. When this returns, that table
+// holds none of the job's files open. Threads that the new one starts would share its table.
+bool StartThreadWithOwnDescriptors(void (*run)(void*), void* argument,
+                                   pthread_t* joinable = nullptr);
 
 }  // namespace planetrace::agent

@@ -79,7 +79,7 @@ void EndKeeper() {
   RingKeeper();
 }
 
-void RunControlThenEndKeeper() {
+void RunControlThenEndKeeper(void* /*unused*/) {
   // Until then `control_thread` may not have been written.
   agent_threads.WaitUntil([](AgentThreads now) { return now != AgentThreads::kNone; }, kNeverMs);
   run_control();
@@ -93,7 +93,7 @@ bool StartAgentThreads(void (*control)()) {
   control_has_ended = false;
   control_thread = {};
   if (!StartThread(RunKeeper, nullptr)) return false;
-  if (!StartThreadWithOwnDescriptors(RunControlThenEndKeeper, control_thread)) {
+  if (!StartThreadWithOwnDescriptors(RunControlThenEndKeeper, nullptr, &control_thread)) {
     control_thread = {};
     EndKeeper();
     return false;

@@ -53,14 +53,18 @@ class Watched {
   // False if `deadline_ms`, as NowMs counts, came first.
   template <typename Predicate>
   bool WaitUntil(Predicate&& holds, int64_t deadline_ms) const {
-    const KeepErrno keep_errno;
     for (Value seen = Get(); !holds(seen); seen = Get()) {
       const int64_t left_ms = deadline_ms - NowMs();
       if (left_ms <= 0) return false;
-      const timespec patience{left_ms / 1000, left_ms % 1000 * 1'000'000};
-      syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, static_cast<uint32_t>(seen), &patience);
+      SleepWhile(seen, {left_ms / 1000, left_ms % 1000 * 1'000'000});
     }
     return true;
+  }
+
+  // It may also return early for no reason.
+  void SleepWhile(Value value, const timespec& patience) const {
+    const KeepErrno keep_errno;
+    syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, static_cast<uint32_t>(value), &patience);
   }
 
  private:

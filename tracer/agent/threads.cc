@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "tracer/agent/system.h"
+#include "tracer/stacks/sampler.h"
 
 namespace planetrace::agent {
 namespace {
@@ -33,7 +34,7 @@ void* RunOwnThread(void* pointer) {
   const auto run = start.run;
   void* const argument = start.argument;
   // pthread_setname_np would open a file, if another thread called it for this one.
-  prctl(PR_SET_NAME, "planetrace");
+  prctl(PR_SET_NAME, stacks::kAgentThreadName);
   if (pthread_setspecific(own_thread_key, &own_threads) == 0) own_threads += kOneChange + 1;
   start.was_read.Set(1);
   run(argument);

@@ -42,11 +42,24 @@ bool TracerThread::AwaitEnd(int64_t deadline_ms) const {
 }
 
 void TracerThread::Serve() {
-  constexpr int64_t kTickMs = 100;
-  const auto is_an_order = [](Step now) { return now != Step::kNone; };
   while (DoStep()) {
-    while (!step_.WaitUntil(is_an_order, NowMs() + kTickMs)) CallIfSet(tracer_.tick);
+    while (AwaitTick()) CallIfSet(tracer_.tick);
   }
+}
+
+bool TracerThread::AwaitTick() const {
+  constexpr int64_t kTickMs = 100;
+  constexpr int64_t kSecondNs = 1'000'000'000;
+  if (tracer_.ns_until_tick == nullptr) {
+    return !step_.WaitUntil([](Step now) { return now != Step::kNone; }, NowMs() + kTickMs);
+  }
+  const int64_t due_ns = abi::ReadClockNs(CLOCK_MONOTONIC) + tracer_.ns_until_tick();
+  while (step() == Step::kNone) {
+    const int64_t left_ns = due_ns - abi::ReadClockNs(CLOCK_MONOTONIC);
+    if (left_ns <= 0) return true;
+    step_.SleepWhile(Step::kNone, {left_ns / kSecondNs, left_ns % kSecondNs});
+  }
+  return false;
 }
 
 bool TracerThread::DoStep() {

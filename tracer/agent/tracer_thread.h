@@ -50,6 +50,9 @@ class TracerThread {
   bool DoStep();
 
  private:
+  // False if an order came first.
+  bool AwaitTick() const;
+
   const Tracer& tracer_;
   const Starter starter_;
   Watched<Step> step_;

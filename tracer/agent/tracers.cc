@@ -6,6 +6,7 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "tracer/agent/descriptor_table.h"
 #include "tracer/agent/keeper.h"
 #include "tracer/agent/notes.h"
 #include "tracer/agent/system.h"
@@ -14,6 +15,7 @@
 #include "tracer/cuda/cuda_tracer.h"
 #include "tracer/nccl/nccl_tracer.h"
 #include "tracer/python/python_tracer.h"
+#include "tracer/sampler/sample_tracer.h"
 #include "tracer/torch/torch_tracer.h"
 
 namespace planetrace::agent {
@@ -36,15 +38,18 @@ bool StartTracerThread(TracerThread& thread) {
   SpareAddressSpace();
   const auto serve = [](void* pointer) { static_cast<TracerThread*>(pointer)->Serve(); };
   bool has_started = false;
-  RunOnKeeper([&] { has_started = StartThread(serve, &thread); });
+  RunOnKeeper([&] {
+    has_started = thread.tracer().has_own_descriptors
+                      ? StartThreadWithOwnDescriptors(serve, &thread)
+                      : StartThread(serve, &thread);
+  });
   return has_started;
 }
 
 constinit TracerRun tracer_runs[] = {
-    {kCudaTracer, StartTracerThread},
-    {kNcclTracer, StartTracerThread},
-    {kPythonTracer, StartTracerThread},
-    {kTorchTracer, StartTracerThread},
+    {kCudaTracer, StartTracerThread},   {kNcclTracer, StartTracerThread},
+    {kPythonTracer, StartTracerThread}, {kTorchTracer, StartTracerThread},
+    {kSampleTracer, StartTracerThread},
 };
 
 std::atomic<bool> is_exit_flushed;  // Several exit handlers ask, and one wait is enough.
@@ -90,6 +95,8 @@ void InspectTracers(Findings& findings) {
     if (run.Hangs(NowMs())) {
       findings.Add(abi::field::kProblem, "%s: it hangs from an earlier capture: restart the job",
                    tracer.name);
+    } else if (tracer.inspect != nullptr && tracer.has_own_descriptors) {
+      tracer.inspect(findings);
     } else if (tracer.inspect != nullptr) {
       RunOnKeeper([&] { tracer.inspect(findings); });
     }

@@ -47,6 +47,9 @@ class Findings {
 struct Tracer {
   const char* name;  // For the user: "CUPTI".
   Source source;
+  // Its thread then gets a table of its own (descriptor_table.h), so it may open files, but must
+  // not call into the job.
+  bool has_own_descriptors;
 
   // These two read a capture's kPrepare, on the control thread, and change nothing.
   bool (*wanted)(const abi::Message& request);
@@ -69,14 +72,16 @@ struct Tracer {
   // Whether any started capture goes on can change during a flush, so it asks Recording(source)
   // for that, and StopIsOrdered(source) for whether any goes on at all.
   void (*flush)(const Audience& stopping);
-  // About every 100 ms, from `prepare` to `stop`.
+  // From `prepare` to `stop`: about every 100 ms, or when `ns_until_tick` says.
   void (*tick)();
+  int64_t (*ns_until_tick)();
   // Always the last step, whether or not the tracer is recording.
   void (*stop)();
 
   // Whether the process's exit waits briefly for `stop`, because events would be lost otherwise.
   bool (*must_stop_before_exit)();
-  // On the keeper, at any time. It must not block or change the job.
+  // At any time: on the keeper, or with `has_own_descriptors` on the control thread. It must not
+  // block or change the job.
   void (*inspect)(Findings& findings);
   // In the child, which has no capture and no thread but the calling one.
   void (*after_fork)();

@@ -239,6 +239,12 @@ bool Writer::NextChunk(ThreadState& thread, size_t size) {
   return true;
 }
 
+void Writer::HandOverChunk(bool next_is_large) const {
+  Seal(*thread_, abi::ChunkState::kSealed);
+  thread_->fills_chunks_quickly = next_is_large;
+  region().RingDoorbell();
+}
+
 void RememberGap(ThreadState& thread, abi::Track track, uint16_t depth, uint64_t ticks) {
   const uint64_t bit = uint64_t{1} << static_cast<size_t>(track);
   ThreadState::Gap& gap = thread.gaps[static_cast<size_t>(track)];

@@ -129,6 +129,10 @@ class Writer {
   }
   void Commit(size_t size) const { Publish(*thread_, size); }
 
+  // For a writer that chooses when to take a chunk, and of which size if both are free.
+  bool Fits(size_t size) const { return size <= thread_->capacity - thread_->used; }
+  void HandOverChunk(bool next_is_large) const;
+
   // The parts, for the fastest paths. This one is null unless the thread has written already.
   static ThreadState* TryEnter(ThreadState* thread = this_thread) {
     if (thread == nullptr || thread->writing.load(std::memory_order_relaxed)) return nullptr;

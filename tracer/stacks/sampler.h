@@ -1,6 +1,6 @@
-// Samples the threads of one process: at each tick, what each is doing and where. It sends no signal
-// and stops no thread. The agent runs one for its own process, and the daemon one for each process
-// that has no agent.
+// Samples the threads of one process: at each tick, what each is doing and where. It sends no
+// signal and stops no thread. The agent runs one for its own process, and the daemon one for each
+// process that has no agent.
 //
 //   Sampler sampler(memory, proc_fd, pid, symbols, sink);
 //   sampler.SetRate(100);
@@ -8,12 +8,19 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "tracer/stacks/process_memory.h"
 #include "tracer/stacks/python_stacks.h"
 #include "tracer/stacks/record_sink.h"
+#include "tracer/stacks/thread_files.h"
+#include "tracer/stacks/thread_table.h"
+#include "tracer/stacks/tick_schedule.h"
 
 namespace planetrace::stacks {
+
+// The agent's threads have this name, and are not sampled.
+inline constexpr char kAgentThreadName[] = "planetrace";
 
 // One thread at a time may use it. It is large, so it does not belong on a stack.
 class Sampler {
@@ -24,7 +31,6 @@ class Sampler {
           RecordSink& sink);
   Sampler(const Sampler&) = delete;
   Sampler& operator=(const Sampler&) = delete;
-  ~Sampler();
 
   // Ticks a second. It takes fewer where they would cost too much CPU, and tells the sink so.
   void SetRate(uint32_t hz);
@@ -36,6 +42,69 @@ class Sampler {
   bool Tick();
   // Zero or less if a tick is due.
   int64_t NsUntilTick() const;
+
+ private:
+  // Passes records on, and counts the functions among them.
+  class CountingSink final : public RecordSink {
+   public:
+    explicit CountingSink(RecordSink& sink) : sink_(sink) {}
+    bool Write(abi::RecordType type, std::initializer_list<std::string_view> parts) override;
+    void Remark(const char* text) override { sink_.Remark(text); }
+    uint64_t functions() const { return functions_; }
+
+   private:
+    RecordSink& sink_;
+    uint64_t functions_ = 0;
+  };
+
+  // One thread at one moment.
+  struct Observation {
+    ThreadState state;
+    abi::Activity activity{};
+    uint32_t gil_holder = 0;
+    PythonStacks::Stack python;
+    PythonStacks::Failure failure = PythonStacks::Failure::kNone;
+  };
+
+  void AttachToPython();
+  // These return false if a record found no room.
+  bool SampleAllThreads();
+  bool SampleThread(SampledThread& thread);
+  bool WriteName(SampledThread& thread);
+  bool WriteSample(SampledThread& thread, const Observation& seen);
+  bool WriteEnd(SampledThread& thread);
+  bool WriteTick();
+
+  bool NeedsSample(SampledThread& thread);
+  Observation Observe(SampledThread& thread);
+  void ReadStacks(const SampledThread& thread, Observation& seen);
+  abi::Activity RunningOrWaiting(SampledThread& thread, std::optional<int64_t> progress_before,
+                                 std::optional<int64_t> progress_after);
+  void MakeRemarks();
+
+  const int32_t pid_;
+  const SymbolSource& symbols_;
+  CountingSink sink_;
+  ThreadFiles files_;
+  ThreadTable table_;
+  TickSchedule schedule_;
+  PythonStacks python_;
+  PythonStacks::Support python_support_ = PythonStacks::Support::kAbsent;
+  int64_t attach_due_ns_ = 0;
+  bool names_tell_agent_threads_ = true;
+
+  // Of the present tick.
+  int64_t now_ns_;
+  int64_t span_ns_ = 0;         // Since the one before.
+  int64_t own_cpu_ns_ = 0;      // The calling thread's clock.
+  int64_t own_advance_ns_ = 0;  // Of that clock, since the one before.
+
+  bool has_written_start_ = false;
+  bool has_written_tick_ = false;
+  uint32_t missed_ticks_ = 0;
+  int64_t contended_until_ns_ = 0;
+  uint32_t remarked_slowed_hz_ = 0;
+  bool has_remarked_overflow_ = false;
 };
 
 }  // namespace planetrace::stacks

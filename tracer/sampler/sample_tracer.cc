@@ -1,0 +1,182 @@
+#include "tracer/sampler/sample_tracer.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <bit>
+#include <new>
+
+#include "tracer/agent/notes.h"
+#include "tracer/agent/system.h"
+#include "tracer/sampler/buffer_sink.h"
+#include "tracer/sampler/loaded_symbols.h"
+#include "tracer/stacks/proc_file.h"
+#include "tracer/stacks/prompt_wake_ups.h"
+#include "tracer/stacks/sampler.h"
+#include "tracer/stacks/seccomp_probe.h"
+
+namespace planetrace::agent {
+namespace {
+
+// A capture's options have one bit, for the first of these that is at least its rate. The highest
+// bit of all captures' options is then the rate to run at.
+constexpr uint32_t kSampleRatesHz[] = {1, 2, 5, 10, 20, 25, 50, 100, 200, 250, 500, 1000};
+
+constexpr char kLacksMemory[] =
+    "stack samples have states but no frames, since the process may not read its own memory "
+    "through /proc/self/mem or process_vm_readv: allow that call in its seccomp profile";
+
+// The way in which the process reads its own memory without risking a fault.
+class OwnMemory {
+ public:
+  OwnMemory() {
+    if (stacks::SurvivesSystemCall(SYS_process_vm_readv) && CanRead(memory_)) return;
+    fd_ = stacks::OpenProcFile(AT_FDCWD, "/proc/thread-self/mem");
+    memory_ = stacks::ProcessMemory::Through(fd_ >= 0 ? fd_ : INT_MAX);
+  }
+  OwnMemory(const OwnMemory&) = delete;
+  OwnMemory& operator=(const OwnMemory&) = delete;
+  ~OwnMemory() { stacks::CloseProcFile(fd_); }
+
+  stacks::ProcessMemory get() const { return memory_; }
+  bool works() const { return CanRead(memory_); }
+
+ private:
+  static bool CanRead(const stacks::ProcessMemory& memory) {
+    char copy = 0;
+    return memory.Read(reinterpret_cast<uintptr_t>(kLacksMemory), &copy, sizeof copy);
+  }
+
+  int fd_ = -1;
+  stacks::ProcessMemory memory_ = stacks::ProcessMemory::OfThisProcess();
+};
+
+// All that one run of the tracer holds.
+struct SamplingRun {
+  SamplingRun() = default;
+  SamplingRun(const SamplingRun&) = delete;
+  SamplingRun& operator=(const SamplingRun&) = delete;
+  ~SamplingRun() { stacks::CloseProcFile(proc_fd); }
+
+  stacks::SeccompWatch seccomp;  // First, since the rest asks which calls it may make.
+  const OwnMemory memory;
+  const int proc_fd = stacks::OpenProcFile(AT_FDCWD, "/proc/self");
+  const LoadedSymbols symbols{memory.get()};
+  BufferSink sink;
+  stacks::Sampler sampler{memory.get(), proc_fd, getpid(), symbols, sink};
+};
+
+// These belong to the tracer's thread.
+SamplingRun* sampling_run;
+uint32_t sampling_hz;
+bool is_sampling;
+
+uint32_t SampleOptionsOf(const abi::Message& request) {
+  const int64_t hz = request.Number(abi::field::kSampleHz);
+  uint32_t index = 0;
+  while (index + 1 < std::size(kSampleRatesHz) && kSampleRatesHz[index] < hz) ++index;
+  return 1U << index;
+}
+
+void ConfigureSampling(uint32_t options) {
+  sampling_hz = kSampleRatesHz[std::bit_width(options | 1) - 1];
+  if (sampling_run != nullptr) sampling_run->sampler.SetRate(sampling_hz);
+}
+
+// The thread's table is its own, but `ulimit -n` bounds the numbers in it like the job's. Half is
+// left for the files that are open for a moment, and for native stacks.
+uint32_t DescriptorsForThreadFiles() {
+  constexpr rlim_t kMost = 1024;  // Each costs the kernel a page.
+  constexpr rlim_t kReserved = 8;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::min((std::max(limit.rlim_cur, kReserved) - kReserved) / 2, kMost);
+}
+
+void BeginSamplingRun(void* place) {
+  sampling_run = new (place) SamplingRun;
+  sampling_run->sampler.SetRate(sampling_hz);
+  sampling_run->sampler.LimitDescriptors(DescriptorsForThreadFiles());
+  if (!sampling_run->memory.works()) sampling_run->sink.Remark(kLacksMemory);
+}
+
+void PrepareSampling(int64_t /*timeout_ms*/) {
+  is_sampling = false;
+  void* const place = MapPrivate(sizeof(SamplingRun));
+  if (place == nullptr) {
+    return ReportLastingLoss(Source::kSamples,
+                             "no stack samples, since it is out of memory: raise its `ulimit -v`");
+  }
+  madvise(place, sizeof(SamplingRun), MADV_DONTFORK);
+  stacks::AskForPromptWakeUps();
+  BeginSamplingRun(place);
+}
+
+void TakeSamples() {
+  if (!is_sampling) return;
+  if (sampling_run->seccomp.HasNewFilter()) {
+    sampling_run->~SamplingRun();
+    BeginSamplingRun(sampling_run);
+  }
+  sampling_run->sampler.Tick();
+}
+
+int64_t NsUntilSamples() {
+  constexpr int64_t kWhilePausedNs = 1'000'000'000;
+  return is_sampling ? sampling_run->sampler.NsUntilTick() : kWhilePausedNs;
+}
+
+void StartSampling() {
+  is_sampling = sampling_run != nullptr;
+  TakeSamples();
+}
+
+// A sample stands for the time before it, so only a tick after a window has closed covers its end.
+void PauseSampling() {
+  TakeSamples();
+  is_sampling = false;
+}
+
+void StopSampling() {
+  if (sampling_run == nullptr) return;
+  PauseSampling();
+  sampling_run->~SamplingRun();
+  munmap(sampling_run, sizeof(SamplingRun));
+  sampling_run = nullptr;
+}
+
+void InspectSampling(Findings& findings) {
+  char buffer[256];
+  const auto read = [&](const char* path) { return stacks::ReadProcFile(AT_FDCWD, path, buffer); };
+  const auto warn = [&](const char* lack) {
+    findings.Add(abi::field::kWarning, "Samples: %s", lack);
+  };
+  if (!OwnMemory().works()) warn(kLacksMemory);
+  if (read("/proc/self/stat").empty()) return warn(stacks::kLacksThreadList);
+  if (read("/proc/thread-self/syscall").empty()) warn(stacks::kLacksSystemCalls);
+  const std::string_view totals = read("/proc/thread-self/schedstat");
+  if (totals.empty() || totals == "0 0 0\n") warn(stacks::kLacksCoreWaits);
+}
+
+}  // namespace
+
+// The process's exit does not stop it, so that a job which hangs in a finalizer still has samples.
+constinit const Tracer kSampleTracer = {
+    .name = "sampling",
+    .source = Source::kSamples,
+    .has_own_descriptors = true,
+    .wanted = [](const abi::Message& request) { return request.Number(abi::field::kSampleHz) > 0; },
+    .options = SampleOptionsOf,
+    .configure = ConfigureSampling,
+    .prepare = PrepareSampling,
+    .start = StartSampling,
+    .pause = PauseSampling,
+    .flush = [](const Audience& /*stopping*/) { TakeSamples(); },
+    .tick = TakeSamples,
+    .ns_until_tick = NsUntilSamples,
+    .stop = StopSampling,
+    .inspect = InspectSampling,
+    .after_fork = [] { sampling_run = nullptr; }};
+
+}  // namespace planetrace::agent

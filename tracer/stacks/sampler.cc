@@ -1,0 +1,311 @@
+#include "tracer/stacks/sampler.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <utility>
+
+#include "tracer/abi/shared_memory.h"
+#include "tracer/abi/ticks.h"
+#include "tracer/stacks/proc_file.h"
+
+namespace planetrace::stacks {
+namespace {
+
+using abi::Activity;
+using StateKind = ThreadState::Kind;
+
+int64_t SteadyNs() { return abi::ReadClockNs(CLOCK_MONOTONIC); }
+
+uint64_t HashOfSampleBytes(uint64_t hash, std::string_view bytes) {
+  for (size_t at = 0; at < bytes.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    memcpy(&word, bytes.data() + at, std::min(sizeof word, bytes.size() - at));
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    hash ^= hash >> 32;
+  }
+  return hash;
+}
+
+}  // namespace
+
+bool Sampler::CountingSink::Write(abi::RecordType type,
+                                  std::initializer_list<std::string_view> parts) {
+  if (type == abi::RecordType::kPythonFunction) ++functions_;
+  return sink_.Write(type, parts);
+}
+
+Sampler::Sampler(ProcessMemory memory, int proc_fd, int32_t pid, const SymbolSource& symbols,
+                 RecordSink& sink)
+    : pid_(pid),
+      symbols_(symbols),
+      sink_(sink),
+      files_(proc_fd, pid),
+      table_(files_),
+      schedule_(SteadyNs()),
+      python_(memory, sink_),
+      now_ns_(SteadyNs()) {
+  // Threads inherit their name, so in a program of that name it says nothing.
+  char buffer[32];
+  const std::string_view name = ReadProcFile(proc_fd, "comm", buffer);
+  names_tell_agent_threads_ =
+      name.size() != sizeof kAgentThreadName || !name.starts_with(kAgentThreadName);
+}
+
+void Sampler::SetRate(uint32_t hz) { schedule_.SetRate(hz, SteadyNs()); }
+
+void Sampler::LimitDescriptors(uint32_t count) { files_.LimitDescriptors(count); }
+
+int64_t Sampler::NsUntilTick() const { return schedule_.due_ns() - SteadyNs(); }
+
+bool Sampler::Tick() {
+  const int64_t now_ns = SteadyNs();
+  span_ns_ = now_ns - std::exchange(now_ns_, now_ns);
+  const int64_t own_cpu_ns = abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID);
+  own_advance_ns_ = std::max<int64_t>(0, own_cpu_ns - std::exchange(own_cpu_ns_, own_cpu_ns));
+
+  const abi::SamplerStart start{};
+  has_written_start_ =
+      has_written_start_ || sink_.Write(abi::RecordType::kSamplerStart, {BytesOf(&start)});
+  AttachToPython();
+  if (has_written_start_) python_.BeginTick();
+  const int64_t job_ns = table_.FindThoseThatRan(now_ns);
+  const bool has_sampled_all = has_written_start_ && SampleAllThreads();
+  if (!has_sampled_all || !WriteTick()) ++missed_ticks_;
+
+  schedule_.CountTick(SteadyNs(), abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID) - own_cpu_ns, job_ns);
+  const auto is_sampled = [](const SampledThread& thread) { return !thread.is_left_out; };
+  const bool has_ended = has_sampled_all && std::ranges::none_of(table_.threads(), is_sampled);
+  if (!has_ended) MakeRemarks();
+  return !has_ended;
+}
+
+// A program may load Python at any time.
+void Sampler::AttachToPython() {
+  constexpr int64_t kRetryNs = 250'000'000;
+  if (python_support_ != PythonStacks::Support::kAbsent || now_ns_ < attach_due_ns_) return;
+  attach_due_ns_ = now_ns_ + kRetryNs;
+  python_support_ = python_.Attach(symbols_);
+  if (python_support_ != PythonStacks::Support::kSupported) return;
+  for (SampledThread& thread : table_.threads()) thread.may_have_changed = true;
+}
+
+bool Sampler::SampleAllThreads() {
+  if (!files_.can_list()) {
+    table_.Add(pid_, now_ns_);
+    if (python_support_ == PythonStacks::Support::kSupported) {
+      if (const uint32_t holder = python_.GilHolder(); holder != 0) table_.Add(holder, now_ns_);
+    }
+  }
+  for (SampledThread& thread : table_.threads()) {
+    if (NeedsSample(thread) && !SampleThread(thread)) return false;
+  }
+  // Only now is it known which have gone, and so whether the count of threads hides new ones.
+  if (!table_.Refresh(now_ns_)) return true;
+  for (SampledThread& thread : table_.threads()) {
+    if (thread.found_ns == now_ns_ && thread.may_have_changed && !SampleThread(thread))
+      return false;
+  }
+  return true;
+}
+
+bool Sampler::NeedsSample(SampledThread& thread) {
+  if (thread.is_gone) return false;
+  if (thread.may_have_changed) return true;
+  if (thread.is_left_out) return false;
+  // Without running, a thread can still lose its core, or see the GIL pass to another.
+  if (thread.activity != Activity::kBlocked) return true;
+  // It can also have been woken, and be waiting for a core. That lasts only where cores are short.
+  return now_ns_ < contended_until_ns_ && !thread.is_idle && thread.has_woken &&
+         files_.State(thread.handle).kind == StateKind::kRunnable;
+}
+
+bool Sampler::SampleThread(SampledThread& thread) {
+  thread.may_have_changed = true;  // Until all of it is written.
+  if (!WriteName(thread)) return false;
+  Observation seen;
+  if (thread.is_left_out) {
+    seen.state = files_.State(thread.handle);
+  } else {
+    seen = Observe(thread);
+  }
+  if (thread.is_left_out || seen.activity == Activity::kEnded) {
+    if (!WriteEnd(thread)) return false;
+    thread.is_left_out = true;
+    thread.is_gone = seen.state.kind == StateKind::kGone;
+  } else if (!WriteSample(thread, seen)) {
+    return false;
+  }
+  thread.may_have_changed = false;
+  return true;
+}
+
+// Threads are named soon after they start, if at all. So a name is read less often as they age.
+bool Sampler::WriteName(SampledThread& thread) {
+  constexpr int64_t kLongestNameAgeNs = 2'000'000'000;
+  if (thread.is_left_out || now_ns_ < thread.name_due_ns) return true;
+  char buffer[64];
+  const std::string_view name = files_.Name(thread.handle.listed_id, buffer);
+  const uint64_t hash = HashOfSampleBytes(0, name);
+  if (name == kAgentThreadName && names_tell_agent_threads_) {
+    thread.is_left_out = true;
+  } else if (!name.empty() && hash != thread.name_hash) {
+    const abi::SampledThreadName record{.thread_id = thread.handle.id,
+                                        .name_bytes = static_cast<uint16_t>(name.size())};
+    if (!sink_.Write(abi::RecordType::kSampledThreadName, {BytesOf(&record), name})) return false;
+    thread.name_hash = hash;
+  }
+  thread.name_due_ns = now_ns_ + std::min(now_ns_ - thread.found_ns, kLongestNameAgeNs);
+  return true;
+}
+
+// The state and the stacks are read one after another, and the thread is not stopped for it. They
+// belong together if the thread has not run in between, or was runnable both before and after.
+Sampler::Observation Sampler::Observe(SampledThread& thread) {
+  constexpr int kTries = 3;
+  constexpr int64_t kContendedAfterWaitNs = 1'000'000;
+  constexpr int64_t kContendedForNs = 1'000'000'000;
+  if (const std::optional<SchedulerTotals> totals = files_.Totals(thread.handle);
+      totals && thread.core_share.Update(*totals, own_advance_ns_) >= kContendedAfterWaitNs) {
+    contended_until_ns_ = now_ns_ + kContendedForNs;
+  }
+
+  Observation seen;
+  std::optional<int64_t> before;
+  std::optional<int64_t> after;
+  bool has_moved = true;
+  for (int tries = 0; tries < kTries; ++tries) {
+    before = files_.Progress(thread.handle);
+    seen = {.state = files_.State(thread.handle)};
+    if (seen.state.kind == StateKind::kGone || seen.state.kind == StateKind::kZombie) {
+      seen.activity = Activity::kEnded;
+      return seen;
+    }
+    ReadStacks(thread, seen);
+    after = files_.Progress(thread.handle);
+    has_moved = before != after;
+    if (seen.state.kind == StateKind::kUnknown) break;
+    const bool clock_decides = files_.has_exact_clocks() && !has_moved;
+    const bool belong_together =
+        seen.state.kind == StateKind::kBlocked && before
+            ? !has_moved
+            : clock_decides || files_.State(thread.handle).kind == seen.state.kind;
+    if (belong_together && seen.failure != PythonStacks::Failure::kTorn) break;
+  }
+
+  if (seen.state.kind == StateKind::kUnknown) {
+    // All there is to go by is whether it ran for most of the time since its last sample.
+    const bool is_busy =
+        before && thread.sampled_progress >= 0 && *before - thread.sampled_progress > span_ns_ / 2;
+    seen.activity = has_moved || is_busy ? Activity::kRunning : Activity::kBlocked;
+  } else if (seen.state.kind == StateKind::kRunnable || has_moved) {
+    // That includes one that blocks and wakes too quickly for any try to find it still.
+    seen.activity = RunningOrWaiting(thread, before, after);
+  } else if (python_support_ == PythonStacks::Support::kSupported &&
+             seen.state.system_call == SYS_futex && python_.IsGilFutex(seen.state.first_argument)) {
+    const uint32_t holder = python_.GilHolder(seen.state.first_argument);
+    seen.activity = Activity::kWaitingForGil;
+    seen.gil_holder = holder == thread.handle.id ? 0 : holder;
+  } else {
+    seen.activity = Activity::kBlocked;
+  }
+  thread.has_woken |= thread.sampled_progress >= 0;
+  thread.sampled_progress = after.value_or(-1);
+  return seen;
+}
+
+// Everything that is read of the thread's memory is read here, right after `seen.state`. It may be
+// called again for the same sample, and the last call counts.
+void Sampler::ReadStacks(const SampledThread& thread, Observation& seen) {
+  if (python_support_ != PythonStacks::Support::kSupported) return;
+  seen.failure = python_.Read(thread.handle.id, seen.python);
+}
+
+Activity Sampler::RunningOrWaiting(SampledThread& thread, std::optional<int64_t> progress_before,
+                                   std::optional<int64_t> progress_after) {
+  std::optional<Activity> certain;
+  if (progress_before != progress_after) {
+    certain = Activity::kRunning;
+  } else if (files_.has_exact_clocks() && progress_after == thread.sampled_progress) {
+    certain = Activity::kWaitingForCore;  // It has had no core since its last sample.
+  }
+  return thread.core_share.Choose(certain, span_ns_);
+}
+
+bool Sampler::WriteSample(SampledThread& thread, const Observation& seen) {
+  if (seen.failure == PythonStacks::Failure::kNoRoom) return false;
+  const bool is_torn = seen.failure == PythonStacks::Failure::kTorn;
+  std::span<const abi::PythonFrame> frames =
+      seen.python.frames.first(is_torn ? 0 : seen.python.frames.size());
+  abi::ThreadSample sample{
+      .thread_id = thread.handle.id,
+      .activity = is_torn ? Activity::kTorn : seen.activity,
+      .flags = seen.python.lacks_outer_frames ? abi::ThreadSample::kLacksOuterFrames : uint8_t{0},
+      .python_frames = static_cast<uint16_t>(frames.size()),
+      .system_call = seen.activity == Activity::kBlocked ? seen.state.system_call : -1,
+      .gil_holder = seen.gil_holder};
+  const std::initializer_list<std::string_view> parts = {BytesOf(&sample),
+                                                         BytesOf(frames.data(), frames.size())};
+
+  // A new function may have taken an old one's id, and the same bytes then mean another stack.
+  uint64_t hash = sink_.functions();
+  for (const std::string_view part : parts) hash = HashOfSampleBytes(hash, part);
+  if (hash != thread.sample_hash && !sink_.Write(abi::RecordType::kThreadSample, parts)) {
+    // A buffer that has no large chunk to spare may still take the innermost Python frames.
+    constexpr size_t kFewFrames = (abi::kSmallChunkBytes - sizeof sample) / sizeof(frames[0]);
+    if (frames.size() > kFewFrames) sample.flags |= abi::ThreadSample::kLacksOuterFrames;
+    frames = frames.first(std::min(frames.size(), kFewFrames));
+    sample.python_frames = static_cast<uint16_t>(frames.size());
+    sample.native_bytes = 0;
+    if (!sink_.Write(abi::RecordType::kThreadSample,
+                     {BytesOf(&sample), BytesOf(frames.data(), frames.size())})) {
+      return false;
+    }
+  }
+  thread.sample_hash = hash;
+  thread.activity = sample.activity;
+  return true;
+}
+
+bool Sampler::WriteEnd(SampledThread& thread) {
+  if (thread.activity == Activity{} || thread.activity == Activity::kEnded) return true;
+  const abi::ThreadSample sample{
+      .thread_id = thread.handle.id, .activity = Activity::kEnded, .system_call = -1};
+  if (!sink_.Write(abi::RecordType::kThreadSample, {BytesOf(&sample)})) return false;
+  thread.activity = Activity::kEnded;
+  return true;
+}
+
+bool Sampler::WriteTick() {
+  // The first tick stands for one period, which must not reach back to before the process began.
+  const int64_t period_ns = has_written_tick_ ? schedule_.mean_interval_ns()
+                                              : std::min(schedule_.mean_interval_ns(), span_ns_);
+  const abi::SampleTick tick{.period_us = static_cast<uint32_t>(period_ns / 1000 + 1),
+                             .missed = missed_ticks_};
+  if (!sink_.Write(abi::RecordType::kSampleTick, {BytesOf(&tick)})) return false;
+  has_written_tick_ = true;
+  missed_ticks_ = 0;
+  return true;
+}
+
+void Sampler::MakeRemarks() {
+  while (const char* lack = files_.TakeLack()) sink_.Remark(lack);
+  if (table_.has_overflowed() && !std::exchange(has_remarked_overflow_, true)) {
+    sink_.Remark("stack samples leave out some threads, since there are too many to keep track of");
+  }
+  const uint32_t hz = schedule_.asked_hz();
+  if (schedule_.is_slowed() && std::exchange(remarked_slowed_hz_, hz) != hz) {
+    char text[256];
+    snprintf(text, sizeof text,
+             "stack samples were at times taken less often than %u times a second, to keep their "
+             "cost low with so many busy threads or such deep stacks: capture for longer to make "
+             "up for it",
+             hz);
+    sink_.Remark(text);
+  }
+}
+
+}  // namespace planetrace::stacks

@@ -1,0 +1,52 @@
+// When a sampler ticks. Times are passed in, on any steady clock.
+//
+// Ticks at even intervals measure a job that repeats itself more exactly than random ones do,
+// unless the two periods fit each other, and then they are as wrong as can be. So the interval is
+// even, but is a few percent off the round number that a job's timer would have, and is drawn anew
+// every two seconds: too long by some amount, and then too short by another.
+//
+// Where ticks cost more CPU than the budget, the interval grows until they do not.
+#pragma once
+
+#include <cstdint>
+
+namespace planetrace::stacks {
+
+class TickSchedule {
+ public:
+  // The first tick is due at once. `now_ns` also seeds the intervals.
+  explicit TickSchedule(int64_t now_ns);
+
+  void SetRate(uint32_t hz, int64_t now_ns);
+  uint32_t asked_hz() const { return hz_; }
+
+  int64_t due_ns() const { return due_ns_; }
+  int64_t mean_interval_ns() const { return mean_interval_ns_; }
+  // Whether the budget keeps the rate well below what was asked for.
+  bool is_slowed() const { return mean_interval_ns_ > AskedIntervalNs() / 2 * 3; }
+
+  // For each tick, even one that came before it was due. It ended at `now_ns` and took `cost_ns` of
+  // CPU. The job has used `job_ns` since the one before.
+  void CountTick(int64_t now_ns, int64_t cost_ns, int64_t job_ns);
+
+ private:
+  int64_t AskedIntervalNs() const { return 1'000'000'000 / hz_; }
+  void FitToBudget(int64_t now_ns);
+  void DrawOffset(int64_t now_ns);
+
+  uint32_t hz_ = 100;
+  int64_t mean_interval_ns_ = AskedIntervalNs();
+  int64_t due_ns_;
+
+  uint64_t random_;
+  double offset_ = 0;  // Of the interval from its mean, as a share of that.
+  int64_t offset_drawn_ns_ = 0;
+
+  // Since the interval was last fitted to the budget.
+  int64_t fitted_ns_;
+  int64_t ticks_ = -1;  // The first tick meets every thread and function, so it does not count.
+  int64_t cost_ns_ = 0;
+  int64_t job_ns_ = 0;
+};
+
+}  // namespace planetrace::stacks
