@@ -156,8 +156,9 @@ Interval TrainingOf(const Profile& profile, const Job& job) {
     const ProcessProfile& process = profile.processes[i];
     if (process.steps.empty()) continue;
     // In mid-run, what comes before the first whole step is the rest of another.
-    const bool holds_start_up = process.steps_were_found ? process.exits_after_steps
-                                                         : process.steps[0].number < kEarlySteps;
+    const bool holds_start_up = process.step_numbers_are_local
+                                    ? process.exits_after_steps
+                                    : process.steps[0].number < kEarlySteps;
     time = {std::min(time.start_ps, holds_start_up ? process.training.start_ps : INT64_MIN),
             std::max(time.end_ps, process.training.end_ps)};
   }

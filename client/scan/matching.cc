@@ -115,12 +115,12 @@ void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Matches& ma
   }
 }
 
-// Found steps are numbered from the start of each process's window, so ranks can differ by one.
+// Some steps are numbered from the start of each process's window, so ranks can differ by one.
 void RenumberFoundSteps(Profile& profile, const Job& job) {
   const std::vector<Step>* reference = nullptr;
   for (const int i : job.members) {
     ProcessProfile& process = profile.processes[i];
-    if (!process.steps_were_found || process.steps.empty()) continue;
+    if (!process.step_numbers_are_local || process.steps.empty()) continue;
     if (reference == nullptr) reference = &process.steps;
     std::map<int64_t, size_t> votes = {{0, 0}};
     for (const Step& step : process.steps) {

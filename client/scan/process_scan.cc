@@ -1,6 +1,7 @@
 #include "client/scan/process_scan.h"
 
 #include "proto/analysis/scope_role.h"
+#include "proto/xplane/vocabulary.h"
 
 namespace planetrace::report {
 namespace {
@@ -86,6 +87,9 @@ void ProcessScan::ReadEvents(EventStream& stream) {
       case LineRole::kSteps:
         if (event.Has(kStepField)) AddStep(track, event);
         break;
+      case LineRole::kPhases:
+        if (profile_.names[event.name] == kLoadingPhase) AddLoadingPhase(*track.thread, event);
+        break;
       case LineRole::kRanges:
         attribution_.AddRange(event);
         break;
@@ -105,7 +109,8 @@ ProcessScan::TrackState ProcessScan::Classify(const Track& track, int64_t now_ps
     process_.gpus.resize(gpu_of_plane_.size());
     process_.gpus[state.gpu].name = track.plane->name;
   } else if (role == LineRole::kFrames || role == LineRole::kScopes ||
-             role == LineRole::kImportedHost || role == LineRole::kSteps) {
+             role == LineRole::kImportedHost || role == LineRole::kSteps ||
+             role == LineRole::kPhases) {
     state.thread = &ThreadOf(track, now_ps);
   }
   return state;
@@ -172,6 +177,13 @@ void ProcessScan::AddLoaderCall(const Thread& thread, const DecodedEvent& call,
   if (!call.is_selected || !(thread.drives_job || traits.is_loader_op)) return;
   process_.loader = traits.is_loader_op ? traits.op_type : traits.label;
   training_.AddLoaderCall(decoder_.SelectedPartOf(call));
+}
+
+void ProcessScan::AddLoadingPhase(const Thread& thread, const DecodedEvent& phase) {
+  if (!phase.is_selected || !thread.drives_job) return;
+  // PyTorch's own range, which --torch records, names the kind of loader too.
+  if (process_.loader == kNoName) process_.loader = profile_.names.Intern("DataLoader");
+  training_.AddLoaderCall(decoder_.SelectedPartOf(phase));
 }
 
 void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& event) {

@@ -42,6 +42,7 @@ class ProcessScan {
   void AddScope(const TrackState& track, const DecodedEvent& scope);
   void TrackProgress(const TrackState& track, const DecodedEvent& scope, const NameTraits& traits);
   void AddLoaderCall(const Thread& thread, const DecodedEvent& call, const NameTraits& traits);
+  void AddLoadingPhase(const Thread& thread, const DecodedEvent& phase);
   void AddDeviceEvent(const TrackState& track, const DecodedEvent& event);
   void CountLaunch(const DecodedEvent& kernel, const Attribution::Origin* launch);
   void AddStep(const TrackState& track, const DecodedEvent& step);

@@ -78,11 +78,21 @@ void TrainingTime::Cover(const Interval& step, bool follows_pause) {
 void TrainingTime::AddLoaderCall(const Interval& call) {
   Advance(call.start_ps);
   loading_.Add(call.start_ps, call.end_ps);
-  ++loader_calls_;
+  // With --torch, one call shows both as an operator and as a phase.
+  if (call.start_ps >= loading_until_ps_) ++loader_calls_;
+  loading_until_ps_ = std::max(loading_until_ps_, call.end_ps);
 }
 
 void TrainingTime::Finish() {
   if (process_.step_times.count() == 0) return;
+  if (!has_begun_) {
+    // Steps that come from what repeats are known only now, so the totals are those of all events.
+    if (process_.steps.empty()) return;
+    process_.training = {process_.steps.front().start_ps, process_.steps.back().end_ps};
+    process_.in_training = TotalsAt(process_.seen.end_ps);
+    process_.in_training.wall_ps = process_.seen.ps();
+    return;
+  }
   if (due_ps_ != INT64_MAX) Settle();
   process_.training = span_;
   process_.in_training = at_end_ - at_start_;

@@ -47,6 +47,7 @@ class TrainingTime {
   ProcessProfile& process_;
   IntervalUnion loading_;
   int64_t loader_calls_ = 0;
+  int64_t loading_until_ps_ = INT64_MIN;
   bool has_begun_ = false;
   Interval span_;
   int64_t steps_end_ps_ = 0;

@@ -63,10 +63,17 @@ void JoinIterations(const IterationPattern& pattern, StepSummary& summary, Memor
   for (const Step& step : steps) summary.cut_step_ps += step.ps();
   for (size_t i = pattern.first; i + pattern.period <= steps.size(); i += pattern.period) {
     const Interval time{steps[i].start_ps, steps[i + pattern.period - 1].end_ps};
-    iterations.push_back({time, steps[i].number / static_cast<int64_t>(pattern.period)});
+    iterations.push_back(
+        {time, steps[i].number / static_cast<int64_t>(pattern.period), steps[i].thread});
     summary.step_times.Add(time.ps(), budget);
-    for (size_t j = i; j < i + pattern.period; ++j) summary.cut_step_ps -= steps[j].ps();
+    for (size_t j = i; j < i + pattern.period; ++j) {
+      summary.cut_step_ps -= steps[j].ps();
+      iterations.back().parts += steps[j].parts;
+    }
   }
+  const size_t joined_with_parts =
+      std::max(summary.steps_with_parts, pattern.first) - pattern.first;
+  summary.steps_with_parts = joined_with_parts / pattern.period;
   steps = std::move(iterations);
 }
 

@@ -21,6 +21,10 @@ LineRole RoleOfLine(absl::string_view plane_name, const LineInfo& line) {
       return LineRole::kScopes;
     case LineKind::kSteps:
       return LineRole::kSteps;
+    case LineKind::kPhases:
+      return LineRole::kPhases;
+    case LineKind::kPauses:
+      return LineRole::kPauses;
     case LineKind::kRanges:
       return is_device ? LineRole::kIgnored : LineRole::kRanges;
     case LineKind::kNccl:

@@ -15,6 +15,8 @@ enum class LineRole : uint8_t {
   kScopes,        // Scopes, operators and runtime calls of one thread. They nest.
   kImportedHost,  // The same from another tool's XPlane, where Python calls are mixed in.
   kSteps,         // Steps that a tracer or an importer found.
+  kPhases,        // The parts of steps, such as loading. They nest.
+  kPauses,        // Garbage collections and compilations.
   kRanges,        // Host events that need not nest.
   kCollectives,   // What NCCL's profiler plugin reported.
   kDevice,        // Kernels and copies.

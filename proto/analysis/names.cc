@@ -20,6 +20,7 @@ const LazyRE2 kPointToPoint = {"(?i)send|recv"};
 const LazyRE2 kAllToAllScope = {"(?i)all[_-]?(?:to|2)[_-]?all"};
 const LazyRE2 kGenericKernel = {R"(^(?:void )?[nr]ccl\w*(?:Generic|_main_kernel))"};
 const LazyRE2 kFrame = {R"((?s)(.+?):(\d{1,9}) (.*))"};
+const LazyRE2 kNumberedStep = {R"((?i)[a-z_ ]*(?:step|iter|iteration)[ _#:=-]*(\d{1,18}))"};
 const LazyRE2 kHloNumbers = {R"((\.\d+|\.clone)+$)"};
 
 }  // namespace
@@ -73,6 +74,7 @@ const NameTraits& Names::Interpret(NameId id) {
   traits.is_imported_frame = absl::StartsWith(text, "$");
   traits.launches_graph = absl::StrContains(text, "GraphLaunch");
   traits.is_point_to_point = IsPointToPoint(text);
+  traits.numbers_step = StepNumberIn(text).has_value();
   traits.is_generic_kernel = RE2::PartialMatch(text, *kGenericKernel);
   if (RE2::PartialMatch(text, *kAllToAllScope)) {
     traits.collective = Intern(kAllToAll);
@@ -125,6 +127,11 @@ const std::vector<NameId>& Names::PartsOf(NameId id) {
 }
 
 bool IsPointToPoint(const std::string& name) { return RE2::PartialMatch(name, *kPointToPoint); }
+
+std::optional<int64_t> StepNumberIn(const std::string& name) {
+  int64_t number = 0;
+  return RE2::FullMatch(name, *kNumberedStep, &number) ? std::optional(number) : std::nullopt;
+}
 
 FrameName ParseFrameName(const std::string& name) {
   FrameName frame;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,7 @@ struct NameTraits {
   bool launches_graph = false;     // "cudaGraphLaunch".
   bool is_point_to_point = false;  // Sends and receives, whose two ends need not meet.
   bool is_generic_kernel = false;  // NCCL's or RCCL's one kernel for every kind of collective.
+  bool numbers_step = false;       // "step 12": see StepNumberIn.
   // The kind of collective whose kernels a scope of this name launches.
   NameId collective = kNoName;
   std::vector<NameId> path;  // For "a/b/c:Type" it is a, b and c. It is empty for other names.
@@ -85,6 +87,9 @@ class Names {
 
 // Whether a collective of this name is a send or a receive.
 bool IsPointToPoint(const std::string& name);
+
+// The 12 of "step 12", "train_step_12" or "Iteration#12". Empty for other names.
+std::optional<int64_t> StepNumberIn(const std::string& name);
 
 // A Python frame's name, taken apart. A C function has no file.
 struct FrameName {

@@ -1,7 +1,10 @@
 #include "proto/analysis/process_analysis.h"
 
 #include "absl/hash/hash.h"
+#include "absl/strings/str_cat.h"
 #include "proto/analysis/scope_role.h"
+#include "proto/xplane/training_stats.h"
+#include "proto/xplane/vocabulary.h"
 
 namespace planetrace::analysis {
 
@@ -24,6 +27,8 @@ class ProcessAnalysis::ChunkReader {
     const LineRole role = RoleOfLine(chunk_.plane_name, run.line);
     if (role == LineRole::kScopes || role == LineRole::kImportedHost) return ReadScopes(placed);
     if (role == LineRole::kDevice) return ReadDeviceWork(placed);
+    if (role == LineRole::kPhases || role == LineRole::kPauses) return ReadActivities(placed);
+    if (run.line.kind == LineKind::kCollectives) ReadCollectiveStarts(placed);
     if (role != LineRole::kSteps && role != LineRole::kRanges && role != LineRole::kCollectives) {
       return;
     }
@@ -66,7 +71,7 @@ class ProcessAnalysis::ChunkReader {
       const DecodedEvent scope = Decode(placed, row);
       const NameTraits& traits = TraitsOf(scope);
       if (!traits.loads_batch && !traits.is_backend_collective &&
-          !traits.is_named_like_collective) {
+          !traits.is_named_like_collective && !traits.numbers_step) {
         type_may_matter[row.type] = 0;
       }
       if (IsLaunch(scope) || !(scope.Has(kStepField) || scope.Has(kForwardThreadField) ||
@@ -86,6 +91,7 @@ class ProcessAnalysis::ChunkReader {
                                job_waits ? std::nullopt : std::optional(ThreadKey()));
     }
     if (scope.Has(kForwardThreadField)) iterations.AddBackwardOp(scope.start_ps);
+    if (traits.numbers_step && line_->kind == LineKind::kNvtx) AddNumberedRange(scope);
     switch (RoleOfScope(scope, traits)) {
       case ScopeRole::kStep:
         return AddStepMarker(scope);
@@ -96,6 +102,60 @@ class ProcessAnalysis::ChunkReader {
         return AddCollective(CollectiveSource::kName, scope);
       case ScopeRole::kPlain:
         return;
+    }
+  }
+
+  void AddNumberedRange(const DecodedEvent& range) {
+    const std::optional<int64_t> number = StepNumberIn(analysis_.names_[range.name]);
+    if (!number || range.Has(kCutField) || range.selected_ps != range.ps()) return;
+    analysis_.steps_.repeats().AddNumberedRange(range, *number, ThreadKey());
+  }
+
+  int64_t IntStatOr(const Row& row, absl::string_view key, int64_t fallback) const {
+    const std::optional<StatValue> value = chunk_.FindStat(row, key);
+    return value && value->is_integer() ? value->AsInt() : fallback;
+  }
+
+  bool HasTrueStart(const DecodedEvent& event) {
+    return event.start_ps >= decoder_.selected().start_ps &&
+           !analysis_.names_[decoder_.TextOf(event, kCutField)].starts_with("start");
+  }
+
+  void ReadActivities(const TimeBase::PlacedRun& placed) {
+    constexpr int64_t kLongestBriefNs = 1'000'000'000;
+    if (line_->id == analysis_.options_.main_thread) analysis_.main_thread_key_ = ThreadKey();
+    IterationFinder& iterations = analysis_.steps_.iterations();
+    for (const Row& row : placed.rows) {
+      const DecodedEvent event = Decode(placed, row);
+      const auto kind = StepActivity::KindOf(chunk_.types[row.type].name);
+      if (!kind || !Counts(event)) continue;
+      StepActivity activity{decoder_.SelectedPartOf(event), ThreadKey()};
+      activity.kind = *kind;
+      activity.count = IntStatOr(row, stat::kPhaseCount, -1);
+      const int64_t brief_ns = IntStatOr(row, stat::kBriefCollectionsNs, 0);
+      activity.brief_ps = std::clamp<int64_t>(brief_ns, 0, kLongestBriefNs) * 1000;
+      activity.has_start = HasTrueStart(event);
+      activity.has_end = !event.Has(kCutField) && activity.end_ps == event.end_ps;
+      analysis_.steps_.AddActivity(activity);
+      if (kind == StepActivity::Kind::kLoading) {
+        iterations.AddLoaderCall(event.start_ps, activity.thread);
+      } else if (kind == StepActivity::Kind::kBackward) {
+        iterations.AddBackwardOp(event.start_ps);
+      }
+    }
+  }
+
+  // A job with no other sign of its steps may show them by the collectives that it issues.
+  void ReadCollectiveStarts(const TimeBase::PlacedRun& placed) {
+    for (const Row& row : placed.rows) {
+      const DecodedEvent event = Decode(placed, row);
+      if (!Counts(event) || !HasTrueStart(event)) continue;
+      const StatValue group = chunk_.FindStat(row, stat::kGroupName).value_or(StatValue());
+      // Abseil's hashes differ from run to run, and the choice among the kinds must not.
+      const std::hash<std::string> hash;
+      const uint64_t kind = hash(absl::StrCat(chunk_.types[row.type].name, " ", group.text, " ",
+                                              IntStatOr(row, stat::kCollectiveBytes, 0)));
+      analysis_.steps_.repeats().AddCollective(event.start_ps, kind, ThreadKey());
     }
   }
 
@@ -170,7 +230,7 @@ void ProcessAnalysis::AddChunk(const Chunk& chunk) {
 }
 
 ProcessSummary ProcessAnalysis::Finish() {
-  ProcessSummary summary{steps_.Finish(), collectives_.Finish()};
+  ProcessSummary summary{steps_.Finish(main_thread_key_), collectives_.Finish()};
   // Which GPU was seen first is an accident of delivery, so they are numbered again by their ids.
   std::vector<int32_t> final_numbers(devices_.size());
   int32_t next_number = 0;

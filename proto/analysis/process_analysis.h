@@ -54,6 +54,7 @@ class ProcessAnalysis {
   Names& names_;
   StepFinder steps_;
   CollectiveFinder collectives_;
+  uint64_t main_thread_key_ = 0;  // As in Step::thread. It is known once that thread has a phase.
   // A number for each GPU's plane, by its id and name, in the order in which they were first seen.
   std::map<std::pair<int64_t, std::string>, int32_t> devices_;
 };

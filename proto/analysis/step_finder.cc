@@ -2,12 +2,25 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
+#include "proto/xplane/training_stats.h"
 
 namespace planetrace::analysis {
 namespace {
 
 // A server may start a thread for each request and mark it as a step, so old lines are forgotten.
 constexpr size_t kRememberedStepLines = 4096;
+
+// For a marker of a kSteps line. One that names no origin is from an importer or from an agent of
+// the first release, which both count the optimizer's calls from the start of the recording.
+void ReadStepOrigin(const DecodedEvent& event, StepMarker& marker) {
+  const std::optional<StatValue> code = event.chunk->FindStat(*event.row, stat::kStepOrigin);
+  marker.origin = StepOrigin::kOptimizer;
+  marker.has_local_number = !code || event.chunk->FindStat(*event.row, stat::kCountedFrom);
+  for (const StepOrigin origin :
+       {StepOrigin::kMarker, StepOrigin::kNumberedRange, StepOrigin::kJit}) {
+    if (code && code->text == CodeOf(origin)) marker.origin = origin;
+  }
+}
 
 }  // namespace
 
@@ -17,6 +30,7 @@ StepMarker ReadStepMarker(EventDecoder& decoder, const DecodedEvent& event, Line
       absl::StartsWith(event.chunk->types[event.row->type].name, kProfilerStepPrefix);
   marker.is_whole = !event.Has(kCutField) && event.selected_ps == event.ps();
   marker.is_shutdown = decoder.names()[decoder.TextOf(event, kCutField)] == "exit";
+  if (line_kind == LineKind::kSteps && !marker.is_profiler_step) ReadStepOrigin(event, marker);
   return marker;
 }
 
@@ -32,21 +46,23 @@ StepFinder::Order StepFinder::OrderOf(const StepMarker& marker) {
   return {marker.start_ps, -marker.end_ps, marker.is_whole, marker.number};
 }
 
-StepFinder::Series& StepFinder::SeriesOf(LineKind kind) {
-  return series_.try_emplace(kind, Series{Earliest<Step, StepBefore>(max_steps_)}).first->second;
+StepFinder::Series& StepFinder::SeriesOf(const StepMarker& marker) {
+  const std::pair key(marker.line_kind, marker.origin);
+  return series_.try_emplace(key, Series{Earliest<Step, StepBefore>(max_steps_)}).first->second;
 }
 
 void StepFinder::AddMarker(const StepMarker& marker, uint64_t line, uint64_t thread) {
   if (!first_line_) std::tie(first_line_, first_thread_) = std::pair(line, thread);
   has_several_lines_ = has_several_lines_ || line != *first_line_;
-  Series& series = SeriesOf(marker.line_kind);
-  series.has_own_markers = series.has_own_markers || !marker.was_found();
+  Series& series = SeriesOf(marker);
+  series.has_own_markers = marker.origin == StepOrigin::kMarker;
+  series.has_local_numbers = series.has_local_numbers || marker.has_local_number;
   if (marker.is_shutdown) {
     has_shutdown_ = true;
   } else if (!marker.is_whole) {
     series.cut_ps += selected_.OverlapPs(marker.start_ps, marker.end_ps);
   }
-  pending_.push_back({marker, line});
+  pending_.push_back({marker, line, thread});
 }
 
 void StepFinder::EndChunk() {
@@ -69,9 +85,9 @@ void StepFinder::DecideEarliest(size_t count) {
     const bool is_outer = std::exchange(next_ps, marker.start_ps) < marker.end_ps;
     if (i >= count || is_outer || !marker.is_whole || marker.ps() == 0) continue;
     if (EnclosesDecidedMarker(marker)) continue;
-    Series& series = SeriesOf(marker.line_kind);
+    Series& series = SeriesOf(marker);
     series.times.Add(marker.ps(), budget_);
-    series.steps.Add({{marker.start_ps, marker.end_ps}, marker.number});
+    series.steps.Add({{marker.start_ps, marker.end_ps}, marker.number, marker.thread});
   }
   for (const PendingMarker& marker : std::span(pending_).first(count)) {
     const Order* decided = last_decided_.Find(marker.line);
@@ -81,38 +97,73 @@ void StepFinder::DecideEarliest(size_t count) {
   pending_.erase(pending_.begin(), pending_.begin() + static_cast<std::ptrdiff_t>(count));
 }
 
-// A job's first step often compiles, or starts its loader's workers. Found steps are numbered from
-// 0 in every capture, so their first is known to be the job's first only if the capture also holds
-// the job's end, as one of a whole run does.
+// A job's first step often compiles, or starts its loader's workers. Where steps are numbered from
+// 0 in every capture, the first is known to be the job's first only if the capture also holds the
+// job's end, as one of a whole run does.
 bool StepFinder::IsFirstStepStartUp(const StepSummary& summary) const {
   const std::vector<Step>& steps = summary.steps;
   return std::ssize(steps) >= kEnoughSteps && selected_.start_ps == 0 &&
          steps[0].number < kEarlySteps &&
-         (!summary.steps_were_found || summary.exits_after_steps) &&
+         (!summary.step_numbers_are_local || summary.exits_after_steps) &&
          ToNs(steps[0].ps()) >= 2 * summary.step_times.PercentileNs(50);
 }
 
-StepSummary StepFinder::Finish() {
-  DecideEarliest(pending_.size());
-  StepSummary summary{.exits_after_steps = has_shutdown_};
+void StepFinder::TakeMarkedSteps(StepSummary& summary) {
   const auto merit = [](const Series& series) {
-    return std::pair(series.times.count() > 0 && series.has_own_markers, series.times.count());
+    return std::tuple(series.times.count() > 0 && series.has_own_markers, series.times.count(),
+                      series.cut_ps);
   };
   Series* best = nullptr;
-  for (auto& [kind, series] : series_) {
+  for (auto& [key, series] : series_) {
     summary.has_more_steps = summary.has_more_steps || series.steps.overflowed();
-    if (best == nullptr || merit(*best) < merit(series)) best = &series;
+    if (best != nullptr && merit(series) <= merit(*best)) continue;
+    best = &series;
+    summary.step_origin = key.second;
   }
-  if (best == nullptr) return summary;
+  if (best == nullptr) return;
   summary.steps_were_found = !best->has_own_markers;
+  summary.step_numbers_are_local = best->has_local_numbers;
   summary.step_times = std::move(best->times);
   summary.cut_step_ps = best->cut_ps;
   summary.steps = best->steps.Take();
+}
 
-  // The GPU's work may move the steps, and iterations are told by what the host did in each.
-  const bool may_join = summary.steps_were_found && !has_several_lines_ && !summary.has_more_steps;
-  const std::vector<Step> on_host = may_join ? summary.steps : std::vector<Step>();
+void StepFinder::TakeRepeatedSteps(RepeatedSteps found, StepSummary& summary) {
+  if (found.steps.empty()) return;
+  for (const Step& step : found.steps) summary.step_times.Add(step.ps(), budget_);
+  summary.step_origin = found.origin;
+  summary.steps_were_found = true;
+  summary.step_numbers_are_local = !found.are_numbered_by_job;
+  summary.has_more_steps =
+      found.may_go_on || activities_.overflowed() || found.steps.size() > max_steps_;
+  found.steps.resize(std::min(found.steps.size(), max_steps_));
+  found.steps.shrink_to_fit();
+  summary.steps = std::move(found.steps);
+}
+
+StepSummary StepFinder::Finish(uint64_t main_thread) {
+  DecideEarliest(pending_.size());
+  StepSummary summary{.exits_after_steps = has_shutdown_};
+  const std::vector<StepActivity> activities = activities_.Take();
+  TakeMarkedSteps(summary);
+  if (series_.empty()) TakeRepeatedSteps(repeats_.Find(activities, main_thread), summary);
+
+  // The GPU's work may move the steps, while their parts and iterations are told by what the host
+  // did in each.
+  std::vector<Step>& steps = summary.steps;
+  if (!activities.empty()) {
+    const int64_t known_until_ps =
+        activities_.overflowed() ? activities.back().start_ps : INT64_MAX;
+    const auto unknown = std::find_if(
+        steps.begin(), steps.end(), [&](const Step& step) { return step.end_ps > known_until_ps; });
+    summary.steps_with_parts = static_cast<size_t>(unknown - steps.begin());
+    MeasureStepParts(activities, std::span(steps).first(summary.steps_with_parts));
+  }
+  const bool may_join = summary.step_origin == StepOrigin::kOptimizer && !has_several_lines_ &&
+                        !summary.has_more_steps;
+  const std::vector<Step> on_host = may_join ? steps : std::vector<Step>();
   device_steps_.Retime(summary, budget_);
+  summary.steps_with_parts = std::min(summary.steps_with_parts, steps.size());
   if (may_join) JoinIterations(iterations_.FindPattern(on_host, first_thread_), summary, budget_);
   summary.first_step_is_start_up = IsFirstStepStartUp(summary);
   return summary;
