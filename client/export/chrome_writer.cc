@@ -68,6 +68,7 @@ absl::Status ChromeWriter::AddProcess(int host, uint32_t process_id) {
     AddEvent(*event);
     if (!output_.status().ok()) return output_.status();
   }
+  for (auto& [key, thread] : process_.threads) AddSampleSlices(thread, thread.slicer.Finish());
   NameThreads();
   return absl::OkStatus();
 }
@@ -144,6 +145,7 @@ ChromeWriter::Place ChromeWriter::PlaceOf(const Event& event) {
 }
 
 void ChromeWriter::AddEvent(const Event& event) {
+  if (event.track->line.kind == LineKind::kSamples) return AddStackSample(event);
   EventLinks links(event);
   if (links.sample) return AddSample(event, *links.sample);
   // A driver call inside a runtime call has the same id, and tools expect one launch for each.
@@ -169,6 +171,25 @@ void ChromeWriter::AddEvent(const Event& event) {
   AddArguments(event, links);
   EndRecord();
   AddFlows(links, place);
+}
+
+void ChromeWriter::AddStackSample(const Event& event) {
+  Thread& thread = ThreadOf(*event.track);
+  if (thread.tids.empty()) PlaceOf(event);  // That gives the thread its id.
+  AddSampleSlices(thread, SliceSample(event, thread.slicer).ended);
+}
+
+// A slice is written when it ends, so after those that ended inside it. Viewers sort them.
+void ChromeWriter::AddSampleSlices(const Thread& thread, std::span<const SampleSlice> slices) {
+  for (const SampleSlice& slice : slices) {
+    BeginRecord("X", kSampleCategory, slice.name, {thread.pid, thread.tids[0], slice.start_ps});
+    PutTime("dur", slice.end_ps - slice.start_ps);
+    json_.Key("args");
+    json_.StartObject();
+    for (const NamedStat& stat : slice.Stats()) Put(stat.key, stat.value);
+    json_.EndObject();
+    EndRecord();
+  }
 }
 
 void ChromeWriter::AddSample(const Event& event, const StatValue& value) {

@@ -38,6 +38,7 @@ class ChromeWriter {
     const Track* track = nullptr;  // The one that names it.
     int64_t pid = 0;
     Lanes lanes;
+    SampleSlicer slicer;
     std::vector<int64_t> tids;
   };
   struct ProcessState {
@@ -53,6 +54,8 @@ class ChromeWriter {
   Thread& ThreadOf(const Track& track);
   Place PlaceOf(const Event& event);
   void AddEvent(const Event& event);
+  void AddStackSample(const Event& event);
+  void AddSampleSlices(const Thread& thread, std::span<const SampleSlice> slices);
   void AddSample(const Event& event, const StatValue& value);
   void AddArguments(const Event& event, const EventLinks& links);
   void AddFlows(const EventLinks& links, const Place& place);

@@ -23,9 +23,12 @@ constexpr int kCounterOrder = kFirstDeviceOrder - 1;
 
 // A thread's tracks from the top, as its calls go.
 constexpr std::pair<LineKind, absl::string_view> kThreadTracks[] = {
-    {LineKind::kSteps, " (steps)"},  {LineKind::kPython, " (Python)"}, {LineKind::kScopes, ""},
-    {LineKind::kNvtx, " (NVTX)"},    {LineKind::kTorch, " (PyTorch)"}, {LineKind::kNccl, " (NCCL)"},
-    {LineKind::kCudaApi, " (CUDA)"}, {LineKind::kStream, ""},
+    {LineKind::kSteps, " (steps)"},   {LineKind::kPhases, " (phases)"},
+    {LineKind::kPauses, " (pauses)"}, {LineKind::kPython, " (Python)"},
+    {LineKind::kScopes, ""},          {LineKind::kNvtx, " (NVTX)"},
+    {LineKind::kTorch, " (PyTorch)"}, {LineKind::kCollectives, " (collectives)"},
+    {LineKind::kNccl, " (NCCL)"},     {LineKind::kCudaApi, " (CUDA)"},
+    {LineKind::kStream, ""},          {LineKind::kSamples, " (samples)"},
 };
 
 size_t PlaceInThread(LineKind kind) {
@@ -115,6 +118,7 @@ class PerfettoProcess {
       if (!output.status().ok()) return output.status();
     }
     for (Line& line : lines_) {
+      EndSampleSlices(line, line.slicer.Finish());
       line.lanes.EndUpTo(INT64_MAX,
                          [&](int64_t time_ns) { writer_.EndSlice(line.uuids[0], time_ns); });
     }
@@ -124,6 +128,7 @@ class PerfettoProcess {
  private:
   struct Line {
     Lanes lanes;
+    SampleSlicer slicer;
     TrackDescriptor descriptor;
     std::vector<uint64_t> uuids;  // Lanes share a name, which makes Perfetto draw them as one.
   };
@@ -192,7 +197,25 @@ class PerfettoProcess {
     }
   }
 
+  void EndSampleSlices(const Line& line, std::span<const SampleSlice> slices) {
+    for (const SampleSlice& slice : slices) writer_.EndSlice(line.uuids[0], slice.end_ps / 1000);
+  }
+
+  void AddStackSample(const Event& event, EventStream& stream) {
+    Line& line = LineOf(*event.track);
+    const SampleSlicer::Change change = SliceSample(event, line.slicer);
+    EndSampleSlices(line, change.ended);
+    const uint64_t generation = writer_.generation();
+    for (const SampleSlice& slice : change.begun) {
+      writer_.NewEvent(slice.name, kSampleCategory);
+      for (const NamedStat& stat : slice.Stats()) writer_.AddStat(stat);
+      writer_.Emit(line.uuids[0], slice.start_ps / 1000, TrackEvent::SLICE_BEGIN);
+    }
+    if (writer_.generation() != generation) stream.ClearMemos();
+  }
+
   void Add(const Event& event, EventStream& stream) {
+    if (event.track->line.kind == LineKind::kSamples) return AddStackSample(event, stream);
     const EventLinks links(event);
     const int64_t start_ns = std::max<int64_t>(event.start_ps / 1000, 0);
     const int64_t end_ns = std::max(event.end_ps() / 1000, start_ns);

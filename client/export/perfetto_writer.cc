@@ -82,6 +82,17 @@ void PerfettoWriter::AddStat(const Chunk& chunk, const Stat& stat, std::vector<u
   }
 }
 
+void PerfettoWriter::AddStat(const NamedStat& stat) {
+  perfetto::DebugAnnotation& annotation =
+      *event_.mutable_packet()->mutable_track_event()->add_debug_annotations();
+  annotation.set_name_iid(Intern(kKeys, stat.key));
+  if (stat.value.is_text()) {
+    annotation.set_string_value_iid(Intern(kValues, stat.value.text));
+  } else {
+    annotation.set_int_value(stat.value.AsInt());
+  }
+}
+
 void PerfettoWriter::Emit(uint64_t track, int64_t time_ns, perfetto::TrackEvent::Type type) {
   WriteEvent(event_, track, time_ns, type);
 }

@@ -24,6 +24,8 @@ class PerfettoWriter {
   // `ids` has a word for each of the chunk's strings, in which their interned ids are cached. The
   // words must start as 0, and be set to 0 again whenever generation() changes.
   void AddStat(const Chunk& chunk, const Stat& stat, std::vector<uint64_t>& ids);
+  // The slow way, for a stat that is in no chunk. It must be a text or an integer.
+  void AddStat(const NamedStat& stat);
   void Emit(uint64_t track, int64_t time_ns, perfetto::TrackEvent::Type type);
 
   void EndSlice(uint64_t track, int64_t time_ns);

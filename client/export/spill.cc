@@ -36,6 +36,19 @@ void Spill::Flush() {
   });
 }
 
+void Spill::Overwrite(Buffer& buffer, uint64_t offset, absl::string_view data) {
+  if (offset >= buffer.spilled_) {
+    data.copy(buffer.tail_.data() + (offset - buffer.spilled_), data.size());
+    return;
+  }
+  AwaitWrite();
+  if (!status_.ok()) return;
+  uint64_t extent_start = buffer.spilled_;
+  auto extent = buffer.extents_.end();
+  while (extent_start > offset) extent_start -= (--extent)->second;
+  status_ = file_.WriteAt(extent->first + (offset - extent_start), data);
+}
+
 absl::Status Spill::MoveTo(const Buffer& buffer, OutputFile& output, Progress& progress) {
   AwaitWrite();
   RETURN_IF_ERROR(status_);

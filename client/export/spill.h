@@ -48,6 +48,9 @@ class Spill {
     if (size_ - spilled_ >= kMaxMemoryBytes) Flush();
   }
 
+  // Replaces some of the bytes of one earlier Commit. `offset` counts from the buffer's start.
+  void Overwrite(Buffer& buffer, uint64_t offset, absl::string_view data);
+
   // Once, after the last Commit.
   absl::Status MoveTo(const Buffer& buffer, OutputFile& output, Progress& progress);
 

@@ -105,6 +105,9 @@ absl::string_view CategoryOf(const Event& event, bool is_launch) {
   if (kind == LineKind::kMemory) return "memory";
   if (kind == LineKind::kOverhead) return "overhead";
   if (kind == LineKind::kNccl) return "nccl_collective";
+  if (kind == LineKind::kCollectives) return "distributed_collective";
+  if (kind == LineKind::kPhases) return "step_phase";
+  if (kind == LineKind::kPauses) return "pause";
   if (IsDevicePlane(*event.track->plane)) return "gpu_user_annotation";
   if (kind == LineKind::kCudaApi || is_launch) {
     const bool is_driver = absl::StartsWith(name, "cu") && absl::ascii_isupper(name[2]);

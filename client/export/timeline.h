@@ -38,6 +38,14 @@ std::string ProcessTitle(const v1::Process& process);
 // As PyTorch's profiler calls it: "cpu_op", "kernel", "gpu_memcpy" and so on.
 absl::string_view CategoryOf(const Event& event, bool is_launch);
 
+inline constexpr absl::string_view kSampleCategory = "stack_sample";
+
+// Hands a row of samples to the slicer of its line.
+inline SampleSlicer::Change SliceSample(const Event& row, SampleSlicer& slicer) {
+  return slicer.Add(row.source->chunk, row.source->stack_depths, *row.row, row.start_ps,
+                    row.end_ps());
+}
+
 // What an event's stats say of its place on a timeline. Flow ids hold within one process.
 struct EventLinks {
   explicit EventLinks(const Event& event);

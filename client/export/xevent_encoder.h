@@ -2,6 +2,7 @@
 
 #include <google/protobuf/io/coded_stream.h>
 
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -21,6 +22,24 @@ class XEventEncoder {
       : start_(reinterpret_cast<uint8_t*>(room)), at_(start_ + 2) {
     Put(XEvent::kMetadataIdFieldNumber, kVarint, type_id);
     if (duration_ps != 0) Put(XEvent::kDurationPsFieldNumber, kVarint, duration_ps);
+  }
+
+  // For an event that is written before its end is known, with a duration of 0. Protobuf reads a
+  // number that is padded to a fixed width, so this leaves room for PaddedDuration's bytes. It
+  // must be the last call before Finish, which makes them the event's last.
+  static constexpr size_t kPaddedBytes = 9;
+  void LeaveRoomForDuration() {
+    *at_++ = Tag(XEvent::kDurationPsFieldNumber, kVarint);
+    const std::array<char, kPaddedBytes> zero = PaddedDuration(0);
+    at_ = std::copy(zero.begin(), zero.end(), at_);
+  }
+  static std::array<char, kPaddedBytes> PaddedDuration(int64_t duration_ps) {
+    std::array<char, kPaddedBytes> bytes{};
+    for (size_t i = 0; i < kPaddedBytes; ++i) {
+      bytes[i] =
+          static_cast<char>((duration_ps >> (7 * i) & 0x7f) | (i + 1 < kPaddedBytes ? 0x80 : 0));
+    }
+    return bytes;
   }
 
   // One of these two.

@@ -204,6 +204,9 @@ std::string XSpaceFolder::LabelOf(const Plane& plane) const {
 }
 
 void XSpaceFolder::EndHost() {
+  for (auto& [track, slicer] : std::exchange(slicers_, {})) {
+    EndSampleSlices(*targets_[track].line, slicer.Finish());
+  }
   for (const Track& track : stream_->tracks()) {
     const LineInfo& info = track.line;
     const auto index = static_cast<size_t>(track.index);
@@ -282,6 +285,34 @@ int64_t XSpaceFolder::OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::
   return entry->second;
 }
 
+// A line's events must be in the order of their starts, so a slice is written when it begins, and
+// gets its duration when it ends. Its tag is where that goes.
+void XSpaceFolder::AddStackSample(const Event& event, const Target& target) {
+  const SampleSlicer::Change change = SliceSample(event, slicers_[event.track->index]);
+  EndSampleSlices(*target.line, change.ended);
+  XSpaceWriter::Plane& plane = *target.plane;
+  for (SampleSlice& slice : change.begun) {
+    const std::vector<NamedStat> stats = slice.Stats();
+    const size_t room = XEventEncoder::kEventBytes + stats.size() * XEventEncoder::kStatBytes;
+    XEventEncoder encoder(Spill::Reserve(*target.line->events, room), plane.TypeId(slice.name), 0);
+    encoder.SetOffset(slice.start_ps);
+    for (const auto& [key, value] : stats) {
+      encoder.AddNumber(plane.StatId(key), value.kind,
+                        value.is_text() ? plane.StatId(value.text) : value.bits);
+    }
+    encoder.LeaveRoomForDuration();
+    writer_.CommitEvent(*target.line, encoder.Finish());
+    slice.tag = target.line->events->size() - XEventEncoder::kPaddedBytes;
+  }
+}
+
+void XSpaceFolder::EndSampleSlices(XSpaceWriter::Line& line, std::span<const SampleSlice> slices) {
+  for (const SampleSlice& slice : slices) {
+    const auto bytes = XEventEncoder::PaddedDuration(slice.end_ps - slice.start_ps);
+    writer_.Overwrite(line, slice.tag, {bytes.data(), bytes.size()});
+  }
+}
+
 void XSpaceFolder::AddEvent(const Event& event) {
   LoadedChunk& loaded = *event.source;
   const Chunk& chunk = loaded.chunk;
@@ -292,6 +323,7 @@ void XSpaceFolder::AddEvent(const Event& event) {
   const auto [line, plane, ordinal] = index < targets_.size() && targets_[index].line != nullptr
                                           ? targets_[index]
                                           : TargetOf(*event.track);
+  if (kind == LineKind::kSamples) return AddStackSample(event, targets_[index]);
   const uint64_t type_memo = loaded.type_memo[row.type];
   const int64_t type_id = type_memo != 0 && kind != LineKind::kCounters
                               ? static_cast<int64_t>(~type_memo)

@@ -61,6 +61,8 @@ class XSpaceFolder {
   int64_t TypeIdOf(LoadedChunk& loaded, uint32_t type, bool is_counter);
   uint64_t MemoizeString(LoadedChunk& loaded, uint64_t string, XSpaceWriter::Plane& plane);
   int64_t OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::Plane& plane);
+  void AddStackSample(const Event& event, const Target& target);
+  void EndSampleSlices(XSpaceWriter::Line& line, std::span<const SampleSlice> slices);
 
   uint64_t Remap(IdSpace space, uint64_t id, uint64_t ordinal) const;
 
@@ -80,6 +82,7 @@ class XSpaceFolder {
   std::deque<Source> sources_;
   std::vector<Target> targets_;  // By track.
   std::map<std::tuple<int, int64_t, int>, XSpaceWriter::Line*> folded_lines_;
+  std::map<int, SampleSlicer> slicers_;  // By track.
   std::map<const v1::Process*, uint64_t> ordinals_;
   std::map<std::pair<uint64_t, uint64_t>, uint64_t> gpu_of_ordinal_;
 };

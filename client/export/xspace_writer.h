@@ -60,6 +60,10 @@ class XSpaceWriter {
   // The event is in the line's buffer, as Spill::Reserve gave room for it.
   void CommitEvent(Line& line, size_t size) { spill_.Commit(*line.events, size); }
 
+  void Overwrite(Line& line, uint64_t offset, absl::string_view data) {
+    spill_.Overwrite(*line.events, offset, data);
+  }
+
   // After metadata that no event follows.
   void Trim() { spill_.Trim(); }
 

@@ -33,9 +33,13 @@ TraceCategory CategoryByName(absl::string_view name) {
       {"overhead", kOverhead},
       {"Trace", kProfilerMark},
       {"xpu_sync", kRange},  // A host thread's wait, filed under the pid -1.
-      {"range", kRange},     // This and the next two are from planetrace's own export.
+      {"range", kRange},     // This and the rest are from planetrace's own export.
       {"memory", kMemory},
       {"nccl_collective", kCollective},
+      {"distributed_collective", kDistributedCollective},
+      {"step_phase", kPhase},
+      {"pause", kPause},
+      {"stack_sample", kStackSample},
   };
   if (const auto found = categories.find(name); found != categories.end()) return found->second;
   // Each vendor puts its own prefix on these, as in "privateuse1_runtime" and "mlu_memcpy".

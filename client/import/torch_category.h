@@ -13,6 +13,10 @@ enum class TraceCategory {
   kRange,
   kMemory,
   kCollective,  // From when NCCL queued it until it ended, which is no work of the host's.
+  kDistributedCollective,
+  kPhase,
+  kPause,
+  kStackSample,
   kAllocation,  // PyTorch's "[memory]".
   kOverhead,
   kProfilerMark,  // The profiler's own span, and the instants at its ends.

@@ -118,6 +118,16 @@ void TorchEvent::Translate(const JsonRecord& record, std::optional<int64_t> pid)
     case TraceCategory::kAllocation:
       TranslateAllocation();
       break;
+    case TraceCategory::kDistributedCollective:
+      kind_ = LineKind::kCollectives;
+      break;
+    case TraceCategory::kPhase:
+      kind_ = LineKind::kPhases;
+      break;
+    case TraceCategory::kPause:
+      kind_ = LineKind::kPauses;
+      break;
+    case TraceCategory::kStackSample:
     case TraceCategory::kProfilerMark:
     case TraceCategory::kUnknown:
       break;

@@ -112,6 +112,10 @@ absl::Status TraceStager::AddEvent(const JsonRecord& record) {
 
 absl::Status TraceStager::AddTimedEvent(const JsonRecord& record, char phase, int pid) {
   event_.Translate(record, trace_.pids[pid].number);
+  if (event_.category() == TraceCategory::kStackSample) {
+    ++trace_.counts["slices of stack samples"];
+    return absl::OkStatus();
+  }
   if (event_.category() == TraceCategory::kProfilerMark) {
     ++trace_.counts[kProfilerMarksCount];
     return absl::OkStatus();

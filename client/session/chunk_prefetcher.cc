@@ -7,7 +7,10 @@ size_t BytesOf(const Chunk& chunk) {
       sizeof chunk + chunk.RowCount() * sizeof(Row) + chunk.values.size() * sizeof(uint64_t);
   for (const std::string& text : chunk.strings) bytes += sizeof(std::string) + text.size();
   for (const EventType& type : chunk.types) bytes += sizeof type + type.name.size();
-  return bytes;
+  for (const std::string& text : chunk.stacks.texts) bytes += sizeof(std::string) + text.size();
+  // Readers keep about as much again for each stack.
+  return bytes + chunk.stacks.frames.size() * sizeof(StackTable::Frame) +
+         2 * chunk.stacks.nodes.size() * sizeof(StackTable::Node);
 }
 
 ChunkPrefetcher::ChunkPrefetcher(const File& file, std::vector<const FrameLocation*> frames)

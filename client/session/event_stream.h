@@ -14,6 +14,7 @@
 #include "client/session/session.h"
 #include "proto/xplane/chunk.h"
 #include "proto/xplane/chunk_memos.h"
+#include "proto/xplane/sample_slices.h"
 #include "proto/xplane/time_base.h"
 
 namespace planetrace {
@@ -42,6 +43,8 @@ struct Track {
 struct LoadedChunk : ChunkMemos {
   Chunk chunk;
   const Plane* plane = nullptr;
+  StackDepths stack_depths;
+  std::vector<uint32_t> stack_memo;  // A word for each stack, once the reader has sized it.
 };
 
 // Valid until the next call of EventStream::Next.

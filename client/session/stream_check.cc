@@ -65,8 +65,12 @@ absl::StatusOr<CheckedFrames> CheckFrames(const File& file, const v1::Host& host
 }
 
 std::string DescribeDamage(const File& file, const FrameLocation& frame, const absl::Status& why) {
-  return absl::StrCat(file.path().string(), " is damaged at byte ", frame.chunk_offset,
-                      ", which loses ", Plural(frame.header.rows(), "event"), ": ", why.message());
+  const v1::FrameHeader& header = frame.header;
+  const bool holds_samples = header.rows() > 0 && header.events() == 0;
+  return absl::StrCat(
+      file.path().string(), " is damaged at byte ", frame.chunk_offset, ", which loses ",
+      holds_samples ? Plural(header.rows(), "row") + " of samples" : Plural(header.rows(), "event"),
+      ": ", why.message());
 }
 
 absl::StatusOr<uint64_t> SoundLength(const File& file) {

@@ -1,6 +1,7 @@
 #include "proto/analysis/line_role.h"
 
 #include "absl/strings/match.h"
+#include "proto/xplane/folding.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace::analysis {
@@ -35,6 +36,10 @@ LineRole RoleOfLine(absl::string_view plane_name, const LineInfo& line) {
       return LineRole::kDevice;
     case LineKind::kImported:
       if (line.name == kCounterLine) return LineRole::kIgnored;
+      // In an XSpace that planetrace wrote, these lines would pass for operators.
+      for (const LineKind kind : {LineKind::kSamples, LineKind::kPhases, LineKind::kPauses}) {
+        if (absl::EndsWith(line.display_name, SuffixOf(kind))) return LineRole::kIgnored;
+      }
       if (!is_device) return LineRole::kImportedHost;
       // A device's other lines, such as "XLA Ops", are derived from its streams and would count the
       // same work twice.

@@ -21,6 +21,14 @@ absl::string_view SuffixOf(LineKind kind) {
       return " (waits)";
     case LineKind::kMemory:
       return " (memory)";
+    case LineKind::kSamples:
+      return " (samples)";
+    case LineKind::kPhases:
+      return " (phases)";
+    case LineKind::kPauses:
+      return " (pauses)";
+    case LineKind::kCollectives:
+      return " (collectives)";
     default:
       return "";
   }

@@ -141,6 +141,25 @@ StatValue ReplySpace::Fold(const NamedStat& stat, uint32_t process_id) const {
   return value;
 }
 
+void ReplySpace::Append(Line& line, const XEvent& event) {
+  const auto offset = static_cast<uint32_t>(line.bytes.size());
+  AppendField(XLine::kEventsFieldNumber, event.SerializeAsString(), line.bytes);
+  const auto size = static_cast<uint32_t>(line.bytes.size() - offset);
+  line.events.push_back({event.offset_ps(), event.duration_ps(), offset, size});
+  size_ += size;
+}
+
+void ReplySpace::AddSampleSlices(Plane& plane, Line& line, std::span<const SampleSlice> slices) {
+  for (const SampleSlice& slice : slices) {
+    XEvent event;
+    event.set_metadata_id(TypeId(plane, slice.name, ""));
+    event.set_offset_ps(slice.start_ps);
+    event.set_duration_ps(slice.end_ps - slice.start_ps);
+    for (const NamedStat& stat : slice.Stats()) SetStat(plane, stat, *event.add_stats());
+    Append(line, event);
+  }
+}
+
 void ReplySpace::Add(const Chunk& chunk, uint32_t process_id) {
   Plane& plane = PlaneOf(chunk, process_id);
   for (const Stat& plane_stat : chunk.plane_stats) {
@@ -148,6 +167,7 @@ void ReplySpace::Add(const Chunk& chunk, uint32_t process_id) {
     SetStat(plane, chunk.Resolve(plane_stat), *plane.head.add_stats());
   }
   XEvent event;
+  StackDepths depths;
   for (const Run& run : chunk.runs) {
     if (run.rows.empty()) continue;
     Line& line = LineOf(plane, run.line, process_id);
@@ -156,6 +176,12 @@ void ReplySpace::Add(const Chunk& chunk, uint32_t process_id) {
     const std::string prefix = is_shared_counter ? LabelOf(process_id) : "";
     const int64_t line_ps = (run.line.timestamp_ns - report_.start_ns()) * 1000;
     for (const Row& row : run.rows) {
+      if (run.line.kind == LineKind::kSamples) {
+        const SampleSlicer::Change change =
+            line.slicer.Add(chunk, depths, row, line_ps + row.start_ps, line_ps + row.end_ps());
+        AddSampleSlices(plane, line, change.ended);
+        continue;
+      }
       const EventType& type = chunk.types[row.type];
       event.Clear();
       event.set_metadata_id(TypeId(plane, prefix + type.name, type.display_name));
@@ -169,11 +195,7 @@ void ReplySpace::Add(const Chunk& chunk, uint32_t process_id) {
         SetStat(plane, {stat::kTfOp, StatValue::Text(ParseOpName(type.name).ForXProf())},
                 *event.add_stats());
       }
-      const auto offset = static_cast<uint32_t>(line.bytes.size());
-      AppendField(XLine::kEventsFieldNumber, event.SerializeAsString(), line.bytes);
-      const auto size = static_cast<uint32_t>(line.bytes.size() - offset);
-      line.events.push_back({event.offset_ps(), row.duration_ps, offset, size});
-      size_ += size;
+      Append(line, event);
     }
   }
 }
@@ -200,6 +222,7 @@ std::string ReplySpace::Encode(Plane plane) {
 std::string ReplySpace::Finish() && {
   std::string encoded;
   for (auto& [key, plane] : planes_) {
+    for (auto& [line_key, line] : plane.lines) AddSampleSlices(plane, line, line.slicer.Finish());
     AppendField(XSpace::kPlanesFieldNumber, Encode(std::move(plane)), encoded);
   }
   XSpace rest;

@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "proto/profiler.pb.h"
 #include "proto/xplane.pb.h"
-#include "proto/xplane/chunk.h"
+#include "proto/xplane/sample_slices.h"
 
 namespace planetrace {
 
@@ -35,6 +35,7 @@ class ReplySpace {
     tensorflow::profiler::XLine head;
     std::string bytes;
     std::deque<Event> events;
+    SampleSlicer slicer;
   };
   struct Plane {
     tensorflow::profiler::XPlane head;
@@ -51,6 +52,8 @@ class ReplySpace {
   int64_t TypeId(Plane& plane, const std::string& name, const std::string& display_name);
   void SetStat(Plane& plane, const NamedStat& stat, tensorflow::profiler::XStat& out);
   StatValue Fold(const NamedStat& stat, uint32_t process_id) const;
+  void Append(Line& line, const tensorflow::profiler::XEvent& event);
+  void AddSampleSlices(Plane& plane, Line& line, std::span<const SampleSlice> slices);
   std::string LabelOf(uint32_t process_id) const;
   static std::string Encode(Plane plane);
 

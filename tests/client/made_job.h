@@ -4,8 +4,10 @@
 
 #include <optional>
 
+#include "absl/strings/str_split.h"
 #include "client/report/report.h"
 #include "client/scan/scan.h"
+#include "proto/xplane/stack_table_builder.h"
 #include "proto/xplane/vocabulary.h"
 #include "tests/support/session_builder.h"
 
@@ -44,10 +46,40 @@ class MadeJob {
     Add(kind, start_us, us, "train", {Int(stat::kIsRoot, 1), Int(stat::kStepNumber, number)});
   }
 
-  absl::StatusOr<std::unique_ptr<Profile>> TryScan(const Selection& selection = {}) {
+  // A row of samples, of which each stands for a millisecond. `stack` has the outermost frame
+  // first, like "job.py:1:5 main;libz.so deflate": a file, its function's first line and the
+  // running one.
+  void AddSamples(int64_t start_us, int64_t us, const std::string& stack, Sample sample = {},
+                  int line = kMainThread, const std::string& thread_name = "") {
+    for (const absl::string_view text : absl::StrSplit(stack, ';', absl::SkipEmpty())) {
+      const std::pair<absl::string_view, absl::string_view> words = absl::StrSplit(text, ' ');
+      const std::vector<std::string> place = absl::StrSplit(words.first, ':');
+      const bool is_python = place.size() == 3;
+      sample.stack =
+          stacks_.Push(sample.stack,
+                       {is_python ? FrameKind::kPython : FrameKind::kNative, words.second, place[0],
+                        is_python ? std::stoi(place[1]) : 0, is_python ? std::stoi(place[2]) : 0});
+    }
+    sample.count = std::max<int64_t>(us / 1000, 1);
+    samples_.Add(samples_.RunOf({line, LineKind::kSamples, thread_name, SessionBuilder::kStartNs}),
+                 start_us * 1'000'000, us * 1'000'000, NameOf(sample.activity), StatsOf(sample));
+  }
+  void Flush() {
+    for (ChunkBuilder* plane : {&host_, &gpu_, &samples_}) {
+      if (plane->row_count() == 0) continue;
+      Chunk chunk = plane->Finish();
+      if (plane == &samples_) chunk.stacks = stacks_.Finish();
+      builder_.AddChunk(chunk);
+    }
+  }
+
+  Session& session() {
     Flush();
     if (!session_) session_ = builder_.Open();
-    return Scan(*session_, selection);
+    return *session_;
+  }
+  absl::StatusOr<std::unique_ptr<Profile>> TryScan(const Selection& selection = {}) {
+    return Scan(session(), selection);
   }
   Report View(const Request& request, const Selection& selection = {}, MadeJob* old = nullptr) {
     Report report = Draft(**TryScan(selection), request);
@@ -59,17 +91,17 @@ class MadeJob {
   std::filesystem::path scratch() const { return builder_.scratch(); }
 
  private:
-  void Flush() {
-    for (ChunkBuilder* plane : {&host_, &gpu_}) {
-      if (plane->row_count() > 0) builder_.AddChunk(plane->Finish());
-    }
-  }
-
   SessionBuilder builder_;
   ChunkBuilder host_{kHostPlane};
   ChunkBuilder gpu_{"/device:GPU:0"};
+  ChunkBuilder samples_{kHostPlane};
+  StackTableBuilder stacks_;
   std::optional<Session> session_;
 };
+
+inline Sample Blocked(absl::string_view system_call) {
+  return {.activity = ThreadActivity::kBlocked, .system_call = system_call};
+}
 
 // The rank of each finding.
 inline std::vector<int> Blamed(const Report& report) {

@@ -43,6 +43,11 @@ class Line:
     timestamp_ns: int = 0
     events: list[Event] = field(default_factory=list)
 
+    @property
+    def holds_samples(self) -> bool:
+        """Its slices are drawn from stack samples, which are not among a process's events."""
+        return self.display_name.endswith(" (samples)")
+
 
 @dataclass
 class Plane:
@@ -52,8 +57,9 @@ class Plane:
     stats: dict[str, StatValue] = field(default_factory=dict)
 
     def events(self, name: str | None = None) -> list[Event]:
-        """The events of all lines, or only those called `name`."""
-        return [e for line in self.lines for e in line.events if name in (None, e.name)]
+        """The events of all lines but those of samples, or only the ones called `name`."""
+        lines = [line for line in self.lines if not line.holds_samples]
+        return [e for line in lines for e in line.events if name in (None, e.name)]
 
 
 @dataclass

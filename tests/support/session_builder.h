@@ -9,6 +9,7 @@
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
 #include "proto/xplane/chunk_builder.h"
+#include "proto/xplane/sample.h"
 
 namespace planetrace {
 
@@ -43,8 +44,10 @@ class SessionBuilder {
   }
   void AddChunk(const Chunk& chunk) {
     v1::Process& process = *LastHost().mutable_processes()->rbegin();
-    process.set_events(process.events() + chunk.RowCount());
-    files_.back().Append(*EncodeFrame(chunk, process.id(), chunk.RowCount())).IgnoreError();
+    const size_t events = HoldsSamples(chunk) ? 0 : chunk.RowCount();
+    process.set_events(process.events() + events);
+    if (HoldsSamples(chunk)) process.set_samples(process.samples() + CountSamples(chunk));
+    files_.back().Append(*EncodeFrame(chunk, process.id(), events)).IgnoreError();
     LastHost().mutable_stream()->set_bytes(files_.back().size());
   }
 
