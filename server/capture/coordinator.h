@@ -28,6 +28,7 @@ struct CoordinatorOptions {
   uint64_t max_spool_bytes = uint64_t{8} << 30;
   absl::Duration spool_expiry = absl::Hours(1);
   uint64_t buffer_budget_bytes = 256 << 20;  // Shared memory for all processes together.
+  std::filesystem::path host_root = "/";     // Holds the `proc`, `sys` and `dev` that are sampled.
   const MachineClock* clock = nullptr;
   Scheduler* scheduler = nullptr;
 };

@@ -263,7 +263,8 @@ v1::CaptureReport LiveCapture::Report() { return BuildReport(is_finished()); }
 
 void LiveCapture::StartCounters() {
   counters_ = std::make_unique<CounterSampler>(
-      NowNs(), CounterSourcesUnder("/"), [this](const Chunk& chunk, uint32_t process_id) {
+      NowNs(), CounterSourcesUnder(context_.options.host_root),
+      [this](const Chunk& chunk, uint32_t process_id) {
         // Samples are the daemon's own, so they are not among the events that a job wrote.
         const absl::StatusOr<std::string> frame = EncodeFrame(chunk, process_id, /*events=*/0);
         const absl::Status stored = frame.ok() ? spool().Append(*frame) : frame.status();

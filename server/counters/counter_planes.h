@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -10,8 +9,6 @@
 #include "server/counters/collector.h"
 
 namespace planetrace {
-
-using ChunkDelivery = std::function<void(const Chunk& chunk, uint32_t process_id)>;
 
 // Turns readings into chunks, in bounded memory.
 //

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "server/convert/timeline.h"
 #include "server/counters/counter_planes.h"
+#include "server/counters/fault_log.h"
 
 namespace planetrace {
 
@@ -19,6 +20,10 @@ struct CounterSource {
   std::function<std::unique_ptr<Collector>()> open;  // Null from it: there is nothing to read.
   // A source whose samples take more CPU time than this is sampled less often, in proportion.
   absl::Duration cpu_per_sample = absl::Milliseconds(2);
+  absl::Duration min_period = absl::ZeroDuration();  // For one that is slow to read.
+  // A fault may be what ends a job or a capture. So a source of faults is read for a while after
+  // the last process has gone, and once more when the window has closed.
+  bool has_faults = false;
 };
 
 struct CounterPace {
@@ -29,12 +34,12 @@ struct CounterPace {
   absl::Duration traced_work_patience = absl::Seconds(10);
 };
 
-// All that the daemon samples. `root` holds `proc` and `sys`.
+// All that the daemon samples. `root` holds `proc`, `sys` and `dev`.
 std::vector<CounterSource> CounterSourcesUnder(const std::filesystem::path& root);
 
-// Samples counters through one capture, or for as long as the history is kept. A driver or a file
-// system can hang, so each source has a thread that shares nothing else with the caller, and that
-// is left behind if it must be.
+// Samples counters and faults through one capture, or for as long as the history is kept. A driver
+// or a file system can hang, so each source has a thread that shares nothing else with the caller,
+// and that is left behind if it must be.
 class CounterSampler {
  public:
   // All times are on one clock of the caller's, which now reads `now_ns`. `deliver` is called only
@@ -46,7 +51,8 @@ class CounterSampler {
   // For one thread at a time, which calls Update on each change and a few times a second, and
   // Finish once. Finish returns notes for the user.
   void Update(int64_t now_ns, Window window, std::vector<SampledProcess> processes);
-  // Delivers at once all that has been read so far, including the samples of cards that are held.
+  // Delivers at once all that has been read so far, including the samples of cards that are held
+  // and the part so far of each fault that lasts.
   void Flush(int64_t now_ns);
   std::vector<std::string> Finish(Window window);
 
@@ -55,14 +61,15 @@ class CounterSampler {
 
  private:
   struct Exchange;
+  class SourceThread;
 
-  static void Sample(Exchange& exchange, const CounterSource& source, size_t index);
   void TakeRounds();
-  void Deliver(int64_t now_ns, absl::Duration traced_work_patience);
+  void Deliver(int64_t now_ns, bool delivers_all);
 
   const std::shared_ptr<Exchange> exchange_;
   std::vector<std::string> names_;
   CounterPlanes planes_;
+  FaultLog faults_;
   int64_t next_flush_ns_ = 0;
 
   absl::Mutex mutex_;

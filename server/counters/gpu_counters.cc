@@ -1,7 +1,5 @@
 #include "server/counters/gpu_counters.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <atomic>
 #include <future>
@@ -10,33 +8,28 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
+#include "proto/xplane/faults.h"
+#include "server/counters/gpu_activity.h"
+#include "server/counters/gpu_faults.h"
+#include "server/counters/nvml.h"
 
 namespace planetrace {
 namespace {
 
-// From NVML's manual, since CUDA's wheels have no nvml.h.
-namespace nvml {
-
-constexpr char kLibrary[] = "libnvidia-ml.so.1";
-constexpr int kSuccess = 0;
-constexpr int kDriverNotLoaded = 9;
-constexpr int kFunctionNotFound = 13;
 constexpr int kDieSensor = 0;
 constexpr int kSmClock = 1;
 constexpr int kMemoryClock = 2;
-constexpr unsigned kTextBytes = 96;
 
-using Device = void*;
-struct Utilization {
+struct NvmlUtilization {
   unsigned gpu_percent;
   unsigned memory_percent;
 };
-struct Memory {
+struct NvmlMemory {
   uint64_t total;
   uint64_t free;
   uint64_t used;
 };
-struct ProcessV2 {
+struct NvmlProcessV2 {
   unsigned pid;
   uint64_t used_bytes;
   unsigned gpu_instance;
@@ -44,59 +37,25 @@ struct ProcessV2 {
 };
 
 // The other reasons for a low clock are idleness and a display.
-constexpr std::pair<uint64_t, const char*> kThrottleReasons[] = {
-    {0x2, "clock setting"}, {0x4, "power cap"},    {0x8, "hardware slowdown"},
-    {0x10, "sync boost"},   {0x20, "temperature"}, {0x40, "hardware thermal limit"},
-    {0x80, "power brake"}};
-
-}  // namespace nvml
+constexpr std::pair<uint64_t, absl::string_view> kThrottleReasons[] = {
+    {0x2, fault::kClockSetting}, {0x4, fault::kPowerCap},     {0x8, fault::kHardwareSlowdown},
+    {0x10, fault::kSyncBoost},   {0x20, fault::kTemperature}, {0x40, fault::kHardwareThermalLimit},
+    {0x80, fault::kPowerBrake}};
 
 class GpuCollector final : public Collector {
  public:
-  // An open NVML would keep an administrator from resetting a card.
-  ~GpuCollector() override {
-    if (is_open_) Call("nvmlShutdown");
-  }
-
-  absl::Status Open() {
-    // Never closed: it may have threads.
-    library_ = dlopen(nvml::kLibrary, RTLD_NOW | RTLD_LOCAL);
-    if (library_ == nullptr) {
-      return absl::NotFoundError(absl::StrCat("the daemon finds no ", nvml::kLibrary));
-    }
-    if (const int result = Call("nvmlInit_v2"); result != nvml::kSuccess) {
-      const auto explain = Find<const char*(int)>("nvmlErrorString");
-      return {result == nvml::kDriverNotLoaded ? absl::StatusCode::kNotFound
-                                               : absl::StatusCode::kUnavailable,
-              absl::StrCat("nvmlInit: ", explain != nullptr ? explain(result) : "it failed")};
-    }
-    is_open_ = true;
-    unsigned count = 0;
-    Call("nvmlDeviceGetCount_v2", &count);
-    for (unsigned index = 0; index < count; ++index) {
-      nvml::Device device = nullptr;
-      char uuid[nvml::kTextBytes + 1] = "";
-      if (Get("nvmlDeviceGetHandleByIndex_v2", index, &device) &&
-          Get("nvmlDeviceGetUUID", device, uuid, nvml::kTextBytes)) {
-        cards_.push_back({device, device, Card{index, uuid}});
+  explicit GpuCollector(std::unique_ptr<nvml::Library> library)
+      : nvml_(std::move(library)), xids_(*nvml_) {
+    unsigned next_index = nvml_->count();
+    for (const nvml::Gpu& gpu : nvml_->gpus()) {
+      std::vector<Part>& parts = cards_.emplace_back(WholeCard{gpu}).parts;
+      if (gpu.device == nullptr) continue;
+      std::vector<nvml::Gpu> instances = MigInstancesOf(gpu, next_index);
+      if (instances.empty()) instances = {gpu};
+      for (const auto& [device, card] : instances) {
+        parts.push_back({device, card, std::make_unique<GpuActivity>(*nvml_, gpu.device, device)});
       }
     }
-    card_count_ = cards_.size();
-    std::vector<nvml::Device> divided;
-    for (size_t i = 0; i < card_count_; ++i) {
-      const size_t before = cards_.size();
-      AddMigInstances(cards_[i].device, count);
-      if (cards_.size() > before) divided.push_back(cards_[i].device);
-    }
-    std::erase_if(cards_,
-                  [&](const Source& one) { return std::ranges::count(divided, one.device) != 0; });
-    return cards_.empty() ? absl::NotFoundError("NVML shows no GPU") : absl::OkStatus();
-  }
-
-  std::string Describe() const {
-    char driver[nvml::kTextBytes + 1] = "unknown";
-    Call("nvmlSystemGetDriverVersion", driver, nvml::kTextBytes);
-    return absl::StrCat("NVML shows ", Plural(card_count_, "GPU"), ", driver ", driver);
   }
 
   std::vector<Readings> Collect(const std::vector<SampledProcess>& processes) override {
@@ -104,119 +63,136 @@ class GpuCollector final : public Collector {
     const bool is_survey = now >= next_survey_;
     if (is_survey) next_survey_ = now + std::chrono::seconds(1);
     std::vector<Readings> all;
-    for (auto& [device, whole_card, card] : cards_) {
-      if (is_survey) card.is_held = IsHeld(device, processes);
-      all.push_back({.card = card, .values = Read(device, whole_card)});
+    Readings host;
+    for (auto& [gpu, parts] : cards_) {
+      const std::vector<Reading> shared = ReadWholeCard(gpu, host.faults);
+      for (Part& part : parts) {
+        if (is_survey) part.card.is_held = IsHeld(part.device, processes);
+        AddPart(part, all.emplace_back(Readings{.card = part.card, .values = shared}).values);
+      }
     }
+    xids_.Read(host.faults);
+    all.push_back(std::move(host));
     return all;
   }
 
  private:
-  struct Source {
+  // What a process can use: a card, or an instance of one under MIG.
+  struct Part {
     nvml::Device device;
-    nvml::Device whole_card;  // The same, but for a MIG instance.
     Card card;
+    std::unique_ptr<GpuActivity> activity;
+  };
+  struct WholeCard {
+    nvml::Gpu gpu;
+    std::vector<Part> parts;
   };
 
   // A process under MIG sees an instance, with a UUID of its own, and never the card. The instances
   // take the card's place here, and are numbered after all the cards.
-  void AddMigInstances(nvml::Device card, unsigned cards) {
+  std::vector<nvml::Gpu> MigInstancesOf(const nvml::Gpu& gpu, unsigned& next_index) const {
+    std::vector<nvml::Gpu> instances;
     unsigned slots = 0;
-    Call("nvmlDeviceGetMaxMigDeviceCount", card, &slots);
+    nvml_->Call("nvmlDeviceGetMaxMigDeviceCount", gpu.device, &slots);
     for (unsigned slot = 0; slot < slots; ++slot) {
       nvml::Device instance = nullptr;
       char uuid[nvml::kTextBytes + 1] = "";
-      if (Get("nvmlDeviceGetMigDeviceHandleByIndex", card, slot, &instance) &&
-          Get("nvmlDeviceGetUUID", instance, uuid, nvml::kTextBytes)) {
-        const auto index = static_cast<uint32_t>(cards + cards_.size() - card_count_);
-        cards_.push_back({instance, card, Card{index, uuid}});
+      if (nvml_->Get("nvmlDeviceGetMigDeviceHandleByIndex", gpu.device, slot, &instance) &&
+          nvml_->Get("nvmlDeviceGetUUID", instance, uuid, nvml::kTextBytes)) {
+        instances.push_back(
+            {instance, {.index = next_index++, .uuid = uuid, .pci_address = gpu.card.pci_address}});
       }
     }
-  }
-
-  template <typename Function>
-  Function* Find(const char* name) const {
-    return reinterpret_cast<Function*>(dlsym(library_, name));
-  }
-
-  // The arguments must have exactly the types of the manual.
-  template <typename... Arguments>
-  int Call(const char* name, Arguments... arguments) const {
-    const auto function = Find<int(Arguments...)>(name);
-    return function == nullptr ? nvml::kFunctionNotFound : function(arguments...);
-  }
-
-  template <typename... Arguments>
-  bool Get(const char* name, Arguments... arguments) const {
-    return Call(name, arguments...) == nvml::kSuccess;
+    return instances;
   }
 
   // Not _v3, whose entries had another size in the first drivers of release 535.
   bool IsHeld(nvml::Device device, const std::vector<SampledProcess>& processes) const {
-    std::vector<nvml::ProcessV2> holders(1024);
+    std::vector<NvmlProcessV2> holders(1024);
     auto count = static_cast<unsigned>(holders.size());
-    if (!Get("nvmlDeviceGetComputeRunningProcesses_v2", device, &count, holders.data())) {
+    if (!nvml_->Get("nvmlDeviceGetComputeRunningProcesses_v2", device, &count, holders.data())) {
       return false;
     }
     holders.resize(std::min<size_t>(count, holders.size()));
     return std::find_first_of(holders.begin(), holders.end(), processes.begin(), processes.end(),
-                              [](const nvml::ProcessV2& holder, const SampledProcess& process) {
+                              [](const NvmlProcessV2& holder, const SampledProcess& process) {
                                 return process.pid != 0 && std::cmp_equal(holder.pid, process.pid);
                               }) != holders.end();
   }
 
-  // An instance has memory of its own. Power, heat and clocks are those of the whole card.
-  std::vector<Reading> Read(nvml::Device part, nvml::Device device) const {
+  void AddPart(Part& part, std::vector<Reading>& values) const {
+    if (NvmlUtilization use{}; nvml_->Get("nvmlDeviceGetUtilizationRates", part.device, &use)) {
+      values.push_back({"utilization (%)", static_cast<double>(use.gpu_percent)});
+      values.push_back({"memory activity (%)", static_cast<double>(use.memory_percent)});
+    }
+    if (NvmlMemory memory{}; nvml_->Get("nvmlDeviceGetMemoryInfo", part.device, &memory)) {
+      values.push_back({"memory used (MiB)", static_cast<double>(memory.used >> 20)});
+    }
+    part.activity->Read(values);
+  }
+
+  // Power, heat and clocks, which the instances of a card share.
+  std::vector<Reading> ReadWholeCard(const nvml::Gpu& gpu,
+                                     std::vector<FaultReading>& faults) const {
+    const auto add_condition = [&](absl::string_view name, absl::string_view reason, bool holds) {
+      faults.push_back({.name = name,
+                        .form = FaultReading::Form::kCondition,
+                        .value = holds ? 1U : 0U,
+                        .reason = reason,
+                        .card = gpu.card});
+    };
+    const nvml::Device device = gpu.device;
+    unsigned number = 0;
+    const int result = device == nullptr
+                           ? nvml::kGpuIsLost
+                           : nvml_->Call("nvmlDeviceGetTemperature", device, kDieSensor, &number);
+    add_condition(fault::kGpuLost, "", result == nvml::kGpuIsLost);
+    if (result == nvml::kGpuIsLost) return {};
+
     std::vector<Reading> values;
     const auto add = [&](const char* name, double value) { values.push_back({name, value}); };
-    if (nvml::Utilization use{}; Get("nvmlDeviceGetUtilizationRates", part, &use)) {
-      add("utilization (%)", use.gpu_percent);
-      add("memory activity (%)", use.memory_percent);
-    }
-    if (nvml::Memory memory{}; Get("nvmlDeviceGetMemoryInfo", part, &memory)) {
-      add("memory used (MiB)", static_cast<double>(memory.used >> 20));
-    }
-    unsigned number = 0;
-    if (Get("nvmlDeviceGetPowerUsage", device, &number)) add("power (W)", number / 1000.0);
-    if (Get("nvmlDeviceGetTemperature", device, nvml::kDieSensor, &number)) {
-      add("temperature (C)", number);
-    }
-    if (Get("nvmlDeviceGetClockInfo", device, nvml::kSmClock, &number)) {
+    if (result == nvml::kSuccess) add("temperature (C)", number);
+    if (nvml_->Get("nvmlDeviceGetPowerUsage", device, &number)) add("power (W)", number / 1000.0);
+    if (nvml_->Get("nvmlDeviceGetClockInfo", device, kSmClock, &number)) {
       add("SM clock (MHz)", number);
     }
-    if (Get("nvmlDeviceGetClockInfo", device, nvml::kMemoryClock, &number)) {
+    if (nvml_->Get("nvmlDeviceGetClockInfo", device, kMemoryClock, &number)) {
       add("memory clock (MHz)", number);
     }
     // The second is the first's name before release 535.
-    if (uint64_t reasons = 0; Get("nvmlDeviceGetCurrentClocksEventReasons", device, &reasons) ||
-                              Get("nvmlDeviceGetCurrentClocksThrottleReasons", device, &reasons)) {
-      for (const auto& [bit, reason] : nvml::kThrottleReasons) {
+    if (uint64_t reasons = 0;
+        nvml_->Get("nvmlDeviceGetCurrentClocksEventReasons", device, &reasons) ||
+        nvml_->Get("nvmlDeviceGetCurrentClocksThrottleReasons", device, &reasons)) {
+      for (const auto& [bit, reason] : kThrottleReasons) {
+        const bool holds = (reasons & bit) != 0;
         values.push_back({.name = absl::StrCat("throttled by ", reason),
-                          .value = (reasons & bit) != 0 ? 1.0 : 0.0,
+                          .value = holds ? 1.0 : 0.0,
                           .is_rare = true});
+        add_condition(fault::kGpuThrottled, reason, holds);
       }
     }
     return values;
   }
 
-  void* library_ = nullptr;
-  bool is_open_ = false;
-  std::vector<Source> cards_;
-  size_t card_count_ = 0;
+  const std::unique_ptr<nvml::Library> nvml_;  // First, since the rest use it until they end.
+  const XidListener xids_;
+  std::vector<WholeCard> cards_;
   std::chrono::steady_clock::time_point next_survey_;
 };
 
 absl::StatusOr<std::string> OpenAndDescribeNvml() {
-  GpuCollector collector;
-  RETURN_IF_ERROR(collector.Open());
-  return collector.Describe();
+  ASSIGN_OR_RETURN(const std::unique_ptr<nvml::Library> library, nvml::Library::Open());
+  char driver[nvml::kTextBytes + 1] = "unknown";
+  library->Call("nvmlSystemGetDriverVersion", driver, nvml::kTextBytes);
+  return absl::StrCat("NVML shows ", Plural(library->gpus().size(), "GPU"), ", driver ", driver);
 }
 
 }  // namespace
 
 std::unique_ptr<Collector> NewGpuCollector() {
-  auto collector = std::make_unique<GpuCollector>();
-  return collector->Open().ok() ? std::move(collector) : nullptr;
+  absl::StatusOr<std::unique_ptr<nvml::Library>> library = nvml::Library::Open();
+  if (!library.ok()) return nullptr;
+  return std::make_unique<GpuCollector>(*std::move(library));
 }
 
 absl::StatusOr<std::string> DescribeNvml(absl::Duration patience) {

@@ -10,7 +10,8 @@
 
 namespace planetrace {
 
-// Null if there is no NVML, or no driver.
+// Each card's counters, throttling and Xid errors, and whether it has fallen off the bus. Null if
+// there is no NVML, or no driver.
 std::unique_ptr<Collector> NewGpuCollector();
 
 // The cards and the driver, in words. NOT_FOUND means that this host has neither.

@@ -70,6 +70,10 @@ void AddHostOptions(CLI::App& app, DaemonFlags& flags) {
   AddParsed(app, "--buffer-budget", options.buffer_budget_bytes, ParseRoom,
             "Shared memory for all processes together (256MiB)")
       ->type_name("SIZE");
+  app.add_option("--host-root", options.host_root,
+                 "Where the proc, sys and dev are that counters and faults are read from (/)")
+      ->type_name("DIR")
+      ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
   app.add_flag("--exit-with-stdin", flags.exit_with_stdin,
                "Stop when standard input closes, so as not to outlive a parent");
 }

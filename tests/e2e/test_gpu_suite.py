@@ -12,7 +12,7 @@ from rig import BUILD, FAKES, ROOT
 QUICK = ["record", "fixtures", "nccl"]
 SLOW = ["counts", "graph", "teardown_graph", "teardown", "long_kernel", "building_graph"]
 SLOW += ["overlap", "nccl_ends", "stream_ids", "visible_devices", "peer_copy", "full_memory"]
-SLOW += ["nvml", "python_calls", "report"]
+SLOW += ["nvml", "gpm", "faults", "python_calls", "report"]
 
 
 def run_suite(*arguments, root=ROOT, **environment):

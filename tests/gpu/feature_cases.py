@@ -114,6 +114,37 @@ def nvml(rig: Rig) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in peaks.items())
 
 
+def gpm(rig: Rig) -> str:
+    """GPM gives the activity of a busy card's SMs, and takes nothing from CUPTI."""
+    job = rig.job([rig.machine.workload])
+    with rig.capture() as session:
+        job.do(f"kernel {SPIN} 1 ns=1500000000", "sync")
+    job.finish()
+    session.expect_complete()
+    expect(len(session.kernels()) == 1, "the kernel is missing")
+    activity = [event.stats["value"] for event in session.device_events("SM activity (%)")]
+    if not activity:
+        raise Skip("the card gives no SM activity, which needs Hopper or later")
+    expect(0 < max(activity) <= 100, f"SM activity peaks at {max(activity)}")
+    expect(session.device_events("tensor activity (%)"), "there is no tensor activity")
+    return f"SM activity peaks at {max(activity):g}%"
+
+
+def faults(rig: Rig) -> str:
+    """A healthy card shows no error, whatever its counters held before the capture."""
+    job = rig.job([rig.machine.workload])
+    with rig.capture() as session:
+        job.do(f"kernel {SPIN} 1 ns=2500000000", "sync")
+    job.finish()
+    (plane,) = session.space.planes_starting(GPU_PLANE)
+    uuid = plane.stats["gpu_uuid"]
+    own = [f for f in session.space.plane(HOST_PLANE).faults() if f.stats.get("gpu_uuid") == uuid]
+    errors = [(fault.name, fault.stats) for fault in own if fault.name != "GPU throttled"]
+    expect(not errors, f"the card shows {errors}")
+    expect(all(fault.stats["gpu_in_use"] for fault in own), "the card is not taken for the job's")
+    return "throttled by: " + (", ".join(sorted({f.stats["reason"] for f in own})) or "nothing")
+
+
 def python_calls(rig: Rig) -> None:
     """--python has each call of a job that uses CUDA, beside CUPTI."""
     job = rig.job(rig.machine.python_job())

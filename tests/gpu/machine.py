@@ -126,7 +126,7 @@ class StandIn(Machine):
         super().__init__(scratch)
         self.gpus = ["0", "1"]
         self.spin_seconds = 4
-        self.daemon_environment = {"LD_LIBRARY_PATH": str(fakes / "nvml")}
+        self.daemon_environment = {"LD_LIBRARY_PATH": str(fakes / "nvml"), "FAKE_NVML_GPM": "1"}
         self.workload = fakes / "fake_cuda_job"
         self.recorder = fakes / "librecorder.so"
         shutil.copy(fakes / "cupti/libcupti.so.13", scratch)

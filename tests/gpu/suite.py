@@ -53,6 +53,8 @@ GROUPS = {
     ],
     "the other features": [
         feature_cases.nvml,
+        feature_cases.gpm,
+        feature_cases.faults,
         framework_cases.torch_operators,
         framework_cases.torch_compiled,
         feature_cases.python_calls,

@@ -55,6 +55,11 @@ class Plane:
     name: str = ""
     lines: list[Line] = field(default_factory=list)
     stats: dict[str, StatValue] = field(default_factory=dict)
+    # Not among `lines`, since a busy machine adds its own pressure to any capture.
+    fault_lines: list[Line] = field(default_factory=list)
+
+    def faults(self) -> list[Event]:
+        return [event for line in self.fault_lines for event in line.events]
 
     def events(self, name: str | None = None) -> list[Event]:
         """The events of all lines but those of samples, or only the ones called `name`."""
@@ -205,7 +210,8 @@ def _plane(data: bytes) -> Plane:
     plane = Plane(id=_signed(last.get(1, 0)), name=last.get(2, b"").decode())
     for number, value in fields:
         if number == 3:
-            plane.lines.append(_line(value, event_names, stat_names))
+            line = _line(value, event_names, stat_names)
+            (plane.fault_lines if line.name.startswith("Faults") else plane.lines).append(line)
         elif number == 6:
             key, _, result = _stat(value, stat_names)
             plane.stats[key] = result

@@ -73,6 +73,24 @@ def test_a_used_card_has_its_counters_and_the_others_do_not_count(rig):
     assert not any("(" in row["operation"] for row in run.table("framework_op_stats"))
 
 
+@pytest.mark.parametrize(
+    "knobs, has_activity",
+    [({}, True), ({"FAKE_CUDA_MIG": "1"}, True), ({"PLANETRACE_GPM": "0"}, False)],
+)
+def test_sm_and_tensor_activity_come_from_a_card_with_gpm(rig, knobs, has_activity):
+    daemon = nvml_daemon(rig, FAKE_NVML_GPM="1", **knobs)
+    job = daemon.cuda_job(FAKE_CUDA_CARDS="4", CUDA_VISIBLE_DEVICES="2", **knobs)
+    (plane,) = capture(daemon, job, STEPS).space.planes_starting("/device:")
+    expected = {
+        "SM activity (%)": {12},
+        "SM occupancy (%)": {17},
+        "tensor activity (%)": {27},
+        "memory bandwidth (%)": {52},
+    }
+    found = {name: set(values) for name, values in series_of(plane).items() if name in expected}
+    assert found == (expected if has_activity else {})
+
+
 def test_a_job_with_no_gpu_work_stays_a_cpu_job(rig, tmp_path):
     daemon = nvml_daemon(rig, FAKE_NVML_PROCESSES=str(tmp_path / "holders"))
     job = daemon.cuda_job(first=["push start", "pop"])

@@ -149,6 +149,67 @@ TEST_F(CountersTest, OnlyACardWithWorkGetsAPlane) {
               ElementsAre(Key("0 /device:GPU:1 power (W)"), Key("0 /host:CPU GPU 2 power (W)")));
 }
 
+TEST_F(CountersTest, AQuietThreadIsReadAgainWhenItsProcessUsesCpuTime) {
+  const auto collector = NewProcessCollector(root_.path());
+  WriteProcess(1);
+  Write("proc/41/task/42/schedstat", "5 0 1\n");
+  for (int second : {0, 1, 2, 3}) Sample(*collector, second);
+  WriteProcess(2);
+  Write("proc/41/task/42/schedstat", "1500000000 300000000 1\n");
+  Sample(*collector, 4);
+  EXPECT_THAT(series_["7 /host:CPU run-queue wait (%)"], ElementsAre(0, 0, 0, 40));
+}
+
+TEST_F(CountersTest, MemoryIsFlatWhileProcessesAndInterfacesComeAndGo) {
+  size_t early_size = 0;
+  for (uint32_t round = 1; round <= 1000; ++round) {
+    const int64_t now_ns = kOneSecondNs * 10 * round;
+    series_.clear();
+    planes_.Add(now_ns, {.process_id = round, .values = {{"CPU (%)", 1, true}, {"memory", 1}}});
+    planes_.Add(now_ns, {.values = {{absl::StrCat("veth", round), 1}}});
+    planes_.Add(now_ns, {.card = Card{0, "card", round % 100 < 5}, .values = {{"power (W)", 1}}});
+    planes_.Flush(now_ns, {});
+    if (round == 100) early_size = planes_.size();
+  }
+  EXPECT_EQ(planes_.size(), early_size);
+  EXPECT_THAT(series_, Contains(Key("0 /host:CPU veth1000")));
+  EXPECT_THAT(series_, Contains(Key("0 /host:CPU GPU 0 power (W)")));
+}
+
+TEST_F(CountersTest, ASourceIsClosedWhileThereIsNoProcessAndFlushWaitsForNothing) {
+  class HeldCard final : public Collector {
+   public:
+    explicit HeldCard(std::shared_ptr<int> in_use) : in_use_(std::move(in_use)) {}
+    std::vector<Readings> Collect(const std::vector<SampledProcess>& /*processes*/) override {
+      return {{.card = Card{2, "held", true}, .values = {{"power (W)", 300}}}};
+    }
+
+   private:
+    const std::shared_ptr<int> in_use_;
+  };
+  const auto in_use = std::make_shared<int>();
+  const std::weak_ptr<int> weak = in_use;
+  const CounterSource source{"card", [weak] { return std::make_unique<HeldCard>(weak.lock()); }};
+  int64_t now_ns = 0;
+  CounterSampler sampler(now_ns, {source}, deliver_,
+                         {.sample_period = absl::Milliseconds(5), .flush_period = absl::Hours(1)});
+  for (int job = 0; job < 2; ++job) {
+    series_.clear();
+    while (series_.empty()) {
+      sampler.Update(now_ns += 5 * kNsPerMs, {.start_ns = 0}, {{.id = 7, .pid = 41}});
+      absl::SleepFor(absl::Milliseconds(5));
+      sampler.Flush(now_ns);
+    }
+    EXPECT_THAT(series_, ElementsAre(Key("0 /host:CPU GPU 2 power (W)")));
+    // The source's thread sleeps in real time, and a new window wakes it.
+    for (int64_t start_ns = 0; in_use.use_count() > 1; ++start_ns) {
+      sampler.Update(now_ns += kOneSecondNs, {.start_ns = start_ns}, {});
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    sampler.Flush(now_ns);
+  }
+}
+
 TEST_F(CountersTest, ASourceThatHangsHoldsUpNeitherTheOthersNorTheEnd) {
   const auto thaw = std::make_shared<absl::Notification>();
   const CounterSource stuck{"stuck", [thaw] {

@@ -4,9 +4,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <fstream>
+#include <sstream>
+#include <string>
+#include <vector>
 
 #include "tests/fakes/cuda/cards.h"
 
@@ -21,6 +25,8 @@ enum Result : int {
   kNotFound = 6,
   kInsufficientSize = 7,
   kDriverNotLoaded = 9,
+  kTimeout = 10,
+  kGpuIsLost = 15,
 };
 
 std::atomic<int> init_count = 0;
@@ -37,6 +43,40 @@ bool Unsupported(const char* function) {
   return std::count(names.begin(), names.end(), function) != 0;
 }
 
+// A line of the file FAKE_NVML_FAULTS: a word, a card, and some numbers.
+struct Planted {
+  unsigned card = 0;
+  std::vector<uint64_t> numbers;
+};
+
+std::vector<Planted> AllPlanted(const std::string& kind) {
+  std::vector<Planted> all;
+  std::ifstream file(TextKnob("FAKE_NVML_FAULTS"));
+  for (std::string line; std::getline(file, line) && !file.eof();) {
+    std::istringstream words(line);
+    std::string word;
+    Planted planted;
+    if (!(words >> word >> planted.card) || word != kind) continue;
+    for (uint64_t number = 0; words >> number;) planted.numbers.push_back(number);
+    all.push_back(planted);
+  }
+  return all;
+}
+
+// The value that the last such line gives, after the numbers of `key`.
+uint64_t PlantedValue(const std::string& kind, unsigned card, const std::vector<uint64_t>& key,
+                      uint64_t value) {
+  for (const auto& [planted_card, numbers] : AllPlanted(kind)) {
+    if (planted_card == card && numbers.size() == key.size() + 1 &&
+        std::equal(key.begin(), key.end(), numbers.begin())) {
+      value = numbers.back();
+    }
+  }
+  return value;
+}
+
+constexpr unsigned kNvlinks = 4;
+
 Result Check(const char* function, const char* device = cards) {
   if (init_count == 0) return kUninitialized;
   if (device < cards || device >= std::end(cards) ||
@@ -44,7 +84,12 @@ Result Check(const char* function, const char* device = cards) {
     return kInvalidArgument;
   }
   const std::string_view name = function;
-  const bool is_for_instances = name == "nvmlDeviceGetUUID" || name == "nvmlDeviceGetMemoryInfo" ||
+  if (name.starts_with("nvmlDevice") && name != "nvmlDeviceGetCount_v2" &&
+      name != "nvmlDeviceGetHandleByIndex_v2" && PlantedValue("lost", Index(device), {}, 0) != 0) {
+    return kGpuIsLost;
+  }
+  const bool is_for_instances = name == "nvmlDeviceGetGpuInstanceId" ||
+                                name == "nvmlDeviceGetUUID" || name == "nvmlDeviceGetMemoryInfo" ||
                                 name == "nvmlDeviceGetComputeRunningProcesses_v2";
   if (Instance(device) >= 0 && !is_for_instances) return kInvalidArgument;
   if (UsesMig() && name == "nvmlDeviceGetUtilizationRates") return kNotSupported;
@@ -75,6 +120,52 @@ struct ProcessV2 {
   uint64_t used_bytes;
   unsigned gpu_instance;
   unsigned compute_instance;
+};
+
+struct PciInfo {
+  char legacy_bus_id[16];
+  unsigned domain, bus, device, device_id, subsystem_id;
+  char bus_id[32];
+};
+
+struct EventSet {
+  std::vector<unsigned> cards;
+  size_t next = 0;  // Among the planted Xid errors.
+};
+
+struct Event {
+  const char* device;
+  uint64_t type;
+  uint64_t data;
+  unsigned gpu_instance, compute_instance;
+};
+
+struct FieldValue {
+  unsigned id, scope;
+  int64_t timestamp_us, latency_us;
+  int type, result;
+  uint64_t value;
+};
+
+struct GpmSupport {
+  unsigned version, is_supported;
+};
+
+struct GpmSample {
+  unsigned card = 0;
+  std::chrono::steady_clock::time_point time;
+};
+
+struct GpmQuery {
+  unsigned version, count;
+  const GpmSample* earlier;
+  const GpmSample* later;
+  struct {
+    unsigned id;
+    int result;
+    double value;
+    const char* names[3];
+  } metrics[210];
 };
 
 extern "C" {
@@ -199,7 +290,8 @@ int nvmlDeviceGetClockInfo(const char* device, unsigned clock, unsigned* megaher
 
 int nvmlDeviceGetCurrentClocksThrottleReasons(const char* device, uint64_t* reasons) {
   if (const Result error = Check(__func__, device)) return error;
-  *reasons = static_cast<uint64_t>(NumberKnob("FAKE_NVML_THROTTLE"));
+  *reasons = PlantedValue("throttle", Index(device), {},
+                          static_cast<uint64_t>(NumberKnob("FAKE_NVML_THROTTLE")));
   return kSuccess;
 }
 
@@ -213,6 +305,109 @@ int nvmlDeviceGetComputeRunningProcesses_v2(const char* device, unsigned* count,
     if (card == Index(device) && ++*count <= room) *processes++ = {pid, 1 << 30, ~0U, ~0U};
   }
   return *count > room ? kInsufficientSize : kSuccess;
+}
+
+int nvmlDeviceGetPciInfo_v3(const char* device, PciInfo* pci) {
+  if (const Result error = Check(__func__, device)) return error;
+  *pci = {};
+  pci->bus = 0x1a + Index(device);
+  return kSuccess;
+}
+
+int nvmlEventSetCreate(EventSet** set) {
+  if (const Result error = Check(__func__)) return error;
+  *set = new EventSet{{}, AllPlanted("xid").size()};
+  return kSuccess;
+}
+
+int nvmlEventSetFree(EventSet* set) {
+  delete set;
+  return kSuccess;
+}
+
+int nvmlDeviceRegisterEvents(const char* device, uint64_t types, EventSet* set) {
+  if (const Result error = Check(__func__, device)) return error;
+  if ((types & 0x8) != 0) set->cards.push_back(Index(device));
+  return kSuccess;
+}
+
+int nvmlEventSetWait_v2(EventSet* set, Event* event, unsigned /*timeout_ms*/) {
+  if (const Result error = Check(__func__)) return error;
+  for (const std::vector<Planted> xids = AllPlanted("xid"); set->next < xids.size();) {
+    const Planted& xid = xids[set->next++];
+    if (std::count(set->cards.begin(), set->cards.end(), xid.card) == 0) continue;
+    *event = {cards + xid.card, 0x8, xid.numbers.at(0), ~0U, ~0U};
+    return kSuccess;
+  }
+  return kTimeout;
+}
+
+int nvmlDeviceGetNvLinkState(const char* device, unsigned link, int* state) {
+  if (const Result error = Check(__func__, device)) return error;
+  if (link >= kNvlinks) return kInvalidArgument;
+  *state = static_cast<int>(PlantedValue("link", Index(device), {link}, 1));
+  return kSuccess;
+}
+
+// It has Hopper's counters of ECC and NVLink errors.
+int nvmlDeviceGetFieldValues(const char* device, int count, FieldValue* values) {
+  if (const Result error = Check(__func__, device)) return error;
+  for (FieldValue* value = values; value < values + count; ++value) {
+    const bool exists = value->id == 3 || value->id == 4 || (value->id >= 161 && value->id <= 163);
+    value->result = exists ? kSuccess : kNotSupported;
+    value->type = 3;  // An unsigned long long.
+    value->value = PlantedValue("field", Index(device), {value->id, value->scope}, 0);
+  }
+  return kSuccess;
+}
+
+int nvmlDeviceGetGpuInstanceId(const char* instance, unsigned* id) {
+  if (const Result error = Check(__func__, instance)) return error;
+  if (Instance(instance) < 0) return kNotSupported;
+  *id = 1 + static_cast<unsigned>(Instance(instance));
+  return kSuccess;
+}
+
+int nvmlGpmQueryDeviceSupport(const char* device, GpmSupport* support) {
+  if (const Result error = Check(__func__, device)) return error;
+  if (support->version != 1) return kInvalidArgument;
+  support->is_supported = static_cast<unsigned>(NumberKnob("FAKE_NVML_GPM"));
+  return kSuccess;
+}
+
+int nvmlGpmSampleAlloc(GpmSample** sample) {
+  *sample = new GpmSample;
+  return kSuccess;
+}
+
+int nvmlGpmSampleFree(GpmSample* sample) {
+  delete sample;
+  return kSuccess;
+}
+
+int nvmlGpmMigSampleGet(const char* device, unsigned instance_id, GpmSample* sample) {
+  if (const Result error = Check(__func__, device)) return error;
+  if (UsesMig() != (instance_id != 0)) return kNotSupported;
+  *sample = {Index(device), std::chrono::steady_clock::now()};
+  return kSuccess;
+}
+
+int nvmlGpmSampleGet(const char* device, GpmSample* sample) {
+  return nvmlGpmMigSampleGet(device, 0, sample);
+}
+
+// It refuses samples that are as close as the manual warns against, or in the wrong order.
+int nvmlGpmMetricsGet(GpmQuery* query) {
+  if (query->version != 1 ||
+      query->later->time - query->earlier->time <= std::chrono::milliseconds(100)) {
+    return kInvalidArgument;
+  }
+  for (unsigned index = 0; index < query->count; ++index) {
+    auto& metric = query->metrics[index];
+    metric.result = kSuccess;
+    metric.value = 5.0 * metric.id + query->later->card;
+  }
+  return kSuccess;
 }
 
 }  // extern "C"
