@@ -49,7 +49,6 @@ file(GLOB probed CONFIGURE_DEPENDS ../tracer/stacks/python_*.cc)
 add_library(stack_probe MODULE support/stack_probe.cc ${probed}
   ../tracer/stacks/process_memory.cc ../server/stacks/line_table.cc)
 set_target_properties(stack_probe PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(stack_probe PRIVATE base_libraries)
 add_executable(synthetic_session bench/synthetic_session.cc)
 target_link_libraries(synthetic_session PRIVATE client_session)
 add_executable(scope_cost bench/scope_cost.cc)

@@ -16,6 +16,7 @@ int64_t SignedVarintAt(absl::string_view bytes) {
   constexpr size_t kMostBytes = 6;
   int64_t value = 0;
   for (size_t i = 0; i < std::min(bytes.size(), kMostBytes); ++i) {
+    if ((bytes[i] & kStartsEntry) != 0) break;
     value |= int64_t{bytes[i] & (kGoesOn - 1)} << 6 * i;
     if ((bytes[i] & kGoesOn) == 0) break;
   }
@@ -63,7 +64,7 @@ void LineTable::ReadLocations(absl::string_view table) {
     if ((first & kStartsEntry) == 0) continue;
     const int form = first >> 3 & 15;
     if (form >= kFirstVarintForm && form != kNoLocationForm) {
-      line += SignedVarintAt(table.substr(at + 1));
+      line += SignedVarintAt(absl::ClippedSubstr(table, at + 1));
     } else if (form >= kFirstOneLineForm && form != kNoLocationForm) {
       line += form - kFirstOneLineForm;
     }
