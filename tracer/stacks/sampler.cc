@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <utility>
 
@@ -19,6 +18,7 @@ using abi::Activity;
 using StateKind = ThreadState::Kind;
 
 int64_t SteadyNs() { return abi::ReadClockNs(CLOCK_MONOTONIC); }
+int64_t OwnCpuNs() { return abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID); }
 
 uint64_t HashOfSampleBytes(uint64_t hash, std::string_view bytes) {
   for (size_t at = 0; at < bytes.size(); at += sizeof(uint64_t)) {
@@ -64,7 +64,7 @@ int64_t Sampler::NsUntilTick() const { return schedule_.due_ns() - SteadyNs(); }
 bool Sampler::Tick() {
   const int64_t now_ns = SteadyNs();
   span_ns_ = now_ns - std::exchange(now_ns_, now_ns);
-  const int64_t own_cpu_ns = abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID);
+  const int64_t own_cpu_ns = OwnCpuNs();
   own_advance_ns_ = std::max<int64_t>(0, own_cpu_ns - std::exchange(own_cpu_ns_, own_cpu_ns));
 
   const abi::SamplerStart start{};
@@ -72,11 +72,12 @@ bool Sampler::Tick() {
       has_written_start_ || sink_.Write(abi::RecordType::kSamplerStart, {BytesOf(&start)});
   AttachToPython();
   if (has_written_start_) python_.BeginTick();
-  const int64_t job_ns = table_.FindThoseThatRan(now_ns);
+  use_ = {.job_ns = table_.FindThoseThatRan(now_ns)};
   const bool has_sampled_all = has_written_start_ && SampleAllThreads();
   if (!has_sampled_all || !WriteTick()) ++missed_ticks_;
 
-  schedule_.CountTick(SteadyNs(), abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID) - own_cpu_ns, job_ns);
+  use_.tick_ns = OwnCpuNs() - own_cpu_ns;
+  schedule_.CountTick(SteadyNs(), use_);
   const auto is_sampled = [](const SampledThread& thread) { return !thread.is_left_out; };
   const bool has_ended = has_sampled_all && std::ranges::none_of(table_.threads(), is_sampled);
   if (!has_ended) MakeRemarks();
@@ -101,29 +102,64 @@ bool Sampler::SampleAllThreads() {
     }
   }
   for (SampledThread& thread : table_.threads()) {
-    if (NeedsSample(thread) && !SampleThread(thread)) return false;
+    if (MayNeedSample(thread) && !IsQuiet(thread) && !SampleIfChanged(thread)) return false;
   }
+  if (!SampleQuietThreads()) return false;
   // Only now is it known which have gone, and so whether the count of threads hides new ones.
   if (!table_.Refresh(now_ns_)) return true;
   for (SampledThread& thread : table_.threads()) {
-    if (thread.found_ns == now_ns_ && thread.may_have_changed && !SampleThread(thread))
-      return false;
+    if (thread.sampled_ns == 0 && !SampleThread(thread)) return false;
   }
   return true;
 }
 
-bool Sampler::NeedsSample(SampledThread& thread) {
-  if (thread.is_gone) return false;
+// They take turns while their allowance lasts, and the rest keep their last sample for now. A tick
+// at the edge of a window is the last chance, so it takes them all.
+bool Sampler::SampleQuietThreads() {
+  const std::span<SampledThread> threads = table_.threads();
+  const bool takes_all = now_ns_ < schedule_.due_ns();
+  std::optional<int64_t> began_ns;
+  for (size_t turns = 0; turns < threads.size(); ++turns, ++next_quiet_) {
+    if (next_quiet_ >= threads.size()) next_quiet_ = 0;
+    SampledThread& thread = threads[next_quiet_];
+    if (!MayNeedSample(thread)) continue;
+    if (!takes_all && use_.quiet_ns >= schedule_.quiet_allowance_ns()) {
+      has_put_off_quiet_ = true;
+      break;
+    }
+    if (!began_ns) began_ns = OwnCpuNs();
+    if (!SampleIfChanged(thread)) return false;
+    use_.quiet_ns = OwnCpuNs() - *began_ns;
+  }
+  return true;
+}
+
+// Whether it has hardly run since a sample that did not find it running.
+bool Sampler::IsQuiet(const SampledThread& thread) const {
+  constexpr int64_t kLeastBusyNs = 300'000;
+  constexpr int64_t kLeastBusyFraction = 30;
+  return thread.activity != Activity{} && thread.activity != Activity::kRunning &&
+         thread.advance_ns < std::max(kLeastBusyNs, span_ns_ / kLeastBusyFraction);
+}
+
+bool Sampler::MayNeedSample(const SampledThread& thread) const {
+  if (thread.is_gone || thread.sampled_ns == now_ns_) return false;
   if (thread.may_have_changed) return true;
   if (thread.is_left_out) return false;
   // Without running, a thread can still lose its core, or see the GIL pass to another.
   if (thread.activity != Activity::kBlocked) return true;
   // It can also have been woken, and be waiting for a core. That lasts only where cores are short.
-  return now_ns_ < contended_until_ns_ && !thread.is_idle && thread.has_woken &&
-         files_.State(thread.handle).kind == StateKind::kRunnable;
+  return now_ns_ < contended_until_ns_ && !thread.is_idle && thread.has_woken;
+}
+
+bool Sampler::SampleIfChanged(SampledThread& thread) {
+  const bool is_still_blocked = !thread.may_have_changed && thread.activity == Activity::kBlocked &&
+                                files_.State(thread.handle).kind != StateKind::kRunnable;
+  return is_still_blocked || SampleThread(thread);
 }
 
 bool Sampler::SampleThread(SampledThread& thread) {
+  thread.sampled_ns = now_ns_;
   thread.may_have_changed = true;  // Until all of it is written.
   if (!WriteName(thread)) return false;
   Observation seen;
@@ -296,15 +332,15 @@ void Sampler::MakeRemarks() {
   if (table_.has_overflowed() && !std::exchange(has_remarked_overflow_, true)) {
     sink_.Remark("stack samples leave out some threads, since there are too many to keep track of");
   }
-  const uint32_t hz = schedule_.asked_hz();
-  if (schedule_.is_slowed() && std::exchange(remarked_slowed_hz_, hz) != hz) {
-    char text[256];
-    snprintf(text, sizeof text,
-             "stack samples were at times taken less often than %u times a second, to keep their "
-             "cost low with so many busy threads or such deep stacks: capture for longer to make "
-             "up for it",
-             hz);
-    sink_.Remark(text);
+  if (schedule_.is_slowed() && !std::exchange(has_remarked_slowed_, true)) {
+    sink_.Remark(
+        "stack samples were at times taken less often than asked, to keep their cost low with so "
+        "many threads or such deep stacks: capture for longer to make up for it");
+  }
+  if (has_put_off_quiet_ && !std::exchange(has_remarked_quiet_, true)) {
+    sink_.Remark(
+        "threads that wake only for moments were at times sampled less often than the others, to "
+        "keep the cost low");
   }
 }
 

@@ -69,13 +69,16 @@ class Sampler {
   void AttachToPython();
   // These return false if a record found no room.
   bool SampleAllThreads();
+  bool SampleQuietThreads();
+  bool SampleIfChanged(SampledThread& thread);
   bool SampleThread(SampledThread& thread);
   bool WriteName(SampledThread& thread);
   bool WriteSample(SampledThread& thread, const Observation& seen);
   bool WriteEnd(SampledThread& thread);
   bool WriteTick();
 
-  bool NeedsSample(SampledThread& thread);
+  bool IsQuiet(const SampledThread& thread) const;
+  bool MayNeedSample(const SampledThread& thread) const;
   Observation Observe(SampledThread& thread);
   void ReadStacks(const SampledThread& thread, Observation& seen);
   abi::Activity RunningOrWaiting(SampledThread& thread, std::optional<int64_t> progress_before,
@@ -98,12 +101,16 @@ class Sampler {
   int64_t span_ns_ = 0;         // Since the one before.
   int64_t own_cpu_ns_ = 0;      // The calling thread's clock.
   int64_t own_advance_ns_ = 0;  // Of that clock, since the one before.
+  TickSchedule::CpuUse use_;
 
+  size_t next_quiet_ = 0;  // The place in the table at which the allowance last ran out.
+  bool has_put_off_quiet_ = false;
   bool has_written_start_ = false;
   bool has_written_tick_ = false;
   uint32_t missed_ticks_ = 0;
   int64_t contended_until_ns_ = 0;
-  uint32_t remarked_slowed_hz_ = 0;
+  bool has_remarked_slowed_ = false;
+  bool has_remarked_quiet_ = false;
   bool has_remarked_overflow_ = false;
 };
 

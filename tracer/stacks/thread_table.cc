@@ -10,7 +10,7 @@
 namespace planetrace::stacks {
 namespace {
 
-constexpr int64_t kIdleAfterNs = 1'500'000'000;
+constexpr int64_t kIdleAfterNs = 500'000'000;
 // With fewer, asking each is as cheap as asking for their sum.
 constexpr size_t kLeastIdleThreadsToSum = 24;
 // The sampler's own thread runs on while it reads the clocks, so they never add up exactly.
@@ -33,7 +33,8 @@ ThreadTable::~ThreadTable() {
 
 bool ThreadTable::CheckProgress(SampledThread& thread, int64_t now_ns) {
   const std::optional<int64_t> progress = files_.Progress(thread.handle);
-  if (progress == thread.progress) {
+  thread.advance_ns = progress ? *progress - thread.progress : SampledThread::kUnknownAdvance;
+  if (thread.advance_ns == 0) {
     if (!thread.is_idle && now_ns - thread.last_ran_ns >= kIdleAfterNs) {
       thread.is_idle = true;
       files_.Rest(thread.handle);
@@ -41,9 +42,8 @@ bool ThreadTable::CheckProgress(SampledThread& thread, int64_t now_ns) {
     return false;
   }
   if (progress) {
-    const int64_t advance_ns = *progress - thread.progress;
-    if (!thread.is_left_out && thread.progress != 0) job_ns_ += advance_ns;
-    progress_sum_ += advance_ns;
+    if (!thread.is_left_out && thread.progress != 0) job_ns_ += thread.advance_ns;
+    progress_sum_ += thread.advance_ns;
     thread.progress = *progress;
   }
   // Of a thread that is left out, all that matters is whether it is still there.

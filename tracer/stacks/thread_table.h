@@ -17,10 +17,13 @@
 namespace planetrace::stacks {
 
 struct SampledThread {
+  static constexpr int64_t kUnknownAdvance = INT64_MAX;
+
   ThreadHandle handle;
 
   // The table's part.
-  int64_t progress = 0;  // See ThreadFiles::Progress.
+  int64_t progress = 0;    // See ThreadFiles::Progress.
+  int64_t advance_ns = 0;  // Of that, since the tick before.
   int64_t last_ran_ns = 0;
   bool is_idle = false;
   bool may_have_changed = true;  // The sampler clears this once it has written the thread's sample.
@@ -35,6 +38,7 @@ struct SampledThread {
   CoreShare core_share;
   uint64_t name_hash = 0;
   int64_t found_ns = 0;
+  int64_t sampled_ns = 0;
   int64_t name_due_ns = 0;
 };
 

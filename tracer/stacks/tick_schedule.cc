@@ -1,6 +1,7 @@
 #include "tracer/stacks/tick_schedule.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace planetrace::stacks {
 namespace {
@@ -8,8 +9,9 @@ namespace {
 // The budget is a share of one core, or of all that the job keeps busy. Waking the sampler comes on
 // top. The lower share is for the low rates, which run for good.
 constexpr double kBudgetShare = 0.015;
-constexpr double kLowRateBudgetShare = 0.007;
+constexpr double kLowRateBudgetShare = 0.005;
 constexpr uint32_t kHighestLowRateHz = 25;
+constexpr double kQuietShare = 0.004;
 constexpr double kMostBudgetCores = 16;
 
 // The interval is fitted each second, or sooner once this much CPU has been spent.
@@ -23,7 +25,8 @@ constexpr double kMostOffset = 0.08;
 
 }  // namespace
 
-TickSchedule::TickSchedule(int64_t now_ns) : due_ns_(now_ns), random_(now_ns), fitted_ns_(now_ns) {
+TickSchedule::TickSchedule(int64_t now_ns)
+    : due_ns_(now_ns), last_tick_ns_(now_ns), random_(now_ns), fitted_ns_(now_ns) {
   DrawOffset(now_ns);
 }
 
@@ -36,12 +39,16 @@ void TickSchedule::SetRate(uint32_t hz, int64_t now_ns) {
   due_ns_ = std::min(due_ns_, now_ns + mean_interval_ns_);
 }
 
-void TickSchedule::CountTick(int64_t now_ns, int64_t cost_ns, int64_t job_ns) {
+void TickSchedule::CountTick(int64_t now_ns, const CpuUse& use) {
+  const auto span_ns = static_cast<double>(now_ns - std::exchange(last_tick_ns_, now_ns));
+  const auto earned_ns = static_cast<int64_t>(span_ns * budget_cores_ * kQuietShare);
+  quiet_allowance_ns_ = std::clamp(quiet_allowance_ns_ + earned_ns - use.quiet_ns,
+                                   -kMostQuietAllowanceNs, kMostQuietAllowanceNs);
   if (++ticks_ == 0) {
     fitted_ns_ = now_ns;
   } else {
-    cost_ns_ += cost_ns;
-    job_ns_ += job_ns;
+    cost_ns_ += use.tick_ns - use.quiet_ns;
+    job_ns_ += use.job_ns;
     if (now_ns - fitted_ns_ >= kFitEveryNs || cost_ns_ >= kFitAfterCostNs) FitToBudget(now_ns);
   }
   if (now_ns - offset_drawn_ns_ >= kDrawEveryNs) DrawOffset(now_ns);
@@ -54,8 +61,9 @@ void TickSchedule::CountTick(int64_t now_ns, int64_t cost_ns, int64_t job_ns) {
 
 void TickSchedule::FitToBudget(int64_t now_ns) {
   const auto elapsed_ns = static_cast<double>(std::max<int64_t>(now_ns - fitted_ns_, 1));
-  const double cores = std::clamp(static_cast<double>(job_ns_) / elapsed_ns, 1.0, kMostBudgetCores);
-  const double share = cores * (hz_ > kHighestLowRateHz ? kBudgetShare : kLowRateBudgetShare);
+  budget_cores_ = std::clamp(static_cast<double>(job_ns_) / elapsed_ns, 1.0, kMostBudgetCores);
+  const double share =
+      budget_cores_ * (hz_ > kHighestLowRateHz ? kBudgetShare : kLowRateBudgetShare);
   const double tick_cost_ns = static_cast<double>(cost_ns_) / static_cast<double>(ticks_);
   mean_interval_ns_ =
       std::clamp(static_cast<int64_t>(tick_cost_ns / share), AskedIntervalNs(), kLongestIntervalNs);

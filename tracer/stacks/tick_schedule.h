@@ -5,7 +5,9 @@
 // even, but is a few percent off the round number that a job's timer would have, and is drawn anew
 // every two seconds: too long by some amount, and then too short by another.
 //
-// Where ticks cost more CPU than the budget, the interval grows until they do not.
+// Where ticks cost more CPU than the budget, the interval grows until they do not. Threads that
+// wake only for moments have an allowance of their own, so that hundreds of pollers cannot take the
+// samples from the one thread that works.
 #pragma once
 
 #include <cstdint>
@@ -18,18 +20,26 @@ class TickSchedule {
   explicit TickSchedule(int64_t now_ns);
 
   void SetRate(uint32_t hz, int64_t now_ns);
-  uint32_t asked_hz() const { return hz_; }
 
   int64_t due_ns() const { return due_ns_; }
   int64_t mean_interval_ns() const { return mean_interval_ns_; }
   // Whether the budget keeps the rate well below what was asked for.
   bool is_slowed() const { return mean_interval_ns_ > AskedIntervalNs() / 2 * 3; }
 
-  // For each tick, even one that came before it was due. It ended at `now_ns` and took `cost_ns` of
-  // CPU. The job has used `job_ns` since the one before.
-  void CountTick(int64_t now_ns, int64_t cost_ns, int64_t job_ns);
+  // The CPU time that the next tick may spend on such quiet threads.
+  int64_t quiet_allowance_ns() const { return quiet_allowance_ns_; }
+
+  struct CpuUse {
+    int64_t tick_ns = 0;
+    int64_t quiet_ns = 0;  // The part of that which went to quiet threads.
+    int64_t job_ns = 0;    // Since the tick before.
+  };
+  // For each tick as it ends, even one that came before it was due.
+  void CountTick(int64_t now_ns, const CpuUse& use);
 
  private:
+  static constexpr int64_t kMostQuietAllowanceNs = 5'000'000;
+
   int64_t AskedIntervalNs() const { return 1'000'000'000 / hz_; }
   void FitToBudget(int64_t now_ns);
   void DrawOffset(int64_t now_ns);
@@ -37,6 +47,9 @@ class TickSchedule {
   uint32_t hz_ = 100;
   int64_t mean_interval_ns_ = AskedIntervalNs();
   int64_t due_ns_;
+  int64_t last_tick_ns_;
+  int64_t quiet_allowance_ns_ = kMostQuietAllowanceNs;
+  double budget_cores_ = 1;
 
   uint64_t random_;
   double offset_ = 0;  // Of the interval from its mean, as a share of that.
