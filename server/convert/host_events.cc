@@ -1,6 +1,7 @@
 #include "server/convert/host_events.h"
 
 #include "proto/xplane/vocabulary.h"
+#include "tracer/abi/training_records.h"
 
 namespace planetrace {
 namespace {
@@ -30,6 +31,13 @@ LineKind LineKindOf(abi::Track track) {
     default:
       return track >= abi::Track::kFirstNvtxDomain ? LineKind::kNvtx : LineKind::kScopes;
   }
+}
+
+// Python calls are too many for that. Phases need not nest with a thread's scopes, and a forward
+// pass is known only when it is over.
+bool LabelsKernels(abi::Track track) {
+  return track != abi::Track::kPython && track != abi::Track::kPhases &&
+         track != abi::Track::kPauses;
 }
 
 // Tells a scope from the others that are open on its thread.
@@ -102,24 +110,28 @@ bool HostEvents::BeginSlowly(Thread& thread, const abi::RecordHead& head, int64_
 
 void HostEvents::Begin(Thread& thread, const abi::RecordHead& head, int64_t time_ns,
                        WideRecord& record) {
-  // The PyTorch tracer infers steps from the optimizer. Once the job has marked a step itself, the
-  // inferred ones become plain scopes, so that no step is counted twice.
-  const bool is_found_step = head.track == abi::Track::kSteps;
-  if (record.is_step && !is_found_step) job_marks_steps_ = true;
-  if (is_found_step && job_marks_steps_) {
-    record.is_step = false;
-    record.stats.clear();
-  }
+  if (record.is_step && !AdmitStep(head.track, record)) return Gap(thread, head, time_ns);
   const Row row = builder_.MakeRow(record.name, record.stats);
   const Track& track =
       Open(thread, head, time_ns, {row.type, row.shape, row.values_at}, record.level);
   if (history_ != nullptr) AddToHistory(thread, head.track, track.open.back(), record.is_step);
 }
 
-// Python calls are left out: they are many, and kernels are not labelled with them.
+bool HostEvents::AdmitStep(abi::Track track, WideRecord& record) {
+  const bool marked_before = step_precedence_.job_marks_steps();
+  const bool is_admitted = step_precedence_.Admit(track, record);
+  if (!marked_before && step_precedence_.job_marks_steps()) {
+    // The inferred step that was under way when the tracer started goes too.
+    absl::erase_if(ranges_, [this](const auto& entry) {
+      return builder_.chunk().runs[entry.second.run].line.kind == LineKind::kSteps;
+    });
+  }
+  return is_admitted;
+}
+
 void HostEvents::AddToHistory(const Thread& thread, abi::Track track, const OpenScope& open,
                               bool is_step) {
-  if (track == abi::Track::kPython) return;
+  if (!LabelsKernels(track)) return;
   Row& row = RowOf(thread.tracks[static_cast<size_t>(track)].run, open.row);
   const Chunk& chunk = builder_.chunk();
   scratch_scope_.kind = LineKindOf(track);
@@ -168,7 +180,7 @@ void HostEvents::End(Thread& thread, const abi::RecordHead& head, int64_t time_n
   SetEnd(row, time_ns);
   if (!stats.empty()) builder_.AddStats(row, stats);
   track.open.pop_back();
-  if (history_ != nullptr && head.track != abi::Track::kPython) {
+  if (history_ != nullptr && LabelsKernels(head.track)) {
     history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ns);
   }
 }
@@ -201,8 +213,12 @@ void HostEvents::CutThread(Thread& thread, int64_t time_ns, absl::string_view wh
 
 void HostEvents::Instant(Thread& thread, abi::Track track, int64_t time_ns,
                          const WideRecord& record) {
+  const abi::Source source = abi::SourceOf(track);
+  // The training tracer's have a start of their own: see tracer/abi/training_records.h.
+  const int64_t start_ns =
+      source == abi::Source::kTraining ? std::min(output_.scale.NsOf(record.id), time_ns) : time_ns;
   builder_.Place(FindRun(thread, track), builder_.MakeRow(record.name, record.stats),
-                 {time_ns, time_ns}, {record.level, Selection::BitOf(abi::SourceOf(track))});
+                 {start_ns, time_ns}, {record.level, Selection::BitOf(source)});
 }
 
 void HostEvents::Instant(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
@@ -225,6 +241,16 @@ void HostEvents::StartRange(Thread& thread, LineKind line, abi::Source source, i
                                       {time_ns, time_ns}, {record.level, Selection::BitOf(source)});
   RowOf(run, row).duration_ps = PlaneBuilder::kLeftOut;
   AwaitRangeEnd(record.id, {run, row});
+}
+
+void HostEvents::StartTrainingRange(abi::Track track, int64_t time_ns, WideRecord& record) {
+  Thread owner;
+  if (!record.stats.empty() && record.stats.back().key == abi::kOwningThreadKey) {
+    owner.id = static_cast<uint32_t>(record.stats.back().value.AsInt());
+    record.stats.pop_back();
+  }
+  if (record.is_step && !AdmitStep(track, record)) return;
+  StartRange(owner, LineKindOf(track), abi::Source::kTraining, time_ns, record);
 }
 
 void HostEvents::AwaitRangeEnd(uint64_t id, OpenRange range) {
@@ -260,6 +286,9 @@ void HostEvents::ScopeToRange(Thread& thread, const abi::RecordHead& head, int64
 }
 
 void HostEvents::EndSource(abi::Source source, int64_t time_ns) {
+  if (source == abi::Source::kTorch && step_precedence_.steps_stop_with_torch()) {
+    EndSource(abi::Source::kTraining, time_ns);
+  }
   // The tracer may have started again since, and what it has begun in that run stays open.
   const auto is_left_open = [&](const Row& row) {
     return Selection::NeedsOf(row).tracers == Selection::BitOf(source) &&

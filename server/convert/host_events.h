@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "server/convert/plane_output.h"
 #include "server/convert/scope_history.h"
+#include "server/convert/step_precedence.h"
 #include "server/convert/thread_names.h"
 #include "server/convert/wide_record.h"
 #include "tracer/abi/records.h"
@@ -91,6 +92,8 @@ class HostEvents {
   // Ranges need not nest, and may end on another thread. The record's id pairs the two ends.
   void StartRange(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
                   const WideRecord& record);
+  // For a step, phase or pause that began before its tracer: see tracer/abi/training_records.h.
+  void StartTrainingRange(abi::Track track, int64_t time_ns, WideRecord& record);
   void EndRange(uint64_t id, RangeEnd end);
   // The row stays on its line, where it will overlap the scope that was around it.
   void ScopeToRange(Thread& thread, const abi::RecordHead& head, int64_t time_ns, uint64_t id);
@@ -159,6 +162,7 @@ class HostEvents {
 
   bool BeginSlowly(Thread& thread, const abi::RecordHead& head, int64_t time_ns);
   __attribute__((noinline)) uint32_t FindRun(Thread& thread, abi::Track track);
+  bool AdmitStep(abi::Track track, WideRecord& record);
   void AddToHistory(const Thread& thread, abi::Track track, const OpenScope& open, bool is_step);
   void AwaitRangeEnd(uint64_t id, OpenRange range);
   void CloseRange(OpenRange range, RangeEnd end);
@@ -183,7 +187,7 @@ class HostEvents {
   absl::flat_hash_map<uint64_t, OpenRange> ranges_;
   // Ends that were read before their starts, since another thread wrote them.
   absl::flat_hash_map<uint64_t, RangeEnd> early_range_ends_;
-  bool job_marks_steps_ = false;
+  StepPrecedence step_precedence_;
   // These two are members only so that their memory is used again.
   WideRecord scratch_record_;
   ScopeHistory::Scope scratch_scope_;

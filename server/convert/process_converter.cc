@@ -80,6 +80,10 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
       host_.Counter(time_ns, wide_);
       break;
     case RecordType::kRangeStart:
+      if (abi::SourceOf(head.track) == abi::Source::kTraining) {
+        host_.StartTrainingRange(head.track, time_ns, wide_);
+        break;
+      }
       host_.StartRange(thread, LineKind::kRanges, abi::SourceOf(head.track), time_ns, wide_);
       break;
     case RecordType::kRangeEnd:

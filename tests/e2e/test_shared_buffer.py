@@ -186,7 +186,7 @@ def test_a_new_rank_waits_for_a_second_capture(daemon):
 
 
 @pytest.mark.slow
-def test_torch_follows_the_union_and_finds_steps_anew(daemon, frameworks_python):
+def test_torch_and_steps_follow_the_union(daemon, frameworks_python):
     text = """
     import torch
     weights = torch.ones(3, requires_grad=True)
@@ -207,18 +207,18 @@ def test_torch_follows_the_union_and_finds_steps_anew(daemon, frameworks_python)
         return [(record.args.get("shape"), record.depth) for record in relus], steps
 
     daemon.record(0)
-    daemon.record(1, torch=1)
-    assert train() == ([(None, 0)] * 3, [(0, 0), (1, 0), (2, 0)])
+    daemon.record(1, torch=1, training=1)
+    assert train() == ([(None, 0)] * 3, [(4, 0), (5, 0), (6, 0)])
     daemon.record(2, torch=1, torch_shapes=1)
-    assert train() == ([("(float[3])", 0)] * 3, [(3, 0), (4, 0), (5, 0)])
+    assert train() == ([("(float[3])", 0)] * 3, [(7, 0), (8, 0), (9, 0)])
     daemon.stop(2)
     assert train()[0] == [(None, 0)] * 3
     job.do("(stale := torch.profiler.record_function('stale')).__enter__() and None")
     daemon.stop(1)
     assert train() == ([], [])
 
-    daemon.record(3, torch=1)
+    daemon.record(3, torch=1, training=1)
     job.do("(fresh := torch.profiler.record_function('fresh')).__enter__() and None")
     job.do("stale.__exit__(None, None, None)")
-    assert train() == ([(None, 1)] * 3, [(0, 0), (1, 0), (2, 0)])
+    assert train() == ([(None, 1)] * 3, [(16, 0), (17, 0), (18, 0)])
     assert daemon.stop(3) == []

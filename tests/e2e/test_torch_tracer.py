@@ -75,7 +75,7 @@ def test_record_has_operators_links_and_steps_from_the_import_on(rig, python):
     }
 
     steps, optimizer_steps = events("step"), events("Optimizer.step#SGD.step")
-    assert [step.stats["step_num"] for step in steps] == [0, 1, 2, 3]
+    assert [step.stats["step_num"] for step in steps] == [1, 2, 3, 4]
     for step, (before, last) in zip(steps, itertools.pairwise(optimizer_steps), strict=False):
         assert before.end_ps <= step.start_ps < last.start_ps < last.end_ps <= step.end_ps
 

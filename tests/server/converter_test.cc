@@ -144,6 +144,30 @@ TEST_F(Converter, ATracerThatStopsLeavesNothingOpenForItsNextRun) {
                                    "ended 130-190", "next run 300-1000 cut=stop"));
 }
 
+TEST_F(Converter, StepsStopWithTheTorchTracerOnlyIfTheyNameNoOrigin) {
+  const auto step_then_stop = [this](uint64_t ticks, const WideOptions& options) {
+    Add(WideRecordOf(RecordType::kWideBegin, ticks, 0, "step#step_num=1#", options));
+    Add(Wide(RecordType::kTracerStopped, ticks + 50, static_cast<int>(abi::Source::kTorch), ""), 1);
+    converter_.EndRound();
+    converter_.EndRound();
+  };
+  step_then_stop(200, {.track = abi::Track::kSteps});
+  step_then_stop(300, {.track = abi::Track::kSteps, .key = "origin", .text = "optimizer"});
+  EXPECT_THAT(Finish(), ElementsAre("step 200-250 step_num=1 _r=1 cut=lost end",
+                                    "step 300-1000 step_num=1 _r=1 origin=optimizer cut=stop"));
+}
+
+TEST_F(Converter, TheJobsOwnStepsReplaceThoseThatTheAgentInfers) {
+  const WideOptions inferred{.track = abi::Track::kSteps, .key = "origin", .text = "optimizer"};
+  Add(WideRecordOf(RecordType::kRangeStart, 110, 9, "step#step_num=1#", inferred), 1);
+  Add(Wide(RecordType::kWideBegin, 200, 0, "own#step_num=7#") +
+      WideRecordOf(RecordType::kInstant, 240, 210, "forward", {.track = abi::Track::kPhases}) +
+      Wide(RecordType::kRangeEnd, 250, 9, "") +
+      WideRecordOf(RecordType::kWideBegin, 250, 0, "step#step_num=2#", inferred) +
+      Short(RecordType::kEnd, 0, 300));
+  EXPECT_THAT(Finish(), UnorderedElementsAre("own 200-300 step_num=7 _r=1", "forward 210-240"));
+}
+
 TEST_F(Converter, RefusesMalformedRecords) {
   std::string overlong = Wide(RecordType::kInstant, 200, 0, "name");
   overlong[sizeof(abi::RecordHead) + offsetof(abi::WideBody, name)] = 100;

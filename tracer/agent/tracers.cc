@@ -17,6 +17,7 @@
 #include "tracer/python/python_tracer.h"
 #include "tracer/sampler/sample_tracer.h"
 #include "tracer/torch/torch_tracer.h"
+#include "tracer/training/training_tracer.h"
 
 namespace planetrace::agent {
 namespace {
@@ -47,9 +48,9 @@ bool StartTracerThread(TracerThread& thread) {
 }
 
 constinit TracerRun tracer_runs[] = {
-    {kCudaTracer, StartTracerThread},   {kNcclTracer, StartTracerThread},
-    {kPythonTracer, StartTracerThread}, {kTorchTracer, StartTracerThread},
-    {kSampleTracer, StartTracerThread},
+    {kCudaTracer, StartTracerThread},     {kNcclTracer, StartTracerThread},
+    {kPythonTracer, StartTracerThread},   {kTorchTracer, StartTracerThread},
+    {kTrainingTracer, StartTracerThread}, {kSampleTracer, StartTracerThread},
 };
 
 std::atomic<bool> is_exit_flushed;  // Several exit handlers ask, and one wait is enough.

@@ -8,6 +8,7 @@
 #include "tracer/python/monitoring_hooks.h"
 #include "tracer/python/profile_hooks.h"
 #include "tracer/python/thread_names.h"
+#include "tracer/training/gc_hook.h"
 
 namespace planetrace::agent {
 namespace {
@@ -108,23 +109,10 @@ void RegisterAtexitFunction() {
   }
 }
 
-void UpdateHooksWithGil() {
-  while (!interpreter_gate.Enter(NowMs() + kGatePatienceMs)) {
-    if (!InterpreterLives()) return;
-  }
-  if (InterpreterLives()) {
-    const int before = python.ensure_gil();
-    RegisterAtexitFunction();
-    UpdateHooks();
-    python.release_gil(before);
-  }
-  interpreter_gate.Leave();
-}
-
 void RunHookUpdates(void* /*unused*/) {
   do {
     hook_update.Set(HookUpdate::kRunning);
-    UpdateHooksWithGil();
+    RunWithGil(UpdateHooks);
   } while (!hook_update.Replace(HookUpdate::kRunning, HookUpdate::kNone));
 }
 
@@ -189,6 +177,19 @@ void WhileInterpreterLives(void (*read)()) {
   interpreter_gate.Leave();
 }
 
+void RunWithGil(void (*work)()) {
+  while (!interpreter_gate.Enter(NowMs() + kGatePatienceMs)) {
+    if (!InterpreterLives()) return;
+  }
+  if (InterpreterLives()) {
+    const int before = python.ensure_gil();
+    RegisterAtexitFunction();
+    work();
+    python.release_gil(before);
+  }
+  interpreter_gate.Leave();
+}
+
 bool HooksAreIn() { return hooks_are_in; }
 
 bool IsWaitingForGil() { return hook_update.Get() != HookUpdate::kNone; }
@@ -206,6 +207,7 @@ void StartAgentHoldingGil() {
   StartAgent();
   job_awaits_agent = false;
   UpdateHooks();
+  UpdateGcHook();
 }
 
 void JoinCaptureIfRankIsNew() {

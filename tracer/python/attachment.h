@@ -22,6 +22,10 @@ void MaintainHooks();
 // Runs `read` unless there is no interpreter to read, and keeps it from ending meanwhile.
 void WhileInterpreterLives(void (*read)());
 
+// For a helper thread that nobody waits for, since the GIL may never come. Does nothing if the
+// interpreter has ended.
+void RunWithGil(void (*work)());
+
 // For any thread.
 bool HooksAreIn();
 bool IsWaitingForGil();

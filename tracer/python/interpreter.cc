@@ -99,6 +99,10 @@ bool FindPythonSymbols(void* library) {
   find("PyList_SetSlice", python.set_list_slice);
   find("PyLong_AsLong", python.as_long);
   find("PyUnicode_AsUTF8", python.as_utf8);
+  // The garbage collector's callbacks.
+  find("PyObject_GC_UnTrack", python.untrack);
+  find("PyErr_WriteUnraisable", python.write_unraisable);
+  if (python.layout.minor >= 13) find("PyErr_FormatUnraisable", python.format_unraisable);
   return has_all;
 }
 

@@ -142,6 +142,9 @@ struct Interpreter {
   int (*set_list_slice)(PyObject*, ssize_t, ssize_t, PyObject*);
   long (*as_long)(PyObject*);
   const char* (*as_utf8)(PyObject*);
+  void (*untrack)(void*);
+  void (*write_unraisable)(PyObject*);
+  void (*format_unraisable)(const char*, ...);  // Null before 3.13.
 };
 
 // Filled in once FindPython has returned kSupported; with kUnsupported, only `version` is.

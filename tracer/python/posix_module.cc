@@ -10,6 +10,7 @@
 #include "tracer/python/builtin_wrapper.h"
 #include "tracer/python/thread_names.h"
 #include "tracer/python/watched_modules.h"
+#include "tracer/training/gc_hook.h"
 
 namespace planetrace::agent {
 namespace {
@@ -126,6 +127,7 @@ PyObject* CreatePosix() {
   if (python.is_initialized() == 0) {
     WatchModules();
     WatchThreadStarts();
+    FindGcCallbacks();
     OnInterpreterStart();
   }
   return WrapPosixFunctions();

@@ -7,24 +7,11 @@
 #include "tracer/cuda/xla.h"
 #include "tracer/python/attachment.h"
 #include "tracer/python/builtin_wrapper.h"
+#include "tracer/python/function_wrapper.h"
+#include "tracer/training/framework_hooks.h"
 
 namespace planetrace::agent {
 namespace {
-
-// Null if there is no such argument.
-PyObject* ArgumentAt(PyObject* args, ssize_t index) {
-  PyObject* argument = python.tuple_item(args, index);
-  if (argument == nullptr) python.clear_error();
-  return argument;
-}
-
-// Empty unless `object` is a str. The text ends in a NUL, and lives as long as the object.
-std::string_view TextIn(PyObject* object) {
-  const bool is_string = object != nullptr && object->type == python.string_type;
-  const char* text = is_string ? python.as_utf8(object) : nullptr;
-  python.clear_error();
-  return text == nullptr ? "" : text;
-}
 
 // -1 unless `object` is a number that can be a rank.
 int RankIn(const Reference& object) {
@@ -77,23 +64,6 @@ void AfterCtypesLookup(PyObject* args, PyObject* result) {
 // clear_metadata(), the first thing that start_trace calls.
 void AfterJaxProfilerBegins(PyObject* /*args*/, PyObject* /*result*/) { MakeWayForXlaProfiler(); }
 
-using AfterCall = void(PyObject* args, PyObject* result);
-
-template <AfterCall kAfter>
-PyObject* CallThen(PyObject* original, PyObject* args, PyObject* keywords) {
-  PyObject* result = python.call(original, args, keywords);
-  if (result != nullptr) kAfter(args, result);
-  return result;
-}
-
-struct WatchedFunction {
-  std::string_view module;
-  const char* owning_class;  // Null for a function of the module itself.
-  const char* name;
-  PyObject* (*wrapper)(PyObject* original, PyObject* args, PyObject* keywords);
-  PyMethodDef definition;
-};
-
 constinit WatchedFunction watched_functions[] = {
     {"torch.distributed.rendezvous", nullptr, "_rendezvous_helper", CallThen<AfterTorchRendezvous>},
     {"torch.distributed.distributed_c10d", nullptr, "_update_default_pg",
@@ -103,34 +73,14 @@ constinit WatchedFunction watched_functions[] = {
     {"ctypes", "CDLL", "__getitem__", CallThen<AfterCtypesLookup>},
 };
 
-// A module may call exec on its own globals before it has defined the function, or after that.
-void WrapWatchedFunction(PyObject* globals, WatchedFunction& watched) {
-  PyObject* owner = watched.owning_class != nullptr
-                        ? python.dict_item(globals, watched.owning_class)
-                        : python.dict_item(python.modules(), watched.module.data());
-  const Reference original(owner == nullptr ? nullptr : python.attribute(owner, watched.name));
-  if (!original || original.get()->type != python.function_type) return;
-  watched.definition = {watched.name, reinterpret_cast<void*>(watched.wrapper),
-                        kMethodVarArgs | kMethodKeywords, nullptr};
-  const Reference wrapper(
-      python.new_builtin(&watched.definition, original.get(), nullptr, nullptr));
-  if (!wrapper) return;
-  // A built-in function in a class is not given `self` unless it is made a method.
-  const Reference method(watched.owning_class ? python.new_method(wrapper.get()) : nullptr);
-  if (watched.owning_class != nullptr && !method) return;
-  python.set_attribute(owner, watched.name, method ? method.get() : wrapper.get());
-  python.clear_error();
-}
-
 // exec(code, globals)
 PyObject* AfterExec(PyObject* result, PyObject* const* args, ssize_t count) {
   if (result == nullptr || count != 2 || args[0]->type != python.code_type) return result;
   const std::string_view module = TextIn(python.dict_item(args[1], "__name__"));
   for (WatchedFunction& watched : watched_functions) {
-    if (watched.module != module) continue;
-    WrapWatchedFunction(args[1], watched);
-    break;
+    if (watched.module == module) WrapWatchedFunction(args[1], watched);
   }
+  HookFrameworkModule(module, args[1]);
   return result;
 }
 

@@ -3,6 +3,7 @@
 //   torch.distributed, jax.distributed   the framework's own rank, and where its ranks meet
 //   ctypes                               a lookup in libc of one of agent/single_thread_calls.h
 //   jax.profiler                         its start, before which a capture must give up CUPTI
+//   torch, jax                           steps and compilations: see training/framework_hooks.h
 //
 // importlib runs each module's code through the built-in `exec`. The agent stands in front of that,
 // and when one of these modules has run, wraps a function of it. A wrapper adds no frame, and
@@ -11,7 +12,7 @@
 
 namespace planetrace::agent {
 
-// With the GIL, before the interpreter has imported any of them.
+// With the GIL. It misses the modules that the interpreter has imported already.
 void WatchModules();
 
 }  // namespace planetrace::agent

@@ -5,7 +5,6 @@
 
 #include "tracer/agent/events.h"
 #include "tracer/torch/shapes.h"
-#include "tracer/torch/steps.h"
 
 namespace planetrace::agent {
 
@@ -14,9 +13,8 @@ namespace planetrace::agent {
 struct Observation {
   enum class Kind : uint8_t {
     kScope,
-    kForward,        // A scope that may make an autograd node, which the backward pass links to.
-    kOptimizerStep,  // A scope whose end may be the end of a training step.
-    kRange,          // An asynchronous operator, which may end on any thread.
+    kForward,  // A scope that may make an autograd node, which the backward pass links to.
+    kRange,    // An asynchronous operator, which may end on any thread.
   };
 
   static void* operator new(size_t size) noexcept { return malloc(size); }
@@ -31,15 +29,10 @@ struct Observation {
 
 namespace {
 
-constexpr std::string_view kOptimizerStepPrefix = "Optimizer.step#";
-
 struct OperatorThread {
   uint32_t start;  // The start of the tracer that the rest belongs to.
   // Autograd nodes with lower sequence numbers have been linked to their forward operators.
   int64_t first_unlinked_sequence;
-  // The outermost Optimizer.step that is open. An optimizer that wraps another is still one step.
-  planetrace_handle optimizer_step;
-  OptimizerId optimizer;
   // Scopes must nest, but a record_function block around an `await` can outlive the scope around
   // it. It is then turned into a range, and a new scope may take its depth and so its handle. To
   // tell the two apart, scopes are numbered, and the thread keeps the number of the one at each
@@ -86,11 +79,6 @@ bool MadeAutogradNode(int64_t sequence) {
   return true;
 }
 
-bool IsInsideOptimizerStep(planetrace_handle scope) {
-  const planetrace_handle outer = operator_thread.optimizer_step;
-  return (outer & ~kHandleDepthMask) == (scope & ~kHandleDepthMask) && outer < scope;
-}
-
 // Where the number of the scope at that handle's depth is kept. Null if it is too deep for that.
 uint32_t* ScopeNumberAt(planetrace_handle scope) {
   const uint32_t depth = scope & kHandleDepthMask;
@@ -120,7 +108,6 @@ void TurnInnerScopesIntoRanges(planetrace_handle scope) {
 __attribute__((noinline)) void JoinOperatorStart(uint32_t start) {
   operator_thread = {.start = start, .last_scope_number = operator_thread.last_scope_number};
   ForgetOpenScopes(Track::kTorch);
-  ForgetSteps();
 }
 
 // Writes up to three arguments that tie the operator to autograd, and returns how many.
@@ -170,12 +157,6 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
   observation->handle = Begin(Track::kTorch, Name::Interned(name), {args, count});
   observation->scope_number = ++operator_thread.last_scope_number;
   if (uint32_t* number = ScopeNumberAt(observation->handle)) *number = observation->scope_number;
-  if (FieldAt<RecordScope>(&function, libtorch.scope_at) == RecordScope::kUser &&
-      name.starts_with(kOptimizerStepPrefix) && !IsInsideOptimizerStep(observation->handle)) {
-    observation->kind = Observation::Kind::kOptimizerStep;
-    operator_thread.optimizer_step = observation->handle;
-    operator_thread.optimizer = IdentifyOptimizer(name);
-  }
   return {observation};
 }
 
@@ -196,16 +177,9 @@ void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
     return End(Track::kTorch, handle, {&flow, 1});
   }
   End(Track::kTorch, handle);
-  if (observation->kind == Kind::kOptimizerStep) {
-    operator_thread.optimizer_step = 0;
-    if (Recording()) OnOptimizerStepped(operator_thread.optimizer);
-  }
 }
 
-void StartRecordingOperators() {
-  PrepareToFindSteps();
-  operator_start = ++last_operator_start;
-}
+void StartRecordingOperators() { operator_start = ++last_operator_start; }
 
 void StopRecordingOperators() { operator_start = 0; }
 

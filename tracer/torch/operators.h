@@ -1,4 +1,4 @@
-// Turns PyTorch's operator callbacks into scopes, links and steps.
+// Turns PyTorch's operator callbacks into scopes and links.
 #pragma once
 
 #include "tracer/torch/libtorch.h"

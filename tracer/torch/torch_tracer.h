@@ -1,4 +1,4 @@
-// `--torch`: PyTorch's operators, record_function ranges and steps, on every thread.
+// `--torch`: PyTorch's operators and record_function ranges, on every thread.
 #pragma once
 
 #include "tracer/agent/tracers.h"

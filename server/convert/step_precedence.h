@@ -1,0 +1,26 @@
+// Keeps a step from being counted twice, where a job marks it and the agent also finds it.
+#pragma once
+
+#include "server/convert/wide_record.h"
+#include "tracer/abi/records.h"
+
+namespace planetrace {
+
+class StepPrecedence {
+ public:
+  // For each record that begins a step. False if the event is to be left out. Otherwise it may have
+  // become a plain scope.
+  bool Admit(abi::Track track, WideRecord& record);
+
+  // Through the tracing API or NVTX. The steps that the agent infers are left out from then on.
+  bool job_marks_steps() const { return job_marks_steps_; }
+  // An agent of the first release finds steps only as a part of its PyTorch tracer.
+  bool steps_stop_with_torch() const { return steps_stop_with_torch_; }
+
+ private:
+  bool job_marks_steps_ = false;
+  bool agent_passes_on_markers_ = false;
+  bool steps_stop_with_torch_ = false;
+};
+
+}  // namespace planetrace
