@@ -64,7 +64,7 @@ void LineTable::ReadLocations(absl::string_view table) {
     if ((first & kStartsEntry) == 0) continue;
     const int form = first >> 3 & 15;
     if (form >= kFirstVarintForm && form != kNoLocationForm) {
-      line += SignedVarintAt(absl::ClippedSubstr(table, at + 1));
+      line += SignedVarintAt({table.data() + at + 1, table.size() - at - 1});
     } else if (form >= kFirstOneLineForm && form != kNoLocationForm) {
       line += form - kFirstOneLineForm;
     }

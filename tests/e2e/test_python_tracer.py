@@ -1,7 +1,10 @@
 """`--python`, on real interpreters."""
 
+import collections
 import json
 import subprocess
+import sys
+import time
 
 import pytest
 from harness import wait_for
@@ -184,6 +187,93 @@ def test_a_hung_thread_shows_where_it_hangs_and_goes_on_from_there(daemon, pytho
     woken.expect_complete()
     assert [function_of(call) for call in stack_of(woken, "work")] == ["outer", "inner", "work"]
     assert call_paths(woken, "work") == WORK_PATHS
+
+
+def test_a_hang_in_a_finalizer_shows_its_frame(daemon, rig, python):
+    text = """
+    import os
+
+    class Loader:
+        def __del__(self, write=os.write, read=os.read):
+            read(0, 5)
+            write(1, b"ok\\n")
+            read(0, 1)
+
+    loader = Loader()
+    """
+    daemon.job(python, script(rig, text), first=["None"])
+    with daemon.capture("--python") as session:
+        time.sleep(1)
+    session.expect_complete()
+    assert [function_of(call) for call in stack_of(session, "__del__")] == ["__del__"]
+    assert "Python is shutting down" in notes_of(session)
+
+
+GREENLETS = """
+    import greenlet
+
+    def leaf():
+        pass
+
+    def take_turns(is_first):
+        for _ in range(3):
+            if is_first:
+                sorted([0], key=lambda _: other.switch(False))
+            else:
+                leaf()
+                one.switch()
+
+    def work():
+        global one, other
+        one, other = greenlet.greenlet(take_turns), greenlet.greenlet(take_turns)
+        one.switch(True)
+        leaf()
+"""
+
+
+@pytest.mark.parametrize("is_imported_first", [False, True])
+def test_greenlets_do_not_call_each_other(daemon, rig, is_imported_first):
+    pytest.importorskip("greenlet", reason="install tests/requirements.txt again")
+    if is_imported_first:
+        job = python_job(daemon, sys.executable, GREENLETS)
+        with daemon.capture("--python") as session:
+            job.do("work()")
+    else:
+        session = rig.record(
+            sys.executable, script(rig, GREENLETS + "\n    work()"), flags=["--python"]
+        )
+    session.expect_complete()
+    assert set(call_paths(session, "work")) == {"work", "work/<built-in> switch", "work/leaf"}
+    paths = call_paths(session, "take_turns")
+    assert {path: n for path, n in paths.items() if "leaf" in path} == {"take_turns/leaf": 3}
+    assert all(path.count("take_turns") == 1 for path in paths)
+
+
+def test_asyncio_tasks_do_not_call_each_other(rig, python):
+    text = """
+    import asyncio
+
+    async def first():
+        for _ in range(3):
+            await asyncio.sleep(0)
+
+    async def second():
+        await first()
+
+    async def both():
+        await asyncio.gather(first(), second())
+
+    asyncio.run(both())
+    """
+    session = rig.record(python, script(rig, text), flags=["--python"])
+    tasks = {"both", "first", "second"}
+    paths = collections.Counter(
+        "/".join(name for name in map(function_of, (*parents, event)) if name in tasks)
+        for line in lines_of(session, "Python")
+        for event, parents in with_parents(line)
+        if function_of(event) in tasks
+    )
+    assert paths == {"both": 2, "first": 4, "second": 4, "second/first": 4}
 
 
 def test_a_gil_that_is_never_released_blocks_nothing(daemon, python):

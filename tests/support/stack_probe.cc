@@ -46,7 +46,7 @@ class Tally final : public RecordSink {
   }
 
   void CountStack(uint32_t thread_id, const PythonStacks::Stack& stack) {
-    std::string text = stack.lacks_outer_frames ? ":...:0:0;" : "";
+    std::string text = stack.lacks_outer_frames ? ":(more):0:0;" : "";
     for (size_t i = stack.frames.size(); i-- > 0;) {
       const abi::PythonFrame& frame = stack.frames[i];
       const Function& function = functions_.at(frame.function);

@@ -41,7 +41,7 @@ bool InterpreterLives() { return !interpreter_has_ended && python.is_initialized
 
 bool AddHooks() {
   // A check of the layout that we assume: the thread's state must hold this very thread.
-  if (FieldAt<pthread_t>(python.current_thread(), python.layout.pthread) != pthread_self()) {
+  if (FieldAt<pthread_t>(python.current_thread(), python.layout.thread.pthread) != pthread_self()) {
     ReportLastingLoss(
         Source::kPython,
         "no Python calls, because this build of Python %s differs from the usual ones",
@@ -149,6 +149,12 @@ void OnForkingThreadEnd(PyObject* /*capsule*/) {
 }
 
 }  // namespace
+
+bool InterpreterIsFinalizing() {
+  // An agent that was loaded late has had no atexit function to tell it.
+  const bool has_ended = interpreter_has_ended || (!has_atexit_function && !InterpreterLives());
+  return has_ended && python.main_interpreter() != nullptr;
+}
 
 void SetHooksWanted(bool wanted, int64_t deadline_ms) {
   hooks_were_refused = false;

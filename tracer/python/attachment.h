@@ -27,6 +27,8 @@ void WhileInterpreterLives(void (*read)());
 void RunWithGil(void (*work)());
 
 // For any thread.
+// It has run its atexit functions and can no longer be hooked, but finalizers may still be running.
+bool InterpreterIsFinalizing();
 bool HooksAreIn();
 bool IsWaitingForGil();
 

@@ -119,38 +119,50 @@ bool ThreadHasEnded(uint32_t thread_id) {
   return clock_gettime(clock, &unused) != 0;
 }
 
-// Ends and begins scopes until they are those of `stack`, which has the innermost first.
-void MatchStack(PythonThread& thread, std::span<const void*> stack, const FrameReader& reader) {
+// Ends and begins scopes until they are those of `stack`.
+void MatchStack(PythonThread& thread, const FrameReader::Stack& stack, const FrameReader& reader) {
   if (const uint32_t start = current_start; thread.start != start) {
     thread.start = start;
     thread.open = 0;
+    thread.outermost_frame = nullptr;
     const WritingAs writing_as(*thread.writer);
     ForgetOpenScopes(Track::kPython);
   }
-  size_t unmatched = stack.size();
+  size_t unmatched = stack.codes.size();
   uint32_t kept = 0;
   for (; kept < thread.open && kept < thread.capacity; ++kept) {
     if (thread.calls[kept] == PythonThread::kBuiltin) continue;
-    if (unmatched == 0 || thread.calls[kept] != stack[unmatched - 1]) break;
+    if (unmatched == 0 || thread.calls[kept] != stack.codes[unmatched - 1]) break;
     --unmatched;
   }
   EndCallsFrom(thread, kept);
   while (unmatched > 0) {
-    const void* code = stack[--unmatched];
+    const void* code = stack.codes[--unmatched];
+    if (reader.holds_gil()) {
+      BeginFunctionSlowly(thread, code);
+      continue;
+    }
     FunctionName name;
     reader.NameOf(code, name);
     BeginCall(thread, code, [&name](uint32_t /*epoch*/) { return Name::Interned(name); });
   }
 }
 
+// Two greenlets may run the same functions, but share no call.
+void EndCallsOfOtherGreenlet(PythonThread& thread, const FrameReader::Stack& stack) {
+  const bool is_other = thread.start == current_start && thread.outermost_frame != nullptr &&
+                        thread.outermost_frame != stack.outermost_frame;
+  if (is_other) EndCallsFrom(thread, 0);
+}
+
 // Without the GIL. False if the thread has no stack, or has recorded it itself.
 bool RecordStackOf(const PyThreadState* state) {
-  FrameReader::Cache cache;
+  stacks::ProcessMemory::Cache cache;
   const FrameReader reader(cache);
   const uint32_t thread_id = reader.ThreadIdOf(state);
   const RecordsLock lock;
-  const std::span<const void*> stack = reader.StackOf(state, stack_codes);
-  PythonThread* thread = thread_id == 0 || stack.empty() ? nullptr : RecordOf(thread_id);
+  const FrameReader::Stack stack = reader.StackOf(state, stack_codes);
+  PythonThread* thread = thread_id == 0 || stack.codes.empty() ? nullptr : RecordOf(thread_id);
   if (thread == nullptr || thread->start == current_start) return false;
   if (thread->is_taken_over && !gil_has_changed_hands) {
     thread->is_replaced = true;
@@ -208,20 +220,25 @@ uint64_t RecordAllStacks() {
   }
   // Reading stacks takes long enough for threads to end meanwhile, so all are listed first.
   constexpr int kTries = 100;
-  static const PyThreadState* states[kMostPythonThreads];
-  auto threads = reader.ListThreads(states);
-  for (int tries = 1; !threads && tries < kTries; ++tries) {
+  static const PyThreadState* states[stacks::kMostThreadStates];
+  size_t count = 0;
+  const auto list = [&] {
+    count = 0;
+    return reader.ForEachThread([&](const PyThreadState* state) { states[count++] = state; });
+  };
+  bool is_listed = list();
+  for (int tries = 1; !is_listed && tries < kTries; ++tries) {
     usleep(1000);
-    threads = reader.ListThreads(states);
+    is_listed = list();
   }
-  if (!threads) {
+  if (!is_listed) {
     ReportLastingLoss(Source::kPython,
                       "the stacks of Python threads that make no call are missing, because threads "
                       "came and went too fast to be listed: capture again");
     return 0;
   }
   uint64_t last_ticks = 0;
-  for (const PyThreadState* state : *threads) {
+  for (const PyThreadState* state : std::span(states, count)) {
     if (!RecordStackOf(state)) continue;
     if (!Recording(Source::kPython)) return kStacksUnfinished;
     last_ticks = Ticks();
@@ -243,6 +260,7 @@ PythonThread* JoinCalls() {
   // A child of a bare clone has no capture, and may have the lock of a thread that it lacks.
   if (check == 0 || active.generation == 0) return nullptr;
   const KeepErrno keep_errno;
+  if (this_python_thread == nullptr || this_python_thread->stack_check != check) LookForGreenlets();
   const RecordsLock lock;
   if (this_python_thread != nullptr && this_python_thread->is_replaced) {
     ReleaseRecord(*std::exchange(this_python_thread, nullptr));
@@ -258,7 +276,11 @@ PythonThread* JoinCalls() {
   thread->is_taken_over = true;
   thread->stack_check = check;
   const FrameReader reader(FrameReader::Gil::kHeld);
-  MatchStack(*thread, reader.StackOf(python.current_thread(), stack_codes), reader);
+  const FrameReader::Stack stack = reader.StackOf(python.current_thread(), stack_codes);
+  if (has_greenlets) EndCallsOfOtherGreenlet(*thread, stack);
+  MatchStack(*thread, stack, reader);
+  thread->context_version = ContextVersion();
+  thread->outermost_frame = has_greenlets ? stack.outermost_frame : nullptr;
   return thread;
 }
 
@@ -271,6 +293,7 @@ void BeginFunctionSlowly(PythonThread& thread, const void* code) {
   BeginCall(thread, code, [&](uint32_t epoch) {
     if (IsCachedIn(epoch, cache)) return Name::Cached("", cache);
     FrameReader(FrameReader::Gil::kHeld).NameOf(code, name);
+    NoticeGreenletImport(name);
     return Name::Cached(name, cache);
   });
 }

@@ -12,6 +12,7 @@
 
 #include "tracer/agent/events.h"
 #include "tracer/python/function_names.h"
+#include "tracer/python/greenlets.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -30,9 +31,12 @@ struct PythonThread {
   bool is_replaced;  // Its thread must give it up for a newer record, at its next call or return.
   PythonThread* next;
   // The code object of each open scope. Interpreters leave some events unmatched: the end of a call
-  // that is older than the hooks, a debugger's own frames, a greenlet's switch.
+  // that is older than the hooks, a debugger's own frames.
   const void** calls;
   uint32_t capacity;  // Of `calls`, which is `first_calls` until the stack outgrows that.
+  // These two are kept up only where there are greenlets.
+  uint64_t context_version;     // As it was when `calls` was last compared with the stack.
+  const void* outermost_frame;  // Tells one greenlet's stack from another's. Null if unknown.
   const void* first_calls[480];
 };
 
@@ -78,9 +82,15 @@ inline BuiltinName& BuiltinNameOf(const PyMethodDef& definition) {
   return builtin_names[(address >> 5 ^ address >> 17) % std::size(builtin_names)];
 }
 
+// With no call open, the next one begins a stack whose outermost frame has yet to be noted.
+inline bool IsInSameGreenlet(const PythonThread& thread) {
+  return thread.open != 0 && thread.context_version == ContextVersion();
+}
+
 inline bool IsUpToDate(const PythonThread* thread) {
   return thread != nullptr &&
-         thread->stack_check == current_stack_check.load(std::memory_order_relaxed);
+         thread->stack_check == current_stack_check.load(std::memory_order_relaxed) &&
+         (__builtin_expect(!has_greenlets, 1) || IsInSameGreenlet(*thread));
 }
 
 inline PythonThread* CallingThread() {

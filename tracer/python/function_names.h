@@ -15,9 +15,9 @@ namespace planetrace::agent {
 
 struct FunctionKey {
   static FunctionKey Of(const void* code) {
-    return {FieldAt<PyObject*>(code, python.layout.file),
-            FieldAt<PyObject*>(code, python.layout.function),
-            FieldAt<int>(code, python.layout.first_line)};
+    return {FieldAt<PyObject*>(code, python.layout.code.file),
+            FieldAt<PyObject*>(code, python.layout.code.name),
+            FieldAt<int>(code, python.layout.code.first_line)};
   }
   bool operator==(const FunctionKey&) const = default;
 

@@ -1,9 +1,7 @@
 #include "tracer/python/interpreter.h"
 
-#include <algorithm>
 #include <atomic>
 #include <cstdio>
-#include <cstdlib>
 
 #include "tracer/agent/libraries.h"
 
@@ -12,31 +10,6 @@ namespace planetrace::agent {
 Interpreter python;
 
 namespace {
-
-// Each number is an offsetof in that version's headers, on a 64-bit machine. PythonLayout says of
-// which field. To support a new version, add its row and mend kSupportedPythons.
-// clang-format off
-constexpr PythonLayout kPythonLayouts[] = {
-    {.minor = 10, .pthread = 176, .c_frame = 0, .top_frame = 24,
-     .caller = 24, .code = 32, .owner = 0, .locals = 352,
-     .file = 104, .function = 112, .first_line = 40, .ascii_text = 48, .wide_text = 72},
-    {.minor = 11, .pthread = 152, .c_frame = 56, .top_frame = 8,
-     .caller = 48, .code = 32, .owner = 69, .locals = 72,
-     .file = 112, .function = 128, .first_line = 72, .ascii_text = 48, .wide_text = 72},
-    {.minor = 12, .pthread = 136, .c_frame = 56, .top_frame = 0,
-     .caller = 8, .code = 0, .owner = 70, .locals = 72,
-     .file = 112, .function = 128, .first_line = 68, .ascii_text = 40, .wide_text = 56},
-    {.minor = 13, .pthread = 152, .c_frame = 0, .top_frame = 72,
-     .caller = 8, .code = 0, .owner = 70, .locals = 72,
-     .file = 112, .function = 128, .first_line = 68, .ascii_text = 40, .wide_text = 56},
-    {.minor = 14, .pthread = 152, .c_frame = 0, .top_frame = 72,
-     .caller = 8, .code = 0, .owner = 74, .locals = 80,
-     .file = 112, .function = 128, .first_line = 68, .ascii_text = 40, .wide_text = 56},
-    {.minor = 15, .pthread = 176, .c_frame = 0, .top_frame = 72,
-     .caller = 8, .code = 0, .owner = 74, .locals = 80,
-     .file = 112, .function = 128, .first_line = 68, .ascii_text = 40, .wide_text = 56},
-};
-// clang-format on
 
 std::atomic<PythonSupport> python_support;
 
@@ -106,28 +79,26 @@ bool FindPythonSymbols(void* library) {
   return has_all;
 }
 
-// Names a kind of build in which every object has a longer header, so that no offset holds. Each is
-// known by a function that only it exports. Empty for an ordinary build.
-const char* UnusualBuildOf(void* library, long minor) {
-  if (minor < 13 && dlsym(library, "_Py_ForgetReference") != nullptr) return " (trace-refs)";
-  return dlsym(library, "_Py_DecRefShared") != nullptr ? " (free-threaded)" : "";
-}
+class LibrarySymbols final : public stacks::SymbolSource {
+ public:
+  explicit LibrarySymbols(void* library) : library_(library) {}
+  uintptr_t AddressOf(const char* name) const override {
+    return reinterpret_cast<uintptr_t>(dlsym(library_, name));
+  }
+
+ private:
+  void* library_;
+};
 
 // Fills in `python`. `text` is from Py_GetVersion, and starts like "3.12.1 (main, ...".
 PythonSupport DescribeInterpreter(void* library, const char* text) {
-  const long minor = strncmp(text, "3.", 2) == 0 ? strtol(text + 2, nullptr, 10) : 0;
-  const char* build = UnusualBuildOf(library, minor);
-  const auto number_size = static_cast<int>(strcspn(text, " "));
-  snprintf(python.version, sizeof python.version, "%.*s%s", number_size, text, build);
-
-  // Structures still move between alphas and betas, whose versions read like "3.15.0b2".
-  const bool is_prerelease = strcspn(text, "ab") < static_cast<size_t>(number_size);
-  const auto* layout = std::ranges::find(kPythonLayouts, minor, &PythonLayout::minor);
-  if (build[0] != '\0' || is_prerelease || layout == std::end(kPythonLayouts)) {
-    return PythonSupport::kUnsupported;
-  }
-  python.layout = *layout;
-  return FindPythonSymbols(library) ? PythonSupport::kSupported : PythonSupport::kUnsupported;
+  const PythonSupport support =
+      stacks::DescribePython(stacks::ProcessMemory::Unchecked(), LibrarySymbols(library), python);
+  // Before 3.11, only this text has the whole version.
+  snprintf(python.version, sizeof python.version, "%.*s", static_cast<int>(strcspn(text, " ")),
+           text);
+  const bool is_usable = support == PythonSupport::kSupported && FindPythonSymbols(library);
+  return is_usable ? PythonSupport::kSupported : PythonSupport::kUnsupported;
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The CPython that the job runs: its functions, found by name, and where it keeps what they do not
-// give out. Nothing else in the agent knows one version from another.
+// The CPython that the job runs: its functions, found by name, and the few structures that calling
+// them takes. tracer/stacks/python_layout.h has those that change between versions.
 #pragma once
 
 #include <sys/types.h>
@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "tracer/agent/libraries.h"
+#include "tracer/stacks/python_layout.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -42,12 +43,6 @@ struct PyBuffer {
   ssize_t size;
   void* unused[7];
 };
-// How every PyThreadState begins.
-struct PyThreadLinks {
-  PyThreadState* previous;
-  PyThreadState* next;
-  PyInterpreterState* interpreter;
-};
 inline constexpr int kBufferWritable = 0x1;         // PyBUF_WRITABLE
 inline constexpr int kMethodVarArgs = 0x1;          // METH_VARARGS
 inline constexpr int kMethodKeywords = 0x2;         // METH_KEYWORDS
@@ -58,39 +53,8 @@ inline constexpr int kDescriptorDefinitionAt = 40;  // PyMethodDescrObject::d_me
 inline constexpr int kBoundMethodFunctionAt = 16;   // PyMethodObject::im_func
 inline constexpr int kModuleMethodsAt = 64;         // PyModuleDef::m_methods
 
-// Offsets into the structures that change between minor versions. The comments give CPython's
-// names.
-struct PythonLayout {
-  int minor;
-
-  // In PyThreadState (cpython/pystate.h).
-  int pthread;  // thread_id
-  int c_frame;  // cframe, where that holds the top frame. Otherwise 0.
-  // current_frame, in the C frame if there is one and else in the thread's state. 3.10: frame.
-  int top_frame;
-
-  // In _PyInterpreterFrame (internal/pycore_frame.h; from 3.14, pycore_interpframe_structs.h), or
-  // in 3.10's PyFrameObject (cpython/frameobject.h).
-  int caller;  // previous. 3.10: f_back.
-  int code;    // f_code, or from 3.13 f_executable
-  int owner;   // owner. 3.10 has none, and 0 here.
-  int locals;  // localsplus. 3.10: f_localsplus.
-
-  // In PyCodeObject (cpython/code.h).
-  int file;        // co_filename
-  int function;    // co_qualname. 3.10: co_name.
-  int first_line;  // co_firstlineno
-
-  // The characters of a compact string follow one of these (cpython/unicodeobject.h).
-  int ascii_text;  // sizeof(PyASCIIObject)
-  int wide_text;   // sizeof(PyCompactUnicodeObject)
-};
-
 // interpreter.cc has the name that CPython gives each of these.
-struct Interpreter {
-  PythonLayout layout;
-  char version[48];
-
+struct Interpreter : stacks::PythonRuntime {
   PyInittab** inittab;
   PyObject* none;
   PyObject** deprecation_warning;
@@ -147,11 +111,12 @@ struct Interpreter {
   void (*format_unraisable)(const char*, ...);  // Null before 3.13.
 };
 
-// Filled in once FindPython has returned kSupported; with kUnsupported, only `version` is.
+// Filled in once FindPython has returned kSupported; with kUnsupported, only `version` and `build`
+// are.
 extern Interpreter python;
 
-enum class PythonSupport { kAbsent, kUnsupported, kSupported };
-inline constexpr char kSupportedPythons[] = "CPython 3.10 to 3.15, built with the GIL";
+using stacks::kSupportedPythons;
+using stacks::PythonSupport;
 
 // Looks for an interpreter among the libraries that are loaded, until it has found one. From one
 // thread at a time.

@@ -1,5 +1,7 @@
 #include "tracer/python/profile_hooks.h"
 
+#include <sched.h>
+
 #include "tracer/python/calls.h"
 #include "tracer/python/frames.h"
 
@@ -12,13 +14,12 @@ enum ProfileEvent { kCall = 0, kReturn = 3, kCCall = 4, kCException = 5, kCRetur
 
 // More of PyThreadState. These two versions take security fixes only, so nothing moves.
 struct ProfileLayout {
-  int c_frame, profile_function, trace_function, profile_object, id;
+  int c_frame, profile_function, trace_function, profile_object;
 };
-constexpr ProfileLayout kProfileLayout310 = {48, 56, 64, 72, 256};
-constexpr ProfileLayout kProfileLayout311 = {56, 64, 72, 80, 240};
+constexpr ProfileLayout kProfileLayout310 = {48, 56, 64, 72};
+constexpr ProfileLayout kProfileLayout311 = {56, 64, 72, 80};
 constexpr int kInHookAt = 44;
 constexpr int kInterpreterFrameAt = 24;  // In 3.11's frame object.
-constexpr int kCodeAt = 32;
 constexpr int kTypeNameAt = 24;
 constexpr int kTypeCallAt = 128;
 constexpr int kTypeBaseAt = 256;
@@ -36,7 +37,7 @@ void Unhook(PyThreadState* thread);
 
 inline const void* CodeOf(const void* frame) {
   if (!Is310()) frame = FieldAt<const void*>(frame, kInterpreterFrameAt);
-  return FieldAt<const void*>(frame, kCodeAt);
+  return FieldAt<const void*>(frame, python.layout.frame.code);
 }
 
 int Hook(PyObject* /*object*/, const void* frame, int event, PyObject* arg) {
@@ -52,7 +53,7 @@ int Hook(PyObject* /*object*/, const void* frame, int event, PyObject* arg) {
     OnBuiltinExit();
     // If that call started a thread, the thread is still waiting for the GIL.
     const PyThreadState* newest = python.newest_thread(hooked_interpreter);
-    if (FieldAt<uint64_t>(newest, ThreadFields().id) > newest_hooked_id) [[unlikely]] {
+    if (FieldAt<uint64_t>(newest, python.layout.thread.serial) > newest_hooked_id) [[unlikely]] {
       AddProfileHooks();
     }
   }
@@ -113,6 +114,14 @@ void Unhook(PyThreadState* thread) {
   if (WithoutHook(function) != function) SetProfileFunction(thread, WithoutHook(function));
 }
 
+// It may visit a thread twice.
+template <typename Visitor>
+void ForEachThreadWithGil(Visitor visit) {
+  constexpr int kTries = 100;
+  const FrameReader reader(FrameReader::Gil::kHeld);
+  for (int tries = 1; !reader.ForEachThread(visit) && tries < kTries; ++tries) sched_yield();
+}
+
 }  // namespace
 
 void AddProfileHooks() {
@@ -122,10 +131,10 @@ void AddProfileHooks() {
   has_profile_hooks = true;
   hooked_interpreter = python.main_interpreter();
   uint64_t new_threads = 0;
-  FrameReader(FrameReader::Gil::kHeld).ForEachThread([&](PyThreadState* thread) {
+  ForEachThreadWithGil([&](PyThreadState* thread) {
     // A native thread needs no GIL to add itself, and 3.11 lists it before it is filled in.
     if (FieldAt<void*>(thread, fields.c_frame) == nullptr) return;
-    const auto id = FieldAt<uint64_t>(thread, fields.id);
+    const auto id = FieldAt<uint64_t>(thread, python.layout.thread.serial);
     if (id > newest_hooked_id) newest_hooked_id = id;
     if (id > hooked_before) ++new_threads;
     const auto function = FieldAt<ProfileFunction>(thread, fields.profile_function);
@@ -156,7 +165,7 @@ void AddProfileHooks() {
 void RemoveProfileHooks() {
   AddProfileHooks();  // It says what was missed since the last time.
   has_profile_hooks = false;
-  FrameReader(FrameReader::Gil::kHeld).ForEachThread(Unhook);
+  ForEachThreadWithGil(Unhook);
 }
 
 bool AnyThreadLacksProfileHook() {

@@ -14,6 +14,7 @@ constexpr int64_t kGilPatienceMs = 500;
 bool traces_python;
 bool started_without_gil;
 uint64_t stacks_written_ticks;
+int64_t finalizing_since_ms;  // 0 if it is not, and kNeverMs once the user has been told.
 
 // The hooks go in now, so that no wait for the GIL comes between the window and its first call.
 void PreparePython(int64_t /*timeout_ms*/) {
@@ -21,19 +22,22 @@ void PreparePython(int64_t /*timeout_ms*/) {
   traces_python = support == PythonSupport::kSupported;
   started_without_gil = false;
   stacks_written_ticks = 0;
+  finalizing_since_ms = 0;
   if (traces_python) {
     SetHooksWanted(true, NowMs() + kGilPatienceMs);
   } else if (support == PythonSupport::kAbsent) {
     LastingRemark(Source::kPython, "no Python calls, since the process does not run Python");
   } else {
     ReportLastingLoss(Source::kPython,
-                      "no Python calls, because Python %s is not supported: use %s", python.version,
-                      kSupportedPythons);
+                      "no Python calls, because Python %s%s is not supported: use %s",
+                      python.version, python.build, kSupportedPythons);
   }
 }
 
 void WriteStacks() {
-  WhileInterpreterLives([] { stacks_written_ticks = RecordAllStacks(); });
+  const auto write = [] { stacks_written_ticks = RecordAllStacks(); };
+  // The kernel does the reading, so it is safe even while the interpreter takes itself apart.
+  InterpreterIsFinalizing() ? write() : WhileInterpreterLives(write);
 }
 
 void StartPython() {
@@ -60,9 +64,25 @@ void RemarkOnHeldGil(const Audience& audience) {
          HooksAreIn() ? "when the capture began" : "for the whole capture");
 }
 
+// Every job finalizes, so only one that takes its time is worth a remark.
+void RemarkOnSlowFinalization() {
+  constexpr int64_t kSlowMs = 500;
+  if (!InterpreterIsFinalizing()) {
+    finalizing_since_ms = 0;
+  } else if (finalizing_since_ms == 0) {
+    finalizing_since_ms = NowMs();
+  } else if (NowMs() - finalizing_since_ms >= kSlowMs) {
+    finalizing_since_ms = kNeverMs;
+    LastingRemark(Source::kPython,
+                  "Python is shutting down, and the calls that its finalizers make cannot be "
+                  "traced: samples and `planetrace stacks` show where it is");
+  }
+}
+
 void TickPython() {
   if (!traces_python) return;
   MaintainHooks();
+  RemarkOnSlowFinalization();
   // One capture may have started so soon after the last one stopped that there was no pause.
   if (stacks_written_ticks == kStacksUnfinished && current_stack_check != 0) WriteStacks();
   if (!HooksAreIn()) return;
@@ -98,8 +118,8 @@ void InspectPython(Findings& findings) {
   const PythonSupport support = KnownPythonSupport();
   if (support == PythonSupport::kAbsent) return;
   if (support == PythonSupport::kUnsupported) {
-    return findings.Add(abi::field::kWarning, "Python: --python cannot trace %s: use %s",
-                        python.version, kSupportedPythons);
+    return findings.Add(abi::field::kWarning, "Python: --python cannot trace %s%s: use %s",
+                        python.version, python.build, kSupportedPythons);
   }
   findings.Add(abi::field::kInfo, "Python: %s, which --python can trace", python.version);
   if (IsWaitingForGil()) {

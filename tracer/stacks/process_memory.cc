@@ -21,6 +21,7 @@ size_t ReadOwnMemory(const iovec* local, const iovec* remote, size_t count) {
 
 size_t ProcessMemory::ReadSome(uintptr_t address, void* to, size_t size) const {
   if (fd_ == kUnchecked) {
+    if (address == 0) return 0;
     memcpy(to, reinterpret_cast<const void*>(address), size);
     return size;
   }
@@ -31,6 +32,21 @@ size_t ProcessMemory::ReadSome(uintptr_t address, void* to, size_t size) const {
   }
   const long bytes = pread(fd_, to, size, static_cast<off_t>(address));
   return bytes < 0 ? 0 : static_cast<size_t>(bytes);
+}
+
+bool ProcessMemory::ReadCached(uintptr_t address, void* to, size_t size) const {
+  const size_t offset = address % Cache::kBlockBytes;
+  const uintptr_t block = address - offset;
+  if (block == 0 || offset + size > Cache::kBlockBytes) return ReadSome(address, to, size) == size;
+  const size_t slot = block / Cache::kBlockBytes % Cache::kBlocks;
+  if (cache_->addresses[slot] != block) {
+    const bool was_read =
+        ReadSome(block, cache_->blocks[slot], Cache::kBlockBytes) == Cache::kBlockBytes;
+    cache_->addresses[slot] = was_read ? block : 0;
+    if (!was_read) return false;
+  }
+  memcpy(to, cache_->blocks[slot] + offset, size);
+  return true;
 }
 
 bool ProcessMemory::ReadAll(std::span<const Piece> pieces) const {

@@ -19,17 +19,29 @@ class ProcessMemory {
   // as one does that holds the GIL.
   static ProcessMemory Unchecked() { return ProcessMemory(kUnchecked); }
 
+  // Blocks that have been read, so that neighbouring fields cost one system call between them. It
+  // is never refreshed.
+  struct Cache {
+    static constexpr size_t kBlockBytes = 512;  // No block spans two pages.
+    static constexpr size_t kBlocks = 64;
+    uintptr_t addresses[kBlocks] = {};
+    char blocks[kBlocks][kBlockBytes];
+  };
+  // The same memory, with Read and Get going through `cache`.
+  ProcessMemory With(Cache& cache) const { return ProcessMemory(fd_, &cache); }
+
   bool is_this_process() const { return fd_ < 0; }
 
   // Returns how many bytes could be read before the first that is not mapped.
   size_t ReadSome(uintptr_t address, void* to, size_t size) const;
   bool Read(uintptr_t address, void* to, size_t size) const {
-    return ReadSome(address, to, size) == size;
+    return cache_ != nullptr ? ReadCached(address, to, size) : ReadSome(address, to, size) == size;
   }
   // Zero where it cannot be read.
   template <typename Value = uintptr_t>
   Value Get(uintptr_t address) const {
     Value value{};
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): many fields are pointers.
     return Read(address, &value, sizeof value) ? value : Value{};
   }
 
@@ -45,9 +57,12 @@ class ProcessMemory {
  private:
   static constexpr int kThisProcess = -1;
   static constexpr int kUnchecked = -2;
-  explicit ProcessMemory(int fd) : fd_(fd) {}
+  explicit ProcessMemory(int fd, Cache* cache = nullptr) : fd_(fd), cache_(cache) {}
+
+  bool ReadCached(uintptr_t address, void* to, size_t size) const;
 
   int fd_;
+  Cache* cache_;
 };
 
 }  // namespace planetrace::stacks

@@ -1,5 +1,7 @@
-// What one of CPython's frames says, whichever version it is of.
+// What CPython's frames and code objects say, whichever version they are of.
 #pragma once
+
+#include <optional>
 
 #include "tracer/stacks/python_layout.h"
 
@@ -27,39 +29,49 @@ struct FrameHeader {
   // From 3.12, native code puts a marker under the frame that it calls. A marker has no code.
   bool is_marker;
   bool is_entry;  // Before 3.12, the frame that it calls says so itself.
-  bool is_generator;
 };
 
 // From 3.14 on, the lowest bits of a frame's pointer to an object say how the reference is counted.
 inline uintptr_t WithoutTagBits(uintptr_t reference) { return reference & ~uintptr_t{3}; }
 
-inline FrameHeader FrameHeader::Decode(const PythonLayout& layout, const char* copy) {
-  const PythonLayout::Frame& fields = layout.frame;
-  const auto owner = FieldIn<uint8_t>(copy, fields.owner);
-  FrameHeader frame = {};
-  frame.caller = FieldIn(copy, fields.caller);
-  frame.code = WithoutTagBits(FieldIn(copy, fields.code));
-  if (layout.minor == 10) {
-    constexpr uint8_t kExecuting = 0;  // In enum _framestate.
-    frame.instruction = FieldIn<int32_t>(copy, fields.instruction) * intptr_t{sizeof(uint16_t)};
-    frame.status = owner == kExecuting ? Status::kRunning : Status::kOffStack;
-    frame.is_entry = true;
-    return frame;
+// The fields of a PyCodeObject that never change.
+struct CodeHeader {
+  // How much of the object Decode looks at. At most PythonLayout::kMostCodeBytes.
+  static size_t Bytes(const PythonLayout& layout);
+  // These two give none if it is no code object, or has been freed.
+  static std::optional<CodeHeader> Decode(const PythonRuntime& runtime, const char* copy);
+  static std::optional<CodeHeader> Read(ProcessMemory memory, const PythonRuntime& runtime,
+                                        uintptr_t code);
+  bool operator==(const CodeHeader&) const = default;
+  // From 3.13 the interpreter may put a frame of its own under an __init__. Its code has that name
+  // for its file as well as its function.
+  bool is_shim() const { return file == name && first_line == 0; }
+
+  uintptr_t file;
+  uintptr_t name;
+  uintptr_t line_table;
+  int32_t first_line;
+  uint32_t version;  // 0 if it has none.
+  // These two are 0 in 3.10.
+  uint32_t instruction_bytes;
+  uint32_t frame_bytes;  // What a call takes of its thread's data stack.
+};
+
+// Calls `visit(frame, code)` for each frame of Python code among `limit` frames from `top`
+// outwards, for as long as that returns true. It is for a stack that stands still, or where a
+// mistake is corrected later. PythonWalker is for the others.
+template <typename Visitor>
+void ForEachFrame(ProcessMemory memory, const PythonRuntime& runtime, uintptr_t top, size_t limit,
+                  Visitor&& visit) {
+  char copy[PythonLayout::kMostFrameBytes];
+  for (uintptr_t address = top; address != 0 && limit > 0; --limit) {
+    if (!memory.Read(address, copy, FrameHeader::Bytes(runtime.layout))) return;
+    const FrameHeader frame = FrameHeader::Decode(runtime.layout, copy);
+    const std::optional<CodeHeader> code =
+        frame.is_marker ? std::nullopt : CodeHeader::Read(memory, runtime, frame.code);
+    if (code && !code->is_shim() && !visit(address, frame.code)) return;
+    address = frame.caller;
   }
-  // In enum _frameowner.
-  constexpr uint8_t kOwnedByGenerator = 1;
-  constexpr uint8_t kOwnedByInterpreter = 3;
-  constexpr uint8_t kOwnedByCStack = 4;
-  frame.instruction = FieldIn(copy, fields.instruction);
-  frame.is_marker = owner == kOwnedByInterpreter || owner == kOwnedByCStack;
-  frame.is_entry = fields.is_entry != 0 && FieldIn<uint8_t>(copy, fields.is_entry) != 0;
-  frame.is_generator = owner == kOwnedByGenerator;
-  if (fields.stack_top != 0) {
-    // The interpreter keeps a running frame's stack pointer in a register, and -1 in the frame.
-    const bool is_running = FieldIn<int32_t>(copy, fields.stack_top) == -1;
-    frame.status = is_running ? Status::kRunning : Status::kNotRunning;
-  }
-  return frame;
 }
 
 }  // namespace planetrace::stacks

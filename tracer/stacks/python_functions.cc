@@ -6,43 +6,6 @@
 #include "tracer/stacks/python_checksum.h"
 
 namespace planetrace::stacks {
-namespace {
-
-size_t CodeHeaderBytes(const PythonLayout::Code& fields) {
-  return std::max(
-             {fields.file, fields.name, fields.line_table, fields.first_line, fields.version}) +
-         sizeof(uintptr_t);
-}
-
-std::optional<CodeHeader> DecodeCodeHeader(const PythonRuntime& runtime, const char* copy) {
-  if (FieldIn(copy, kObjectTypeAt) != runtime.code_type) return std::nullopt;
-  const PythonLayout::Code& fields = runtime.layout.code;
-  CodeHeader header = {.file = FieldIn(copy, fields.file),
-                       .name = FieldIn(copy, fields.name),
-                       .line_table = FieldIn(copy, fields.line_table),
-                       .first_line = FieldIn<int32_t>(copy, fields.first_line),
-                       .version = fields.version == 0 ? 0 : FieldIn<uint32_t>(copy, fields.version),
-                       .instruction_bytes = 0,
-                       .frame_bytes = 0};
-  if (fields.instructions != 0) {
-    header.instruction_bytes = FieldIn<uint32_t>(copy, kObjectSizeAt) * sizeof(uint16_t);
-    const uint32_t slots =
-        FieldIn<uint32_t>(copy, fields.local_count) + FieldIn<uint32_t>(copy, fields.stack_size);
-    header.frame_bytes = runtime.layout.frame.locals + slots * sizeof(uintptr_t);
-  }
-  return header;
-}
-
-}  // namespace
-
-std::optional<CodeHeader> CodeHeader::Read(ProcessMemory memory, const PythonRuntime& runtime,
-                                           uintptr_t code) {
-  char copy[PythonLayout::kMostCodeBytes];
-  if (code == 0 || !memory.Read(code, copy, CodeHeaderBytes(runtime.layout.code))) {
-    return std::nullopt;
-  }
-  return DecodeCodeHeader(runtime, copy);
-}
 
 void PythonFunctions::MakeRoom() {
   if (count_ + abi::kMaxPythonFrames <= kMostFunctions) return;
@@ -82,7 +45,7 @@ std::optional<uint16_t> PythonFunctions::Find(uintptr_t code) {
 
 ProcessMemory::Piece* PythonFunctions::AddPieces(const Function& function, Copy& copy,
                                                  ProcessMemory::Piece* pieces) const {
-  *pieces++ = {function.code, copy.header, CodeHeaderBytes(runtime_.layout.code)};
+  *pieces++ = {function.code, copy.header, CodeHeader::Bytes(runtime_.layout)};
   if (function.header.version != 0) return pieces;
   const uintptr_t objects[] = {function.header.file, function.header.name,
                                function.header.line_table};
@@ -107,7 +70,7 @@ bool PythonFunctions::AreUnchanged(std::span<Function* const> functions) {
   bool are_unchanged = true;
   for (size_t i = 0; i < functions.size(); ++i) {
     Function& function = *functions[i];
-    if (!were_read || DecodeCodeHeader(runtime_, copies_[i].header) != function.header ||
+    if (!were_read || CodeHeader::Decode(runtime_, copies_[i].header) != function.header ||
         ChecksumOf(function, copies_[i]) != function.checksum) {
       function.is_stale = true;
       are_unchanged = false;
@@ -126,7 +89,7 @@ PythonFunctions::Outcome PythonFunctions::Write(Function& function) {
   const std::optional<PythonObjects::Text> name = objects_.FindText(header.name);
   char table_head[kBytesDataAt];
   if (!file || !name || !memory_.Read(header.line_table, table_head, sizeof table_head) ||
-      FieldIn(table_head, kObjectTypeAt) != runtime_.bytes_type) {
+      FieldIn(table_head, kObjectTypeAt) != runtime_.types.bytes) {
     return stale();
   }
   const size_t table_bytes = std::min(FieldIn(table_head, kObjectSizeAt), sizeof line_table_);

@@ -9,30 +9,11 @@
 #include <span>
 
 #include "tracer/abi/stack_records.h"
+#include "tracer/stacks/python_frames.h"
 #include "tracer/stacks/python_objects.h"
 #include "tracer/stacks/record_sink.h"
 
 namespace planetrace::stacks {
-
-// The fields of a PyCodeObject that never change.
-struct CodeHeader {
-  // None if it is no code object.
-  static std::optional<CodeHeader> Read(ProcessMemory memory, const PythonRuntime& runtime,
-                                        uintptr_t code);
-  bool operator==(const CodeHeader&) const = default;
-  // From 3.13 the interpreter may put a frame of its own under an __init__. Its code has that name
-  // for its file as well as its function.
-  bool is_shim() const { return file == name && first_line == 0; }
-
-  uintptr_t file;
-  uintptr_t name;
-  uintptr_t line_table;
-  int32_t first_line;
-  uint32_t version;  // 0 if it has none.
-  // These two are 0 in 3.10.
-  uint32_t instruction_bytes;
-  uint32_t frame_bytes;  // What a call takes of its thread's data stack.
-};
 
 class PythonFunctions {
  public:

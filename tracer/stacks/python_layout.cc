@@ -148,27 +148,29 @@ struct PythonVersion {
 
 PythonSupport DescribePython(ProcessMemory memory, const SymbolSource& symbols,
                              PythonRuntime& runtime) {
-  runtime.code_type = symbols.AddressOf("PyCode_Type");
-  if (runtime.code_type == 0) return PythonSupport::kAbsent;
+  runtime.build = "";
+  runtime.types.code = symbols.AddressOf("PyCode_Type");
+  if (runtime.types.code == 0) return PythonSupport::kAbsent;
   runtime.state = symbols.AddressOf("_PyRuntime");
-  runtime.string_type = symbols.AddressOf("PyUnicode_Type");
-  runtime.bytes_type = symbols.AddressOf("PyBytes_Type");
-  runtime.dict_type = symbols.AddressOf("PyDict_Type");
+  runtime.types.string = symbols.AddressOf("PyUnicode_Type");
+  runtime.types.bytes = symbols.AddressOf("PyBytes_Type");
+  runtime.types.dict = symbols.AddressOf("PyDict_Type");
 
   // Py_Version is new in 3.11, and EncodingWarning in 3.10.
   PythonVersion version{0x030a00f0};
-  char number[24] = "3.10";
   if (const uintptr_t address = symbols.AddressOf("Py_Version"); address != 0) {
     version.hex = memory.Get<uint64_t>(address);
-    snprintf(number, sizeof number, version.is_alpha_or_beta() ? "%d.%d.%d%x%d" : "%d.%d.%d",
-             version.major(), version.minor(), version.micro(), version.level(),
+    snprintf(runtime.version, sizeof runtime.version,
+             version.is_alpha_or_beta() ? "%d.%d.%d%x%d" : "%d.%d.%d", version.major(),
+             version.minor(), version.micro(), version.level(),
              static_cast<int>(version.hex & 0xf));
-  } else if (runtime.state == 0 || symbols.AddressOf("PyExc_EncodingWarning") == 0) {
-    snprintf(runtime.version, sizeof runtime.version, "3.9 or older");
-    return PythonSupport::kUnsupported;
+  } else {
+    const bool is_310 = runtime.state != 0 && symbols.AddressOf("PyExc_EncodingWarning") != 0;
+    snprintf(runtime.version, sizeof runtime.version, is_310 ? "3.10" : "3.9 or older");
+    if (!is_310) return PythonSupport::kUnsupported;
   }
   const auto describe = [&](const char* build, PythonSupport support) {
-    snprintf(runtime.version, sizeof runtime.version, "%s%s", number, build);
+    runtime.build = build;
     return support;
   };
   if (runtime.state == 0 || version.major() != 3 || version.is_alpha_or_beta()) {
@@ -179,7 +181,7 @@ PythonSupport DescribePython(ProcessMemory memory, const SymbolSource& symbols,
     return describe(" (free-threaded)", PythonSupport::kUnsupported);
   }
   // In a build with Py_TRACE_REFS before 3.13, every object has a longer header.
-  if (memory.Get(runtime.code_type + kObjectTypeAt) != symbols.AddressOf("PyType_Type")) {
+  if (memory.Get(runtime.types.code + kObjectTypeAt) != symbols.AddressOf("PyType_Type")) {
     return describe(" (trace-refs)", PythonSupport::kUnsupported);
   }
 
@@ -204,7 +206,7 @@ LayoutCheck CheckPythonLayout(ProcessMemory memory, const PythonRuntime& runtime
   };
   if (!is_initialized()) return LayoutCheck::kNotNow;
 
-  const uintptr_t main = memory.Get(runtime.state + layout.runtime.interpreters + sizeof main);
+  const uintptr_t main = MainInterpreterOf(memory, runtime);
   bool is_gil_right = false;
   if (layout.runtime.gil != 0) {
     // gilstate comes right after the GIL, and its third word is autoInterpreterState.

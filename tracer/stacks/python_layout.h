@@ -120,16 +120,24 @@ inline constexpr char kSupportedPythons[] = "CPython 3.10 to 3.15, built with th
 
 struct PythonRuntime {
   PythonLayout layout;
-  char version[48];  // Like "3.12.1" or "3.14.0 (free-threaded)".
+  char version[24];   // Like "3.12.1".
+  const char* build;  // What is unusual about it, like " (free-threaded)", or "".
   // Addresses in the process.
   uintptr_t state;  // _PyRuntime
-  uintptr_t code_type;
-  uintptr_t string_type;
-  uintptr_t bytes_type;
-  uintptr_t dict_type;
+  struct Types {
+    uintptr_t code;
+    uintptr_t string;
+    uintptr_t bytes;
+    uintptr_t dict;
+  } types;
 };
 
-// Fills in `runtime`; with kUnsupported, only its `version`.
+// 0 before the interpreter has started, and after it has ended.
+inline uintptr_t MainInterpreterOf(ProcessMemory memory, const PythonRuntime& runtime) {
+  return memory.Get(runtime.state + runtime.layout.runtime.interpreters + sizeof(uintptr_t));
+}
+
+// Fills in `runtime`; with kUnsupported, only its `version` and `build`.
 PythonSupport DescribePython(ProcessMemory memory, const SymbolSource& symbols,
                              PythonRuntime& runtime);
 

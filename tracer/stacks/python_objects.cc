@@ -33,7 +33,7 @@ std::optional<PythonObjects::Text> PythonObjects::FindText(uintptr_t string) con
   char head[kStateAt + 1];
   if (!memory_.Read(string, head, sizeof head)) return std::nullopt;
   if (const uintptr_t type = FieldIn(head, kObjectTypeAt);
-      type != runtime_.string_type && (memory_.Get(type + kTypeFlagsAt) & kTypeIsString) == 0) {
+      type != runtime_.types.string && (memory_.Get(type + kTypeFlagsAt) & kTypeIsString) == 0) {
     return std::nullopt;
   }
   const auto state = FieldIn<uint8_t>(head, kStateAt);
@@ -108,7 +108,7 @@ PythonObjects::Entries PythonObjects::EntriesOf(uintptr_t dict) const {
   constexpr int kValuesAt = 40;
   char head[kValuesAt + sizeof(uintptr_t)];
   if (!memory_.Read(dict, head, sizeof head) ||
-      FieldIn(head, kObjectTypeAt) != runtime_.dict_type) {
+      FieldIn(head, kObjectTypeAt) != runtime_.types.dict) {
     return {};
   }
   return EntriesOfKeys(FieldIn(head, kKeysAt), FieldIn(head, kValuesAt));

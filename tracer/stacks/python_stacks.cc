@@ -48,7 +48,7 @@ PythonStacks::Support PythonStacks::Attach(const SymbolSource& symbols) {
   PythonRuntime runtime = {};
   support_ = DescribePython(memory_, symbols, runtime);
   if (support_ == Support::kAbsent) return support_;
-  if (char byte = 0; !memory_.Read(runtime.code_type, &byte, 1)) {
+  if (char byte = 0; !memory_.Read(runtime.types.code, &byte, 1)) {
     sink_.Remark(memory_.is_this_process()
                      ? "samples have no Python stacks, because the job may not call "
                        "process_vm_readv: allow it in the job's seccomp profile"
@@ -59,8 +59,8 @@ PythonStacks::Support PythonStacks::Attach(const SymbolSource& symbols) {
   if (support_ == Support::kUnsupported) {
     char text[256];
     snprintf(text, sizeof text,
-             "samples have no Python stacks, because Python %s is not supported: use %s",
-             runtime.version, kSupportedPythons);
+             "samples have no Python stacks, because Python %s%s is not supported: use %s",
+             runtime.version, runtime.build, kSupportedPythons);
     sink_.Remark(text);
     return support_;
   }
@@ -97,13 +97,28 @@ void PythonStacks::BeginTick() {
   if (++readers_->ticks % kTicksBetweenFullListings == 0) threads.ListAllNextTime();
   threads.Update();
   readers_->names.Write(threads);
-  if (threads.has_too_many() && !readers_->has_remarked_on_threads) {
-    readers_->has_remarked_on_threads = true;
+  if (!readers_->has_remarked_on_threads) readers_->has_remarked_on_threads = RemarkOnThreads();
+}
+
+bool PythonStacks::RemarkOnThreads() {
+  const std::span<const PythonThreads::State> states = readers_->threads.states();
+  if (readers_->threads.has_too_many()) {
     char text[128];
     snprintf(text, sizeof text, "only %zu of the process's threads have Python stacks in samples",
-             PythonThreads::kMostStates);
+             states.size());
     sink_.Remark(text);
+    return true;
   }
+  // Only for 3.10 does a thread's id have to come from libc's structures.
+  const auto lacks_id = [](const PythonThreads::State& state) { return state.thread_id == 0; };
+  if (readers_->runtime.layout.minor > 10 || memory_.is_this_process() || states.empty() ||
+      !readers_->is_layout_confirmed || !std::ranges::all_of(states, lacks_id)) {
+    return false;
+  }
+  sink_.Remark(
+      "samples have no Python stacks, because the threads of Python 3.10 can be told apart from "
+      "outside only with glibc: use Python 3.11 or later");
+  return true;
 }
 
 uint32_t PythonStacks::GilHolder(uintptr_t futex) {

@@ -47,6 +47,8 @@ class PythonStacks {
 
   // False, with a remark, if the interpreter has started and is not laid out as expected.
   bool ConfirmLayout();
+  // False if no thread has to go without a stack.
+  bool RemarkOnThreads();
   Failure ReadKnownStates(uint32_t thread_id, Stack& stack);
   Failure AppendStackOf(const PythonThreads::State& state, Stack& stack);
   void Detach();

@@ -2,6 +2,7 @@
 
 #include "tracer/abi/stack_records.h"
 #include "tracer/stacks/python_checksum.h"
+#include "tracer/stacks/python_frames.h"
 
 namespace planetrace::stacks {
 namespace {
@@ -14,7 +15,7 @@ constexpr uint8_t kMostNameTries = 16;
 PythonObjects::Entries PythonThreadNames::ActiveThreads(uintptr_t interpreter) {
   constexpr int kModuleDictAt = 16;  // PyModuleObject::md_dict
   constexpr size_t kKeysSearchedEachTick = 32;
-  const uintptr_t modules = memory_.Get(interpreter + layout_.interpreter.modules);
+  const uintptr_t modules = memory_.Get(interpreter + runtime_.layout.interpreter.modules);
   if (modules != modules_) active_ = name_key_ = 0;
   modules_ = modules;
   if (active_ == 0 && ticks_ >= next_search_tick_) {
@@ -33,6 +34,19 @@ PythonObjects::Entries PythonThreadNames::ActiveThreads(uintptr_t interpreter) {
   return active_ == 0 ? PythonObjects::Entries() : objects_.EntriesOf(active_);
 }
 
+bool PythonThreadNames::IsRunningPython(const PythonThreads::State& state) const {
+  constexpr size_t kFramesSearched = 4;  // Markers do not count.
+  ThreadStateCopy now(runtime_.layout);
+  if (!now.Read(memory_, state.address) || now.serial() != state.serial) return false;
+  bool has_frame = false;
+  ForEachFrame(memory_, runtime_, TopFrameOf(memory_, runtime_.layout, now), kFramesSearched,
+               [&has_frame](uintptr_t /*frame*/, uintptr_t /*code*/) {
+                 has_frame = true;
+                 return false;
+               });
+  return has_frame;
+}
+
 void PythonThreadNames::WriteNameOf(PythonThreads::State& state,
                                     const PythonObjects::Entries& active) {
   if (state.name_tries < kMostNameTries) ++state.name_tries;
@@ -47,11 +61,7 @@ void PythonThreadNames::WriteNameOf(PythonThreads::State& state,
   if (checksum == state.name_checksum) return;
 
   // The state may be that of a thread that has ended, and whose pthread_t a new thread has now.
-  ThreadStateCopy now(layout_);
-  if (!now.Read(memory_, state.address) || now.serial() != state.serial ||
-      TopFrameOf(memory_, layout_, now) == 0) {
-    return;
-  }
+  if (!IsRunningPython(state)) return;
   const abi::SampledThreadName record = {.head = {},
                                          .thread_id = state.thread_id,
                                          .name_bytes = static_cast<uint16_t>(name->size()),

@@ -12,7 +12,7 @@ namespace planetrace::stacks {
 class PythonThreadNames {
  public:
   PythonThreadNames(ProcessMemory memory, const PythonRuntime& runtime, RecordSink& sink)
-      : memory_(memory), layout_(runtime.layout), objects_(memory, runtime), sink_(sink) {}
+      : memory_(memory), runtime_(runtime), objects_(memory, runtime), sink_(sink) {}
 
   // Once a tick. Writes the names of new threads, and looks at the others in turn, since a job may
   // rename them.
@@ -21,10 +21,11 @@ class PythonThreadNames {
  private:
   // The entries of threading._active. None until `threading` has been imported.
   PythonObjects::Entries ActiveThreads(uintptr_t interpreter);
+  bool IsRunningPython(const PythonThreads::State& state) const;
   void WriteNameOf(PythonThreads::State& state, const PythonObjects::Entries& active);
 
   ProcessMemory memory_;
-  const PythonLayout& layout_;
+  const PythonRuntime& runtime_;
   PythonObjects objects_;
   RecordSink& sink_;
   uint64_t ticks_ = 0;

@@ -37,19 +37,21 @@ inline uintptr_t TopFrameOf(ProcessMemory memory, const PythonLayout& layout,
   return memory.Get(state.At(layout.thread.c_frame) + layout.thread.top_frame);
 }
 
+// A list that is read while it changes may seem to loop.
+inline constexpr int kMostThreadStates = 1 << 16;
+
 // Calls `visit(address, state)` for each of an interpreter's thread states, the newest first, for
 // as long as that returns true. Each link is checked both ways. False if the list changed under it,
 // and it is then worth another try.
 template <typename Visitor>
 bool ForEachThreadState(ProcessMemory memory, const PythonLayout& layout, uintptr_t interpreter,
                         Visitor&& visit) {
-  constexpr int kMostStates = 1 << 16;
   ThreadStateCopy state(layout);
   uintptr_t previous = 0;
   uintptr_t address = memory.Get(interpreter + layout.interpreter.threads);
   for (int count = 0; address != 0; ++count) {
-    if (count == kMostStates || !state.Read(memory, address) || state.previous() != previous ||
-        state.interpreter() != interpreter) {
+    if (count == kMostThreadStates || !state.Read(memory, address) ||
+        state.previous() != previous || state.interpreter() != interpreter) {
       return false;
     }
     if (!visit(address, state)) break;

@@ -1,6 +1,7 @@
 #include "tracer/stacks/python_walker.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace planetrace::stacks {
 namespace {
@@ -9,7 +10,7 @@ using FrameStatus = FrameHeader::Status;
 
 constexpr int kTriesForEachTop = 6;
 constexpr int kExactTries = 2 * kTriesForEachTop;
-constexpr int kWalkTries = kExactTries + 12;
+constexpr int kWalkTries = kExactTries + 16;
 
 }  // namespace
 
@@ -17,7 +18,7 @@ bool PythonWalker::Walk(const PythonThreads::State& state) {
   ThreadStateCopy copy(layout_);
   uintptr_t top = 0;
   int tries_without_top = 0;
-  doubt_ = {};
+  outermost_doubt_ = inner_doubt_ = {};
   for (int tries = 0; tries < kWalkTries; ++tries) {
     count_ = 0;
     lacks_outer_frames_ = false;
@@ -95,10 +96,14 @@ const char* PythonWalker::Fetch(uintptr_t address) {
 }
 
 bool PythonWalker::FollowCallers(uintptr_t top) {
-  // Each frame may have a marker under it. Only a chain that loops is longer.
-  size_t steps_left = 2 * std::size(frames_) + 4;
+  constexpr size_t kMostSteps = 2 * abi::kMaxPythonFrames + 4;  // A marker under each frame.
+  // Frames that were reused between two reads can form a loop, which Brent's method finds.
+  uintptr_t landmark = 0;
+  size_t steps = 0;
   for (uintptr_t address = top; address != 0 && !lacks_outer_frames_;) {
-    const char* copy = steps_left-- > 0 ? Fetch(address) : nullptr;
+    if (address == landmark || ++steps > kMostSteps) return false;
+    if (std::has_single_bit(steps)) landmark = address;
+    const char* copy = Fetch(address);
     if (copy == nullptr) return false;
     const Frame frame = {
         .address = address,
@@ -111,7 +116,7 @@ bool PythonWalker::FollowCallers(uintptr_t top) {
     if (frame.header.is_marker) {
       if (frame.is_in_snapshot) return false;
       if (count_ > 0) frames_[count_ - 1].header.is_entry = true;
-    } else if (frame.header.status == FrameStatus::kOffStack && !IsLasting(frame)) {
+    } else if (frame.header.status == FrameStatus::kOffStack && !inner_doubt_.IsLasting(frame)) {
       if (!may_drop_inner_frames_ || address == 0) return false;
       count_ = 0;
     } else if (count_ == std::size(frames_)) {
@@ -120,14 +125,20 @@ bool PythonWalker::FollowCallers(uintptr_t top) {
       frames_[count_++] = frame;
     }
   }
+  // In 3.10, the last of the frames that are kept for reuse has no caller either.
+  if (layout_.thread.data_stack == 0 && count_ > 0 && !lacks_outer_frames_) {
+    ReadThenRecheckCallee(Window{}, nullptr);
+    if (frames_[count_ - 1].has_moved) return false;
+  }
   std::reverse(frames_, frames_ + count_);
   if (count_ == 0 || lacks_outer_frames_) return true;
-  // Native code called the outermost frame. A generator that has been suspended has no caller
-  // either.
-  const Frame& root = frames_[0];
-  return root.header.is_entry &&
-         (!root.header.is_generator || root.header.status != FrameStatus::kNotRunning ||
-          IsLasting(root));
+  // A chain also ends at a generator that has been suspended since, or at a marker that has been
+  // overwritten. A real one ends at the first frame of the data stack's first chunk, which is
+  // mapped at the start of a page, unless native code began with a generator.
+  constexpr uintptr_t kFirstFrameInChunk = 32;
+  const uintptr_t outermost = frames_[0].address;
+  return layout_.thread.data_stack == 0 || outermost % kPageBytes == kFirstFrameInChunk ||
+         outermost_doubt_.IsLasting(outermost, 0);
 }
 
 bool PythonWalker::Identify(Frame& frame) {
@@ -167,7 +178,7 @@ bool PythonWalker::CheckCalls() {
       if (!is_frame || !are_neighbours || caller_has_resumed) count_ = i;
     } else if (!is_frame || (callee.has_moved && !are_neighbours) ||
                // An exception that is thrown into a generator which delegates looks the same.
-               (caller_has_resumed && !IsLasting(callee))) {
+               (caller_has_resumed && !inner_doubt_.IsLasting(callee))) {
       if (!may_drop_inner_frames_) return false;
       count_ = i;
     }
@@ -198,16 +209,15 @@ bool PythonWalker::FindRunningFrame() {
   // The thread is between two frames, and some of these may have returned long ago. It stays there
   // while it frees a frame's variables, or is in a native tracing function.
   count_ = count_before;
-  return IsLasting(frames_[count_ - 1]);
+  return inner_doubt_.IsLasting(frames_[count_ - 1]);
 }
 
-bool PythonWalker::IsLasting(const Frame& frame) {
-  const bool is_same =
-      frame.address == doubt_.address && frame.header.instruction == doubt_.instruction;
+bool PythonWalker::Doubt::IsLasting(uintptr_t frame_address, uintptr_t frame_instruction) {
+  const bool is_same = frame_address == address && frame_instruction == instruction;
   // A frame that has returned does not change either, so it must have been reached from three
   // readings of the top.
-  if (doubt_.tries == kExactTries) return is_same;
-  doubt_ = {frame.address, frame.header.instruction, is_same ? doubt_.tries + 1 : 1};
+  if (tries == kExactTries) return is_same;
+  *this = {frame_address, frame_instruction, is_same ? tries + 1 : 1};
   return false;
 }
 

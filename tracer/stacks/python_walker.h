@@ -71,19 +71,27 @@ class PythonWalker {
   // Fills in its function and offset. False if it is no frame.
   bool Identify(Frame& frame);
   uintptr_t EndOf(const Frame& frame) const;
-  // For a frame in a state that is usually over in nanoseconds, but can last. True if it has.
-  bool IsLasting(const Frame& frame);
+
+  // A state that usually means a torn read, but that a thread can also be in for long.
+  struct Doubt {
+    // Counts this try. True once it has been the same in so many that it must be real.
+    bool IsLasting(uintptr_t frame_address, uintptr_t frame_instruction);
+    bool IsLasting(const Frame& frame) {
+      return IsLasting(frame.address, frame.header.instruction);
+    }
+
+    uintptr_t address;
+    uintptr_t instruction;
+    int tries;
+  };
 
   ProcessMemory memory_;
   const PythonLayout& layout_;
   PythonFunctions& functions_;
 
   bool may_drop_inner_frames_ = false;
-  struct Doubt {
-    uintptr_t address;
-    uintptr_t instruction;
-    int tries;
-  } doubt_ = {};
+  Doubt outermost_doubt_ = {};
+  Doubt inner_doubt_ = {};
 
   size_t count_ = 0;
   bool lacks_outer_frames_ = false;
