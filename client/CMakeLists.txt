@@ -17,7 +17,11 @@ add_folder_library(client/diagnose client_scan)
 add_folder_library(client/report client_diagnose client_export proto_pprof)
 include(report/page/embed.cmake)
 
-add_folder_library(client/commands client_capture client_export client_import client_report)
+add_folder_library(client/stacks client_session proto_analysis)
+target_include_directories(client_stacks SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
+
+add_folder_library(client/commands client_capture client_export client_import client_report
+                   client_stacks)
 
 add_executable(planetrace main.cc)
 target_link_libraries(planetrace PRIVATE client_commands)

@@ -8,6 +8,7 @@ void AddCommands(Program& program) {
   AddRunCommand(program);
   AddRecordCommand(program);
   AddPsCommand(program);
+  AddStacksCommand(program);
   AddCaptureCommand(program);
   AddFetchCommand(program);
   AddMergeCommand(program);
@@ -28,8 +29,9 @@ int main(int argc, char** argv) {
       "Example:\n"
       "  planetraced --listen 127.0.0.1:7431 &        # on each host\n"
       "  planetrace run -- ./my_job                   # on each host\n"
-      "  planetrace capture HOST1 HOST2 -d 5s -o run1 --logdir logs\n"
-      "  xprof --logdir logs\n\n"
+      "  planetrace stacks HOST1 HOST2                # what every thread is doing now\n"
+      "  planetrace capture HOST1 HOST2 -o run1\n"
+      "  planetrace report run1\n\n"
       "Exit codes: 0 complete, 1 failed, 2 wrong usage, 3 partial.");
   return planetrace::FinishOutput(exit_code);
 }

@@ -37,12 +37,13 @@ void ClockProber::Probe(const Schedule::State& state) {
 }
 
 void ClockProber::ProbeLast(const Schedule::State& state) {
+  if (context_.plan.options.only_samples()) return;
   Stagger();
   Probe(state);
 }
 
 absl::Status ClockProber::ProbeFromClient(absl::Duration timeout) {
-  const int trips = context_.host_count > 32 ? 12 : 48;
+  const int trips = context_.plan.options.only_samples() ? 1 : context_.host_count > 32 ? 12 : 48;
   ASSIGN_OR_RETURN(const auto samples, link_.ProbeClock(capture_id_, trips, timeout));
   context_.clock.AddClientTrips(index_, samples);
   return absl::OkStatus();

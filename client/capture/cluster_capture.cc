@@ -82,13 +82,14 @@ void WarnOfMissingProcesses(const v1::ProcessFilter& filter, v1::Manifest& manif
       "no host has ", by_rank ? "rank " : "pid ",
       absl::StrJoin(absent.begin(), std::next(absent.begin(), listed), ", "),
       listed < absent.size() ? absl::StrCat(" or ", absent.size() - listed, " more") : "",
-      ": it has ended, runs on another host, or was not started with `planetrace run`"));
+      ": it has ended, runs on another host, or ",
+      by_rank ? "was not started with `planetrace run`" : "is out of the daemon's reach"));
 }
 
 // Whether a missing rank makes the capture partial. It does not if the user chose the processes, by
 // a filter or by recording one command. Nor does it with an XLA server, which names no ranks.
 bool ExpectsAllRanks(const ClusterPlan& plan, const std::vector<LinkedHost>& hosts) {
-  return plan.filter.ByteSizeLong() == 0 && plan.outlives_client &&
+  return plan.filter.ByteSizeLong() == 0 && (plan.outlives_client || plan.options.only_samples()) &&
          std::all_of(hosts.begin(), hosts.end(),
                      [](const LinkedHost& host) { return host.link->IsDaemon(); });
 }
@@ -149,6 +150,7 @@ class ClusterCapture {
   // Returns when the window is open on the hosts.
   absl::Status OpenWindow() {
     const ClusterPlan& plan = context_.plan;
+    if (plan.options.only_samples()) return JoinOpenWindows();
     RETURN_IF_ERROR(ChooseReference());
     const bool has_interpreter = plan.options.python() || plan.options.torch();
     const int64_t lead_ns = LinkLeadNs() + (has_interpreter ? kInterpreterLeadNs : kAgentLeadNs);
@@ -168,6 +170,15 @@ class ClusterCapture {
            Tick(Phase::kPreparing) == Action::kContinue) {
     }
     return absl::OkStatus();
+  }
+
+  // A daemon takes a look at stacks as soon as it is prepared, so the hosts need neither a common
+  // start nor a precise clock.
+  absl::Status JoinOpenWindows() {
+    window_.start_ns = time_.NowNs();
+    if (context_.plan.duration) window_.stop_ns = window_.start_ns + context_.prepare.duration_ns();
+    context_.schedule.Update([&](Schedule::State& state) { state.window = window_; });
+    return Await(Phase::kPreparing, [&] { return !Any(Stage::kPrepared); });
   }
 
   // The candidates are the hosts with --peer-listen, the nearest to the client first. One becomes

@@ -22,8 +22,8 @@ struct ClusterPlan {
   absl::Duration timeout = absl::Seconds(10);  // How long a silent host is waited for.
   absl::Duration lease = absl::Seconds(30);    // How long a daemon waits for a silent client.
   std::string via;                             // The relay, which the manifest records for `fetch`.
-  // Whether the daemons outlive this process, so that `fetch` can finish a download. The private
-  // daemon of `record` does not.
+  // Whether the daemons outlive this process, so that `fetch` can finish a download. A private
+  // daemon does not, and a look at stacks leaves no session to finish.
   bool outlives_client = true;
 };
 

@@ -165,7 +165,8 @@ void HostCapture::FollowSchedule(Download& download) {
     if (is_download_over && !is_recording) return;
     if (is_reachable && !is_download_over) download.Acknowledge(context_.ShortTimeout());
 
-    int64_t wake_ns = time.NowNs() + (is_recording ? kRecordingPollNs : kDrainingPollNs);
+    const bool may_end_soon = !is_recording || context_.plan.options.only_samples();
+    int64_t wake_ns = time.NowNs() + (may_end_soon ? kDrainingPollNs : kRecordingPollNs);
     if (is_recording && state.window.stop_ns != 0) {
       wake_ns = std::min(wake_ns, state.window.stop_ns);
     }

@@ -78,9 +78,10 @@ absl::StatusOr<ClusterPlan> PlanOf(const CaptureFlags& flags) {
 int CaptureHosts(const CaptureFlags& flags) {
   absl::StatusOr<ClusterPlan> plan = PlanOf(flags);
   if (!plan.ok()) return UsageErrorOrFailure(plan.status());
-  absl::StatusOr<Cluster> cluster = OpenCluster(flags.cluster);
+  absl::StatusOr<Cluster> cluster = OpenCluster(flags.cluster, flags.cluster.NamesProcesses());
   if (!cluster.ok()) return UsageErrorOrFailure(cluster.status());
   plan->filter = cluster->filter;
+  plan->outlives_client = cluster->private_daemon == nullptr;
 
   std::optional<ProgressView> view(plan->not_before_ns);
   const absl::StatusOr<SessionFolder> folder = flags.recording.CreateFolder();
@@ -99,6 +100,7 @@ void AddCaptureCommand(Program& program) {
       program, "capture", "Record the same seconds on every host",
       "  planetrace capture -d 5s -o run1\n"
       "  planetrace capture 'gpu[01-16]' -d 5s -o run1 --logdir logs --torch\n"
+      "  planetrace capture --pid 4242 -o run1                # a job that has no agent\n"
       "  planetrace capture --slurm-job 4242 --rank 0-7 --at 14:30 -o run1\n"
       "  planetrace capture --selector app=train -n ml -o run1\n"
       "  planetrace capture node1 xla://node2:9999 -o run1    # with a JAX job's server\n"

@@ -1,9 +1,12 @@
 #include "client/commands/cluster_flags.h"
 
+#include <cstring>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "client/commands/terminal.h"
 #include "proto/base/address.h"
+#include "proto/base/contract.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "re2/re2.h"
@@ -91,16 +94,17 @@ void ClusterFlags::AddTo(Command& command) {
       .Option("--context", pods.context, "The kubeconfig context (the current one)")
       .Placeholder("NAME")
       .Group("Processes (all, unless these narrow them down)")
-      .Option("--pid", pids, "Process ids, as `ps` shows them")
+      .Option("--pid", pids, "Process ids, as `ps` shows them; also those with no agent")
       .Placeholder("LIST")
       .Option("--rank", ranks, "Ranks, like 0,4-7")
       .Placeholder("LIST")
-      .Option("--command", command_regex, "A regular expression found in the command line")
-      .Placeholder("REGEX");
+      .Option("--command", command_regex, "Found in the command line, also of Python with no agent")
+      .Placeholder("REGEX")
+      .Flag("--no-daemon", no_daemon, "Read them from outside, without this machine's daemon");
   connection.AddTo(command);
 }
 
-absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags) {
+absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_daemon) {
   RaiseDescriptorLimit();
   Cluster cluster;
   ASSIGN_OR_RETURN(cluster.filter, FilterOf(flags));
@@ -114,7 +118,20 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags) {
   ASSIGN_OR_RETURN(const std::vector<Target> pods,
                    FindPods(flags.pods, flags.sources.default_port, flags.connection.timeout()));
   targets.insert(targets.end(), pods.begin(), pods.end());
-  if (targets.empty()) targets.push_back(LocalTarget());
+  if (flags.no_daemon && !(may_start_daemon && targets.empty())) {
+    return absl::InvalidArgumentError(
+        "--no-daemon is for stacks and capture with --pid or --command, and for ps --all, on this "
+        "machine");
+  }
+  if (targets.empty()) {
+    Target& local = targets.emplace_back(LocalTarget());
+    const std::string socket_path = local.address.substr(strlen(kUnixScheme));
+    if (may_start_daemon && (flags.no_daemon || !IsListening(socket_path))) {
+      ASSIGN_OR_RETURN(cluster.private_daemon, PrivateDaemon::Start());
+      local.address =
+          kUnixScheme + (cluster.private_daemon->runtime_dir() / kClientSocketName).string();
+    }
+  }
   cluster.hosts = dialer->Dial(targets);
   return cluster;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/commands/command.h"
+#include "client/commands/private_daemon.h"
 #include "client/discovery/discovery.h"
 #include "client/discovery/kubernetes.h"
 #include "client/transport/dialer.h"
@@ -26,18 +27,24 @@ struct ClusterFlags {
   std::vector<std::string> pids;
   std::vector<std::string> ranks;
   std::string command_regex;
+  bool no_daemon = false;
   ConnectionFlags connection;
 
   // Also takes the command's operands, as hosts.
   void AddTo(Command& command);
+  // Whether they name processes in a way that also reaches those with no agent.
+  bool NamesProcesses() const { return !pids.empty() || !command_regex.empty(); }
 };
 
 struct Cluster {
+  std::unique_ptr<PrivateDaemon> private_daemon;  // Null unless one had to be started.
   std::vector<LinkedHost> hosts;
   v1::ProcessFilter filter;
 };
 
-absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags);
+// Reading a process from outside needs no lasting daemon. So with `may_start_daemon`, this machine
+// gets a private one if the flags name no host and none is running.
+absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_daemon = false);
 
 // Prints the message. The exit code is "wrong usage" for a fault in what the user typed.
 int UsageErrorOrFailure(const absl::Status& status);

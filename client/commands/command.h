@@ -73,6 +73,7 @@ int RunProgram(int argc, char** argv, void (*add_commands)(Program&), const std:
 void AddRunCommand(Program& program);
 void AddRecordCommand(Program& program);
 void AddPsCommand(Program& program);
+void AddStacksCommand(Program& program);
 void AddCaptureCommand(Program& program);
 void AddFetchCommand(Program& program);
 void AddMergeCommand(Program& program);

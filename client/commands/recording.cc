@@ -19,23 +19,29 @@ std::string ClockCell(const v1::HostClock& clock) {
 
 void PrintOutcomes(const v1::Manifest& manifest) {
   std::vector<std::vector<std::string>> rows = {
-      {"HOST", "PROCESS", "STATUS", "EVENTS", "DROPPED", "CLOCK"}};
+      {"HOST", "PROCESS", "STATUS", "EVENTS", "DROPPED", "SAMPLES", "CLOCK"}};
   for (const v1::Host& host : manifest.hosts()) {
     const size_t host_row = rows.size();
     rows.emplace_back();
     uint64_t events = 0;
     uint64_t dropped = 0;
+    uint64_t samples = 0;
     for (const v1::Process& process : host.processes()) {
       rows.push_back({"", ProcessLabel(process), process.status(), FormatCount(process.events()),
-                      FormatCount(process.dropped())});
+                      FormatCount(process.dropped()), FormatCount(process.samples())});
       events += process.events();
       dropped += process.dropped();
+      samples += process.samples();
     }
-    rows[host_row] = {host.name(),          "",
-                      host.status(),        FormatCount(events),
-                      FormatCount(dropped), ClockCell(host.clock())};
+    rows[host_row] = {host.name(),
+                      "",
+                      host.status(),
+                      FormatCount(events),
+                      FormatCount(dropped),
+                      FormatCount(samples),
+                      ClockCell(host.clock())};
   }
-  PrintTable(rows, "lllrrl");
+  PrintTable(rows, "lllrrrl");
 }
 
 template <typename HostOrProcess>
@@ -125,13 +131,15 @@ int ConcludeSession(const v1::Manifest& manifest, const std::string& folder,
                            FormatNanoseconds(manifest.stop_ns() - manifest.start_ns()), ", ",
                            FormatBytes(bytes), exit_code == kExitPartial ? ", partial)" : ")"));
   if (logdir.empty()) {
-    PrintResult(absl::StrCat("Open it with: planetrace export ", ShellWord(folder),
+    PrintResult(absl::StrCat("Read it with: planetrace report ", ShellWord(folder),
+                             "    # or view it: planetrace export ", ShellWord(folder),
                              " -o logs && xprof --logdir logs"));
     return exit_code;
   }
   absl::StatusOr<Session> session = Session::Open(folder);
   const absl::Status status = session.ok() ? ExportToLogdir(*session, logdir) : session.status();
   if (!status.ok()) return Failure(status);
+  PrintResult(absl::StrCat("Read it with: planetrace report ", ShellWord(folder)));
   return session->manifest().warnings_size() == manifest.warnings_size()
              ? exit_code
              : ReportShortfalls(*session);

@@ -12,6 +12,7 @@
 #include "proto/base/process_stat.h"
 #include "proto/base/text.h"
 #include "re2/re2.h"
+#include "tracer/abi/stack_records.h"
 
 namespace planetrace {
 namespace {
@@ -139,6 +140,11 @@ uint32_t Agent::accounts() const {
   return accounts_;
 }
 
+bool Agent::has_sampler() const {
+  const absl::MutexLock lock(&mutex_);
+  return has_sampler_;
+}
+
 uint64_t Agent::hello_serial() const {
   const absl::MutexLock lock(&mutex_);
   return hello_serial_;
@@ -191,6 +197,7 @@ bool Agent::Receive(const abi::Message& message) {
     }
     version_ = head.version;
     accounts_ = std::min<uint32_t>(NumberOf(message, abi::field::kAccounts, 0), abi::kMaxAccounts);
+    has_sampler_ = message.Number(abi::field::kHasSampler) != 0;
     ReadIdentity(message);
     if (version_ > abi::kAbiVersion) {
       Degrade(process_, kFailed,

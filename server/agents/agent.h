@@ -46,6 +46,7 @@ class Agent {
   std::string release() const;
   // See abi::field::kAccounts. 0 if the agent does not say.
   uint32_t accounts() const;
+  bool has_sampler() const;
   // Of its latest hello. 0 if the agent does not number them.
   uint64_t hello_serial() const;
   bool IsStoppedBySignal() const;
@@ -85,6 +86,7 @@ class Agent {
   std::string command_line_ ABSL_GUARDED_BY(mutex_);  // With abi::kArgumentSeparator.
   std::string release_ ABSL_GUARDED_BY(mutex_);
   uint32_t accounts_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool has_sampler_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t hello_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Answer> answers_ ABSL_GUARDED_BY(mutex_);  // In the order in which they came.
   std::shared_ptr<const abi::Message> findings_ ABSL_GUARDED_BY(mutex_);

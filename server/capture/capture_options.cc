@@ -10,6 +10,7 @@ namespace {
 constexpr uint32_t kDefaultLevel = 2;
 constexpr absl::Duration kDefaultAttachTimeout = absl::Seconds(20);
 constexpr absl::Duration kLongestAttachTimeout = absl::Minutes(10);
+constexpr absl::Duration kLongestBriefCapture = absl::Seconds(5);
 constexpr absl::Duration kDefaultLease = absl::Seconds(30);
 
 absl::Duration DurationOr(int64_t ns, absl::Duration fallback) {
@@ -50,7 +51,12 @@ SubscriptionRequest SubscriptionFor(const v1::PrepareRequest& request) {
           .with_arguments = options.arguments(),
           .attach_timeout = std::min(DurationOr(request.timeout_ns(), kDefaultAttachTimeout),
                                      kLongestAttachTimeout),
+          .is_brief = options.only_samples(),
           .asked_bytes = options.buffer_bytes()};
+}
+
+absl::Duration LongestLookOf(const v1::PrepareRequest& request) {
+  return std::min(DurationOr(request.duration_ns(), kLongestBriefCapture), kLongestBriefCapture);
 }
 
 absl::Duration LeaseOf(const v1::PrepareRequest& request) {

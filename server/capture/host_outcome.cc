@@ -5,6 +5,16 @@
 
 namespace planetrace {
 
+void FailProcessesWithoutSamples(v1::Host& host) {
+  for (v1::Process& process : *host.mutable_processes()) {
+    if (process.samples() != 0 || process.status() == kSkipped) continue;
+    if (process.reason().empty()) {
+      process.set_reason("it gave no stack in time: it may be frozen, or starved of CPU");
+    }
+    process.set_status(kFailed);
+  }
+}
+
 void DescribeHostOutcome(size_t processes_filtered_out, v1::Host& host) {
   if (host.processes().empty()) {
     if (processes_filtered_out == 0) return Degrade(host, kFailed, kNoProcessesReason);
@@ -17,7 +27,7 @@ void DescribeHostOutcome(size_t processes_filtered_out, v1::Host& host) {
   int incomplete = 0;
   const v1::Process* example = nullptr;
   for (const v1::Process& process : host.processes()) {
-    events += process.events();
+    events += process.events() + process.samples();
     failed += process.status() == kFailed ? 1 : 0;
     if (process.status() != kFailed && process.status() != kPartial) continue;
     if (incomplete++ == 0) example = &process;

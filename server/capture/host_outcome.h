@@ -10,6 +10,9 @@ inline constexpr char kNoProcessesReason[] =
     "the same user and with the same PLANETRACE_RUNTIME_DIR. A program shows up once it uses CUDA, "
     "NVTX, Python or the tracing API";
 
+// For a capture that wants nothing but samples.
+void FailProcessesWithoutSamples(v1::Host& host);
+
 // Sets a finished host's status from its processes'.
 void DescribeHostOutcome(size_t processes_filtered_out, v1::Host& host);
 

@@ -29,8 +29,10 @@ absl::StatusOr<std::shared_ptr<LiveCapture>> LiveCapture::Create(const Context& 
   std::shared_ptr<LiveCapture> capture(
       new LiveCapture(context, caller, request, std::move(filter)));
   RETURN_IF_ERROR(capture->OpenSpool(context.spool_budget));
-  if (!request.options().no_counters()) capture->StartCounters();
-  context.sign.Raise();
+  if (!capture->is_brief()) {
+    if (!request.options().no_counters()) capture->StartCounters();
+    context.sign.Raise();
+  }
   capture->task_ =
       context.recording.scheduler.NewTask([raw = capture.get()] { return raw->Step(); });
   capture->task_->Wake();
@@ -48,6 +50,10 @@ LiveCapture::LiveCapture(const Context& context, const Caller& caller,
   host_.set_name(context.options.host_name);
   host_.set_version(PLANETRACE_VERSION);
   host_.set_status(kComplete);
+  if (is_brief()) {
+    window_.start_ns = DaemonNowNs();
+    window_.stop_ns = window_.start_ns + absl::ToInt64Nanoseconds(LongestLookOf(request));
+  }
 }
 
 LiveCapture::~LiveCapture() {
@@ -136,7 +142,7 @@ void LiveCapture::AddAll(const std::vector<std::shared_ptr<Recording>>& recordin
 
 void LiveCapture::AddLatecomer(const std::shared_ptr<Recording>& recording) {
   const absl::MutexLock lock(&mutex_);
-  Add(recording, std::nullopt);
+  if (!is_brief()) Add(recording, std::nullopt);
 }
 
 // A worker gets its rank from its parent, and so without a hello of its own.
@@ -177,6 +183,12 @@ void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
 }
 
 void LiveCapture::AwaitPrepared() {
+  {
+    const absl::MutexLock lock(&mutex_);
+    has_first_members_ = true;
+    task_->Wake();
+  }
+  if (is_brief()) return;
   // An agent answers at the timeout even if a tracer is still attaching.
   AwaitNoneAt(Stage::kPreparing,
               SubscriptionFor(request_).attach_timeout + absl::Milliseconds(200));
@@ -195,7 +207,7 @@ absl::Status LiveCapture::Start(int64_t start_ns, int64_t stop_ns) {
           {opens_ns, stop_ns == 0 ? window_.stop_ns : std::max(opens_ns, OnDaemonClock(stop_ns))});
     }
   }
-  if (DaemonNowNs() + kStartLeadNs >= window().start_ns) {
+  if (!is_brief() && DaemonNowNs() + kStartLeadNs >= window().start_ns) {
     AwaitNoneAt(Stage::kPrepared, kStartPatience);
   }
   return absl::OkStatus();
@@ -251,6 +263,7 @@ v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   const absl::MutexLock lock(&mutex_);
   host = host_;
   for (const auto& [id, process] : reports_) *host.add_processes() = process;
+  if (is_final && is_brief()) FailProcessesWithoutSamples(host);
   if (is_final) DescribeHostOutcome(filtered_out_, host);
   report.set_finished(is_final);
   const Window window = OnOwnClock(window_);
@@ -275,7 +288,7 @@ void LiveCapture::StartCounters() {
 }
 
 void LiveCapture::Finish() {
-  context_.sign.Lower();
+  if (!is_brief()) context_.sign.Lower();
   if (counters_ != nullptr) {
     const std::vector<std::string> notes = counters_->Finish(OnOwnClock(window()));
     counters_.reset();
@@ -301,7 +314,7 @@ Pause LiveCapture::Step() {
                            absl::FormatDuration(lease)));
   }
   const int64_t now_ns = DaemonNowNs();
-  if (now_ns >= next_reconsider_ns_) {
+  if (now_ns >= next_reconsider_ns_ && !is_brief()) {
     ReconsiderCandidates();
     next_reconsider_ns_ = now_ns + kReconsiderNs;
   }
@@ -320,6 +333,9 @@ Pause LiveCapture::Step() {
       }
       return member.stage == Stage::kFinished;
     });
+    if (is_brief() && has_first_members_ && members_.empty()) {
+      window_.stop_ns = std::min(window_.stop_ns, now_ns - 1);
+    }
     window = window_;
   }
   finished.clear();
@@ -330,7 +346,7 @@ Pause LiveCapture::Step() {
 
   if (counters_ != nullptr) counters_->Update(NowNs(), OnOwnClock(window), std::move(processes));
   if (now_ns >= next_save_ns_) {
-    context_.sign.Renew();
+    if (!is_brief()) context_.sign.Renew();
     SaveReport(BuildReport(false));
     next_save_ns_ = now_ns + kSaveReportNs;
   }

@@ -17,6 +17,9 @@ namespace planetrace {
 
 // A capture that this daemon runs. It subscribes to the recording of each process that its filter
 // matches, with its own window and tracers, and writes what it gets into its spool.
+//
+// One with `only_samples` is brief: its window opens at once, it takes no latecomers, and it ends
+// as soon as each process has given its stacks.
 class LiveCapture : public SpooledCapture, private Subscriber {
  public:
   static constexpr size_t kMaxProcesses = 4096;
@@ -69,6 +72,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   absl::Status Take(SharedChunk& chunk) override;
   void OnProgress(Stage stage, v1::Process process) override;
 
+  bool is_brief() const { return request_.options().only_samples(); }
   int64_t DaemonNowNs() const { return context_.recording.clock.NowNs(); }
   int64_t OnDaemonClock(int64_t time_ns) const;
   Window OnOwnClock(Window window) const;
@@ -102,6 +106,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   std::array<size_t, 4> members_at_stage_ ABSL_GUARDED_BY(mutex_) = {};
   size_t filtered_out_ ABSL_GUARDED_BY(mutex_) = 0;
   v1::Host host_ ABSL_GUARDED_BY(mutex_);
+  bool has_first_members_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_finished_ ABSL_GUARDED_BY(mutex_) = false;
 
   std::unique_ptr<Task> task_;  // Last, so that it ends before the rest is destroyed.

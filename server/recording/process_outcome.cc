@@ -194,6 +194,12 @@ void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::
   }
   if (account == nullptr) return;
   DescribeNotes(*account, process);
+  if (facts.is_brief) {
+    if (facts.is_final && facts.samples == 0 && !facts.has_stopped) {
+      DescribeEnd(facts, *account, process);
+    }
+    return;
+  }
   DescribeLosses(facts, *account, process);
   DescribeStart(facts, process);
   if (!facts.is_final) return;

@@ -14,6 +14,7 @@ namespace planetrace {
 // What the daemon knows, beside what the agent has put in the capture's account.
 struct ProcessFacts {
   bool is_latecomer = false;
+  bool is_brief = false;
   bool is_final = false;
   uint32_t buffer_bytes = 0;
   bool shares_buffer = false;    // An earlier capture set it up.

@@ -14,6 +14,7 @@ constexpr absl::Duration kDrainPause = absl::Milliseconds(4);
 constexpr int64_t kBusyForNs = 100 * kNsPerMs;
 constexpr size_t kPiecesWorthNoPause = 16;
 constexpr uint32_t kPopulatedEachRound = 512 << 10;
+constexpr uint64_t kBriefBufferBytes = 2 * abi::kMinBufferBytes;
 constexpr int64_t kFlushNs = 500 * kNsPerMs;
 constexpr int64_t kReportNs = 100 * kNsPerMs;
 // The first pass may miss a chunk that is sealed as it goes by, and a record that depends on other
@@ -63,9 +64,10 @@ void Recording::ReadClock() {
 
 absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
   BufferBudget& budget = context_.budget;
-  const uint32_t bytes = request.asked_bytes != 0 ? budget.Take(request.asked_bytes)
-                         : request.is_latecomer   ? budget.TakeLateShare()
-                                                  : budget.TakeFirstShare(request.share_bytes);
+  const uint32_t bytes = request.is_brief           ? budget.TakeFirstShare(kBriefBufferBytes)
+                         : request.asked_bytes != 0 ? budget.Take(request.asked_bytes)
+                         : request.is_latecomer     ? budget.TakeLateShare()
+                                                    : budget.TakeFirstShare(request.share_bytes);
   if (bytes == 0) {
     return absl::ResourceExhaustedError(
         "the daemon's shared memory is all in use: raise its --buffer-budget, or filter processes");
@@ -79,7 +81,8 @@ absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
   converter_ = std::make_unique<ProcessConverter>(
       static_cast<PlaneOutput&>(*this), buffer_->untrusted_names(), context_.scratch_folder);
   // A latecomer is waiting for its buffer, and may be gone before it has used much of it.
-  if (!request.is_latecomer) buffer_->Populate(bytes);
+  if (!request.is_latecomer && !request.is_brief) buffer_->Populate(bytes);
+  has_brief_buffer_ = request.is_brief;
   next_flush_ns_ = now_ns + kFlushNs;
   return absl::OkStatus();
 }
@@ -89,6 +92,7 @@ void Recording::CloseBuffer() {
   context_.budget.GiveBack(buffer_->bytes());
   converter_.reset();
   buffer_.reset();
+  has_brief_buffer_ = false;
   corruption_.clear();
   first_full_ns_ = kNeverNs;
   names_released_ = next_account_ = 0;
@@ -130,9 +134,16 @@ absl::Status Recording::Admit(Subscription& subscription) {
   return absl::OkStatus();
 }
 
+bool Recording::HasBriefSubscription() const {
+  return absl::c_any_of(active_, [](const Subscription& one) { return one.request().is_brief; });
+}
+
 // CUPTI is shut down when its last user stops, and so is the buffer of an agent without accounts. A
 // newcomer that needs one of them then waits the moment that this takes, and gets a fresh one.
+// It also waits for the small buffer of a brief subscription to go, and later brief ones wait too.
 bool Recording::MustWait(const SubscriptionRequest& request) const {
+  const auto is_lasting = [](const Subscription& one) { return !one.request().is_brief; };
+  if (has_brief_buffer_ && absl::c_any_of(waiting_, is_lasting)) return true;
   const auto is_shutting_down = [this](uint16_t tracers) {
     bool is_in_use = false;
     for (const Subscription& other : active_) {
@@ -289,7 +300,7 @@ Pause Recording::PauseAfter(SharedBuffer::Drained drained) {
   const bool was_just_set = now_ns - doorbell_set_ns_ < absl::ToInt64Nanoseconds(kDrainPause);
   if (drained.freed_chunks > 0) busy_until_ns_ = now_ns + kBusyForNs;
   if (now_ns < busy_until_ns_ || was_just_set || agent_->accounts() == 0 ||
-      !buffer_->is_populated()) {
+      !buffer_->is_populated() || HasBriefSubscription()) {
     return {std::min(kDrainPause, UntilNextDue())};
   }
   doorbell_set_ns_ = now_ns;
@@ -320,7 +331,8 @@ Pause Recording::Step() {
 
   buffer_->untrusted_header().heartbeat.fetch_add(1, std::memory_order_relaxed);
   const SharedBuffer::Drained drained = Drain();
-  buffer_->Populate(kPopulatedEachRound);
+  if (!has_brief_buffer_) buffer_->Populate(kPopulatedEachRound);
+  if (HasBriefSubscription()) converter_->FlushSamples();
   const size_t active_before = active_.size();
   ConcludeThoseOver();
   if (active_.size() < active_before) return {absl::ZeroDuration()};

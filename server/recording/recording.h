@@ -55,6 +55,7 @@ class Recording : private PlaneOutput {
   void ReadClock();
   void AdmitWaiting();
   void FollowWindows();
+  bool HasBriefSubscription() const;
   bool MustWait(const SubscriptionRequest& request) const;
   absl::Status Admit(Subscription& subscription);
   absl::Status OpenBuffer(const SubscriptionRequest& request);
@@ -86,6 +87,7 @@ class Recording : private PlaneOutput {
   std::unique_ptr<SharedBuffer>
       buffer_;  // Set while a subscription is active, as is the converter.
   std::unique_ptr<ProcessConverter> converter_;
+  bool has_brief_buffer_ = false;  // It is a small one, for brief subscriptions alone.
   std::string corruption_;
   uint32_t names_released_ = 0;
   uint32_t next_account_ = 0;

@@ -16,6 +16,9 @@ namespace planetrace {
 // Agents are started this long before a window opens, so that none is late for it.
 inline constexpr int64_t kStartLeadNs = 500 * kNsPerMs;
 inline constexpr int kSamplesPerSecond = 100;
+// How long a brief subscription goes on after its first sample. A few more ticks make up for a
+// stack that changed while it was read, and bring the native frames of running threads.
+inline constexpr int64_t kBriefSamplingNs = 30 * kNsPerMs;
 
 // A chunk on its way to the subscribers that get just these rows. It is compressed only once.
 class SharedChunk {
@@ -55,6 +58,8 @@ struct SubscriptionRequest {
   bool cupti_teardown = false;
   bool with_arguments = false;  // Whether reports hold the whole command line.
   absl::Duration attach_timeout;
+  // It wants one look at each thread and no events, and ends by itself once it has had that.
+  bool is_brief = false;
   // The process came after the subscriber began, so a late start is no loss.
   bool is_latecomer = false;
   // These size the buffer, if the process has none yet: what the user asked for, or else, unless it

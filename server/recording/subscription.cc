@@ -22,7 +22,9 @@ size_t HashOfName(absl::string_view name) { return absl::Hash<absl::string_view>
 }  // namespace
 
 Subscription::Subscription(Agent& agent, const SubscriptionRequest& request)
-    : agent_(agent), request_(request), facts_{.is_latecomer = request.is_latecomer} {}
+    : agent_(agent),
+      request_(request),
+      facts_{.is_latecomer = request.is_latecomer, .is_brief = request.is_brief} {}
 
 void Subscription::Refuse(std::string reason) { facts_.failure = std::move(reason); }
 
@@ -48,7 +50,8 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
   }
   message.Add(field::kLevel, selection.level);
   message.Add(field::kTimeoutMs, absl::ToInt64Milliseconds(request_.attach_timeout));
-  message.Add(field::kPopulate, !request_.is_latecomer);
+  message.Add(field::kPopulate, !request_.is_latecomer && !request_.is_brief);
+  if (request_.is_brief) message.Add(field::kScopes, 0);
   message.Add(field::kGpu, selection.Has(Selection::kCupti));
   message.Add(field::kCuptiTeardown, request_.cupti_teardown);
   message.Add(field::kNccl, selection.Has(Selection::kNccl));
@@ -71,6 +74,9 @@ void Subscription::Follow(int64_t now_ns, const TickScale& scale) {
     has_sent_start_ = true;
   }
 
+  if (request_.is_brief && facts_.samples != 0)
+    first_sample_ns_ = std::min(first_sample_ns_, now_ns);
+
   const Stage before = stage_;
   if (auto error = agent_.TakeAnswer(abi::MessageType::kPrepared, serial_)) {
     facts_.failure = *std::move(error);
@@ -81,7 +87,8 @@ void Subscription::Follow(int64_t now_ns, const TickScale& scale) {
 }
 
 bool Subscription::IsDueToStop(int64_t now_ns) const {
-  return !has_sent_stop() && now_ns > window().stop_ns;
+  return !has_sent_stop() &&
+         now_ns > std::min(window().stop_ns, first_sample_ns_ + kBriefSamplingNs);
 }
 
 void Subscription::SendStop(int64_t now_ns) {
@@ -105,7 +112,7 @@ bool Subscription::PollForEnd(int64_t now_ns) {
   }
   if (!has_sent_stop() || now_ns - stop_sent_ns_ < kFrozenPatienceNs) return false;
   facts_.is_frozen = agent_.IsStoppedBySignal();
-  return facts_.is_frozen || now_ns - stop_sent_ns_ > kStopPatienceNs;
+  return facts_.is_frozen || request_.is_brief || now_ns - stop_sent_ns_ > kStopPatienceNs;
 }
 
 int64_t Subscription::NextDueNs(int64_t now_ns) const {
@@ -148,7 +155,7 @@ void Subscription::RenameLines(const ThreadNames& names) {
 
 void Subscription::Take(SharedChunk& chunk) {
   const size_t rows = chunk.chunk().RowCount();
-  if (rows == 0) return;
+  if (rows == 0 || (request_.is_brief && !HoldsSamples(chunk.chunk()))) return;
   Announce(chunk.chunk());
   const absl::Status taken = request_.subscriber->Take(chunk);
   if (HoldsSamples(chunk.chunk())) {

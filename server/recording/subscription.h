@@ -74,6 +74,7 @@ class Subscription {
   Stage stage_ = Stage::kPreparing;
   bool has_sent_start_ = false;
   int64_t started_ns_ = kNeverNs;
+  int64_t first_sample_ns_ = kNeverNs;  // When a brief one was first seen to have samples.
   int64_t stop_sent_ns_ = kNeverNs;
   int64_t departed_ns_ = kNeverNs;
   ProcessFacts facts_;

@@ -12,10 +12,16 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "tracer/abi/records.h"
 
 namespace planetrace::abi {
+
+namespace field {
+// kHello: 1 if the agent has a sampler.
+inline constexpr std::string_view kHasSampler = "has_sampler";
+}  // namespace field
 
 // kSamplerStart: the threads and functions of earlier records no longer count.
 struct SamplerStart {

@@ -1,5 +1,6 @@
 #include "tracer/agent/control.h"
 
+#include "tracer/abi/stack_records.h"
 #include "tracer/agent/captures.h"
 #include "tracer/agent/command_line.h"
 #include "tracer/agent/connection.h"
@@ -104,6 +105,7 @@ class Conversation {
     hello_is_answered_ = !captures_.HasRoomForAnother();
     Message hello = NewMessage(MessageType::kHello, ++hello_serial_);
     hello.Add(abi::field::kAccounts, abi::kMaxAccounts);
+    hello.Add(abi::field::kHasSampler, 1);
     if (with_command_line) {
       SendWithCommandLine(hello, connection);
     } else {
