@@ -1,12 +1,20 @@
 #include "tracer/agent/identity.h"
 
+#include <unistd.h>
+
 #include <cstdio>
 
-#include "tracer/agent/launchers.h"
 #include "tracer/agent/system.h"
+#include "tracer/launchers/launchers.h"
 
 namespace planetrace::agent {
 namespace {
+
+using launchers::JobText;
+using launchers::Launch;
+using launchers::LaunchesText;
+
+launchers::Variables OwnVariables() { return launchers::Variables(environ); }
 
 struct OwnRank {
   bool operator==(const OwnRank&) const = default;
@@ -54,7 +62,7 @@ void WithIdentity(Use use) {
 
 void ReadIdentityFromEnvironment() {
   const KeepErrno keep_errno;
-  const Launch launch = ReadLaunch();
+  const Launch launch = ReadLaunch(OwnVariables());
   WithIdentity([&launch] {
     if (launch.variable == identity.launch.variable && launch.rank != identity.launch.rank &&
         identity.has_own_launch) {
@@ -65,12 +73,13 @@ void ReadIdentityFromEnvironment() {
       identity.has_own_launch = true;
       rank_has_changed = true;
     }
-    DescribeAllLaunches(identity.launches);
-    if (!identity.was_read) DescribeAllLaunches(identity.first_launches);
+    DescribeAllLaunches(OwnVariables(), identity.launches);
+    if (!identity.was_read) DescribeAllLaunches(OwnVariables(), identity.first_launches);
     identity.was_read = true;
     identity.launch = launch;
     // Once the framework has its rank, the job is what it is.
-    if (identity.framework.rank < 0) NameJob(launch, identity.rendezvous, identity.job);
+    if (identity.framework.rank < 0)
+      NameJob(OwnVariables(), launch, identity.rendezvous, identity.job);
   });
 }
 
@@ -86,7 +95,7 @@ void SetFrameworkRank(int rank, int world_size) {
   WithIdentity([rank, world_size] {
     if (rank != identity.framework.rank) rank_has_changed = true;
     identity.framework = {rank, world_size};
-    NameJob(identity.launch, identity.rendezvous, identity.job);
+    NameJob(OwnVariables(), identity.launch, identity.rendezvous, identity.job);
   });
 }
 

@@ -1,14 +1,13 @@
-#include "tracer/agent/launchers.h"
+#include "tracer/launchers/launchers.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 
-namespace planetrace::agent {
+namespace planetrace::launchers {
 namespace {
 
 // The names of a launcher's variables. Where there are two, the first that is set counts.
@@ -83,14 +82,9 @@ struct Scheduler {
 constexpr Scheduler kSchedulers[] = {
     {"slurm-", "SLURM_JOB_ID"}, {"pbs-", "PBS_JOBID"}, {"lsf-", "LSB_JOBID"}};
 
-std::string_view TextVariable(const char* name) {
-  const char* text = name == nullptr ? nullptr : getenv(name);
-  return text == nullptr ? "" : text;
-}
-
-std::string_view FirstVariable(const char* const (&names)[2]) {
-  const std::string_view first = TextVariable(names[0]);
-  return first.empty() ? TextVariable(names[1]) : first;
+std::string_view FirstVariable(Variables variables, const char* const (&names)[2]) {
+  const std::string_view first = variables.Text(names[0]);
+  return first.empty() ? variables.Text(names[1]) : first;
 }
 
 int NumberIn(std::string_view text, int absent) {
@@ -136,12 +130,13 @@ void AddAddress(std::string_view host, std::string_view port, const char* own_ho
 }
 
 // False if the job names no place where its ranks meet.
-bool AddRendezvous(std::string_view url, const char* own_host, JobNameBuilder& name) {
+bool AddRendezvous(Variables variables, std::string_view url, const char* own_host,
+                   JobNameBuilder& name) {
   constexpr std::string_view kTcp = "tcp://";
   url = Before(url, url.find('?'));  // The query may hold the rank.
   if (url.empty() || url.starts_with("env://")) {
-    const std::string_view host = TextVariable("MASTER_ADDR");
-    if (!host.empty()) AddAddress(host, TextVariable("MASTER_PORT"), own_host, name);
+    const std::string_view host = variables.Text("MASTER_ADDR");
+    if (!host.empty()) AddAddress(host, variables.Text("MASTER_PORT"), own_host, name);
     return !host.empty();
   }
   if (url.starts_with(kTcp)) url.remove_prefix(kTcp.size());
@@ -163,17 +158,17 @@ std::string_view IndexedJobName(std::string_view own_host, int index) {
 }
 
 // Its rank is -1 if that launcher did not start this process.
-Launch ReadLaunchOf(const Launcher& launcher) {
-  Launch launch{launcher.rank, NumberIn(TextVariable(launcher.rank), -1)};
+Launch ReadLaunchOf(Variables variables, const Launcher& launcher) {
+  Launch launch{launcher.rank, NumberIn(variables.Text(launcher.rank), -1)};
   if (launch.rank < 0) return {};
-  launch.local_rank = NumberIn(FirstVariable(launcher.local_rank), -1);
-  launch.world_size = NumberIn(FirstVariable(launcher.world_size), 0);
+  launch.local_rank = NumberIn(FirstVariable(variables, launcher.local_rank), -1);
+  launch.world_size = NumberIn(FirstVariable(variables, launcher.world_size), 0);
   if (launcher.rank != kSlurmRank) return launch;
   // Both are set under srun. If they differ, another launcher runs inside Slurm's allocation.
-  if (NumberIn(TextVariable(kPmixRank), launch.rank) != launch.rank) return {};
+  if (NumberIn(variables.Text(kPmixRank), launch.rank) != launch.rank) return {};
   // A batch script is one task, however many the job has reserved for srun.
-  if (TextVariable("ENVIRONMENT") == "BATCH" && TextVariable("SLURM_STEP_ID").empty()) {
-    if (!TextVariable(kPmixRank).empty()) return {};
+  if (variables.Text("ENVIRONMENT") == "BATCH" && variables.Text("SLURM_STEP_ID").empty()) {
+    if (!variables.Text(kPmixRank).empty()) return {};
     launch.world_size = 1;
   }
   return launch;
@@ -181,9 +176,19 @@ Launch ReadLaunchOf(const Launcher& launcher) {
 
 }  // namespace
 
-Launch ReadLaunch() {
+std::string_view Variables::Text(const char* name) const {
+  if (name == nullptr || variables_ == nullptr) return "";
+  const size_t size = strlen(name);
+  for (const char* const* variable = variables_; *variable != nullptr; ++variable) {
+    if (strncmp(*variable, name, size) == 0 && (*variable)[size] == '=')
+      return *variable + size + 1;
+  }
+  return "";
+}
+
+Launch ReadLaunch(Variables variables) {
   for (const Launcher& launcher : kLaunchers) {
-    if (const Launch launch = ReadLaunchOf(launcher); launch.rank >= 0) return launch;
+    if (const Launch launch = ReadLaunchOf(variables, launcher); launch.rank >= 0) return launch;
   }
   return {};
 }
@@ -195,31 +200,33 @@ void AppendLaunch(const Launch& launch, LaunchesText& text) {
            launch.rank, launch.local_rank, launch.world_size);
 }
 
-void DescribeAllLaunches(LaunchesText& text) {
+void DescribeAllLaunches(Variables variables, LaunchesText& text) {
   text[0] = '\0';
-  for (const Launcher& launcher : kLaunchers) AppendLaunch(ReadLaunchOf(launcher), text);
+  for (const Launcher& launcher : kLaunchers) AppendLaunch(ReadLaunchOf(variables, launcher), text);
 }
 
-void NameJob(const Launch& launch, std::string_view rendezvous, JobText& text) {
+void NameJob(Variables variables, const Launch& launch, std::string_view rendezvous,
+             JobText& text) {
   JobNameBuilder name(text);
   for (const Scheduler& scheduler : kSchedulers) {
-    const std::string_view id = TextVariable(scheduler.job_id);
+    const std::string_view id = variables.Text(scheduler.job_id);
     if (id.empty()) continue;
     name.AddPart(scheduler.prefix);
     name.Append(id);
     break;
   }
-  if (const std::string_view run = TextVariable("TORCHELASTIC_RUN_ID"); run != "none") {
+  if (const std::string_view run = variables.Text("TORCHELASTIC_RUN_ID"); run != "none") {
     name.AddPart(run);
   }
   char own_host[256] = "";
   gethostname(own_host, sizeof own_host - 1);
   // One job may be started by a launch on each host, so where its ranks meet says more.
-  if (AddRendezvous(rendezvous, own_host, name)) return;
+  if (AddRendezvous(variables, rendezvous, own_host, name)) return;
   if (launch.variable == kIndexedJobRank) name.AddPart(IndexedJobName(own_host, launch.rank));
   for (const Launcher& launcher : kLaunchers) {
-    if (launcher.rank == launch.variable) name.AddPart(FirstVariable(launcher.launch_id));
+    if (launcher.rank == launch.variable)
+      name.AddPart(FirstVariable(variables, launcher.launch_id));
   }
 }
 
-}  // namespace planetrace::agent
+}  // namespace planetrace::launchers
