@@ -71,11 +71,13 @@ void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Findin
   };
   add_findings(0);
   if (host.processes().empty()) {
-    printer.Add(is_filtered ? v1::Finding::WARNING : v1::Finding::PROBLEM, "processes",
-                is_filtered ? "none matches the filter"
-                            : "none that you may see, so a capture would be empty: start the job "
-                              "with `planetrace run -- CMD`, as your user and with the daemon's "
-                              "PLANETRACE_RUNTIME_DIR");
+    printer.Add(
+        is_filtered ? v1::Finding::WARNING : v1::Finding::PROBLEM, "processes",
+        is_filtered
+            ? "none matches the filter"
+            : "none that you may see, so a capture would be empty: start the job "
+              "with `planetrace run -- CMD`, as your user and with the daemon's "
+              "PLANETRACE_RUNTIME_DIR; or find it with `planetrace ps --all`, and give its --pid");
   }
   for (const v1::Process& process : host.processes()) {
     PrintResult(absl::StrCat("  ", ProcessLabel(process), ": ", process.command()));

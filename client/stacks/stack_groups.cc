@@ -10,10 +10,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "proto/analysis/idle_threads.h"
 #include "proto/base/contract.h"
 
 namespace planetrace {
 namespace {
+
+constexpr int64_t kNsOfOneSample = 10'000'000;
 
 using Peers = std::pair<std::string, std::string>;  // A job and a role.
 
@@ -90,11 +93,23 @@ const ThreadStack* TypicalOf(std::vector<const ThreadStack*> threads) {
   return threads.front();
 }
 
-bool OnlyWaitsForWork(const ThreadStack* thread) {
-  return !thread->is_main && thread->activity == ThreadActivity::kBlocked;
+// One answer for each thread, from its one sample.
+std::vector<bool> FindThreadsWithoutWork(std::span<const ThreadStack> threads) {
+  absl::flat_hash_map<const v1::Process*, int> numbers;
+  std::vector<analysis::ObservedThread> observed;
+  observed.reserve(threads.size());
+  for (const ThreadStack& thread : threads) {
+    const int number = numbers.try_emplace(thread.process, numbers.size()).first->second;
+    analysis::ObservedThread& one = observed.emplace_back(analysis::ObserveThread(
+        *thread.process, number, {.id = thread.thread_id, .name = thread.name}));
+    one.drives_job = thread.is_main;
+    one.habits.Add(thread.frames, {.activity = thread.activity, .system_call = thread.system_call},
+                   kNsOfOneSample);
+  }
+  return analysis::FindIdleThreads(observed);
 }
 
-void CompleteGroup(size_t peers, StackGroup& group) {
+void CompleteGroup(size_t peers, bool only_waits, StackGroup& group) {
   std::ranges::stable_sort(group.threads, {}, [](auto* thread) { return thread->process->rank(); });
   std::set<const v1::Process*> seen;
   for (const ThreadStack* thread : group.threads) {
@@ -107,7 +122,6 @@ void CompleteGroup(size_t peers, StackGroup& group) {
       absl::c_all_of(group.threads, [&](auto* thread) { return thread->name == typical.name; });
   group.thread_name = has_one_name || typical.is_main ? typical.name : WithoutNumbers(typical.name);
   group.peers = peers;
-  const bool only_waits = absl::c_all_of(group.threads, OnlyWaitsForWork);
   group.is_idle = only_waits && seen.size() == peers;
   group.is_odd = !only_waits && 2 * seen.size() < peers;
 }
@@ -142,8 +156,11 @@ std::vector<StackGroup> GroupStacks(std::span<const ThreadStack> threads) {
     groups[entry->second].threads.push_back(&thread);
     processes[PeersOf(thread)].insert(thread.process);
   }
+  const std::vector<bool> lacks_work = FindThreadsWithoutWork(threads);
   for (StackGroup& group : groups) {
-    CompleteGroup(processes[PeersOf(*group.threads.front())].size(), group);
+    const bool only_waits = absl::c_all_of(
+        group.threads, [&](auto* thread) { return lacks_work[thread - threads.data()]; });
+    CompleteGroup(processes[PeersOf(*group.threads.front())].size(), only_waits, group);
   }
   SortGroups(groups);
   return groups;

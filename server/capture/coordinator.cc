@@ -8,6 +8,7 @@
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "server/capture/agentless_finder.h"
 #include "server/capture/diagnosis.h"
 #include "server/capture/host_outcome.h"
 #include "server/capture/live_capture.h"
@@ -21,6 +22,11 @@ constexpr absl::Duration kAgentArrival = absl::Milliseconds(abi::kReconnectMs + 
 
 bool MaySee(const Caller& caller, const SpooledCapture& capture) {
   return !caller.only_uid || caller.only_uid == capture.only_uid();
+}
+
+Caller WithGroupsOfReader(Caller caller) {
+  if (caller.reader) caller.reader = WithLoginGroups(*std::move(caller.reader));
+  return caller;
 }
 
 class HostCoordinator : public Coordinator {
@@ -62,11 +68,14 @@ class HostCoordinator : public Coordinator {
       const Caller& caller, const v1::ListProcessesRequest& request) override {
     ASSIGN_OR_RETURN(const auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     AwaitAgents();
-    std::vector<std::shared_ptr<Agent>> agents;
+    std::vector<std::shared_ptr<Agent>> agents = Agents();
+    std::vector<v1::Process> agentless;
+    if (request.all() || request.diagnose()) {
+      agentless = ListAgentless(WithGroupsOfReader(caller), filter, request, agents);
+    }
     std::vector<std::shared_ptr<LiveCapture>> running;
     {
       const absl::MutexLock lock(&mutex_);
-      for (const auto& [id, recording] : recordings_) agents.push_back(recording->shared_agent());
       running = Running();
     }
     const bool has_none = std::none_of(agents.begin(), agents.end(),
@@ -78,13 +87,18 @@ class HostCoordinator : public Coordinator {
     if (request.diagnose()) {
       DiagnoseHost(options_, response);
       DiagnoseAgents(agents, ++last_inspection_, response);
+      DiagnoseAgentless(agentless, response);
     }
     v1::Host& host = *response.mutable_host();
     host.set_name(options_.host_name);
     host.set_version(PLANETRACE_VERSION);
     host.set_status(kComplete);
     for (const auto& agent : agents) *host.add_processes() = agent->Describe(request.arguments());
-    if (has_none) AddNote(host, kNoProcessesReason);
+    for (v1::Process& process : agentless) *host.add_processes() = std::move(process);
+    if (has_none && agentless.empty()) AddNote(host, kNoProcessesReason);
+    if (request.all() && !caller.reader && !caller.why_no_reader.empty()) {
+      AddNote(host, caller.why_no_reader);
+    }
     for (const auto& capture : running) {
       if (MaySee(caller, *capture)) AddNote(host, capture->Description());
     }
@@ -97,7 +111,7 @@ class HostCoordinator : public Coordinator {
     // An open-ended capture can take them in as they come.
     if (request.duration_ns() != 0) AwaitAgents();
     ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
-                     Begin(caller, request, std::move(filter)));
+                     Begin(WithGroupsOfReader(caller), request, std::move(filter)));
     capture->AwaitPrepared();
     v1::PrepareResponse response;
     response.set_protocol_version(kProtocolVersion);
@@ -175,6 +189,14 @@ class HostCoordinator : public Coordinator {
   void AwaitAgents() const {
     const MachineClock& machine = *options_.clock;
     machine.Sleep(kAgentArrival - absl::Nanoseconds(machine.SteadyNs() - born_ns_));
+  }
+
+  std::vector<std::shared_ptr<Agent>> Agents() {
+    const absl::MutexLock lock(&mutex_);
+    std::vector<std::shared_ptr<Agent>> agents;
+    agents.reserve(recordings_.size());
+    for (const auto& [id, recording] : recordings_) agents.push_back(recording->shared_agent());
+    return agents;
   }
 
   std::vector<std::shared_ptr<LiveCapture>> Running() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -283,12 +305,18 @@ class HostCoordinator : public Coordinator {
   const int64_t born_ns_ = options_.clock->SteadyNs();
   BufferBudget buffer_budget_{options_.buffer_budget_bytes};
   const std::shared_ptr<SpoolBudget> spool_budget_ = std::make_shared<SpoolBudget>();
+  std::atomic<int> read_from_outside_ = 0;
   CaptureSign sign_{options_.runtime_dir};
   const RecordingContext recording_context_{*options_.scheduler, clock_, buffer_budget_,
                                             options_.spool_dir};
   const LiveCapture::Context capture_context_{
-      options_, recording_context_, sign_, spool_budget_,
-      [this](const v1::CaptureReport& report) { CountFinished(report); }};
+      options_,
+      recording_context_,
+      sign_,
+      spool_budget_,
+      [this](const v1::CaptureReport& report) { CountFinished(report); },
+      [this] { return Agents(); },
+      read_from_outside_};
   std::atomic<uint64_t> last_inspection_ = 0;
   std::atomic<uint64_t> captures_finished_ = 0;
   std::atomic<uint64_t> events_ = 0;

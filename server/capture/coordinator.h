@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/agents/agent.h"
 #include "server/capture/capture.h"
+#include "server/outside/credentials.h"
 #include "server/recording/machine_clock.h"
 #include "server/recording/scheduler.h"
 
@@ -19,6 +20,10 @@ namespace planetrace {
 struct Caller {
   std::optional<uid_t> only_uid;  // Set when the caller may see one user's processes alone.
   std::string description;        // What the transport knows of the caller, for the log.
+  // The rights with which it may have any process read from outside. Without them it reaches only
+  // jobs that have an agent, and their children.
+  std::optional<Credentials> reader;
+  std::string why_no_reader;
 };
 
 struct CoordinatorOptions {

@@ -73,6 +73,18 @@ void DiagnoseHost(const CoordinatorOptions& options, v1::ListProcessesResponse& 
   }
 }
 
+void DiagnoseAgentless(const std::vector<v1::Process>& processes,
+                       v1::ListProcessesResponse& response) {
+  for (const v1::Process& process : processes) {
+    const bool is_readable = process.status() != kFailed;
+    AddFinding(
+        response, process.id(), is_readable ? v1::Finding::WARNING : v1::Finding::PROBLEM, "agent",
+        is_readable ? "it has none, so a capture gets only its stack samples, from outside: "
+                      "start it with `planetrace run`, and keep the LD_PRELOAD which that sets"
+                    : "it has none, and cannot be read from outside: " + process.reason());
+  }
+}
+
 void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
                     v1::ListProcessesResponse& response) {
   for (const auto& agent : agents) agent->Send(abi::Message(abi::MessageType::kInspect, serial));

@@ -16,4 +16,7 @@ void DiagnoseHost(const CoordinatorOptions& options, v1::ListProcessesResponse& 
 void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
                     v1::ListProcessesResponse& response);
 
+void DiagnoseAgentless(const std::vector<v1::Process>& processes,
+                       v1::ListProcessesResponse& response);
+
 }  // namespace planetrace

@@ -15,12 +15,17 @@ void FailProcessesWithoutSamples(v1::Host& host) {
   }
 }
 
-void DescribeHostOutcome(size_t processes_filtered_out, v1::Host& host) {
+void DescribeHostOutcome(size_t processes_filtered_out, absl::string_view hint_if_empty,
+                         v1::Host& host) {
   if (host.processes().empty()) {
-    if (processes_filtered_out == 0) return Degrade(host, kFailed, kNoProcessesReason);
-    return Degrade(host, kSkipped,
-                   absl::StrCat("the filter matches none of its ",
-                                Plural(processes_filtered_out, "process", "processes")));
+    if (processes_filtered_out == 0) {
+      Degrade(host, kFailed, kNoProcessesReason);
+    } else {
+      Degrade(host, kSkipped,
+              absl::StrCat("the filter matches none of its ",
+                           Plural(processes_filtered_out, "process", "processes")));
+    }
+    return Degrade(host, kSkipped, hint_if_empty);
   }
   uint64_t events = 0;
   int failed = 0;

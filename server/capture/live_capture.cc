@@ -17,6 +17,9 @@ constexpr absl::Duration kStartPatience = absl::Milliseconds(1500);
 constexpr absl::Duration kStoppedCheckPause = absl::Milliseconds(20);
 constexpr int64_t kUpkeepNs = 250 * kNsPerMs;
 constexpr int64_t kReconsiderNs = 100 * kNsPerMs;  // At most this often, when many steps come.
+constexpr int64_t kLookOutsideNs = 200 * kNsPerMs;
+// When a brief capture gives up on an agent that has given no sample, and reads from outside.
+constexpr int64_t kSilentAgentNs = 1000 * kNsPerMs;
 constexpr int64_t kSaveReportNs = 1000 * kNsPerMs;
 
 }  // namespace
@@ -44,9 +47,17 @@ LiveCapture::LiveCapture(const Context& context, const Caller& caller,
     : SpooledCapture(context.options.spool_dir, RandomId(), caller.only_uid,
                      *context.options.clock),
       context_(context),
+      caller_(caller),
       request_(request),
       filter_(std::move(filter)),
-      shift_ns_(context.recording.clock.ShiftToWallNs()) {
+      shift_ns_(context.recording.clock.ShiftToWallNs()),
+      outside_({.recording = context.recording,
+                .read_at_once = context.read_from_outside,
+                .caller = caller_,
+                .filter = filter_,
+                .options = request_.options(),
+                .capture = *this,
+                .on_finish = [this] { task_->Wake(); }}) {
   host_.set_name(context.options.host_name);
   host_.set_version(PLANETRACE_VERSION);
   host_.set_status(kComplete);
@@ -78,6 +89,7 @@ bool LiveCapture::IsClosing() const { return DaemonNowNs() > window_.stop_ns; }
 void LiveCapture::SetWindow(Window window) {
   window_ = window;
   for (const auto& [id, member] : members_) member.recording->Wake();
+  outside_.Wake();
   task_->Wake();
 }
 
@@ -119,9 +131,15 @@ bool LiveCapture::Add(const std::shared_ptr<Recording>& recording,
         absl::StrCat("processes after the first ", kMaxProcesses, " are left out: filter them"));
     return false;
   }
+  reports_[agent.id()] = agent.Describe(request_.options().arguments());
+  outside_.HandOverTo(agent);
+  if (!request_.options().no_samples() && (!agent.has_sampler() || agent.IsStoppedBySignal())) {
+    using AgentFault = OutsideMembers::AgentFault;
+    outside_.StandInFor(agent, agent.has_sampler() ? AgentFault::kStopped : AgentFault::kTooOld);
+    if (is_brief()) return true;
+  }
   members_[agent.id()] = {recording};
   ++members_at_stage_[static_cast<size_t>(Stage::kPreparing)];
-  reports_[agent.id()] = agent.Describe(request_.options().arguments());
   SubscriptionRequest subscription = SubscriptionFor(request_);
   subscription.subscriber = this;
   subscription.is_latecomer = !share_bytes;
@@ -162,6 +180,22 @@ void LiveCapture::ReconsiderCandidates() {
   }
 }
 
+void LiveCapture::LookOutside(int64_t now_ns) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!has_first_members_ || IsClosing()) return;
+    if (is_brief() && now_ns - window_.start_ns > kSilentAgentNs) {
+      for (const auto& [id, member] : members_) {
+        if (reports_.at(id).samples() != 0) continue;
+        outside_.StandInFor(member.recording->agent(), OutsideMembers::AgentFault::kSilent);
+      }
+    }
+  }
+  if (is_brief() || now_ns < next_look_outside_ns_) return;
+  outside_.AddAgentless(context_.connected_agents());
+  next_look_outside_ns_ = now_ns + kLookOutsideNs;
+}
+
 void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
   const int64_t deadline_ns = DaemonNowNs() + absl::ToInt64Nanoseconds(patience);
   const auto is_empty = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
@@ -183,6 +217,7 @@ void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
 }
 
 void LiveCapture::AwaitPrepared() {
+  outside_.AddAgentless(context_.connected_agents());
   {
     const absl::MutexLock lock(&mutex_);
     has_first_members_ = true;
@@ -263,8 +298,9 @@ v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   const absl::MutexLock lock(&mutex_);
   host = host_;
   for (const auto& [id, process] : reports_) *host.add_processes() = process;
+  outside_.AddReports(host);
   if (is_final && is_brief()) FailProcessesWithoutSamples(host);
-  if (is_final) DescribeHostOutcome(filtered_out_, host);
+  if (is_final) DescribeHostOutcome(filtered_out_, hint_if_empty_, host);
   report.set_finished(is_final);
   const Window window = OnOwnClock(window_);
   if (window.start_ns != kNeverNs) report.set_start_ns(window.start_ns);
@@ -295,6 +331,11 @@ void LiveCapture::Finish() {
     const absl::MutexLock lock(&mutex_);
     for (const std::string& note : notes) AddNote(host_, note);
   }
+  if (BuildReport(false).host().processes().empty()) {
+    std::string hint = HintAtAgentlessProcesses(caller_, filter_);
+    const absl::MutexLock lock(&mutex_);
+    hint_if_empty_ = std::move(hint);
+  }
   const v1::CaptureReport report = BuildReport(true);
   SaveReport(report);
   context_.on_finish(report);
@@ -318,6 +359,7 @@ Pause LiveCapture::Step() {
     ReconsiderCandidates();
     next_reconsider_ns_ = now_ns + kReconsiderNs;
   }
+  LookOutside(now_ns);
 
   std::vector<std::shared_ptr<Recording>> finished;  // Destroyed once the lock is released.
   std::vector<SampledProcess> processes;
@@ -333,13 +375,16 @@ Pause LiveCapture::Step() {
       }
       return member.stage == Stage::kFinished;
     });
-    if (is_brief() && has_first_members_ && members_.empty()) {
+    if (is_brief() && has_first_members_ && members_.empty() &&
+        outside_.RemoveFinished(/*then_close=*/false)) {
       window_.stop_ns = std::min(window_.stop_ns, now_ns - 1);
     }
     window = window_;
   }
   finished.clear();
-  if (now_ns > window.stop_ns && processes.empty()) {
+  const bool is_reading_outside = !outside_.RemoveFinished(/*then_close=*/now_ns > window.stop_ns);
+  for (const auto& [id, pid] : outside_.Pids()) processes.push_back({id, pid});
+  if (now_ns > window.stop_ns && processes.empty() && !is_reading_outside) {
     Finish();
     return {};
   }

@@ -8,6 +8,7 @@
 
 #include "server/capture/capture_sign.h"
 #include "server/capture/coordinator.h"
+#include "server/capture/outside_members.h"
 #include "server/capture/process_filter.h"
 #include "server/capture/spooled_capture.h"
 #include "server/counters/counter_sampler.h"
@@ -31,6 +32,8 @@ class LiveCapture : public SpooledCapture, private Subscriber {
     CaptureSign& sign;
     std::shared_ptr<SpoolBudget> spool_budget;
     std::function<void(const v1::CaptureReport&)> on_finish;
+    std::function<std::vector<std::shared_ptr<Agent>>()> connected_agents;
+    std::atomic<int>& read_from_outside;
   };
   static absl::StatusOr<std::shared_ptr<LiveCapture>> Create(const Context& context,
                                                              const Caller& caller,
@@ -81,6 +84,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   bool Add(const std::shared_ptr<Recording>& recording, std::optional<uint64_t> share_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReconsiderCandidates();
+  void LookOutside(int64_t now_ns);
   void AwaitNoneAt(Stage stage, absl::Duration patience);
   v1::CaptureReport BuildReport(bool is_final) const;
   void StartCounters();
@@ -88,13 +92,16 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   void Finish();
 
   const Context& context_;
+  const Caller caller_;
   const v1::PrepareRequest request_;
   const ProcessFilter filter_;
   const int64_t shift_ns_;                    // From the daemon's clock to this capture's.
   std::unique_ptr<CounterSampler> counters_;  // Null if none are wanted.
+  OutsideMembers outside_;
   // The step's own.
   int64_t next_save_ns_ = 0;
   int64_t next_reconsider_ns_ = 0;
+  int64_t next_look_outside_ns_ = 0;
 
   mutable absl::Mutex mutex_;
   Window window_ ABSL_GUARDED_BY(mutex_);  // On the daemon's clock.
@@ -106,6 +113,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   std::array<size_t, 4> members_at_stage_ ABSL_GUARDED_BY(mutex_) = {};
   size_t filtered_out_ ABSL_GUARDED_BY(mutex_) = 0;
   v1::Host host_ ABSL_GUARDED_BY(mutex_);
+  std::string hint_if_empty_ ABSL_GUARDED_BY(mutex_);
   bool has_first_members_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_finished_ ABSL_GUARDED_BY(mutex_) = false;
 

@@ -19,12 +19,21 @@ absl::StatusOr<ProcessFilter> ProcessFilter::Create(const v1::ProcessFilter& wan
 
 bool ProcessFilter::Matches(const Agent& agent) const {
   const v1::Process process = agent.Describe(/*with_arguments=*/!wanted_.command_regex().empty());
-  const auto lists = [](const auto& numbers, int32_t number) {
-    return numbers.empty() || absl::c_linear_search(numbers, number);
-  };
-  return MaySee(agent) && lists(wanted_.ranks(), process.rank()) &&
-         (lists(wanted_.pids(), process.pid()) || lists(wanted_.pids(), agent.host_pid())) &&
-         RE2::PartialMatch(process.command(), *command_);
+  return MaySee(agent) && MatchesRank(process.rank()) &&
+         (MatchesPid(process.pid()) || MatchesPid(agent.host_pid())) &&
+         MatchesCommand(process.command());
+}
+
+bool ProcessFilter::MatchesPid(pid_t pid) const {
+  return !names_pids() || absl::c_linear_search(wanted_.pids(), pid);
+}
+
+bool ProcessFilter::MatchesCommand(const std::string& command_line) const {
+  return RE2::PartialMatch(command_line, *command_);
+}
+
+bool ProcessFilter::MatchesRank(int32_t rank) const {
+  return wanted_.ranks().empty() || absl::c_linear_search(wanted_.ranks(), rank);
 }
 
 }  // namespace planetrace

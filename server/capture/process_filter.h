@@ -24,6 +24,15 @@ class ProcessFilter {
   bool MaySee(const Agent& agent) const { return !only_uid_ || agent.uid() == *only_uid_; }
   bool Matches(const Agent& agent) const;
 
+  // For a process with no agent, of which each fact takes work to learn.
+  bool MatchesPid(pid_t pid) const;
+  bool MatchesCommand(const std::string& command_line) const;
+  bool MatchesRank(int32_t rank) const;
+
+  bool names_pids() const { return !wanted_.pids().empty(); }
+  // Whether it also reaches processes that have no agent.
+  bool names_processes() const { return names_pids() || !wanted_.command_regex().empty(); }
+
  private:
   v1::ProcessFilter wanted_;
   std::optional<uid_t> only_uid_;

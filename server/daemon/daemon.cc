@@ -55,7 +55,7 @@ void AcceptLocalClient(int listener, RpcServers& servers) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0) {
-    servers.AdoptUnix(std::move(connection), peer.uid);
+    servers.AdoptUnix(std::move(connection), peer);
   }
 }
 

@@ -118,6 +118,8 @@ void AddAccessOptions(CLI::App& app, DaemonFlags& flags) {
   add_file("--tls-client-ca", flags.tls_client_ca, "Admit only clients that this CA has signed")
       ->needs(cert);
   app.add_flag("--insecure", flags.insecure, "Serve anyone who can reach --listen");
+  app.add_flag("--read-any-process", flags.read_any_process,
+               "Let remote callers read processes with no agent, with this daemon's rights");
   CLI::Option* all_users = app.add_flag("--all-users", flags.all_users,
                                         "Serve all users of this machine, from /run/planetrace");
   app.add_flag("--sidecar", flags.sidecar,

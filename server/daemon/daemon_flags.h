@@ -25,6 +25,7 @@ struct DaemonFlags {
   std::string tls_key;
   std::string tls_client_ca;
   bool insecure = false;
+  bool read_any_process = false;
   bool all_users = false;
   bool sidecar = false;
   bool exit_with_stdin = false;

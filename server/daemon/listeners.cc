@@ -27,6 +27,23 @@ absl::Status CheckExposure(const TcpListener& listener, const DaemonFlags& flags
       "--token-file or --tls-client-ca, or --insecure to serve anyone who can reach it"));
 }
 
+// The kernel knows nothing of a remote caller, so it could only read with the daemon's own rights.
+// A job with an agent has chosen to be seen, and so has a pod that shares its pid namespace with a
+// sidecar. A user who hands out a token does so for their own processes. But root's rights reach
+// every process on the host, and without credentials the caller could be anyone.
+void PlanReadingFromOutside(const DaemonFlags& flags, TcpListener& listener) {
+  if (flags.read_any_process || flags.sidecar) {
+    listener.policy.reader = {.uid = geteuid(), .capabilities = Credentials::kAllCapabilities};
+  } else if (listener.has_credentials() && geteuid() != 0) {
+    listener.policy.reader = {.uid = geteuid()};
+  } else {
+    listener.policy.why_no_reader = absl::StrCat(
+        "a daemon that ", listener.has_credentials() ? "runs as root" : "asks for no credentials",
+        " lets remote callers reach only jobs that have an agent: ask on that host, or start "
+        "planetraced with --read-any-process");
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const DaemonFlags& flags) {
@@ -39,6 +56,7 @@ absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const Daemon
   RETURN_IF_ERROR(CheckExposure(listener, flags));
   listener.asks_kernel = !listener.has_credentials() && IsLoopback(address);
   if (!listener.has_credentials() && !flags.sidecar) listener.policy.only_uid = geteuid();
+  PlanReadingFromOutside(flags, listener);
   return listener;
 }
 

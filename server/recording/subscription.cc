@@ -51,7 +51,7 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
   message.Add(field::kLevel, selection.level);
   message.Add(field::kTimeoutMs, absl::ToInt64Milliseconds(request_.attach_timeout));
   message.Add(field::kPopulate, !request_.is_latecomer && !request_.is_brief);
-  if (request_.is_brief) message.Add(field::kScopes, 0);
+  message.Add(field::kNvtx, !request_.is_brief);
   message.Add(field::kGpu, selection.Has(Selection::kCupti));
   message.Add(field::kCuptiTeardown, request_.cupti_teardown);
   message.Add(field::kNccl, selection.Has(Selection::kNccl));

@@ -8,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
+#include "server/outside/process_status.h"
 
 namespace planetrace {
 namespace {
@@ -39,6 +40,23 @@ AccessPolicy PolicyForUser(uid_t uid) {
   AccessPolicy policy{.description = absl::StrCat("uid ", uid)};
   policy.is_owner = uid == 0 || uid == geteuid();
   if (!policy.is_owner) policy.only_uid = uid;
+  policy.reader = {.uid = uid, .capabilities = uid == 0 ? Credentials::kAllCapabilities : 0};
+  return policy;
+}
+
+AccessPolicy PolicyForPeer(const ucred& peer) {
+  AccessPolicy policy = PolicyForUser(peer.uid);
+  const std::optional<ProcessStatus> status = ReadProcessStatus(ProcFolderOf(peer.pid));
+  if (status && status->uid.effective == peer.uid && !status->is_in_inner_pid_namespace) {
+    policy.reader = status->AsCredentials();
+    policy.reader->gid = peer.gid;
+    return policy;
+  }
+  // A container that has the socket mounted must not see the host's processes through it.
+  policy.reader.reset();
+  policy.why_no_reader =
+      "the caller is not in the daemon's pid namespace, so it reaches no process that lacks an "
+      "agent: add --no-daemon to read those of its own container";
   return policy;
 }
 

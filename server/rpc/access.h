@@ -1,6 +1,7 @@
 // Who may connect, and whose processes they see.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/types.h>
 
 #include <optional>
@@ -8,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/base/address.h"
+#include "server/outside/credentials.h"
 
 namespace planetrace {
 
@@ -19,6 +21,9 @@ struct AccessPolicy {
 
   absl::Status refusal;   // Unless it is OK, nobody gets in.
   bool is_owner = false;  // The kernel vouches that the caller is root or the daemon's user.
+  // As in Caller.
+  std::optional<Credentials> reader;
+  std::string why_no_reader;
 
   // `authorization` is the value of the caller's header.
   absl::Status Check(absl::string_view authorization) const;
@@ -40,6 +45,8 @@ struct TcpListener {
 
 // For a caller on this machine, whose user the kernel vouches for.
 AccessPolicy PolicyForUser(uid_t uid);
+// On the Unix socket the kernel also names the caller's group and process.
+AccessPolicy PolicyForPeer(const ucred& peer);
 
 // Takes a time that tells nothing of `secret`, not even its length.
 bool MatchesSecret(absl::string_view offered, absl::string_view secret);

@@ -251,8 +251,9 @@ grpc::Status AdmitUnder(const AccessPolicy& policy, const ServerContext& context
                        ? absl::string_view()
                        : absl::string_view(header->second.data(), header->second.size()));
   if (status.ok()) {
-    status = serve(
-        {policy.only_uid, policy.description.empty() ? DescribePeer(context) : policy.description});
+    status = serve({policy.only_uid,
+                    policy.description.empty() ? DescribePeer(context) : policy.description,
+                    policy.reader, policy.why_no_reader});
   } else {
     LogRefusal(context, status);
   }

@@ -34,8 +34,9 @@ struct RunningServer {
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;  // For TCP.
 };
 
-// A listener, then the description and the refusal of an access policy.
-using ServerKey = std::tuple<const TcpListener*, std::string, std::string>;
+// A listener, then the description, the refusal and the reader of an access policy.
+using ServerKey =
+    std::tuple<const TcpListener*, std::string, std::string, std::optional<Credentials>>;
 
 // A stranger can cause these, so there is at most one a second.
 void LogForGrpc(gpr_log_func_args* entry) {
@@ -60,7 +61,7 @@ class GrpcServers final : public RpcServers {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     // gRPC opens its own descriptors with its first server, and aborts if there are none by then.
-    ServerFor(nullptr, PolicyForUser(geteuid()), Protocol::kPlanetrace);
+    ServerFor(nullptr, PolicyForPeer({getpid(), geteuid(), getegid()}), Protocol::kPlanetrace);
   }
 
   ~GrpcServers() override {
@@ -96,9 +97,9 @@ class GrpcServers final : public RpcServers {
     }
   }
 
-  void AdoptUnix(UniqueFd connection, uid_t uid) override {
+  void AdoptUnix(UniqueFd connection, const ucred& peer) override {
     if (const RunningServer* running =
-            ServerFor(nullptr, PolicyForUser(uid), Protocol::kPlanetrace)) {
+            ServerFor(nullptr, PolicyForPeer(peer), Protocol::kPlanetrace)) {
       grpc::AddInsecureChannelFromFd(running->server.get(), connection.Release());
     }
   }
@@ -108,7 +109,7 @@ class GrpcServers final : public RpcServers {
   // server. `listener` is null for the Unix socket.
   const RunningServer* ServerFor(const TcpListener* listener, const AccessPolicy& policy,
                                  Protocol protocol) {
-    const ServerKey key(listener, policy.description, policy.refusal.message());
+    const ServerKey key(listener, policy.description, policy.refusal.message(), policy.reader);
     if (const auto found = servers_.find(key); found != servers_.end()) return &found->second;
     const bool is_other_user = policy.only_uid && policy.only_uid != geteuid();
     grpc::ServerBuilder builder;

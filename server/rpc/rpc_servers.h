@@ -1,6 +1,8 @@
 // The daemon's gRPC servers, without gRPC's headers.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -35,8 +37,8 @@ class RpcServers {
   // Serves a non-blocking connection. The daemon accepts these itself, since gRPC would stop
   // listening for good the first time that it runs out of descriptors.
   virtual void AdoptTcp(UniqueFd connection, Protocol protocol) = 0;
-  // Serves a non-blocking connection from the Unix socket with the rights of `uid`.
-  virtual void AdoptUnix(UniqueFd connection, uid_t uid) = 0;
+  // Serves a non-blocking connection from the Unix socket with the rights of `peer`.
+  virtual void AdoptUnix(UniqueFd connection, const ucred& peer) = 0;
 };
 
 }  // namespace planetrace

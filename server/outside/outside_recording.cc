@@ -1,0 +1,168 @@
+#include "server/outside/outside_recording.h"
+
+#include <cstring>
+
+#include "proto/base/outcome.h"
+#include "proto/base/process_stat.h"
+#include "proto/base/status.h"
+#include "proto/base/text.h"
+#include "server/convert/slice.h"
+#include "server/outside/mapped_files.h"
+
+namespace planetrace {
+namespace {
+
+constexpr uint32_t kDescriptorsForEachProcess = 64;
+constexpr int64_t kOutsideReportNs = 250 * kNsPerMs;
+constexpr int kMostRemarks = 16;
+constexpr size_t kRecordAlignment = 8;
+
+bool IsStopped(const OpenProcess& process) {
+  const std::optional<abi::ProcessStat> stat = ReadProcessStat(process.folder());
+  return stat && (stat->state == 'T' || stat->state == 't');
+}
+
+}  // namespace
+
+OutsideRecording::OutsideRecording(const RecordingContext& context, Request request)
+    : context_(context),
+      request_(std::move(request)),
+      report_(request_.process),
+      outcome_(request_.process),
+      samples_(*this, thread_names_, OpenerOfMappedFiles(request_.key, request_.credentials)),
+      task_(context.scheduler.NewTask([this] { return Step(); })) {}
+
+OutsideRecording::~OutsideRecording() = default;
+
+void OutsideRecording::EndEarly() {
+  must_end_ = true;
+  Wake();
+}
+
+v1::Process OutsideRecording::Report() const {
+  const absl::MutexLock lock(&mutex_);
+  return report_;
+}
+
+void OutsideRecording::ReadClock() {
+  const DaemonClock::Reading reading = context_.clock.Read();
+  now_ns = reading.now_ns;
+  scale = reading.scale;
+}
+
+bool OutsideRecording::Write(abi::RecordType type, std::initializer_list<std::string_view> parts) {
+  record_.clear();
+  for (const std::string_view part : parts) record_ += part;
+  record_.resize((record_.size() + kRecordAlignment - 1) / kRecordAlignment * kRecordAlignment);
+  if (type == abi::RecordType::kSampleTick) {
+    ReadClock();
+    first_tick_ns_ = std::min(first_tick_ns_, now_ns);
+  }
+  const abi::RecordHead head{
+      .type = type, .value = static_cast<uint32_t>(record_.size()), .ticks = scale.TicksOf(now_ns)};
+  memcpy(record_.data(), &head, sizeof head);
+  if (!samples_.Add(/*writer=*/0, head, record_)) {
+    Degrade(outcome_, kPartial, "it has more threads or frames than the daemon keeps");
+    must_end_ = true;
+  }
+  return true;
+}
+
+void OutsideRecording::Remark(const char* text) {
+  if (outcome_.notes_size() < kMostRemarks) AddNote(outcome_, ValidUtf8(text));
+}
+
+void OutsideRecording::Deliver(ConvertedChunk converted) {
+  chunks_.push_back(std::move(converted));
+}
+
+void OutsideRecording::Count(Irregularity kind, Selection /*needs*/, std::optional<Span> /*span*/) {
+  ++facts_.irregular[kind];
+}
+
+bool OutsideRecording::Open() {
+  absl::StatusOr<OpenProcess> process = OpenProcess::Open(request_.key);
+  if (!process.ok()) {
+    Degrade(outcome_, absl::IsNotFound(process.status()) ? kSkipped : kFailed,
+            process.status().message());
+    return false;
+  }
+  symbols_.emplace(process_.emplace(*std::move(process)));
+  sampler_ =
+      std::make_unique<stacks::Sampler>(process_->memory(), process_->folder_fd(), request_.key.pid,
+                                        *symbols_, static_cast<stacks::RecordSink&>(*this));
+  sampler_->LimitDescriptors(kDescriptorsForEachProcess);
+  sampler_->SetRate(kSamplesPerSecond);
+  return true;
+}
+
+void OutsideRecording::NoteDeparture() {
+  constexpr uint32_t kExitingFlag = 0x4;  // PF_EXITING
+  const std::optional<abi::ProcessStat> stat = ReadProcessStat(process_->folder());
+  has_seen_exec_ = stat && (stat->flags & kExitingFlag) == 0;
+  const char* what = has_seen_exec_ ? "it called exec" : "it ended";
+  if (first_tick_ns_ == kNeverNs) {
+    Degrade(outcome_, kSkipped, absl::StrCat(what, " before it could be read"));
+  } else if (!request_.is_brief) {
+    AddNote(outcome_, absl::StrCat(what, " during the capture"));
+  }
+}
+
+bool OutsideRecording::Sample(Window window, bool is_last) {
+  const ScopedCredentials as_caller(request_.credentials);
+  if (!as_caller.status().ok()) {
+    Degrade(outcome_, kFailed, as_caller.status().message());
+    return false;
+  }
+  if (!process_ && !Open()) return false;
+  if (request_.only_while_stopped && !IsStopped(*process_)) return false;
+  const bool is_due = now_ns >= window.start_ns && (is_last || sampler_->NsUntilTick() <= 0);
+  if (!process_->HasLeft() && (!is_due || sampler_->Tick())) return true;
+  NoteDeparture();
+  return false;
+}
+
+void OutsideRecording::HandOverChunks(Window window) {
+  for (const ConvertedChunk& converted : std::exchange(chunks_, {})) {
+    const std::optional<Slice> slice =
+        Slice::For(converted, {.tracers = Selection::kSamples}, window);
+    if (!slice) continue;
+    Chunk copy = slice->CopyFrom(converted.chunk);
+    if (copy.RowCount() == 0) continue;
+    SharedChunk shared(copy, request_.process.id());
+    const absl::Status taken = request_.subscriber->Take(shared);
+    (taken.ok() ? facts_.samples : facts_.unspooled_samples) += CountSamples(copy);
+    if (!taken.ok()) facts_.spool_error = MessageOf(taken);
+  }
+}
+
+Pause OutsideRecording::Step() {
+  if (is_finished_) return {};
+  ReadClock();
+  const Window window = request_.subscriber->window();
+  const int64_t stop_ns = request_.is_brief
+                              ? std::min(window.stop_ns, first_tick_ns_ + kBriefSamplingNs)
+                              : window.stop_ns;
+  const bool is_last = must_end_ || now_ns > stop_ns;
+  const bool goes_on = Sample(window, is_last) && !is_last;
+  goes_on ? samples_.FlushIfOld() : samples_.Flush();
+  HandOverChunks(window);
+
+  if (!goes_on || now_ns >= next_report_ns_) {
+    v1::Process report = outcome_;
+    DescribeSamples(facts_, report);
+    const absl::MutexLock lock(&mutex_);
+    report_ = std::move(report);
+    next_report_ns_ = now_ns + kOutsideReportNs;
+  }
+  if (!goes_on) {
+    is_finished_ = true;
+    request_.on_finish();
+    return {};
+  }
+  const int64_t until_tick_ns =
+      now_ns < window.start_ns ? window.start_ns - now_ns : sampler_->NsUntilTick();
+  return {absl::Nanoseconds(std::min({until_tick_ns, stop_ns + 1 - now_ns, kOutsideReportNs}))};
+}
+
+}  // namespace planetrace

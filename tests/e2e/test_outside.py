@@ -1,0 +1,192 @@
+"""Processes that have no agent, which the daemon reads from outside."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+from harness import wait_for
+from pythons import DEBIAN, SUPPORTED, interpreter
+from rig import PLANETRACE, PLANETRACED
+from stacks import (
+    HAS_YAMA,
+    STANDS,
+    python_functions,
+    reads_from_outside,
+    stacks,
+    start,
+    start_python,
+)
+
+ALICE, BOB = 61001, 61002
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+needs_no_yama = pytest.mark.skipif(HAS_YAMA, reason="Yama lets only root read from outside")
+pytestmark = reads_from_outside
+STARTS_CHILDREN = f"""
+import os, subprocess, sys
+shell = subprocess.Popen(["sh", "-c", "read line"])
+child = subprocess.Popen([sys.executable, "-c", {STANDS!r}], env=dict(os.environ, LD_PRELOAD=""))
+child.wait()
+"""
+
+
+@pytest.fixture
+def no_daemon(rig):
+    folder = str(rig.new_path("nothing"))
+    return lambda *arguments: rig.client(*arguments, PLANETRACE_RUNTIME_DIR=folder)
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_a_pid_is_read_with_no_daemon(rig, no_daemon, name):
+    job = start_python(rig, python=interpreter(name))
+    (group,) = stacks(no_daemon, "--pid", job.pid)["groups"]
+    assert (group["pids"], python_functions(group)) == ([job.pid], ["<module>", "stand"])
+
+
+def test_pid_reaches_any_program_and_command_only_python(rig, no_daemon):
+    python = start_python(rig)
+    shell = start(rig, ["sh", "-c", "printf .; read line", python.pattern])
+    assert stacks(no_daemon, "--pid", shell.pid)["groups"][0]["pids"] == [shell.pid]
+    listing = json.loads(no_daemon("ps", "--all", "--json", "--command", python.pattern).stdout)
+    (process,) = listing["hosts"][0]["processes"]
+    assert (process["pid"], process["no_agent"]) == (python.pid, True)
+    assert python.pattern not in process["command"]
+    assert "no, readable" in no_daemon("ps", "--all", "--pid", python.pid).stdout
+
+
+def test_a_deleted_interpreter_in_other_namespaces_is_read(rig, no_daemon):
+    unshare = ["unshare", "--mount", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user may not make namespaces")
+    folder = rig.new_path("private")
+    folder.mkdir()
+    inside = 'mount -t tmpfs none "$1" && cp "$2" "$1/python3" && exec "$1/python3" -c "$3"'
+    source = "import os, sys; os.unlink(sys.executable)" + STANDS
+    outer = start(rig, [*unshare, "sh", "-c", inside, "-", folder, DEBIAN, source])
+    pid = subprocess.check_output(["ps", "-opid=", "--ppid", str(outer.pid)], text=True).strip()
+    (group,) = stacks(no_daemon, "--pid", pid)["groups"]
+    assert group["main"] and python_functions(group) == ["<module>", "stand"]
+
+
+def test_a_capture_follows_a_process_through_exec_and_exit(rig, daemon):
+    execs = f"import sys{STANDS}os.execv(sys.executable, [sys.executable, '-c', {STANDS!r}])"
+    job = start_python(rig, execs)
+
+    def count_listed():
+        return len(
+            json.loads((session.folder / "session.json").read_text())["hosts"][0]["processes"]
+        )
+
+    with daemon.capture("--pid", job.pid) as session:
+        os.write(job.stdin.fileno(), b".")
+        wait_for(lambda: count_listed() == 2, "the new program to be found")
+        job.stdin.close()
+        job.wait()
+    assert session.exit_code == 0
+    before, after = session.processes
+    assert "called exec" in " ".join(before["notes"]) and "ended" in " ".join(after["notes"])
+    assert all(p["no_agent"] and int(p["samples"]) > 0 for p in session.processes)
+
+
+def test_a_jobs_child_with_no_agent_is_read_or_named_and_its_shell_is_not(rig, daemon):
+    start_python(rig, STARTS_CHILDREN, daemon)
+    wait_for(lambda: "agent: it has none" in daemon.client("doctor").stdout, "the child")
+    with daemon.capture() as session:
+        pass
+    parent, child = session.processes
+    assert session.exit_code == 0 and child["no_agent"] and int(child["samples"]) > 0
+    assert child["job"] == parent["job"] and "no agent" in " ".join(child["notes"])
+    with daemon.capture("--no-samples") as session:
+        pass
+    assert session.exit_code == 3 and f"pid {child['pid']}: failed" in session.log.read_text()
+
+
+def test_an_empty_capture_points_to_the_processes_with_no_agent(rig, daemon):
+    start_python(rig)
+    result = daemon.client("capture", "-d", "10ms", "-o", rig.new_path("session"))
+    assert result.returncode == 1 and "`planetrace ps --all`" in result.stderr
+
+
+def as_user(uid, gid=None):
+    return ["setpriv", f"--reuid={uid}", f"--regid={gid or uid}", "--clear-groups"]
+
+
+@pytest.fixture(scope="module")
+def public_client():
+    with tempfile.TemporaryDirectory(prefix="pt-") as folder:
+        os.chmod(folder, 0o755)
+        yield shutil.copy(PLANETRACE, folder)
+
+
+def client_as(prefix, program, daemon):
+    daemon.runtime_dir.chmod(0o755)
+    return lambda *arguments: subprocess.run(
+        [*prefix, program, *map(str, arguments)],
+        env={**os.environ, **daemon.environment, "TMPDIR": "/tmp"},
+        capture_output=True,
+        text=True,
+    )
+
+
+@needs_root
+@needs_no_yama
+def test_a_root_daemon_reads_for_a_user_only_what_that_user_could(rig, daemon, public_client):
+    def start_as(prefix, first=""):
+        return start(rig, [*prefix, DEBIAN, "-c", first + STANDS]).pid
+
+    own = start_as(as_user(ALICE))
+    refused = {
+        start_as(as_user(BOB)): "another user",
+        start_as(as_user(ALICE, BOB)): f"runs in group {BOB}",
+        start_as(as_user(ALICE), "import ctypes; ctypes.CDLL(None).prctl(4, 0)"): "not dumpable",
+        start_as([], f"import os; os.setresuid({ALICE}, 0, 0)"): "setuid",
+        daemon.process.pid: "the daemon itself",
+    }
+    pids = ",".join(map(str, [own, *refused]))
+    alice = client_as(as_user(ALICE), public_client, daemon)
+    answer = stacks(alice, "--pid", pids, exit_code=3)
+    assert [group["pids"] for group in answer["groups"]] == [[own]]
+    processes = {process["pid"]: process for process in answer["hosts"][0]["processes"]}
+    for pid, cause in refused.items():
+        assert processes[pid]["status"] == "failed" and cause in processes[pid]["reason"]
+    assert processes[next(iter(refused))]["command"] == ""
+    # The daemon has its own rights back.
+    assert len(stacks(daemon.client, "--pid", pids, exit_code=3)["groups"]) == len(refused)
+
+
+@needs_root
+def test_root_lends_no_capability_and_no_container_sees_the_host(rig, daemon, public_client):
+    pid = start(rig, [*as_user(ALICE), DEBIAN, "-c", STANDS]).pid
+    without_ptrace = ["setpriv", "--bounding-set=-sys_ptrace"]
+    result = client_as(without_ptrace, public_client, daemon)("stacks", "--pid", pid)
+    assert result.returncode == 1 and "CAP_SYS_PTRACE" in result.stderr
+
+    sandboxed = rig.daemon(command=["setpriv", "--bounding-set=-all", PLANETRACED])
+    result = client_as(as_user(ALICE), public_client, sandboxed)("stacks", "--pid", pid)
+    assert result.returncode == 1 and "CAP_SETUID" in result.stderr
+
+    in_container = ["unshare", "--pid", "--fork"]
+    if subprocess.run([*in_container, "true"], capture_output=True).returncode != 0:
+        pytest.skip("root may not make namespaces here")
+    result = client_as(in_container, public_client, daemon)("stacks", "--pid", pid)
+    assert result.returncode == 1 and "not in the daemon's pid namespace" in result.stderr
+
+
+@needs_root
+def test_a_token_reaches_other_processes_through_root_only_with_a_flag(rig):
+    job = start_python(rig)
+
+    def with_token(*arguments):
+        return rig.client(*arguments, PLANETRACE_TOKEN="made-up")
+
+    guarded = rig.tcp_daemon("a", PLANETRACE_TOKEN="made-up")
+    result = with_token("stacks", guarded.address, "--pid", job.pid)
+    assert (result.returncode, result.stdout) == (1, "") and "--read-any-process" in result.stderr
+    # The children of a job that has an agent are within reach all the same.
+    start_python(rig, STARTS_CHILDREN, guarded)
+    wait_for(lambda: len(stacks(with_token, guarded.address)["hosts"][0]["processes"]) == 2, "both")
+
+    allowing = rig.tcp_daemon("b", "--read-any-process", PLANETRACE_TOKEN="made-up")
+    assert stacks(with_token, allowing.address, "--pid", job.pid)["groups"][0]["pids"] == [job.pid]
