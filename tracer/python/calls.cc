@@ -9,6 +9,7 @@
 #include "tracer/agent/names.h"
 #include "tracer/agent/system.h"
 #include "tracer/python/frames.h"
+#include "tracer/python/greenlets.h"
 
 namespace planetrace::agent {
 
@@ -29,11 +30,14 @@ class RecordsLock {
   static inline pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 };
 
+constexpr uint32_t kNoStackCheck = ~0U;
+
 PythonThread* python_threads;
 const void* stack_codes[PythonThread::kMaxOpen];
 std::atomic<uint32_t> last_stack_check;
 std::atomic<uint32_t> current_start;      // Counts each start of the tracer.
 std::atomic<bool> gil_has_changed_hands;  // Since calls were last recorded.
+bool has_greenlets;
 pthread_key_t python_thread_key;
 bool has_python_thread_key;
 
@@ -93,7 +97,7 @@ PythonThread* RecordOf(uint32_t thread_id) {
   }
   ShrinkCalls(*spare);
   spare->open = 0;
-  spare->stack_check = ~0U;
+  spare->stack_check = spare->greenlet_check = kNoStackCheck;
   spare->start = 0;
   spare->is_taken_over = spare->is_replaced = false;
   spare->writer = NewStandIn(thread_id);
@@ -255,12 +259,24 @@ void ResetCallsAfterFork() {
   }
 }
 
+bool IsInSameGreenlet(const PythonThread* thread) {
+  // With no call open, the next one begins a stack whose outermost frame has yet to be noted.
+  return thread != nullptr && thread->greenlet_check == current_stack_check && thread->open != 0 &&
+         thread->context_version == ContextVersion();
+}
+
+void JoinCallsAtEntry(const void* code) {
+  if (IsInSameGreenlet(this_python_thread)) return BeginFunctionSlowly(*this_python_thread, code);
+  JoinCalls();  // It finds this frame on the stack.
+}
+
 PythonThread* JoinCalls() {
+  if (IsInSameGreenlet(this_python_thread)) return this_python_thread;
   const uint32_t check = current_stack_check;
   // A child of a bare clone has no capture, and may have the lock of a thread that it lacks.
   if (check == 0 || active.generation == 0) return nullptr;
   const KeepErrno keep_errno;
-  if (this_python_thread == nullptr || this_python_thread->stack_check != check) LookForGreenlets();
+  has_greenlets = has_greenlets || IsGreenletImported();
   const RecordsLock lock;
   if (this_python_thread != nullptr && this_python_thread->is_replaced) {
     ReleaseRecord(*std::exchange(this_python_thread, nullptr));
@@ -274,7 +290,8 @@ PythonThread* JoinCalls() {
   this_python_thread = thread;
   if (has_python_thread_key) pthread_setspecific(python_thread_key, thread);
   thread->is_taken_over = true;
-  thread->stack_check = check;
+  thread->stack_check = has_greenlets ? kNoStackCheck : check;
+  thread->greenlet_check = has_greenlets ? check : kNoStackCheck;
   const FrameReader reader(FrameReader::Gil::kHeld);
   const FrameReader::Stack stack = reader.StackOf(python.current_thread(), stack_codes);
   if (has_greenlets) EndCallsOfOtherGreenlet(*thread, stack);
@@ -293,7 +310,10 @@ void BeginFunctionSlowly(PythonThread& thread, const void* code) {
   BeginCall(thread, code, [&](uint32_t epoch) {
     if (IsCachedIn(epoch, cache)) return Name::Cached("", cache);
     FrameReader(FrameReader::Gil::kHeld).NameOf(code, name);
-    NoticeGreenletImport(name);
+    if (!has_greenlets && IsGreenletsModule(name)) {
+      has_greenlets = true;
+      RecheckStacks();
+    }
     return Name::Cached(name, cache);
   });
 }

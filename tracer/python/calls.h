@@ -12,7 +12,6 @@
 
 #include "tracer/agent/events.h"
 #include "tracer/python/function_names.h"
-#include "tracer/python/greenlets.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -34,8 +33,10 @@ struct PythonThread {
   // that is older than the hooks, a debugger's own frames.
   const void** calls;
   uint32_t capacity;  // Of `calls`, which is `first_calls` until the stack outgrows that.
-  // These two are kept up only where there are greenlets.
-  uint64_t context_version;     // As it was when `calls` was last compared with the stack.
+  // Where there are greenlets, `stack_check` is never current, so that every event takes the slow
+  // path and is checked for a switch. These say how things stood at the last comparison.
+  uint32_t greenlet_check;
+  uint64_t context_version;
   const void* outermost_frame;  // Tells one greenlet's stack from another's. Null if unknown.
   const void* first_calls[480];
 };
@@ -63,6 +64,9 @@ void RecheckStacks();
 
 // Null if nothing is being recorded.
 PythonThread* JoinCalls();
+void JoinCallsAtEntry(const void* code);
+// IsUpToDate, for a process that has greenlets.
+bool IsInSameGreenlet(const PythonThread* thread);
 void BeginFunctionSlowly(PythonThread& thread, const void* code);
 void BeginBuiltinSlowly(PythonThread& thread, const PyMethodDef& definition);
 void EndCallsFrom(PythonThread& thread, uint32_t depth);
@@ -82,15 +86,9 @@ inline BuiltinName& BuiltinNameOf(const PyMethodDef& definition) {
   return builtin_names[(address >> 5 ^ address >> 17) % std::size(builtin_names)];
 }
 
-// With no call open, the next one begins a stack whose outermost frame has yet to be noted.
-inline bool IsInSameGreenlet(const PythonThread& thread) {
-  return thread.open != 0 && thread.context_version == ContextVersion();
-}
-
 inline bool IsUpToDate(const PythonThread* thread) {
   return thread != nullptr &&
-         thread->stack_check == current_stack_check.load(std::memory_order_relaxed) &&
-         (__builtin_expect(!has_greenlets, 1) || IsInSameGreenlet(*thread));
+         thread->stack_check == current_stack_check.load(std::memory_order_relaxed);
 }
 
 inline PythonThread* CallingThread() {
@@ -133,7 +131,7 @@ __attribute__((always_inline)) inline void EndInnermostCall(PythonThread& thread
 inline void OnFunctionEntry(const void* code) {
   PythonThread* thread = this_python_thread;
   if (!IsUpToDate(thread)) [[unlikely]] {
-    JoinCalls();  // It finds this frame on the stack.
+    JoinCallsAtEntry(code);
     return;
   }
   const FunctionKey key = FunctionKey::Of(code);

@@ -11,16 +11,14 @@
 
 namespace planetrace::agent {
 
-inline bool has_greenlets;
-
-// For when recording begins.
-inline void LookForGreenlets() {
-  has_greenlets = python.dict_item(python.modules(), "greenlet") != nullptr;
+inline bool IsGreenletImported() {
+  // Late in finalization there is no sys.modules, and asking for it would abort the job.
+  return python.is_initialized() != 0 && python.dict_item(python.modules(), "greenlet") != nullptr;
 }
 
-// For each function that is called for the first time since then.
-inline void NoticeGreenletImport(const char* function_name) {
-  if (strstr(function_name, "greenlet/__init__.py:") != nullptr) has_greenlets = true;
+// A call of the code with this name shows that the job is importing it now.
+inline bool IsGreenletsModule(const char* function_name) {
+  return strstr(function_name, "greenlet/__init__.py:") != nullptr;
 }
 
 // PyThreadState::context_ver, which comes right before the id. asyncio's tasks raise it too.

@@ -38,7 +38,8 @@ PyObject* OnEnd(PyObject* /*self*/, PyObject* const* args, size_t /*count*/, PyO
 PyObject* OnCall(PyObject* /*self*/, PyObject* const* args, size_t /*count*/, PyObject* /*keys*/) {
   const PyObject* callee = args[2];
   if (const PythonThread* thread = this_python_thread;
-      IsUpToDate(thread) && thread->open > kDeepestWithBuiltins) [[unlikely]] {
+      thread != nullptr && thread->open > kDeepestWithBuiltins &&
+      (IsUpToDate(thread) || IsInSameGreenlet(thread))) [[unlikely]] {
     StopWatchingCalls();
     return python.none;
   }
