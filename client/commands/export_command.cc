@@ -24,6 +24,7 @@ struct ExportFlags {
   std::string format = "xprof";
   std::string output;
   bool per_rank = false;
+  bool idle = false;
   uint64_t max_file_bytes = kMaxXSpaceBytes;
 };
 
@@ -47,7 +48,7 @@ void NoteIfHuge(const ExportFlags& flags, uint64_t bytes) {
       "`trace_processor --httpd`, ",
       is_json ? "use the smaller --format perfetto, " : "",
       is_json && !flags.per_rank ? "split it with --per-rank, " : "",
-      "or capture less: a shorter -d, fewer ranks with --rank, or no --python."));
+      "or capture less: a shorter -d, fewer ranks with --rank, or fewer tracers."));
 }
 
 absl::Status WriteLogdir(Session& session, const std::string& logdir, uint64_t max_file_bytes) {
@@ -93,12 +94,11 @@ absl::Status WriteTimeline(Session& session, const ExportFlags& flags) {
   return absl::OkStatus();
 }
 
-absl::Status WritePprof(Session& session, const std::string& output) {
+absl::Status WritePprof(Session& session, const std::string& output, bool idle_threads) {
   RETURN_IF_ERROR(HostsWithData(session).status());
-  ASSIGN_OR_RETURN(const report::PprofStacks stacks, report::ExportPprof(session, output));
-  if (stacks == report::PprofStacks::kScopes) {
-    PrintDiagnostic("There are no Python frames (capture with --python), so scopes stand in.");
-  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> notes,
+                   report::ExportPprof(session, output, idle_threads));
+  for (const std::string& note : notes) PrintDiagnostic(note);
   if (output == "-") return absl::OkStatus();
   PrintResult("Wrote " + output);
   PrintResult("Open it with: go tool pprof -http=: " + ShellWord(output));
@@ -106,7 +106,7 @@ absl::Status WritePprof(Session& session, const std::string& output) {
 }
 
 absl::Status Write(Session& session, const ExportFlags& flags) {
-  if (flags.format == "pprof") return WritePprof(session, flags.output);
+  if (flags.format == "pprof") return WritePprof(session, flags.output, flags.idle);
   if (flags.format == "perfetto" || flags.format == "chrome") return WriteTimeline(session, flags);
   const uint64_t max_file_bytes = std::min(flags.max_file_bytes, kMaxXSpaceBytes);
   if (flags.format == "xspace") return WriteXSpace(session, flags, max_file_bytes);
@@ -145,13 +145,14 @@ void AddExportCommand(Program& program) {
       .Operands("INPUT...", flags->inputs)
       .Option("-f,--format", flags->format,
               "xprof (the default): a logdir with a file per host; xspace: one file for all hosts; "
-              "perfetto: its native trace; chrome: trace JSON; pprof: Python stacks")
+              "perfetto: its native trace; chrome: trace JSON; pprof: the code view")
       .OneOf({"xprof", "xspace", "perfetto", "chrome", "pprof"})
       .Option("-o,--output", flags->output, "The logdir or file to write")
       .Placeholder("PATH")
       .Required()
       .Flag("--per-rank", flags->per_rank,
             "With chrome: a file for each rank, which Holistic Trace Analysis loads")
+      .Flag("--idle", flags->idle, "With pprof: also the threads that only idle, as timelines have")
       .Bytes("--max-file-size", flags->max_file_bytes,
              "Split an XSpace into parts of about this size, if below the limit of XProf")
       .Run([flags] { return Export(*flags); });

@@ -21,6 +21,7 @@ struct ReportFlags {
   std::string format;
   std::string output = "-";
   bool each_step = false;
+  bool idle = false;
   std::vector<std::string> hosts;
   std::vector<std::string> ranks;
   std::optional<absl::Duration> from;
@@ -55,8 +56,10 @@ std::vector<std::string> ItemsOfLists(const std::vector<std::string>& lists) {
 }
 
 absl::StatusOr<report::Selection> SelectionOf(const ReportFlags& flags) {
-  report::Selection selection{
-      .hosts = ItemsOfLists(flags.hosts), .from = flags.from, .to = flags.to};
+  report::Selection selection{.hosts = ItemsOfLists(flags.hosts),
+                              .from = flags.from,
+                              .to = flags.to,
+                              .idle_threads = flags.idle};
   for (const std::string& item : ItemsOfLists(flags.ranks)) {
     int first = 0;
     int last = 0;
@@ -174,8 +177,9 @@ void AddReportCommand(Program& program) {
       .Placeholder("RANKS")
       .Option("--from", flags->from, "Only from this long after the capture began")
       .Option("--to", flags->to, "Only until this long after the capture began")
+      .Flag("--idle", flags->idle, "In the code view, also the threads that only idle")
       .Group("Which rows are shown")
-      .Option("--top", flags->top, "The first N, with their ancestors; 0 for all; 40 in text")
+      .Option("--top", flags->top, "The N rows that matter most; 0 for all; 40 in text")
       .Between(0, INT32_MAX)
       .Option("--order-by", flags->order_by, "A column, such as total, self, count, p99 or name")
       .Placeholder("COLUMN")

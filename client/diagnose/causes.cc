@@ -1,8 +1,10 @@
 #include "client/diagnose/causes.h"
 
-#include <optional>
+#include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "proto/analysis/code_origin.h"
 
 namespace planetrace::report {
 namespace {
@@ -11,6 +13,24 @@ constexpr size_t kMaxPeersCompared = 15;
 constexpr size_t kFramesShown = 3;
 constexpr double kMinExplainedShare = 0.25;
 constexpr double kShareToDescend = 0.6;  // A child that holds this much is the better answer.
+// Counts of samples vary by about their square root. A difference must be this many times that.
+constexpr double kMinSampleErrors = 3;
+
+// The frame that a finding names. The standard library's frames mostly show only how it waits.
+std::string MostTellingFrame(const std::vector<std::string>& stack) {
+  const std::string* fallback = nullptr;
+  for (auto name = stack.rbegin(); name != stack.rend(); ++name) {
+    const std::string file = analysis::ParseFrameName(*name).file;
+    if (file.empty()) continue;
+    if (analysis::OriginOfPythonFile(file) != analysis::CodeOrigin::kStandardLibrary) return *name;
+    if (fallback == nullptr) fallback = &*name;
+  }
+  if (fallback != nullptr) return *fallback;
+  const auto native = std::find_if(stack.rbegin(), stack.rend(), [](const std::string& name) {
+    return !IsRuntimeLibrary(SplitNativeName(name).library);
+  });
+  return native == stack.rend() ? stack.back() : *native;
+}
 
 std::vector<double> TotalsOf(const Tree& tree, const SelfTimes& times) {
   std::vector<double> totals(tree.size());
@@ -62,10 +82,12 @@ std::optional<Cause> FindCauseIn(const Profile& profile, const Tree& tree,
               .own_ns = own[best],
               .peers_ns = usual[best]};
   if (!cause.stack.empty()) cause.name = cause.stack.back();
-  const auto source = std::find_if(cause.stack.rbegin(), cause.stack.rend(), [](auto& name) {
-    return !analysis::ParseFrameName(name).file.empty();
-  });
-  if (&tree == &profile.code && source != cause.stack.rend()) cause.name = *source;
+  if (&tree != &profile.code) return cause;
+  cause.name = MostTellingFrame(cause.stack);
+  const ProcessProfile& own_process = profile.processes[process];
+  cause.is_sampled = own_process.code_is_sampled || times == &ProcessProfile::gil_holder_times;
+  const double error_ns = std::sqrt((own[best] + usual[best]) * own_process.sample_period_ns);
+  if (cause.is_sampled && excess(best) < kMinSampleErrors * error_ns) return std::nullopt;
   return cause;
 }
 
@@ -87,6 +109,37 @@ std::string DescribeStack(const std::vector<std::string>& stack) {
   return absl::StrJoin(frames, " > ");
 }
 
+std::optional<Cause> FindLoaderCause(const Profile& profile,
+                                     std::span<const ProcessProfile> processes) {
+  const Tree& code = profile.code;
+  std::vector<double> totals(code.size());
+  bool is_sampled = false;
+  for (const ProcessProfile& process : processes) {
+    for (const auto& [node, ps] : process.code_times) totals[node] += ToNs(ps);
+    is_sampled = is_sampled || process.code_is_sampled;
+  }
+  code.SumUpwards(totals);
+  NodeId best = kRoot;
+  double most_ns = 0;
+  for (NodeId node = kRoot + 1; node < code.size(); ++node) {
+    if (totals[node] > most_ns &&
+        absl::StrContains(profile.names[code[node].name], "/_utils/fetch.py:")) {
+      best = node;
+      most_ns = totals[node];
+    }
+  }
+  if (best == kRoot) return std::nullopt;
+  for (NodeId node = best + 1; node < code.size(); ++node) {
+    if (code[node].parent == best && totals[node] >= kShareToDescend * most_ns) best = node;
+  }
+  Cause cause{.view = "code",
+              .stack = StackOf(profile, code, best),
+              .own_ns = totals[best],
+              .is_sampled = is_sampled};
+  cause.name = MostTellingFrame(cause.stack);
+  return cause;
+}
+
 std::vector<Cause> FindCauses(const Profile& profile, int process, const std::vector<int>& peers,
                               double lost_ns) {
   std::vector<Cause> causes;
@@ -96,9 +149,11 @@ std::vector<Cause> FindCauses(const Profile& profile, int process, const std::ve
     cause->view = view;
     causes.push_back(*std::move(cause));
   };
-  // A slow GPU or loader worker comes first, since it also makes the main thread wait.
+  // A slow GPU, a slow loader worker and a thread that keeps the GIL come first, since they also
+  // make the main thread wait.
   search("kernels", profile.kernels, &ProcessProfile::kernel_times);
   search("workers", profile.code, &ProcessProfile::worker_times);
+  search("gil", profile.code, &ProcessProfile::gil_holder_times);
   search("code", profile.code, &ProcessProfile::code_times);
   search("scopes", profile.scopes, &ProcessProfile::scope_times);
   std::stable_partition(causes.begin(), causes.end(), [&](const Cause& cause) {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "absl/strings/match.h"
 #include "client/diagnose/causes.h"
 #include "re2/re2.h"
 
@@ -26,15 +27,19 @@ bool OutlastsItsKind(const ProcessProfile& process, const Collective& open) {
 
 // Whether a call of this name, or one that it makes directly, can block until other ranks come.
 // Reading a result from the GPU does, if a collective is queued before it.
-bool WaitsForPeers(const Profile& profile, NodeId node) {
+bool WaitsForPeers(const Profile& profile, const LongCall& call) {
   static const LazyRE2 kWaiting = {
       R"((?i)distributed|backward|barrier|broadcast|bcast|all_?(reduce|gather|to_?all))"
       R"(|reduce_?scatter|synchronize|block_until_ready)"
       R"(|^<built-in(>| method) (\w+\.)*(item|tolist|cpu|wait)\b)"};
   const auto matches = [&](NodeId id) {
-    return RE2::PartialMatch(ShortFrameName(profile.names[profile.code[id].name]), *kWaiting);
+    const std::string& name = profile.names[profile.code[id].name];
+    return RE2::PartialMatch(ShortFrameName(name), *kWaiting);
   };
-  return matches(node) || matches(profile.code[node].parent);
+  // Samples show no built-in, so a wait in FSDP or a pipeline ends in a frame of any name.
+  return call.wait == LongCall::Wait::kShown || matches(call.node) ||
+         matches(profile.code[call.node].parent) ||
+         absl::StrContains(profile.names[profile.code[call.node].name], "/torch/distributed/");
 }
 
 // The Python call that the process has been in for nearly all of the window, and still is in at the
@@ -52,14 +57,15 @@ NodeId FrozenIn(const Profile& profile, const ProcessProfile& process) {
 }
 
 bool IsFrozenInWait(const Profile& profile, const ProcessProfile& process) {
-  const NodeId node = FrozenIn(profile, process);
-  return node != kRoot && WaitsForPeers(profile, node);
+  return FrozenIn(profile, process) != kRoot && WaitsForPeers(profile, process.last_long_call);
 }
 
 // A rank that is itself waiting may be waiting for one that was not captured, so it is not blamed.
 bool MayWaitForUnseen(const Profile& profile, const Job& job, const ProcessProfile& process) {
   const LongCall& call = process.last_long_call;
-  return !job.is_whole && call.node != kRoot && WaitsForPeers(profile, call.node);
+  // Nor is one whose samples cannot tell a wait for its GPU from a loop.
+  if (call.wait == LongCall::Wait::kPossible && FrozenIn(profile, process) != kRoot) return true;
+  return !job.is_whole && call.node != kRoot && WaitsForPeers(profile, call);
 }
 
 // Whether the ranks in `open` can be waiting for this process, which is in no collective.
@@ -104,7 +110,8 @@ std::vector<Hang> FindOpenCollectives(const Profile& profile, const Job& job) {
     if (open != nullptr && open->ps() >= long_ps && OutlastsItsKind(process, *open)) {
       stuck_by_communicator[open->communicator].push_back(i);
       ++stuck_count;
-    } else if (open == nullptr && process.events > 0 && !MayWaitForUnseen(profile, job, process)) {
+    } else if (open == nullptr && process.events + process.samples > 0 &&
+               !MayWaitForUnseen(profile, job, process)) {
       outside.push_back(i);
     }
   }

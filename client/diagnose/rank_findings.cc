@@ -30,18 +30,25 @@ std::string SubjectOf(const Finding& finding) {
 std::string DescribeCause(const Cause& cause) {
   const char* subject = cause.view == "kernels"   ? "Its GPU spends "
                         : cause.view == "workers" ? "Its workers spend "
+                        : cause.view == "gil"     ? "It waits for the GIL for "
                                                   : "It spends ";
-  return absl::StrCat(subject, TimeText(cause.own_ns), ", against the others' ",
-                      TimeText(cause.peers_ns), ", in ",
+  return absl::StrCat(subject, cause.is_sampled ? "about " : "", TimeText(cause.own_ns),
+                      ", against the others' ", TimeText(cause.peers_ns),
+                      cause.view == "gil" ? ", while another thread is in " : ", in ",
                       cause.stack.empty() ? cause.name : DescribeStack(cause.stack));
 }
 
-void AddCauses(std::vector<Cause> causes, Finding& finding) {
+void AddCauses(const ProcessProfile& process, std::vector<Cause> causes, Finding& finding) {
   if (causes.empty()) {
-    finding.evidence.emplace_back(
-        "No one function, scope or kernel explains it. A capture with --python shows more.");
+    const char* reason = process.code_times.empty() ? " None of its stacks were recorded."
+                         : process.code_is_sampled  ? " A longer capture has more samples to go by."
+                                                    : "";
+    finding.evidence.push_back(
+        absl::StrCat("No one function, scope or kernel explains it.", reason));
   } else {
-    absl::StrAppend(&finding.summary, ", in ", ShortFrameName(causes[0].name));
+    absl::StrAppend(&finding.summary,
+                    causes[0].view == "gil" ? ", as its GIL is held in " : ", in ",
+                    ShortFrameName(causes[0].name));
   }
   for (const Cause& cause : causes) finding.evidence.push_back(DescribeCause(cause));
   finding.causes = std::move(causes);
@@ -62,7 +69,7 @@ Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const L
   finding.evidence.push_back(absl::StrCat("It is behind for ", TimeText(ToNs(late.late.ps())), ", ",
                                           PercentText(ToNs(late.late.ps()) / ToNs(all.span_ps)),
                                           " of the time compared."));
-  AddCauses(late.causes, finding);
+  AddCauses(profile.processes[late.process], late.causes, finding);
   if (by_steps) return finding;
 
   const Lateness& victim =
@@ -104,7 +111,7 @@ void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& find
       Finding finding = FindingAbout(profile, i, "absent");
       finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
       finding.evidence = evidence;
-      AddCauses(FindCauses(profile, i, hang.stuck, hang.ns), finding);
+      AddCauses(profile.processes[i], FindCauses(profile, i, hang.stuck, hang.ns), finding);
       findings.push_back(std::move(finding));
     }
   }

@@ -15,6 +15,8 @@ constexpr double kMinCommunicationShare = 0.15;
 constexpr double kMinCopyShare = 0.1;
 constexpr double kMinLoaderShare = 0.15;
 constexpr double kMinSlowStepShare = 0.1;
+// A function explains the waits for batches only if it takes this share of their time.
+constexpr double kMinLoaderCauseShare = 0.25;
 constexpr int kMaxFindingsOfAKind = 4;  // One input can hold very many jobs.
 
 using Processes = std::span<const ProcessProfile>;
@@ -93,6 +95,12 @@ void FindSlowLoading(const Profile& profile, Processes processes, CostedFindings
         absl::StrCat("Getting the next batch takes ", PercentText(share), " of the step time"),
         {absl::StrCat(profile.names[loader], ": ", Plural(calls, "call"), ", ",
                       TimeText(ToNs(loader_ps) / static_cast<double>(calls)), " on average.")}}});
+  const std::optional<Cause> cause = FindLoaderCause(profile, processes);
+  // Else the wait is not for the batches to be made, but for them to be handed over.
+  if (!cause || cause->own_ns < kMinLoaderCauseShare * ToNs(loader_ps)) return;
+  findings.back().second.evidence.push_back(absl::StrCat(
+      "Making the batches takes ", cause->is_sampled ? "about " : "", TimeText(cause->own_ns),
+      ", over all processes, in ", DescribeStack(cause->stack)));
 }
 
 void FindSlowSteps(const Profile& profile, Processes processes, CostedFindings& findings) {

@@ -66,7 +66,7 @@ void AddHangCheck(const Profile& profile, Verdict& verdict) {
     verdict.checked.emplace_back("Hangs: ranks that wait for others when the capture ends.");
   } else {
     verdict.not_checked.emplace_back(
-        "Hangs: that takes half a second of two ranks' Python stacks or host-side collectives.");
+        "Hangs: that takes half a second of two ranks' stacks or host-side collectives.");
   }
 }
 
@@ -85,11 +85,11 @@ void AddTimeChecks(const Profile& profile, Verdict& verdict) {
       "no GPU work was recorded.");
   add("Data loading",
       CountProcesses(profile, [](auto& process) { return process.in_training.loader_calls > 0; }),
-      "no step shows a call of PyTorch's DataLoader (--torch) or of TensorFlow's IteratorGetNext.");
+      "no step shows a call of PyTorch's DataLoader or of TensorFlow's IteratorGetNext.");
   add("Slow steps",
       CountProcesses(profile,
                      [](auto& process) { return process.step_times.count() >= kEnoughSteps; }),
-      "that takes five whole steps, marked or found by --torch.");
+      "that takes five whole steps.");
 }
 
 std::string NoStragglerText(const std::vector<Stragglers>& stragglers) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/report/condense.h"
 #include "re2/re2.h"
 
 namespace planetrace::report {
@@ -41,7 +42,8 @@ std::vector<int> FilterRows(const Arrangement& how, Table& table) {
 void SortRows(const Table& table, int column, std::vector<int>& order) {
   const Unit unit = column < 0 ? Unit::kTime : table.columns[column].unit;
   const auto amount = [&](int row) {
-    const double value = column < 0 ? table.rows[row].weight : table.rows[row].cells[column];
+    double value = column < 0 ? table.rows[row].weight : table.rows[row].cells[column];
+    if (unit == Unit::kTimeParts && !std::isnan(value)) value = table.PartsOf(value)[0].ns;
     return std::isnan(value) ? -HUGE_VAL : unit == Unit::kNumber ? -value : value;
   };
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) {
@@ -108,6 +110,13 @@ bool Patterns::Match(const std::string& name) const {
 }
 
 void Arrange(const Arrangement& arrangement, Table& table) {
+  if (arrangement.condenses && arrangement.top > 0) {
+    Arrangement filters = arrangement;
+    filters.top = 0;
+    Arrange(filters, table);
+    if (table.rows.size() > arrangement.top) Condense(arrangement.top, table);
+    return Arrange({.top = arrangement.top}, table);
+  }
   std::vector<int> order = FilterRows(arrangement, table);
   if (order.empty() && !table.rows.empty()) table.why_empty = "No row passes the filters.";
   SortRows(table, table.Find(arrangement.order_by), order);

@@ -33,8 +33,9 @@ struct Arrangement {
   Patterns hide;
   int max_depth = 0;  // Levels shown; 0 is all.
   double min_time_ns = 0;
-  std::string order_by;  // A column. If the table has none of that name, its own order.
-  size_t top = 0;        // The first so many in that order, with their ancestors; 0 is all.
+  std::string order_by;    // A column. If the table has none of that name, its own order.
+  size_t top = 0;          // The first so many in that order, with their ancestors; 0 is all.
+  bool condenses = false;  // For the code view: `top` rows as condense.h chooses them.
 };
 
 // A tree comes out depth first, with siblings in order.

@@ -8,11 +8,12 @@
 namespace planetrace::report {
 namespace {
 
-// Only amounts that add up are known to be 0 on the side that lacks a row.
-double AbsentValue(const Column& column) {
+// Only amounts that add up are known to be 0 on the side that lacks a row. If the other side's is
+// blank, as the count of a sampled row is, then neither is known.
+double AbsentValue(const Column& column, double other_side) {
   const bool adds_up = column.name == "count" || column.name == "total" || column.name == "self" ||
                        column.name == "device";
-  return adds_up ? 0 : kBlank;
+  return adds_up && !std::isnan(other_side) ? 0 : kBlank;
 }
 
 int AddVanishedRow(const Table& baseline, const TableRow& old, int parent, Table& table) {
@@ -21,7 +22,7 @@ int AddVanishedRow(const Table& baseline, const TableRow& old, int parent, Table
     const Column& column = table.columns[i];
     row.cells.push_back(IsText(column.unit) ? table.AddText(baseline.TextOf(old.cells[i]))
                         : column.unit == Unit::kNumber ? old.cells[i]
-                                                       : AbsentValue(column));
+                                                       : AbsentValue(column, old.cells[i]));
   }
   table.rows.push_back(std::move(row));
   return static_cast<int>(table.rows.size() - 1);
@@ -114,8 +115,11 @@ std::vector<Column> ColumnsWithBaseline(const std::vector<Column>& own, bool per
       continue;
     }
     const bool is_time = column.unit == Unit::kTime;
-    columns.push_back({"baseline_" + column.name, column.unit});
-    if (is_time) columns.push_back({column.name + "_change", Unit::kTimeChange});
+    columns.push_back({"baseline_" + column.name, column.unit, Column::kPlain, column.is_optional});
+    if (is_time) {
+      columns.push_back(
+          {column.name + "_change", Unit::kTimeChange, Column::kPlain, column.is_optional});
+    }
     // A time and its change say it all.
     if (is_time && column.name != "total") columns[columns.size() - 2].use = Column::kDetail;
   }
@@ -140,7 +144,7 @@ void JoinBaseline(const Table& baseline, const StepCounts& steps, Table& table) 
       const double now = row.cells[i];
       cells.push_back(now);
       if (column.use != Column::kCompared) continue;
-      const double before = old == nullptr ? AbsentValue(column) : old->cells[i];
+      const double before = old == nullptr ? AbsentValue(column, now) : old->cells[i];
       cells.push_back(before);
       if (column.unit == Unit::kTime) cells.push_back(now - before);
       const double change_ns = now / divisors.now - before / divisors.before;
@@ -150,7 +154,10 @@ void JoinBaseline(const Table& baseline, const StepCounts& steps, Table& table) 
     if (per_step) cells.push_back(moved_ns);
     row.cells = std::move(cells);
     if (has_totals) row.weight = std::abs(moved_ns);
-    if (old != nullptr) row.time_ns = std::max(row.time_ns, old->time_ns);
+    row.has_shrunk = moved_ns < 0;
+    if (old == nullptr) continue;
+    row.time_ns = std::max(row.time_ns, old->time_ns);
+    row.is_estimate = row.is_estimate || old->is_estimate;
   }
   table.columns = ColumnsWithBaseline(table.columns, per_step);
 }

@@ -15,8 +15,8 @@ constexpr size_t kMaxPageTextBytes = 600;
 constexpr size_t kFlushBytes = 1 << 16;
 
 const char* UnitName(Unit unit) {
-  constexpr const char* kNames[] = {"text", "name",        "frame", "number",      "count",
-                                    "time", "time_change", "share", "share_change"};
+  constexpr const char* kNames[] = {"text", "name",        "frame", "number",       "count",
+                                    "time", "time_change", "share", "share_change", "time_parts"};
   return kNames[static_cast<int>(unit)];
 }
 
@@ -92,6 +92,8 @@ class JsonReport {
     Put("duration_ns", report_.duration_ns);
     Put("events", report_.events);
     Put("dropped", report_.dropped);
+    Put("samples", report_.samples);
+    Put("idle_threads", report_.idle_threads);
     List("missing", report_.missing);
     List("notes", report_.notes);
   }
@@ -140,7 +142,17 @@ class JsonReport {
     Put("name", cause.name);
     Put("own_ns", cause.own_ns);
     Put("peers_ns", cause.peers_ns);
+    Put("source", std::string(cause.is_sampled ? "samples" : "timed"));
     List("stack", cause.stack);
+    writer_.EndObject();
+  }
+
+  void WriteParts(const std::vector<Part>& parts) {
+    writer_.StartObject();
+    for (const Part& part : parts) {
+      Put(part.name);  // The writer takes a text in this place for a key.
+      Put(part.ns);
+    }
     writer_.EndObject();
   }
 
@@ -148,6 +160,7 @@ class JsonReport {
     const double cell = row.cells[column];
     const Unit unit = table.columns[column].unit;
     if (IsText(unit)) return Put(table.TextOf(cell));
+    if (unit == Unit::kTimeParts && !std::isnan(cell)) return WriteParts(table.PartsOf(cell));
     Put(is_page() && (unit == Unit::kTime || unit == Unit::kTimeChange) ? std::round(cell) : cell);
   }
 

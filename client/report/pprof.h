@@ -1,16 +1,18 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/session/session.h"
 
 namespace planetrace::report {
 
-enum class PprofStacks { kPython, kScopes };
-
-// Writes the code view as a gzipped pprof profile. A session with no Python frames gives its
-// scopes instead; the result says which.
-absl::StatusOr<PprofStacks> ExportPprof(Session& session, const std::filesystem::path& path);
+// Writes the code view as a gzipped pprof profile. A session with no stacks gives its scopes
+// instead. Returns notes for the user, on that and on what is left out.
+absl::StatusOr<std::vector<std::string>> ExportPprof(Session& session,
+                                                     const std::filesystem::path& path,
+                                                     bool idle_threads = false);
 
 }  // namespace planetrace::report

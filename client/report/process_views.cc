@@ -1,3 +1,5 @@
+#include <span>
+
 #include "absl/strings/str_cat.h"
 #include "client/report/views.h"
 #include "client/scan/gpu_time.h"
@@ -7,8 +9,7 @@ namespace planetrace::report {
 namespace {
 
 constexpr char kNoSteps[] =
-    "No whole step was recorded. Mark steps with the planetrace API, capture with --torch, or "
-    "capture for longer.";
+    "No whole step was recorded. Capture for longer, or mark steps with the planetrace API.";
 
 // A table whose rows begin by naming a process.
 Table TableOfProcesses(const char* key, const char* title, const std::vector<Column>& columns) {
@@ -43,6 +44,35 @@ double MeanWorkNs(const ProcessProfile& process) {
   SumPs sum_ps = 0;
   for (const Step& step : process.steps) sum_ps += step.work_ps();
   return ToNs(sum_ps) / static_cast<double>(process.steps.size());
+}
+
+constexpr std::pair<const char*, int64_t analysis::StepParts::*> kStepParts[] = {
+    {"loading", &analysis::StepParts::loading_ps},
+    {"forward", &analysis::StepParts::forward_ps},
+    {"backward", &analysis::StepParts::backward_ps},
+    {"optimizer", &analysis::StepParts::optimizer_ps},
+    {"other", nullptr},
+    {"gc", &analysis::StepParts::gc_ps},
+    {"compilation", &analysis::StepParts::compilation_ps}};
+
+void AddPartColumns(absl::string_view prefix, Table& table) {
+  for (const auto& [name, part] : kStepParts) {
+    table.columns.push_back(
+        {absl::StrCat(prefix, name), Unit::kTime, Column::kCompared, /*is_optional=*/true});
+  }
+}
+
+// The means over `count` of the process's steps, from `first` on. They are blank where no parts
+// were recorded.
+void AddPartCells(const ProcessProfile& process, size_t first, size_t count, TableRow& row) {
+  const std::span<const Step> known = std::span(process.steps).first(process.steps_with_parts);
+  const std::span<const Step> rest = known.subspan(std::min(first, known.size()));
+  const std::span<const Step> steps = rest.first(std::min(count, rest.size()));
+  for (const auto& [name, part] : kStepParts) {
+    SumPs sum_ps = 0;
+    for (const Step& step : steps) sum_ps += part == nullptr ? step.other_ps() : step.parts.*part;
+    row.cells.push_back(steps.empty() ? kBlank : ToNs(sum_ps) / static_cast<double>(steps.size()));
+  }
 }
 
 }  // namespace
@@ -157,15 +187,19 @@ Table StepsTable(const Profile& profile) {
                                   {"max", Unit::kTime},
                                   {"mean_work", Unit::kTime, Column::kCompared},
                                   {"mean_in_collectives", Unit::kTime}});
+  AddPartColumns("mean_", table);
+  table.columns.push_back({"steps_from", Unit::kText, Column::kDetail});
   table.why_empty = kNoSteps;
   for (const ProcessProfile& process : profile.processes) {
     const Durations& times = process.step_times;
     if (times.count() == 0) continue;
-    AddProcessRow(
+    TableRow& row = AddProcessRow(
         profile, process, table,
         {times.count(), times.total_ns(), times.mean_ns(), times.PercentileNs(50),
-         times.PercentileNs(99), times.max_ns(), MeanWorkNs(process), MeanCollectiveNs(process)})
-        .time_ns = times.total_ns();
+         times.PercentileNs(99), times.max_ns(), MeanWorkNs(process), MeanCollectiveNs(process)});
+    AddPartCells(process, 0, process.steps.size(), row);
+    row.cells.push_back(table.AddText(analysis::CodeOf(process.step_origin)));
+    row.time_ns = times.total_ns();
   }
   return table;
 }
@@ -177,6 +211,7 @@ Table EachStepTable(const Profile& profile) {
                                   {"total", Unit::kTime, Column::kCompared},
                                   {"work", Unit::kTime, Column::kCompared},
                                   {"in_collectives", Unit::kTime}});
+  AddPartColumns("", table);
   table.why_empty = kNoSteps;
   // A process's texts are stored once, since it can have very many steps.
   for (const ProcessProfile& process : profile.processes) {
@@ -188,6 +223,7 @@ Table EachStepTable(const Profile& profile) {
                        {step.number, profile.SinceOriginNs(step.start_ps), ToNs(step.ps()),
                         ToNs(step.work_ps()), ToNs(step.collective_ps)});
       row.cells.insert(row.cells.begin(), start.cells.begin(), start.cells.end());
+      AddPartCells(process, &step - process.steps.data(), 1, row);
       row.time_ns = ToNs(step.ps());
     }
   }

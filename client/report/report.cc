@@ -59,6 +59,7 @@ Arrangement ArrangementOf(const Table& table, const Request& request) {
     how.top = kSummaryRows;
   }
   how.top = request.top.value_or(how.top);
+  how.condenses = table.key == "code" && request.format == Format::kText && how.order_by.empty();
   return how;
 }
 
@@ -66,9 +67,10 @@ Arrangement ArrangementOf(const Table& table, const Request& request) {
 
 std::string Report::Headline() const {
   const std::string from = from_ns > 0 ? " from " + TimeText(from_ns) + " on" : "";
-  return absl::StrCat(Plural(hosts, "host"), ", ", Plural(processes, "process", "processes"), ", ",
-                      Plural(events, "event"), " in ", TimeText(duration_ns), from, ", ",
-                      dropped == 0 ? "none" : FormatCount(dropped), " dropped");
+  return absl::StrCat(
+      Plural(hosts, "host"), ", ", Plural(processes, "process", "processes"), ", ",
+      Plural(events, "event"), samples > 0 ? " and " + Plural(samples, "sample") : "", " in ",
+      TimeText(duration_ns), from, ", ", dropped == 0 ? "none" : FormatCount(dropped), " dropped");
 }
 
 const std::vector<std::string>& ViewNames() {
@@ -99,6 +101,7 @@ Report Draft(const Profile& profile, const Request& request) {
                 .duration_ns = ToNs(profile.window.ps()),
                 .hosts = profile.hosts.size(),
                 .processes = profile.processes.size(),
+                .idle_threads = profile.idle_threads,
                 .steps = CountSteps(profile),
                 .missing = profile.missing,
                 .notes = profile.notes,
@@ -106,6 +109,10 @@ Report Draft(const Profile& profile, const Request& request) {
   for (const ProcessProfile& process : profile.processes) {
     report.events += process.events;
     report.dropped += process.dropped;
+    report.samples += process.samples;
+  }
+  if (request.view == "code" || request.format == Format::kHtml) {
+    for (std::string& note : NotesOnCode(profile)) report.notes.push_back(std::move(note));
   }
   const bool compares_ranks = IsSummary(request) || request.view == "stragglers";
   std::vector<Stragglers> stragglers;

@@ -34,6 +34,8 @@ struct Report {
   size_t processes = 0;
   uint64_t events = 0;
   uint64_t dropped = 0;
+  uint64_t samples = 0;
+  size_t idle_threads = 0;  // Those that the code view leaves out.
   double steps = 0;
   std::vector<std::string> missing;
   std::vector<std::string> notes;

@@ -10,7 +10,8 @@
 namespace planetrace::report {
 
 std::string Column::Key() const {
-  return unit == Unit::kTime || unit == Unit::kTimeChange ? name + "_ns" : name;
+  return unit == Unit::kTime || unit == Unit::kTimeChange || unit == Unit::kTimeParts ? name + "_ns"
+                                                                                      : name;
 }
 
 std::string Column::Heading() const { return absl::StrReplaceAll(name, {{"_", " "}}); }
@@ -28,6 +29,17 @@ TableRow& Table::AddRow(std::string identity, std::initializer_list<Value> value
 double Table::AddText(absl::string_view text) {
   texts.emplace_back(text);
   return static_cast<double>(texts.size() - 1);
+}
+
+double Table::AddParts(std::vector<Part> list) {
+  if (list.empty()) return kBlank;
+  parts.push_back(std::move(list));
+  return static_cast<double>(parts.size() - 1);
+}
+
+const std::vector<Part>& Table::PartsOf(double cell) const {
+  static const auto& none = *new std::vector<Part>;
+  return std::isnan(cell) ? none : parts[static_cast<size_t>(cell)];
 }
 
 int Table::Find(absl::string_view name) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <type_traits>
@@ -21,6 +22,7 @@ enum class Unit {
   kTimeChange,
   kShare,  // 1 is all.
   kShareChange,
+  kTimeParts,  // Times by name, such as a function's by line.
 };
 
 constexpr bool IsName(Unit unit) { return unit == Unit::kName || unit == Unit::kFrame; }
@@ -32,6 +34,7 @@ struct Column {
   std::string name;
   Unit unit = Unit::kText;
   Use use = kPlain;
+  bool is_optional = false;  // A terminal leaves it out if it has only zeros and blanks.
 
   std::string Key() const;  // For JSON and CSV: "total_ns".
   std::string Heading() const;
@@ -40,9 +43,17 @@ struct Column {
 inline constexpr double kBlank = NAN;
 inline constexpr int kNoParent = -1;
 
+struct Part {
+  std::string name;
+  double ns = 0;
+};
+
 struct TableRow {
-  std::vector<double> cells;  // A text is an index into Table::texts.
+  std::vector<double> cells;  // A text is an index into Table::texts, and parts into Table::parts.
   int parent = kNoParent;     // An earlier row.
+  uint16_t skipped_frames = 0;  // Those between it and its parent, which a terminal leaves out.
+  bool is_estimate = false;     // Some of its time is from samples.
+  bool has_shrunk = false;      // Its weight is a change from the baseline, and that is a gain.
   // A row is paired with the baseline's row of the same identity, or failing that, the same alias.
   std::string identity;
   std::string alias;
@@ -70,11 +81,14 @@ struct Table {
   std::string why_empty;
   std::vector<TableRow> rows;
   std::vector<std::string> texts;
-  size_t omitted = 0;  // Rows that --top left out.
+  std::vector<std::vector<Part>> parts;  // Each list has the longest first.
+  size_t omitted = 0;                    // Rows that --top left out.
 
   TableRow& AddRow(std::string identity, std::initializer_list<Value> values);
   double AddText(absl::string_view text);
   const std::string& TextOf(double cell) const { return texts[static_cast<size_t>(cell)]; }
+  double AddParts(std::vector<Part> list);  // An empty list gives a blank.
+  const std::vector<Part>& PartsOf(double cell) const;
   // -1 if there is none. `name` may also be the column's key.
   int Find(absl::string_view name) const;
   // Of the first column that IsName.

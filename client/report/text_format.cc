@@ -1,7 +1,9 @@
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "client/report/code_text.h"
 #include "client/report/formats.h"
 #include "proto/base/columns.h"
 #include "proto/base/text.h"
@@ -21,11 +23,9 @@ std::vector<size_t> ColumnsForTerminal(const Table& table) {
   std::vector<size_t> shown;
   for (size_t i = 0; i < table.columns.size(); ++i) {
     const Column& column = table.columns[i];
-    // A job with no GPU needs no column of zeros.
-    const bool is_optional =
-        column.name.find("device") != std::string::npos || column.name == "gradient";
-    const bool is_unused = is_optional && std::all_of(table.rows.begin(), table.rows.end(),
-                                                      [&](auto& row) { return row.cells[i] == 0; });
+    const auto has_value = [&](const TableRow& row) { return std::abs(row.cells[i]) > 0; };
+    const bool is_unused =
+        column.is_optional && std::none_of(table.rows.begin(), table.rows.end(), has_value);
     if (column.use != Column::kDetail && !is_unused) shown.push_back(i);
   }
   std::stable_partition(shown.begin(), shown.end(),
@@ -33,16 +33,27 @@ std::vector<size_t> ColumnsForTerminal(const Table& table) {
   return shown;
 }
 
-std::string CellForTerminal(const Table& table, double cell, Unit unit, int depth) {
-  if (!IsText(unit)) return FormatNumber(cell, unit);
+std::string CellForTerminal(const Table& table, const TableRow& row, size_t column, int depth) {
+  const double cell = row.cells[column];
+  const Unit unit = table.columns[column].unit;
+  const std::string& name = table.columns[column].name;
+  if (!IsText(unit)) {
+    const bool can_be_sampled =
+        name == "self" || name == "change_per_step" || absl::StrContains(name, "total");
+    const bool is_marked = row.is_estimate && can_be_sampled && std::isfinite(cell) && cell != 0;
+    return (is_marked ? "~" : "") + FormatNumber(cell, unit);
+  }
   const std::string& text = table.TextOf(cell);
   if (!IsName(unit)) return Abridge(text, kMaxNameBytes);
   return absl::StrCat(std::string(std::min(depth, kMaxIndent), ' '),
                       depth > kMaxIndent ? absl::StrCat("[", depth, "] ") : "",
+                      row.skipped_frames > 0 ? absl::StrCat("(+", row.skipped_frames, ") ") : "",
                       Abridge(unit == Unit::kFrame ? ShortFrameName(text) : text, kMaxNameBytes));
 }
 
-void WriteTextTable(const Table& table, OutputFile& output) {
+// `remarks`, if there are any, go at the ends of the rows.
+void WriteTextTable(const Table& table, const std::vector<std::string>& remarks,
+                    OutputFile& output) {
   WriteLine(output, "");
   WriteLine(output, table.title);
   if (table.rows.empty()) return WriteLine(output, "  " + table.why_empty);
@@ -55,10 +66,10 @@ void WriteTextTable(const Table& table, OutputFile& output) {
     alignment += IsText(column.unit) ? 'l' : 'r';
     lines[0].push_back(column.Heading());
     for (size_t r = 0; r < table.rows.size(); ++r) {
-      lines[r + 1].push_back(
-          CellForTerminal(table, table.rows[r].cells[i], column.unit, depths[r]));
+      lines[r + 1].push_back(CellForTerminal(table, table.rows[r], i, depths[r]));
     }
   }
+  for (size_t r = 0; r < remarks.size(); ++r) lines[r + 1].back() += remarks[r];
   for (const std::string& line : AlignColumns(lines, alignment)) WriteLine(output, "  " + line);
   if (table.omitted == 0) return;
   WriteLine(output, absl::StrCat("  (", Plural(table.omitted, "more row"), ": --top 0 shows all)"));
@@ -106,6 +117,14 @@ std::string CsvNumber(double value, Unit unit) {
   return absl::StrFormat("%.*f", unit == Unit::kShare ? 6 : 3, value);
 }
 
+std::string CsvCell(const Table& table, double cell, Unit unit) {
+  if (IsText(unit)) return CsvText(table.TextOf(cell));
+  if (unit != Unit::kTimeParts) return CsvNumber(cell, unit);
+  return CsvText(absl::StrJoin(table.PartsOf(cell), "|", [](std::string* out, const Part& part) {
+    absl::StrAppend(out, part.name, "=", CsvNumber(part.ns, Unit::kTime));
+  }));
+}
+
 }  // namespace
 
 std::string Abridge(const std::string& text, size_t max_bytes) {
@@ -125,7 +144,13 @@ void WriteText(const Report& report, OutputFile& output) {
   if (is_summary) WriteList("Missing", report.missing, output);
   for (const Table& table : report.tables) {
     const bool is_extra = is_summary && (table.key == "ops" || table.key == "kernels");
-    if (!is_extra || !table.rows.empty()) WriteTextTable(table, output);
+    if (table.key == "code") {
+      const CodeText code = CodeTextOf(table);
+      WriteTextTable(code.table, code.remarks, output);
+      for (const std::string& line : code.legend) WriteLine(output, "  " + line);
+    } else if (!is_extra || !table.rows.empty()) {
+      WriteTextTable(table, {}, output);
+    }
   }
   WriteList("Findings", LinesOfFindings(report), output);
   WriteList("Notes", report.notes, output);
@@ -146,9 +171,7 @@ void WriteCsv(const Report& report, OutputFile& output) {
                absl::StrCat(depths[r])};
     }
     for (size_t i = 0; i < row.cells.size(); ++i) {
-      const Unit unit = table.columns[i].unit;
-      cells.push_back(IsText(unit) ? CsvText(table.TextOf(row.cells[i]))
-                                   : CsvNumber(row.cells[i], unit));
+      cells.push_back(CsvCell(table, row.cells[i], table.columns[i].unit));
     }
     write_row();
   }

@@ -13,6 +13,8 @@ Table OpsTable(const Profile& profile);
 Table KernelsTable(const Profile& profile);
 Table ScopesTable(const Profile& profile);
 Table CodeTable(const Profile& profile);
+// What the code view leaves out.
+std::vector<std::string> NotesOnCode(const Profile& profile);
 
 Table HostsTable(const Profile& profile);
 Table ProcessesTable(const Profile& profile);

@@ -7,6 +7,9 @@ namespace planetrace::report {
 namespace {
 
 constexpr size_t kMaxUnlaunched = 4096;
+// A thread that makes more calls than this is taken to be at work.
+constexpr size_t kMaxHeldCallsOfThread = 1 << 16;
+constexpr size_t kMaxHeldCallsOfProcess = 1 << 20;
 
 // Each thread numbers its ops from zero, so the threads' keys are set far apart from each other.
 uint64_t AutogradKey(uint64_t thread, uint64_t sequence) {
@@ -46,13 +49,35 @@ void Attribution::AddFrame(Thread& thread, const DecodedEvent& frame, NameId lab
     call.selected_ps = decoder_.selected().OverlapPs(call.start_ps, call.end_ps);
     call.is_selected = call.end_ps > decoder_.selected().start_ps;
   }
-  const NodeId node = EnterChild(profile_.code, caller.node, profile_.names.LabelOf(label), call);
+  const NodeId node = profile_.code.Child(caller.node, profile_.names.LabelOf(label));
+  if (call.is_selected && node != caller.node) {
+    if (thread.holds_calls) {
+      HoldCall(thread, {node, call.selected_ps});
+    } else {
+      profile_.code.AddCall(node, call.selected_ps);
+    }
+  }
+  if (caller.node == kRoot) thread.samples.AddTimedCall(call);
   thread.code.Push({{call.start_ps, call.end_ps}, node}, call.selected_ps);
   if (call.selected_ps >= LongCall::kMinPs) {
     thread.last_long_call = {{std::max(call.start_ps, decoder_.selected().start_ps),
                               std::min(call.end_ps, decoder_.selected().end_ps)},
                              node};
   }
+}
+
+void Attribution::HoldCall(Thread& thread, const HeldCall& call) {
+  thread.held_calls.push_back(call);
+  if (++held_count_ > kMaxHeldCallsOfProcess || thread.held_calls.size() > kMaxHeldCallsOfThread) {
+    ReleaseCalls(thread);
+  }
+}
+
+void Attribution::ReleaseCalls(Thread& thread) {
+  thread.holds_calls = false;
+  held_count_ -= thread.held_calls.size();
+  for (const auto& [node, ps] : std::exchange(thread.held_calls, {}))
+    profile_.code.AddCall(node, ps);
 }
 
 void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const NameTraits& traits,
@@ -80,6 +105,7 @@ void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const Name
 
   if (scope.Has(kSequenceField)) LinkAutograd(thread, scope);
   if (scope.Has(kCorrelationField)) {
+    if (thread.holds_calls) ReleaseCalls(thread);  // A thread that launches GPU work is not idle.
     AddLaunch(scope.Bits(kCorrelationField), {parent.node, thread.code.At(scope.start_ps).node,
                                               parent.op, traits.launches_graph, is_in_step});
   }
@@ -105,7 +131,10 @@ void Attribution::LinkAutograd(Thread& thread, const DecodedEvent& op) {
   const Node& frame = code[forward->code];
   const NodeId gradient = code.Child(frame.parent, frame.name, Kind::kGradient);
   // The engine's wrapper and the function inside it carry the same number.
-  if (thread.code.ParentOf(op).node == gradient) return;
+  const NodeId parent = thread.code.ParentOf(op).node;
+  if (parent == gradient) return;
+  if (parent == kRoot) thread.samples.AddTimedCall(op);
+  if (thread.holds_calls) ReleaseCalls(thread);
   if (op.is_selected) code.AddCall(gradient, op.selected_ps);
   thread.code.Push({{op.start_ps, op.end_ps}, gradient}, op.selected_ps);
 }
@@ -207,6 +236,7 @@ void Attribution::ChargeUnlaunched() {
 
 void Attribution::FinishProcess() {
   ChargeUnlaunched();
+  held_count_ = 0;
   launches_.Clear();
   forward_ops_.Clear();
   for (Tree* tree : profile_.trees()) tree->Flush();

@@ -10,13 +10,20 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "client/scan/call_stack.h"
+#include "client/scan/thread_samples.h"
 #include "proto/analysis/decoded_event.h"
+#include "proto/analysis/idle_threads.h"
 
 namespace planetrace::report {
 
 using analysis::DecodedEvent;
 using analysis::EventDecoder;
 using enum analysis::Field;
+
+struct HeldCall {
+  NodeId node = kRoot;
+  int64_t ps = 0;
+};
 
 // The state of one host thread during the scan.
 struct Thread {
@@ -27,6 +34,15 @@ struct Thread {
   bool is_followed = false;  // Its stacks keep this thread's own self times.
   LongCall last_long_call;
   bool drives_job = false;  // It is the main thread, runs steps, or issues collectives.
+  bool takes_part = false;  // It runs steps or issues collectives.
+
+  // A call cannot be taken out of a node's percentiles again. So while a thread may turn out to be
+  // idle, its calls are held here, and only their self times are in the code tree.
+  bool holds_calls = true;
+  std::vector<HeldCall> held_calls;
+  const LineInfo* line = nullptr;  // For its id and name.
+  ThreadSamples samples;
+  analysis::ThreadHabits habits;
 };
 
 class Attribution {
@@ -96,6 +112,8 @@ class Attribution {
         kRoot;  // The scope that its `level N` stats name, in case its launch is missing.
   };
 
+  void HoldCall(Thread& thread, const HeldCall& call);
+  void ReleaseCalls(Thread& thread);
   void LinkAutograd(Thread& thread, const DecodedEvent& op);
   void AddLaunch(uint64_t correlation, const Origin& origin);
   DeviceWork Describe(const DecodedEvent& event, bool is_imported);
@@ -113,6 +131,7 @@ class Attribution {
   // A GPU's clock can put a kernel a little before its launch, so it waits here for that.
   absl::flat_hash_map<uint64_t, std::vector<DeviceWork>> unlaunched_;
   size_t unlaunched_count_ = 0;
+  size_t held_count_ = 0;  // Of all threads of the process.
 };
 
 }  // namespace planetrace::report

@@ -17,7 +17,8 @@ bool TakesPart(const ProcessProfile& process) {
 }
 
 bool WasCaptured(const v1::Process& process) {
-  return process.events() > 0 || (process.status() != kSkipped && process.status() != kFailed);
+  return process.events() > 0 || process.samples() > 0 ||
+         (process.status() != kSkipped && process.status() != kFailed);
 }
 
 // A rank that only a file's name gives says nothing of how many others there are.

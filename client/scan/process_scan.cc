@@ -29,14 +29,15 @@ bool IsPhase(const Thread& thread, CallStack& stack, const Interval& event) {
 }  // namespace
 
 ProcessScan::ProcessScan(Profile& profile, ProcessProfile& process, EventDecoder& decoder,
-                         Attribution& attribution, size_t max_kept)
+                         Attribution& attribution, CodeScan& code, size_t max_kept)
     : profile_(profile),
       process_(process),
       decoder_(decoder),
       attribution_(attribution),
+      code_(code),
       max_kept_(max_kept) {}
 
-void ProcessScan::Run(EventStream& stream) {
+void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   analysis::ProcessAnalysis analysis({.time_base = stream.time_base(),
                                       .main_thread = process_.pid,
                                       .selected = decoder_.selected(),
@@ -53,11 +54,16 @@ void ProcessScan::Run(EventStream& stream) {
   if (process_.collectives.empty()) process_.phases = std::move(phases_);
   training_.Finish();
   FinishThreads();
+  std::vector<Thread*> threads;
+  threads.reserve(threads_.size());
+  for (auto& [key, thread] : threads_) threads.push_back(&thread);
+  code_.EndProcess(record, process_, threads);
   process_.kernel_times = Largest(kernel_ps_);
 }
 
 void ProcessScan::ReadEvents(EventStream& stream) {
   uint64_t events = 0;
+  double samples = 0;
   Interval seen = process_.seen;
   while (const Event* next = stream.Next()) {
     if (next->start_ps >= decoder_.selected().end_ps) break;
@@ -65,6 +71,11 @@ void ProcessScan::ReadEvents(EventStream& stream) {
     if (index >= tracks_.size()) tracks_.resize(index + 1);
     TrackState& track = tracks_[index];
     if (!track.is_known) track = Classify(*next->track, next->start_ps);
+    if (track.kind == LineKind::kSamples) [[unlikely]] {
+      samples += code_.AddSamples(*track.thread, *next);
+      seen = {std::min(seen.start_ps, next->start_ps), std::max(seen.end_ps, next->end_ps())};
+      continue;
+    }
     const DecodedEvent event = decoder_.Decode(next->source->chunk, *next->source, *next->row,
                                                {next->start_ps, next->end_ps()});
     events += event.is_selected ? 1 : 0;
@@ -89,6 +100,8 @@ void ProcessScan::ReadEvents(EventStream& stream) {
         break;
       case LineRole::kPhases:
         if (profile_.names[event.name] == kLoadingPhase) AddLoadingPhase(*track.thread, event);
+        // Where no collectives show, the ranks may be seen to wait for each other in this phase.
+        if (profile_.names[event.name] == kBackwardPhase) AddPhase(event);
         break;
       case LineRole::kRanges:
         attribution_.AddRange(event);
@@ -98,13 +111,18 @@ void ProcessScan::ReadEvents(EventStream& stream) {
     }
   }
   process_.events = events;
+  process_.samples = std::llround(samples);
   process_.seen = seen;
 }
 
 ProcessScan::TrackState ProcessScan::Classify(const Track& track, int64_t now_ps) {
   const LineRole role = analysis::RoleOfLine(track.plane->name, track.line);
   TrackState state{.is_known = true, .role = role, .kind = track.line.kind};
-  if (role == LineRole::kDevice) {
+  if (state.kind == LineKind::kSamples) {
+    state.thread = &ThreadOf(track, now_ps);
+  } else if (state.kind == LineKind::kCollectives || state.kind == LineKind::kNccl) {
+    ThreadOf(track, now_ps).takes_part = true;
+  } else if (role == LineRole::kDevice) {
     state.gpu = gpu_of_plane_.try_emplace(track.plane->index, gpu_of_plane_.size()).first->second;
     process_.gpus.resize(gpu_of_plane_.size());
     process_.gpus[state.gpu].name = track.plane->name;
@@ -121,8 +139,15 @@ Thread& ProcessScan::ThreadOf(const Track& track, int64_t now_ps) {
       {track.plane->index, track.line.id},
       Thread{{profile_.scopes, decoder_.selected()}, {profile_.code, decoder_.selected()}});
   Thread& thread = entry->second;
-  if (is_new && followed_.size() < kThreadsFollowedInCase) Follow(thread, now_ps);
-  if (track.line.id == process_.pid) MarkDriver(thread, now_ps);
+  if (is_new || thread.line->name.empty()) thread.line = &track.line;
+  // Every thread has samples, so they are no sign that it may drive the job.
+  if (track.line.kind != LineKind::kSamples && followed_.size() < kThreadsFollowedInCase) {
+    Follow(thread, now_ps);
+  }
+  if (track.line.id == process_.pid) {
+    thread.drives_job = true;
+    Follow(thread, now_ps);
+  }
   return thread;
 }
 
@@ -135,7 +160,7 @@ void ProcessScan::Follow(Thread& thread, int64_t now_ps) {
 }
 
 void ProcessScan::MarkDriver(Thread& thread, int64_t now_ps) {
-  thread.drives_job = true;
+  thread.drives_job = thread.takes_part = true;
   Follow(thread, now_ps);
 }
 
@@ -235,6 +260,7 @@ void ProcessScan::AddStep(const TrackState& track, const DecodedEvent& step) {
       followed->scopes.KeepOwnTimes(step.start_ps);
       followed->code.KeepOwnTimes(step.start_ps);
     }
+    for (auto& [key, other] : threads_) other.samples.CompareFrom(step.start_ps);
     kernel_ps_.clear();
   }
   thread.step_start_ps = step.start_ps;

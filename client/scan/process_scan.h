@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "client/scan/attribution.h"
+#include "client/scan/code_scan.h"
 #include "client/scan/profile.h"
 #include "client/scan/training_time.h"
 #include "client/session/event_stream.h"
@@ -20,9 +21,9 @@ class ProcessScan {
  public:
   // No list that is kept for the process gets longer than `max_kept`.
   ProcessScan(Profile& profile, ProcessProfile& process, EventDecoder& decoder,
-              Attribution& attribution, size_t max_kept);
+              Attribution& attribution, CodeScan& code, size_t max_kept);
 
-  void Run(EventStream& stream);
+  void Run(const v1::Process& record, EventStream& stream);
 
  private:
   struct TrackState {
@@ -55,6 +56,7 @@ class ProcessScan {
   ProcessProfile& process_;
   EventDecoder& decoder_;
   Attribution& attribution_;
+  CodeScan& code_;
   size_t max_kept_;
   TrainingTime training_{process_};
   std::vector<TrackState> tracks_;                     // By Track::index.

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "client/scan/code_ranks.h"
+#include "client/scan/sampled_stacks.h"
 #include "client/scan/tree.h"
 #include "proto/analysis/process_summary.h"
 #include "proto/base/contract.h"
@@ -44,11 +46,14 @@ struct TimeUse {
 // The self time that some threads of one process spent in each node of a tree, longest first.
 using SelfTimes = std::vector<std::pair<NodeId, int64_t>>;
 
-// A Python call that is long enough to be a hang.
+// A call that is long enough to be a hang. It is timed, or samples kept finding the thread in it.
 struct LongCall : Interval {
   static constexpr int64_t kMinPs = 500'000'000'000;
+  // Whether samples show it waiting for a GPU or for other ranks, below its last Python frame.
+  enum class Wait : uint8_t { kNotShown, kPossible, kShown };
 
   NodeId node = kRoot;
+  Wait wait = Wait::kNotShown;
 };
 
 // About what it costs the host to launch a kernel.
@@ -65,6 +70,8 @@ struct ProcessProfile : analysis::ProcessSummary {
   bool is_imported = false;  // From the profile of another tool.
   uint64_t events = 0;
   uint64_t dropped = 0;
+  uint64_t samples = 0;
+  double sample_period_ns = 0;  // 0 if it has no samples.
   Interval seen{INT64_MAX, 0};  // From its first event to the end of its last.
   int64_t unrecorded_ps = 0;    // Of that, what lies between a profiler's windows.
 
@@ -88,9 +95,10 @@ struct ProcessProfile : analysis::ProcessSummary {
   SelfTimes scope_times;
   SelfTimes kernel_times;
   SelfTimes worker_times;  // The code_times of the rank's other processes, one after another.
+  // How long they waited for the GIL, by what the thread that held it was running.
+  SelfTimes gil_holder_times;
+  bool code_is_sampled = false;  // They have no timed calls, so code_times is from samples.
 };
-
-using RankRange = std::pair<int, int>;  // The first and the last.
 
 // Processes that work together. They are compared with no others.
 struct Job {
@@ -129,10 +137,15 @@ struct Profile {
   Tree kernels;
   Tree scopes;
   Tree code;
+  SampledStacks samples;
+  CodeRanks code_ranks;
+  size_t idle_threads = 0;  // They are left out of the three above.
   Durations step_times;
   MemoryBudget step_budget;
 
   std::array<Tree*, 4> trees() { return {&ops, &kernels, &scopes, &code}; }
+
+  bool HasStacks() const { return code.HasCalls() || !samples.times().empty(); }
 
   // A time as the user is told it.
   double SinceOriginNs(int64_t time_ps) const {

@@ -209,6 +209,11 @@ void NoteLimits(Profile& profile) {
     profile.notes.push_back(absl::StrCat("A tree is full at ", FormatCount(Tree::kMaxNodes),
                                          " paths: later ones count as their parent's self time."));
   }
+  if (profile.samples.overflowed()) {
+    profile.notes.emplace_back(
+        "There are too many distinct stacks to keep: later frames count as their caller's self "
+        "time.");
+  }
   if (any_tree(&Tree::is_coarse)) {
     profile.notes.emplace_back("There are so many rows that some percentiles are rough.");
   }
@@ -242,6 +247,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   profile->skipped_ns = absl::ToInt64Nanoseconds(timeline.skipped);
   EventDecoder decoder(profile->names, selected);
   Attribution attribution(*profile, decoder);
+  CodeScan code(*profile, selected, selection.idle_threads);
   const size_t max_kept =
       std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(chosen.size(), 1));
   int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
@@ -252,13 +258,16 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
     EventStream stream(session, entry.host, entry.id, profile->skipped_ns);
     stream.DecodeAhead();
-    ProcessScan(*profile, process, decoder, attribution, max_kept).Run(stream);
-    end_ps = std::max(end_ps, process.seen.end_ps);
     process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
+    ProcessScan(*profile, process, decoder, attribution, code, max_kept).Run(*entry.record, stream);
+    const bool rank_goes_on = &entry != &chosen.back() && (&entry)[1].profile.rank == process.rank;
+    if (process.rank == kNoRank || !rank_goes_on) code.EndRank(process.rank);
+    end_ps = std::max(end_ps, process.seen.end_ps);
     LeaveOutPauses(*entry.record, selection, process);
     records.push_back(entry.record);
     hit_limit = hit_limit || process.has_more_steps || process.has_more_collectives;
   }
+  code.Finish();
   if (selection.from && selected.start_ps >= end_ps) {
     return absl::OutOfRangeError(absl::StrCat("--from is past the end of ", session.name(),
                                               ", which lasts ",

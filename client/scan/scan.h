@@ -18,6 +18,7 @@ struct Selection {
   std::vector<std::pair<int, int>> ranks;  // First and last of each range.
   std::optional<absl::Duration> from;      // Since the capture began.
   std::optional<absl::Duration> to;
+  bool idle_threads = false;  // Whether the code view counts the threads that only idle.
 };
 
 // Reads each selected event once, in bounded memory. It fails only if nothing fits the selection.

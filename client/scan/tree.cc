@@ -40,6 +40,11 @@ NodeId Tree::FindOrAdd(NodeId parent, NameId name, Kind kind) {
   return children_[key] = size() - 1;
 }
 
+NodeId Tree::Find(NodeId parent, NameId name, Kind kind) const {
+  const auto found = children_.find(uint64_t{parent} << 32 | KeyOf(name, kind));
+  return found == children_.end() ? kRoot : found->second;
+}
+
 NodeId Tree::FindRoot(NameId name, Kind kind) {
   const uint32_t key = KeyOf(name, kind);
   if (key >= roots_.size()) roots_.resize(key + 1);

@@ -13,7 +13,16 @@ using NodeId = uint32_t;
 inline constexpr NodeId kRoot = 0;
 
 // Tells apart nodes of one name, such as an operator's time on the host and on the device.
-enum class Kind : uint8_t { kPlain, kGradient, kHost, kDevice, kCompute, kCommunication, kCopy };
+enum class Kind : uint8_t {
+  kPlain,
+  kGradient,
+  kHost,
+  kDevice,
+  kCompute,
+  kCommunication,
+  kCopy,
+  kNative
+};
 
 constexpr Kind NodeKindOf(DeviceWorkKind work) {
   if (work == DeviceWorkKind::kCompute) return Kind::kCompute;
@@ -24,7 +33,7 @@ struct Node {
   NodeId parent = kRoot;
   NameId name = kNoName;
   Kind kind = Kind::kPlain;
-  SumPs self_ps = 0;
+  SumPs self_ps = 0;     // Of timed events. SampledStacks has the time that samples add.
   SumPs overlap_ps = 0;  // The time of its children that overlaps, or lies beyond its end.
   SumPs device_ps = 0;   // The GPU work that was launched from this node itself.
   Durations calls;
@@ -52,6 +61,9 @@ class Tree {
     if (links_[expected].key != key) return FindChild(parent, name, kind);
     return from.last_child = expected;
   }
+
+  // kRoot if there is no such child.
+  NodeId Find(NodeId parent, NameId name, Kind kind) const;
 
   // Calls are added to Node::calls in batches, so that their cache misses overlap. Call Flush
   // before reading them.

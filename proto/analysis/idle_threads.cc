@@ -14,11 +14,18 @@
 namespace planetrace::analysis {
 namespace {
 
-// An idle thread is busy for at most this share of the time, and for this long at once.
-constexpr double kMaxBusyShare = 0.05;
+// The shares of its time that an idle thread may be busy for, and must rest for. They leave room
+// for the waits for a core or the GIL, which on a crowded machine make each brief waking much
+// longer.
+struct IdleLimits {
+  double max_busy_share;
+  double min_resting_share;
+};
+constexpr IdleLimits kIdleLimits = {0.05, 0.7};
+// For a runtime's native thread in a Python process, such as a transport's event loop. A Python
+// thread waits for whatever it does, and so shows that time already.
+constexpr IdleLimits kRuntimeIdleLimits = {0.15, 0.5};
 constexpr int64_t kMaxBusyStretchNs = 100'000'000;
-// On a crowded machine, or beside a thread that hogs the GIL, each brief waking takes much longer.
-constexpr double kMinRestingShare = 0.7;
 // A peer that spends this share of its time in a place shows that it is normal to be there.
 constexpr double kMinShareInUsualPlace = 0.2;
 // A package's background thread waits a few calls below its loop. Any deeper, it is doing a job.
@@ -192,13 +199,19 @@ void ThreadHabits::Add(std::span<const StackFrame> frames, const Sample& sample,
   place->longest_ns = std::max(place->longest_ns, ns);
 }
 
+bool ThreadHabits::RestsMostly(bool is_runtime_thread) const {
+  const IdleLimits limits = is_runtime_thread ? kRuntimeIdleLimits : kIdleLimits;
+  return !has_run_task_ && longest_busy_ns_ <= kMaxBusyStretchNs &&
+         IsAtLeast(resting_ns_, limits.min_resting_share, all_ns_) &&
+         IsAtLeast(all_ns_ - busy_ns_, 1 - limits.max_busy_share, all_ns_);
+}
+
 bool ObservedThread::MayIdle() const {
   if (drives_job || habits.all_ns_ == 0) return false;
   // A launcher's work is to wait for the ranks, however it goes about that.
-  if (is_of_launcher) return IsAtLeast(habits.blocked_ns_, kMinRestingShare, habits.all_ns_);
-  return !habits.has_run_task_ && habits.longest_busy_ns_ <= kMaxBusyStretchNs &&
-         IsAtLeast(habits.resting_ns_, kMinRestingShare, habits.all_ns_) &&
-         IsAtLeast(habits.all_ns_ - habits.busy_ns_, 1 - kMaxBusyShare, habits.all_ns_);
+  if (is_of_launcher)
+    return IsAtLeast(habits.blocked_ns_, kIdleLimits.min_resting_share, habits.all_ns_);
+  return habits.RestsMostly(/*is_runtime_thread=*/!habits.has_python_);
 }
 
 ObservedThread ObserveThread(const v1::Process& process, int process_number, const LineInfo& line) {
@@ -233,13 +246,13 @@ class IdleJudge {
     const auto& places = thread.habits.places_;
     const ThreadHabits::Place& home =
         *absl::c_max_element(places, [](auto& a, auto& b) { return a.ns < b.ns; });
-    // Native frames do not say which of two waits is for work, so a long stay in a second place may
-    // be work. In a Python process such threads are a runtime's, and a Python thread waits for
-    // them.
-    if (!python_processes_.contains(thread.process) && absl::c_any_of(places, [&](auto& place) {
-          return &place != &home && place.hash != 0 && place.longest_ns > kMaxBusyStretchNs;
-        })) {
-      return false;
+    if (!python_processes_.contains(thread.process) && !thread.is_of_launcher) {
+      // Native frames do not say which of two waits is for work, so a long stay in a second place
+      // may be work.
+      const bool stays_elsewhere = absl::c_any_of(places, [&](auto& place) {
+        return &place != &home && place.hash != 0 && place.longest_ns > kMaxBusyStretchNs;
+      });
+      if (stays_elsewhere || !thread.habits.RestsMostly(/*is_runtime_thread=*/false)) return false;
     }
     if (home.hash == 0 || home.is_standard) return true;
     const uint64_t peers = PeersOf(thread);

@@ -51,6 +51,8 @@ class ThreadHabits {
   friend struct ObservedThread;
   friend class IdleJudge;
 
+  bool RestsMostly(bool is_runtime_thread) const;
+
   int64_t all_ns_ = 0;
   int64_t blocked_ns_ = 0;
   int64_t resting_ns_ = 0;

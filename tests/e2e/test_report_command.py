@@ -98,7 +98,7 @@ def test_a_failed_write_gives_its_reason(traces, format, redirection, reason):
 
 
 def test_an_empty_view_says_what_to_capture(rig):
-    assert "Capture with --python" in report(rig, TF_SAMPLE, "--view", "code")
+    assert "unless it has --no-samples" in report(rig, TF_SAMPLE, "--view", "code")
     assert "two processes" in report(rig, TF_SAMPLE, "--view", "stragglers")
 
 

@@ -92,8 +92,22 @@ function partsOfTime() {
       ],
     };
   }
+  const records = tableOf("steps").records.filter((process) => process.count > 0);
+  if (records.length > 0 && records.every((process) => process.mean_other !== null)) {
+    return {
+      records,
+      hint: "The mean step of each process, by phase. A phase includes its waits for other ranks.",
+      parts: [
+        ["mean_loading", "loading", "#4aa58a"],
+        ["mean_forward", "forward", "#3b76c0"],
+        ["mean_backward", "backward", "#8f6cc4"],
+        ["mean_optimizer", "optimizer", "#e8a33d"],
+        ["mean_other", "other", "#d5dae1"],
+      ],
+    };
+  }
   return {
-    records: tableOf("steps").records.filter((process) => process.count > 0),
+    records,
     hint: "The mean step of each process. No GPU work was recorded.",
     parts: [["mean_work", "work", "#3b76c0"], ["mean_in_collectives", "in collectives", "#e8a33d"]],
   };

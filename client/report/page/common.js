@@ -1,7 +1,7 @@
 "use strict";
 // Names come from the job: they reach the page only through text(), never as markup.
 // The scripts are joined into one, so each says what it takes from the others and gives them.
-/* exported report, blamed, tableOf, formatTime, formatCell */
+/* exported report, blamed, tableOf, formatTime, formatCell, estimateMark */
 /* exported addTip, addChoices, addSearch, addHint, addList */
 
 const report = JSON.parse(document.getElementById("data").textContent);
@@ -39,10 +39,16 @@ function formatCell(value, unit) {
       return (value > 0 ? "+" : "") + formatTime(value);
     case "share":
       return d3.format(".1%")(value);
+    case "time_parts":
+      return Object.entries(value).sort(([, a], [, b]) => b - a).slice(0, 4)
+        .map(([name, ns]) => `${name}: ${formatTime(ns)}`).join(", ");
     default:
       return String(value);
   }
 }
+
+/** "~" if some of the row's time is estimated from samples. */
+const estimateMark = (record) => (["samples", "both"].includes(record.source) ? "~" : "");
 
 /** Shows `describe(datum)` beside the pointer. */
 function addTip(selection, describe) {

@@ -1,6 +1,6 @@
 
 // Sortable tables. A tree is sorted among siblings, so that it stays a tree.
-/* global tableOf, formatCell, addChoices, addSearch, addHint */
+/* global tableOf, formatCell, estimateMark, addChoices, addSearch, addHint */
 /* exported drawTables */
 
 const ROWS_AT_FIRST = 100;
@@ -9,13 +9,22 @@ const TABS = ["stragglers", "steps", "kernels", "ops", "scopes", "code", "proces
 
 const isName = (column) => column.unit === "name" || column.unit === "frame";
 const isText = (column) => column.unit === "text" || isName(column);
+const isParts = (column) => column.unit === "time_parts";
+const amountOf = (cell) =>
+  cell === null ? -Infinity : typeof cell === "object" ? d3.max(Object.values(cell)) : cell;
+
+function cellText(record, column) {
+  const value = record[column.name];
+  const canBeSampled = value && ["total", "self"].includes(column.name);
+  return (canBeSampled ? estimateMark(record) : "") + formatCell(value, column.unit);
+}
 
 function orderRows(records, { column, descending }) {
   const sorted = [...records];
   if (column) {
     const compare = isText(column)
       ? (a, b) => a.localeCompare(b, "en", { numeric: true })
-      : (a, b) => d3.ascending(a === null ? -Infinity : a, b === null ? -Infinity : b);
+      : (a, b) => d3.ascending(amountOf(a), amountOf(b));
     sorted.sort((a, b) => compare(a[column.name], b[column.name]) * (descending ? -1 : 1));
   }
   const children = d3.nest().key((record) => record.parent).map(sorted.reverse(), d3.map);
@@ -38,7 +47,8 @@ function drawTable(parent, state, update) {
   const columns = table.columns.filter((column) => isUsed(column) || column.name === "rank");
   const rows = orderRows(table.records, state).filter(({ record }) => columns.some(
     (column) => isText(column) && record[column.name].toLowerCase().includes(search)));
-  const classOf = (column) => (isName(column) ? "name" : isText(column) ? "text" : null);
+  const classOf = (column) =>
+    (isName(column) ? "name" : isText(column) || isParts(column) ? "text" : null);
 
   const element = parent.append("div").attr("class", "scroll").append("table");
   element.append("thead").append("tr").selectAll("th").data(columns).enter().append("th")
@@ -58,7 +68,7 @@ function drawTable(parent, state, update) {
     .attr("title", ({ record, column }) => (isName(column) ? record[column.name] : null))
     .style("padding-left", ({ column, depth }) =>
       isName(column) ? `${8 + 9 * Math.min(depth, MAX_INDENT)}px` : null)
-    .text(({ record, column }) => formatCell(record[column.name], column.unit));
+    .text(({ record, column }) => cellText(record, column));
 
   if (rows.length > limit) {
     parent.append("button").attr("class", "more")

@@ -107,6 +107,16 @@ TEST(IdleThreads, NativePoolThreadWorksWhenItWaitsInASecondPlace) {
   EXPECT_FALSE(IdlesAlone(thread));
 }
 
+TEST(IdleThreads, EventLoopMayBeBusierBesidePython) {
+  ObservedThread loop;
+  for (int i = 0; i < 10; ++i) {
+    Spend(loop, 90, "libgloo.so Loop::run", "epoll_wait");
+    Spend(loop, 10, "libgloo.so Loop::run");
+  }
+  EXPECT_FALSE(IdlesAlone(loop));
+  EXPECT_TRUE(FindIdleThreads(std::vector{loop, BlockedIn("job.py main", "futex")})[0]);
+}
+
 TEST(IdleThreads, VerdictsIgnoreTheOrderOfThreadsAndSpareDrivers) {
   const std::string stacks[] = {kPool, "job.py watchdog", std::string("job.py up") + kQueueGet,
                                 "job.py up;job.py send", "libc.so start_thread"};
