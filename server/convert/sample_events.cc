@@ -107,7 +107,7 @@ bool SampleEvents::AddThreadName(absl::string_view record) {
 bool SampleEvents::AddTick(absl::string_view record) {
   const auto tick = TakeHead<abi::SampleTick>(record);
   if (!tick) return false;
-  const int64_t now_ns = output_.scale.NsOf(tick->head.ticks);
+  const int64_t now_ns = output_.scale.NsOf(tick->head.ticks) - int64_t{tick->late_us} * 1000;
   const int64_t before_ns = last_tick_ns_.value_or(now_ns - kLongestTickNs - 1);
   if (now_ns <= before_ns) return true;
   last_tick_ns_ = now_ns;

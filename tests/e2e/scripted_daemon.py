@@ -21,6 +21,7 @@ Message = enum.IntEnum(
 )
 Track = enum.IntEnum("Track", "SCOPES NVTX TORCH PYTHON STEPS", start=0)
 BEGIN, END, WIDE_BEGIN, WIDE_END, TRACER_STOPPED = 1, 2, 16, 17, 27
+SAMPLER_START, SAMPLE_TICK, THREAD_SAMPLE = 48, 49, 51
 Record = collections.namedtuple("Record", "type track depth ticks writer name args")
 
 BUFFER_BYTES, HEADER_BYTES, ACCOUNTS = 2 << 20, 16384, 64
@@ -164,6 +165,9 @@ class ScriptedDaemon:
         if kind < WIDE_BEGIN:
             name = self._name_of(value) if kind == BEGIN else ""
             return Record(kind, track, depth, ticks, writer, name, {}), 16
+        if kind >= SAMPLER_START:
+            body = {"body": self._memory[at + 16 : at + value]}
+            return Record(kind, track, depth, ticks, writer, "", body), value
         name, is_id, count = struct.unpack_from("IHH", self._memory, at + 24)
         at += 32
         if is_id:

@@ -28,14 +28,18 @@ struct SamplerStart {
   RecordHead head;
 };
 
-// kSampleTick: each thread was as its latest kThreadSample says, at `head.ticks`.
+// kSampleTick: each thread was as its latest kThreadSample says, `late_us` before `head.ticks`.
 struct SampleTick {
   RecordHead head;
   uint32_t period_us;  // The mean time between ticks.
   // Ticks since the last one that could not be written in full. What they did write still counts.
   uint32_t missed;
+  // Since the tick was due. How late a sampler gets a core depends on what the job is doing, so a
+  // sample that also stood for its own lateness would favour whatever delays the sampler.
+  uint32_t late_us;
+  uint32_t unused;
 };
-static_assert(sizeof(SampleTick) == 24);
+static_assert(sizeof(SampleTick) == 32);
 
 // kPythonFunction, followed by the file's name, the function's, and the code object's line table as
 // CPython keeps it. It replaces any earlier function with that id.

@@ -113,13 +113,22 @@ void PrepareSampling(int64_t /*timeout_ms*/) {
   BeginSamplingRun(place);
 }
 
-void TakeSamples() {
-  if (!is_sampling) return;
+// Null unless a capture has started.
+stacks::Sampler* ReadySampler() {
+  if (!is_sampling) return nullptr;
   if (sampling_run->seccomp.HasNewFilter()) {
     sampling_run->~SamplingRun();
     BeginSamplingRun(sampling_run);
   }
-  sampling_run->sampler.Tick();
+  return &sampling_run->sampler;
+}
+
+void TakeDueSamples() {
+  if (stacks::Sampler* sampler = ReadySampler()) sampler->Tick();
+}
+
+void TakeSamplesAtEdge() {
+  if (stacks::Sampler* sampler = ReadySampler()) sampler->TickAtEdge();
 }
 
 int64_t NsUntilSamples() {
@@ -129,12 +138,12 @@ int64_t NsUntilSamples() {
 
 void StartSampling() {
   is_sampling = sampling_run != nullptr;
-  TakeSamples();
+  TakeSamplesAtEdge();
 }
 
 // A sample stands for the time before it, so only a tick after a window has closed covers its end.
 void PauseSampling() {
-  TakeSamples();
+  TakeSamplesAtEdge();
   is_sampling = false;
 }
 
@@ -172,8 +181,8 @@ constinit const Tracer kSampleTracer = {
     .prepare = PrepareSampling,
     .start = StartSampling,
     .pause = PauseSampling,
-    .flush = [](const Audience& /*stopping*/) { TakeSamples(); },
-    .tick = TakeSamples,
+    .flush = [](const Audience& /*stopping*/) { TakeSamplesAtEdge(); },
+    .tick = TakeDueSamples,
     .ns_until_tick = NsUntilSamples,
     .stop = StopSampling,
     .inspect = InspectSampling,

@@ -63,6 +63,15 @@ int64_t Sampler::NsUntilTick() const { return schedule_.due_ns() - SteadyNs(); }
 
 bool Sampler::Tick() {
   const int64_t now_ns = SteadyNs();
+  if (!has_written_tick_ || now_ns < schedule_.due_ns()) return TickAtEdge();
+  return Tick(schedule_.LastDueNs(now_ns));
+}
+
+bool Sampler::TickAtEdge() { return Tick(std::nullopt); }
+
+bool Sampler::Tick(std::optional<int64_t> due_ns) {
+  due_ns_ = due_ns;
+  const int64_t now_ns = SteadyNs();
   span_ns_ = now_ns - std::exchange(now_ns_, now_ns);
   const int64_t own_cpu_ns = OwnCpuNs();
   own_advance_ns_ = std::max<int64_t>(0, own_cpu_ns - std::exchange(own_cpu_ns_, own_cpu_ns));
@@ -117,13 +126,12 @@ bool Sampler::SampleAllThreads() {
 // at the edge of a window is the last chance, so it takes them all.
 bool Sampler::SampleQuietThreads() {
   const std::span<SampledThread> threads = table_.threads();
-  const bool takes_all = now_ns_ < schedule_.due_ns();
   std::optional<int64_t> began_ns;
   for (size_t turns = 0; turns < threads.size(); ++turns, ++next_quiet_) {
     if (next_quiet_ >= threads.size()) next_quiet_ = 0;
     SampledThread& thread = threads[next_quiet_];
     if (!MayNeedSample(thread)) continue;
-    if (!takes_all && use_.quiet_ns >= schedule_.quiet_allowance_ns()) {
+    if (due_ns_ && use_.quiet_ns >= schedule_.quiet_allowance_ns()) {
       has_put_off_quiet_ = true;
       break;
     }
@@ -319,8 +327,10 @@ bool Sampler::WriteTick() {
   // The first tick stands for one period, which must not reach back to before the process began.
   const int64_t period_ns = has_written_tick_ ? schedule_.mean_interval_ns()
                                               : std::min(schedule_.mean_interval_ns(), span_ns_);
+  const int64_t late_ns = due_ns_ ? SteadyNs() - *due_ns_ : 0;
   const abi::SampleTick tick{.period_us = static_cast<uint32_t>(period_ns / 1000 + 1),
-                             .missed = missed_ticks_};
+                             .missed = missed_ticks_,
+                             .late_us = static_cast<uint32_t>(late_ns / 1000)};
   if (!sink_.Write(abi::RecordType::kSampleTick, {BytesOf(&tick)})) return false;
   has_written_tick_ = true;
   missed_ticks_ = 0;

@@ -37,9 +37,12 @@ class Sampler {
   // How many descriptors it may keep open between ticks. With fewer, a tick costs more.
   void LimitDescriptors(uint32_t count);
 
-  // Looks at the threads and writes what has changed. It may be called early, as at the edge of a
-  // window. False once the process has ended.
+  // Looks at the threads and writes what has changed, as of when the tick was due. False once the
+  // process has ended.
   bool Tick();
+  // The same for the edge of a window: it may come at any time, counts as of now, and puts off no
+  // thread to keep within the budget.
+  bool TickAtEdge();
   // Zero or less if a tick is due.
   int64_t NsUntilTick() const;
 
@@ -66,6 +69,7 @@ class Sampler {
     PythonStacks::Failure failure = PythonStacks::Failure::kNone;
   };
 
+  bool Tick(std::optional<int64_t> due_ns);
   void AttachToPython();
   // These return false if a record found no room.
   bool SampleAllThreads();
@@ -98,9 +102,10 @@ class Sampler {
 
   // Of the present tick.
   int64_t now_ns_;
-  int64_t span_ns_ = 0;         // Since the one before.
-  int64_t own_cpu_ns_ = 0;      // The calling thread's clock.
-  int64_t own_advance_ns_ = 0;  // Of that clock, since the one before.
+  int64_t span_ns_ = 0;            // Since the one before.
+  int64_t own_cpu_ns_ = 0;         // The calling thread's clock.
+  int64_t own_advance_ns_ = 0;     // Of that clock, since the one before.
+  std::optional<int64_t> due_ns_;  // Empty at the edge of a window.
   TickSchedule::CpuUse use_;
 
   size_t next_quiet_ = 0;  // The place in the table at which the allowance last ran out.

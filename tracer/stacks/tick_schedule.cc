@@ -54,9 +54,7 @@ void TickSchedule::CountTick(int64_t now_ns, const CpuUse& use) {
   if (now_ns - offset_drawn_ns_ >= kDrawEveryNs) DrawOffset(now_ns);
   if (now_ns < due_ns_) return;
   // Counting from when the tick was due keeps the next one independent of what made this one late.
-  const auto interval_ns =
-      static_cast<int64_t>(static_cast<double>(mean_interval_ns_) * (1 + offset_));
-  due_ns_ += ((now_ns - due_ns_) / interval_ns + 1) * interval_ns;
+  due_ns_ = LastDueNs(now_ns) + IntervalNs();
 }
 
 void TickSchedule::FitToBudget(int64_t now_ns) {

@@ -22,6 +22,8 @@ class TickSchedule {
   void SetRate(uint32_t hz, int64_t now_ns);
 
   int64_t due_ns() const { return due_ns_; }
+  // The last time up to `now_ns` at which a tick was due, which is later if some were skipped.
+  int64_t LastDueNs(int64_t now_ns) const { return now_ns - (now_ns - due_ns_) % IntervalNs(); }
   int64_t mean_interval_ns() const { return mean_interval_ns_; }
   // Whether the budget keeps the rate well below what was asked for.
   bool is_slowed() const { return mean_interval_ns_ > AskedIntervalNs() / 2 * 3; }
@@ -41,6 +43,9 @@ class TickSchedule {
   static constexpr int64_t kMostQuietAllowanceNs = 5'000'000;
 
   int64_t AskedIntervalNs() const { return 1'000'000'000 / hz_; }
+  int64_t IntervalNs() const {
+    return static_cast<int64_t>(static_cast<double>(mean_interval_ns_) * (1 + offset_));
+  }
   void FitToBudget(int64_t now_ns);
   void DrawOffset(int64_t now_ns);
 
