@@ -117,7 +117,8 @@ bool OutsideRecording::Sample(Window window, bool is_last) {
   if (!process_ && !Open()) return false;
   if (request_.only_while_stopped && !IsStopped(*process_)) return false;
   const bool is_due = now_ns >= window.start_ns && (is_last || sampler_->NsUntilTick() <= 0);
-  if (!process_->HasLeft() && (!is_due || sampler_->Tick())) return true;
+  if (!process_->HasLeft() && (!is_due || (is_last ? sampler_->TickAtEdge() : sampler_->Tick())))
+    return true;
   NoteDeparture();
   return false;
 }

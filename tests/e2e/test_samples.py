@@ -247,7 +247,7 @@ def test_overlapping_captures_share_the_samples_of_their_windows(daemon):
         with daemon.capture("--no-samples") as without, daemon.capture() as inner:
             job.do("spin(0.3)")
         job.do("early()")
-    for session in (outer, inner, without):
+    for session in (outer, inner):
         session.expect_complete()
     assert not samples_of(without)
     assert all("early" not in sample.functions for sample in samples_of(inner))

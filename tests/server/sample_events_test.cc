@@ -44,9 +44,9 @@ class SampleRecords : public testing::Test, public PlaneOutput {
                                    .gil_holder = 9};
     ASSERT_TRUE(Write(abi::RecordType::kThreadSample, sample, frames).ok());
   }
-  void Tick(int64_t ms, uint32_t missed = 0) {
+  void Tick(int64_t ms, uint32_t missed = 0, uint32_t late_ms = 0) {
     now_ns = ms * kNsPerMs;
-    const abi::SampleTick tick{.period_us = 10'000, .missed = missed};
+    const abi::SampleTick tick{.period_us = 10'000, .missed = missed, .late_us = late_ms * 1000};
     ASSERT_TRUE(Write(abi::RecordType::kSampleTick, tick).ok());
     converter_.Flush();
   }
@@ -101,6 +101,14 @@ TEST_F(SampleRecords, AThreadStaysAsItWasUntilItsNextRecord) {
   EXPECT_THAT(Finish(), testing::ElementsAre("1 0-22 2x /f/g running 0",
                                              "1 22-40 2x /f waiting for the GIL 9",
                                              "2 0-30 3x /g blocked futex0"));
+}
+
+TEST_F(SampleRecords, ALateTickStandsForNoMoreThanOneOnTime) {
+  See(1, Activity::kRunning, {0});
+  Tick(10);
+  See(1, Activity::kRunning, {1});
+  Tick(27, /*missed=*/0, /*late_ms=*/7);
+  EXPECT_THAT(Finish(), testing::ElementsAre("1 0-10 1x /f running 0", "1 10-20 1x /g running 0"));
 }
 
 TEST_F(SampleRecords, TornReadsMissedTicksAndAStoppedProcessLeaveGaps) {
