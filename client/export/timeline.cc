@@ -104,6 +104,7 @@ absl::string_view CategoryOf(const Event& event, bool is_launch) {
   if (kind == LineKind::kWaits) return "cuda_sync";
   if (kind == LineKind::kMemory) return "memory";
   if (kind == LineKind::kOverhead) return "overhead";
+  if (kind == LineKind::kFaults) return "fault";
   if (kind == LineKind::kNccl) return "nccl_collective";
   if (kind == LineKind::kCollectives) return "distributed_collective";
   if (kind == LineKind::kPhases) return "step_phase";

@@ -39,6 +39,7 @@ TraceCategory CategoryByName(absl::string_view name) {
       {"distributed_collective", kDistributedCollective},
       {"step_phase", kPhase},
       {"pause", kPause},
+      {"fault", kFault},
       {"stack_sample", kStackSample},
   };
   if (const auto found = categories.find(name); found != categories.end()) return found->second;

@@ -16,6 +16,7 @@ enum class TraceCategory {
   kDistributedCollective,
   kPhase,
   kPause,
+  kFault,
   kStackSample,
   kAllocation,  // PyTorch's "[memory]".
   kOverhead,

@@ -124,6 +124,9 @@ void TorchEvent::Translate(const JsonRecord& record, std::optional<int64_t> pid)
     case TraceCategory::kPhase:
       kind_ = LineKind::kPhases;
       break;
+    case TraceCategory::kFault:
+      kind_ = LineKind::kFaults;
+      break;
     case TraceCategory::kPause:
       kind_ = LineKind::kPauses;
       break;

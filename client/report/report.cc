@@ -41,6 +41,7 @@ std::vector<Table> TablesOf(const Profile& profile, const std::vector<Stragglers
   if (wants("ops") || IsSummary(request)) tables.push_back(OpsTable(profile));
   if (wants("scopes")) tables.push_back(ScopesTable(profile));
   if (wants("code")) tables.push_back(CodeTable(profile));
+  if (IsSummary(request)) tables.push_back(FaultsTable(profile));
   return tables;
 }
 
@@ -133,7 +134,7 @@ Report Draft(const Profile& profile, const Request& request) {
 void Finish(const Request& request, const Report* baseline, Report& report) {
   for (size_t i = 0; i < report.tables.size(); ++i) {
     Table& table = report.tables[i];
-    if (baseline != nullptr && table.key != "hosts") {
+    if (baseline != nullptr && table.key != "hosts" && table.key != "faults") {
       JoinBaseline(baseline->tables[i], {report.steps, baseline->steps}, table);
     }
     Arrange(ArrangementOf(table, request), table);

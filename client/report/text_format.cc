@@ -143,6 +143,7 @@ void WriteText(const Report& report, OutputFile& output) {
   const bool is_summary = report.view == "summary";
   if (is_summary) WriteList("Missing", report.missing, output);
   for (const Table& table : report.tables) {
+    if (table.key == "faults" && table.rows.empty()) continue;
     const bool is_extra = is_summary && (table.key == "ops" || table.key == "kernels");
     if (table.key == "code") {
       const CodeText code = CodeTextOf(table);

@@ -17,6 +17,7 @@ Table CodeTable(const Profile& profile);
 std::vector<std::string> NotesOnCode(const Profile& profile);
 
 Table HostsTable(const Profile& profile);
+Table FaultsTable(const Profile& profile);
 Table ProcessesTable(const Profile& profile);
 Table StepTimeTable(const Profile& profile);  // One row, for all processes.
 Table GpuTimeTable(const Profile& profile);   // A row for each part of GpuSplit.

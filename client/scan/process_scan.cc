@@ -76,6 +76,10 @@ void ProcessScan::ReadEvents(EventStream& stream) {
       seen = {std::min(seen.start_ps, next->start_ps), std::max(seen.end_ps, next->end_ps())};
       continue;
     }
+    if (track.kind == LineKind::kFaults) [[unlikely]] {
+      profile_.faults.Add(*next);
+      continue;
+    }
     const DecodedEvent event = decoder_.Decode(next->source->chunk, *next->source, *next->row,
                                                {next->start_ps, next->end_ps()});
     events += event.is_selected ? 1 : 0;

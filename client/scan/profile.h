@@ -8,6 +8,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "client/scan/code_ranks.h"
+#include "client/scan/fault_tally.h"
 #include "client/scan/sampled_stacks.h"
 #include "client/scan/tree.h"
 #include "proto/analysis/process_summary.h"
@@ -129,6 +130,7 @@ struct Profile {
   std::vector<HostProfile> hosts;
   std::vector<ProcessProfile> processes;  // By job, then by rank.
   std::vector<Job> jobs;
+  FaultTally faults;
   std::vector<std::string> missing;
   std::vector<std::string> notes;
 

@@ -196,6 +196,24 @@ void NoteIdleEnds(Profile& profile) {
       "shutdown, so it makes no finding.");
 }
 
+// The faults that belong to no process. Those of cgroups are met while their processes are read.
+void ScanHostFaults(Session& session, const std::vector<SelectedProcess>& chosen,
+                    const Interval& selected, Profile& profile) {
+  absl::flat_hash_set<int> scanned;
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const ProcessProfile& process = profile.processes[i];
+    if (chosen[i].id == 0 || process.is_imported || !scanned.insert(process.host).second) continue;
+    profile.faults.BeginStream(process.host, "", selected);
+    EventStream stream(session, chosen[i].host, 0, profile.skipped_ns);
+    while (const Event* event = stream.Next()) {
+      if (event->track->line.kind == LineKind::kFaults) profile.faults.Add(*event);
+    }
+  }
+  if (profile.faults.overflowed()) {
+    profile.notes.emplace_back("There are too many kinds of fault to list: --host chooses fewer.");
+  }
+}
+
 void NoteLimits(Profile& profile) {
   const auto trees = profile.trees();
   const auto any_tree = [&](bool (Tree::*test)() const) {
@@ -256,6 +274,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   std::vector<const v1::Process*> records;
   for (SelectedProcess& entry : chosen) {
     ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
+    profile->faults.BeginStream(process.host, process.label, selected);
     EventStream stream(session, entry.host, entry.id, profile->skipped_ns);
     stream.DecodeAhead();
     process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
@@ -274,6 +293,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
                                               FormatNanoseconds(profile->SinceOriginNs(end_ps))));
   }
   profile->window = {selected.start_ps, std::clamp(end_ps, selected.start_ps, selected.end_ps)};
+  ScanHostFaults(session, chosen, selected, *profile);
   profile->missing = session.Shortfalls();
   if (hit_limit) {
     profile->notes.push_back(absl::StrCat(

@@ -1,6 +1,7 @@
 #include "proto/analysis/line_role.h"
 
 #include "absl/strings/match.h"
+#include "proto/xplane/faults.h"
 #include "proto/xplane/folding.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -35,7 +36,8 @@ LineRole RoleOfLine(absl::string_view plane_name, const LineInfo& line) {
     case LineKind::kStream:
       return LineRole::kDevice;
     case LineKind::kImported:
-      if (line.name == kCounterLine) return LineRole::kIgnored;
+      if (line.name == kCounterLine || absl::StartsWith(line.name, fault::kLine))
+        return LineRole::kIgnored;
       // In an XSpace that planetrace wrote, these lines would pass for operators.
       for (const LineKind kind : {LineKind::kSamples, LineKind::kPhases, LineKind::kPauses}) {
         if (absl::EndsWith(line.display_name, SuffixOf(kind))) return LineRole::kIgnored;

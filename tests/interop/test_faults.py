@@ -137,6 +137,17 @@ def test_faults_reach_each_export_and_the_report(rig, host):
     slices = perfetto_reader.load(export(rig, "perfetto", session.folder)).slices
     assert {one.name for one in slices if "Faults" in one.path[-1]} == names
 
+    report = json.loads(rig.client("report", session.folder, "--format", "json").stdout)
+    rows = {row["fault"]: row for row in report["faults"]}
+    assert set(rows) == names and report["faults"][0]["fault"] == "InfiniBand link flap"
+    assert rows["InfiniBand link flap"]["count"] == 3
+    assert rows["GPU throttled"]["concerns"] == "maybe another job"
+    assert f"pid {host.job.process.pid}" in rows["CPU throttled"]["concerns"]
+    throttled_ps = sum(fault.duration_ps for fault in faults if fault.name == "CPU throttled")
+    assert rows["CPU throttled"]["lasted_ns"] == pytest.approx(throttled_ps / 1000, rel=0.01)
+    text = rig.client("report", session.folder).stdout
+    assert all(name in text for name in names)
+
 
 def test_a_root_that_does_not_exist_is_refused(rig):
     process, log = rig.start("daemon", [PLANETRACED, "--host-root", rig.new_path("missing")])

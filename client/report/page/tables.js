@@ -5,7 +5,8 @@
 
 const ROWS_AT_FIRST = 100;
 const MAX_INDENT = 30;
-const TABS = ["stragglers", "steps", "kernels", "ops", "scopes", "code", "processes", "hosts"];
+const TABS = ["stragglers", "steps", "kernels", "ops", "scopes", "code", "processes", "hosts",
+  "faults"];
 
 const isName = (column) => column.unit === "name" || column.unit === "frame";
 const isText = (column) => column.unit === "text" || isName(column);
