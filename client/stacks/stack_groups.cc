@@ -158,8 +158,13 @@ std::vector<StackGroup> GroupStacks(std::span<const ThreadStack> threads) {
   }
   const std::vector<bool> lacks_work = FindThreadsWithoutWork(threads);
   for (StackGroup& group : groups) {
-    const bool only_waits = absl::c_all_of(
-        group.threads, [&](auto* thread) { return lacks_work[thread - threads.data()]; });
+    const auto rests = [&](auto* thread) { return lacks_work[thread - threads.data()]; };
+    // On a busy machine, a thread that only wakes for moments is often found waiting for a core.
+    const auto may_rest = [&](auto* thread) {
+      return rests(thread) || thread->activity == ThreadActivity::kWaitingForCore;
+    };
+    const bool only_waits =
+        absl::c_any_of(group.threads, rests) && absl::c_all_of(group.threads, may_rest);
     CompleteGroup(processes[PeersOf(*group.threads.front())].size(), only_waits, group);
   }
   SortGroups(groups);

@@ -95,7 +95,7 @@ std::string FrameText(const StackFrame& frame) {
 }
 
 void AppendFrameLines(const std::vector<StackFrame>& frames, std::vector<std::string>& lines) {
-  if (frames.empty()) lines.emplace_back("    (it runs no Python, and no native frames were read)");
+  if (frames.empty()) lines.emplace_back("    (no frames could be read)");
   for (size_t i = 0; i < frames.size(); ++i) {
     lines.push_back(FrameText(frames[i]));
     size_t repeats = 0;
@@ -151,7 +151,8 @@ std::vector<std::string> StacksAsLines(std::span<const StackGroup> groups, bool 
     const v1::Process& process = first->process();
     if (first == groups.begin() || first[-1].process().job() != process.job()) {
       if (!lines.empty()) lines.emplace_back();
-      lines.push_back(absl::StrCat("== ", process.command(), " (job ", process.job(), ")"));
+      lines.push_back("== " + process.command());
+      if (!process.job().empty()) absl::StrAppend(&lines.back(), " (job ", process.job(), ")");
     }
     const auto end = std::find_if(first, groups.end(), [&](const StackGroup& group) {
       return group.process().job() != process.job() || group.process().role() != process.role();

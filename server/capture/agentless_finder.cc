@@ -62,6 +62,8 @@ std::optional<AgentlessProcess> AgentlessFinder::Examine(const ProcessTable::Ent
   const ScopedCredentials as_caller(found.credentials);
   const std::vector<std::string> arguments =
       is_visible ? ReadArguments(pid) : std::vector<std::string>();
+  // It has no command line while it exits, which with a GPU may take seconds, or as a zombie.
+  if (is_visible && arguments.empty() && (tracked.job_uid || !is_named_by_pid)) return std::nullopt;
   const std::string command_line = ValidUtf8(absl::StrJoin(arguments, " "));
   if (!filter_.MatchesCommand(command_line)) return std::nullopt;
 

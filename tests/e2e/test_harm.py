@@ -131,7 +131,9 @@ def test_job_meets_its_fate_at_a_random_point(daemon, chance, times, tmp_path, f
         (written,) = struct.unpack("q", progress.read_bytes())
         written += 2 if fate == "fork" else 0
         reason = {"kill": "killed", "stop": "stopped"}.get(fate, "")
-        for (process,) in (session.processes for session in sessions):
+        for session in sessions:
+            # If the capture lasts long enough, --pid also finds the program that came by exec.
+            (process,) = [p for p in session.processes if not p["no_agent"]]
             # A thread may have written its scope and not yet counted it.
             assert written <= accounted(process) <= written + (0 if fate == "fork" else threads)
             assert reason in process["reason"]

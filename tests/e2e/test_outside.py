@@ -26,6 +26,8 @@ needs_no_yama = pytest.mark.skipif(HAS_YAMA, reason="Yama lets only root read fr
 pytestmark = reads_from_outside
 STARTS_CHILDREN = f"""
 import os, subprocess, sys
+zombie = subprocess.Popen([sys.executable, "-Sc", ""])
+os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
 shell = subprocess.Popen(["sh", "-c", "read line"])
 child = subprocess.Popen([sys.executable, "-c", {STANDS!r}], env=dict(os.environ, LD_PRELOAD=""))
 child.wait()
@@ -90,7 +92,7 @@ def test_a_capture_follows_a_process_through_exec_and_exit(rig, daemon):
     assert all(p["no_agent"] and int(p["samples"]) > 0 for p in session.processes)
 
 
-def test_a_jobs_child_with_no_agent_is_read_or_named_and_its_shell_is_not(rig, daemon):
+def test_a_jobs_child_with_no_agent_is_read_or_named_but_no_shell_or_zombie(rig, daemon):
     start_python(rig, STARTS_CHILDREN, daemon)
     wait_for(lambda: "agent: it has none" in daemon.client("doctor").stdout, "the child")
     with daemon.capture() as session:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,16 @@ def test_it_leaves_nothing_behind_and_disturbs_no_capture(rig, daemon):
     assert "SAMPLES" in session.log.read_text()
     last_line = session.log.read_text().splitlines()[-1]
     assert last_line.index("planetrace report") < last_line.index("xprof")
+
+
+def test_a_flood_of_scopes_does_not_matter_and_a_capture_still_gets_its_buffer(rig, daemon):
+    daemon.job(first=["start-writers 2 200"])
+    with ThreadPoolExecutor(2) as pool:
+        looks = [pool.submit(stacks, daemon.client) for _ in range(4)]
+        with daemon.capture("--buffer-size", "16MiB") as session:
+            pass
+    assert all(sum(len(g["threads"]) for g in look.result()["groups"]) == 3 for look in looks)
+    assert "its buffer has" not in session.log.read_text()
 
 
 @reads_from_outside
