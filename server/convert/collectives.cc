@@ -17,14 +17,25 @@ std::optional<uint64_t> TakeArgument(WideRecord& record, absl::string_view key) 
   return value;
 }
 
+// It may have been issued long before the recording, and is then written by another thread.
+void AddIssuedCollective(int64_t written_ns, WideRecord& record, HostEvents& host) {
+  HostEvents::Thread issuer{static_cast<uint32_t>(record.id)};
+  record.id = TakeArgument(record, abi::kRangeIdKey).value_or(0);
+  const auto age_ns = static_cast<int64_t>(std::min<uint64_t>(
+      TakeArgument(record, abi::kAgeKey).value_or(0), PlaneBuilder::kReachNs / 2));
+  host.StartRange(issuer, LineKind::kCollectives, abi::Source::kDistributed, written_ns - age_ns,
+                  record);
+}
+
 }  // namespace
 
 void AddCollective(const abi::RecordHead& head, WideRecord& record, HostEvents::Thread& thread,
                    HostEvents& host, ScopeHistory* history, const PlaneOutput& output) {
+  const int64_t written_ns = output.scale.NsOf(head.ticks);
+  if (head.track == abi::Track::kDistributed) return AddIssuedCollective(written_ns, record, host);
   const auto launch = std::bit_cast<abi::CollectiveLaunch>(record.id);
   const std::optional<uint64_t> range = TakeArgument(record, abi::kRangeIdKey);
   const std::optional<uint64_t> launch_ticks = TakeArgument(record, abi::kLaunchTicksKey);
-  const int64_t written_ns = output.scale.NsOf(head.ticks);
   if (range) {
     record.id = *range;
     host.StartRange(thread, LineKind::kNccl, abi::Source::kNccl, written_ns, record);

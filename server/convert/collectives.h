@@ -1,6 +1,9 @@
-// Converts the records of NCCL's plugin. A collective is one row on its thread's NCCL line, from
-// when NCCL queued it until it ended, or with no duration if the plugin will not hear of its end.
-// It may also label the kernel that runs it.
+// Converts the records of collectives, sends and receives.
+//
+// One from NCCL's plugin is a row on its thread's NCCL line, from when NCCL queued it until it
+// ended, or with no duration if the plugin will not hear of its end. It may also label the kernel
+// that runs it. One from torch.distributed's gloo is a row on the collectives line of the thread
+// that issued it, from then until it ended.
 #pragma once
 
 #include "server/convert/host_events.h"

@@ -38,6 +38,7 @@ def test_collectives_carry_their_communicator_and_sequence(daemon, version, mode
         (None,) * 5,
         (22, "AllGather", numbers[2], 0, 32 if version >= 4 else None),
     ]
+    assert [kernel.stats.get("dtype") for kernel in kernels] == ["float32"] * 2 + [None, "float32"]
     assert kernels[0].stats.get("comm_size") == (4 if version >= 4 else None)
     assert session.processes[0]["rank"] == (1 if version >= 4 else -1)
 
@@ -48,6 +49,7 @@ def test_unreported_nccl_kernel_is_counted_and_takes_no_other_identity(daemon):
         job.do("kernel ncclSymkDevKernel_AllReduce", "allreduce 5 type=Unknown", "sync")
     symmetric, reported = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
     assert "comm_id" not in symmetric.stats and reported.stats["collective_bytes"] == 5
+    assert "dtype" not in reported.stats
     assert session.processes[0]["counts"] == {"unidentified_collectives": "1"}
 
 

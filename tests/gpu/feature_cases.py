@@ -18,11 +18,14 @@ def _do_together(ranks: list[Job], lines: list[str]) -> None:
         job.await_answer(line)
 
 
-def _two_ranks_on_one_card(rig: Rig, *flags: str) -> list[Job]:
+def _one_card_settings(rig: Rig) -> dict[str, str]:
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     settings = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}
-    settings |= {"CUDA_VISIBLE_DEVICES": rig.machine.gpus[0]} if rig.machine.gpus else {}
-    settings |= {"WORKLOAD_NCCL": rig.machine.nccl}
+    return settings | ({"CUDA_VISIBLE_DEVICES": rig.machine.gpus[0]} if rig.machine.gpus else {})
+
+
+def _two_ranks_on_one_card(rig: Rig, *flags: str) -> list[Job]:
+    settings = _one_card_settings(rig) | {"WORKLOAD_NCCL": rig.machine.nccl}
     workload = [rig.machine.workload]
     ranks = [
         rig.job(workload, flags=flags, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)
@@ -55,6 +58,27 @@ def nccl(rig: Rig) -> str:
     numbers = [one[3] for one in first]
     expect(numbers[1:4] == [2, 3, 1], f"the sequence numbers are {numbers}")
     return f"sequence numbers {numbers}"
+
+
+def nccl_torch_groups(rig: Rig) -> str:
+    """Under PyTorch each collective's kernel has its group's name and members, and its type."""
+    command = rig.machine.framework_job("torch", script="torch_ranks")
+    settings = _one_card_settings(rig)
+    ranks = [rig.job(command, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)]
+    store = rig.machine.scratch / f"store-{ranks[0].process.pid}"
+    _do_together(ranks, [f"join {store} {rank}" for rank in range(2)])
+    _do_together(ranks, ["reduce"] * 2)
+    with rig.capture() as session:
+        _do_together(ranks, ["reduce"] * 2)
+    session.expect_complete()
+
+    kernels = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
+    keys = ("group", "group_ranks", "dtype", "collective_bytes")
+    expected = [(name, "0-1", "bfloat16", 512) for name in ("0", "1")]
+    for rank in range(2):
+        found = [tuple(map(k.stats.get, keys)) for k in kernels if k.stats.get("comm_rank") == rank]
+        expect(found == expected, f"rank {rank} has {found}: {session.notes}")
+    return "both groups have their names and members"
 
 
 def nccl_ends(rig: Rig) -> str:

@@ -57,11 +57,11 @@ class Machine:
         if len(self.gpus) < count:
             raise Skip(f"needs {count} GPU{'s' * (count > 1)}, found {len(self.gpus)}")
 
-    def framework_job(self, module: str) -> list[str]:
+    def framework_job(self, module: str, script: str = "") -> list[str]:
         self.need_gpus()
         if importlib.util.find_spec(module) is None:
             raise Skip(f"{sys.executable} has no {module}")
-        return [sys.executable, str(HERE / f"{module}_job.py")]
+        return [sys.executable, str(HERE / f"{script or module}_job.py")]
 
     def python_job(self) -> list[str]:
         self.need_gpus()
@@ -136,7 +136,7 @@ class StandIn(Machine):
     def cupti(self) -> Path:
         return self.scratch / "libcupti.so.13"
 
-    def framework_job(self, module: str) -> list[str]:
+    def framework_job(self, module: str, script: str = "") -> list[str]:
         raise Skip(f"{module} does not run on the stand-in")
 
     def python_job(self) -> list[str]:

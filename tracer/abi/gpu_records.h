@@ -42,14 +42,18 @@ inline constexpr char kLaunchTicksKey[] = "_lt";
 // The first argument of a collective whose end will be reported. The collective is then open until
 // a kRangeEnd with this id, which another thread writes. Any other collective has no duration.
 inline constexpr char kRangeIdKey[] = "_range";
-// Every such id is this bit and a 40-bit number. The ids of other ranges have only 63 bits.
+// Every such id has this bit. The ids of other ranges have only 63 bits.
 inline constexpr uint64_t kCollectiveRangeBit = uint64_t{1} << 63;
+
+// An argument of a collective on Track::kDistributed: how many nanoseconds before its record it was
+// issued. The record's `id` is the thread that issued it, which need not be the one that writes.
+inline constexpr char kAgeKey[] = "_age";
 
 // In `head.depth` of a collective's kRangeEnd.
 enum class CollectiveEnd : uint16_t {
   kFinished = 0,
-  kUntimed = 1,  // It is over, but NCCL did not say since when.
-  kAborted = 2,  // Its communicator went away first.
+  kUntimed = 1,  // It is over, but nothing says since when.
+  kAborted = 2,  // It failed, or its communicator went away first.
 };
 
 struct GpuActivity {

@@ -34,7 +34,8 @@ inline uint32_t ShortValue(const Writer& writer, uint32_t name_id, uint32_t leve
 
 // NCCL's records share a track with the tracing API's.
 Source SourceOfRecord(RecordType type, Track track) {
-  return type == RecordType::kCollective ? Source::kNccl : abi::SourceOf(track);
+  const bool is_nccls = type == RecordType::kCollective && track != Track::kDistributed;
+  return is_nccls ? Source::kNccl : abi::SourceOf(track);
 }
 
 // The rare paths are kept out of line, and take plain values, so that they cost the others nothing.

@@ -13,6 +13,7 @@
 #include "tracer/agent/threads.h"
 #include "tracer/agent/tracer_run.h"
 #include "tracer/cuda/cuda_tracer.h"
+#include "tracer/distributed/distributed_tracer.h"
 #include "tracer/nccl/nccl_tracer.h"
 #include "tracer/python/python_tracer.h"
 #include "tracer/sampler/sample_tracer.h"
@@ -48,9 +49,10 @@ bool StartTracerThread(TracerThread& thread) {
 }
 
 constinit TracerRun tracer_runs[] = {
-    {kCudaTracer, StartTracerThread},     {kNcclTracer, StartTracerThread},
-    {kPythonTracer, StartTracerThread},   {kTorchTracer, StartTracerThread},
-    {kTrainingTracer, StartTracerThread}, {kSampleTracer, StartTracerThread},
+    {kCudaTracer, StartTracerThread},   {kDistributedTracer, StartTracerThread},
+    {kNcclTracer, StartTracerThread},   {kPythonTracer, StartTracerThread},
+    {kTorchTracer, StartTracerThread},  {kTrainingTracer, StartTracerThread},
+    {kSampleTracer, StartTracerThread},
 };
 
 std::atomic<bool> is_exit_flushed;  // Several exit handlers ask, and one wait is enough.

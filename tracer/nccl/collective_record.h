@@ -21,6 +21,7 @@ struct NcclOperation {
   uint64_t communicator_id;
   int rank;
   std::optional<uint64_t> bytes;
+  const char* data_type;  // As NCCL names it: "ncclFloat32". May be null.
   std::optional<uint64_t> sequence;
   std::optional<int> peer;
   uint64_t open_number;  // From OpenCollective, or 0 if no end will be reported.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "tracer/distributed/groups.h"
 #include "tracer/nccl/open_collectives.h"
 
 namespace planetrace::agent {
@@ -14,6 +15,9 @@ struct Communicator {
   int ranks;
   int rank;
   char name[64];
+
+  // The process group on whose behalf PyTorch has called it, if any.
+  TorchGroupHandle torch_group;
 
   // NCCL 2.29.2 to 2.30.7 reports the call of a Broadcast, but not the collective.
   bool hides_broadcasts;

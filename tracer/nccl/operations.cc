@@ -8,6 +8,7 @@
 
 #include "tracer/agent/events.h"
 #include "tracer/agent/system.h"
+#include "tracer/distributed/c10d.h"
 #include "tracer/nccl/collective_record.h"
 #include "tracer/nccl/missing_ends.h"
 #include "tracer/nccl/transfers.h"
@@ -99,7 +100,8 @@ EventHandle OnCollectiveCall(Communicator& communicator, const nccl::CollectiveC
                   {.function = call.function,
                    .communicator_id = communicator.id,
                    .rank = communicator.rank,
-                   .bytes = call.count * BytesOfType(call.data_type)},
+                   .bytes = call.count * BytesOfType(call.data_type),
+                   .data_type = call.data_type},
                   {ThreadId(), Ticks()});
   return {EventHandle::kRecordedCall};
 }
@@ -158,6 +160,7 @@ EventHandle OnCollective(int interface, Communicator& communicator, uint64_t com
   NcclOperation operation{.function = collective.function,
                           .communicator_id = communicator_id,
                           .rank = event.rank,
+                          .data_type = collective.data_type,
                           .sequence = SequenceOf(interface, communicator, call, collective)};
   if (!RecordingCollectives()) return {EventHandle::kOther};
 
@@ -184,6 +187,7 @@ void OnTransfer(int interface, const Communicator& communicator, uint64_t commun
   const Transfer transfer{.is_send = strcmp(fields.function, "Send") == 0,
                           .peer = fields.peer,
                           .bytes = fields.count * BytesOfType(fields.data_type),
+                          .data_type = fields.data_type,
                           .communicator_id = communicator_id,
                           .rank = event.rank};
   // There is no Group event if the capture began between two calls of the group.
@@ -197,6 +201,16 @@ EventHandle OnChannel(const nccl::EventHead& event) {
   if (collective.kind != EventHandle::kOpenCollective) return {EventHandle::kOther};
   OnChannelStart(collective.number);
   return {.kind = EventHandle::kChannel, .number = collective.number};
+}
+
+// PyTorch gives each pair of ranks in a group a further communicator for their sends and receives.
+// That one has other members than the group, which its size shows.
+void NoteCallingTorchGroup(Communicator& communicator) {
+  TorchGroup* group = TakeCallingTorchGroup();
+  if (group == nullptr || group == communicator.torch_group.Get()) return;
+  if (group->size == communicator.ranks && group->rank == communicator.rank) {
+    communicator.torch_group = TorchGroupHandle::Of(group);
+  }
 }
 
 template <typename Fields>
@@ -217,6 +231,11 @@ EventHandle StartEventOf(int interface, Communicator* communicator, const nccl::
     id = named.id;
     fields = &named + 1;
   }
+  // From v5 on, NCCL reports each call as it is made.
+  const bool is_call = interface >= 5
+                           ? type == nccl::kCollectiveApi || type == nccl::kPointToPointApi
+                           : type == nccl::kCollective || type == nccl::kPointToPoint;
+  if (is_call) NoteCallingTorchGroup(*communicator);
   switch (type) {
     case nccl::kGroupApi:
       group_of_calls = ++nccl_groups_numbered;
@@ -258,6 +277,7 @@ void OnNcclEventStop(void* handle) {
     case EventHandle::kKernelGroup:
       if (RecordingCollectives()) kernel_group.transfers.Finish();
       kernel_group = {};
+      TakeCallingTorchGroup();  // A group that was asked only to end a batch has made no call.
       break;
     case EventHandle::kChannel:
       OnChannelStop(event.number);

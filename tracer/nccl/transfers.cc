@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <string_view>
 
 namespace planetrace::agent {
 
@@ -12,6 +13,7 @@ void RecordTransfer(const Communicator& communicator, const Transfer& transfer,
                    .communicator_id = transfer.communicator_id,
                    .rank = transfer.rank,
                    .bytes = transfer.bytes,
+                   .data_type = transfer.data_type,
                    .peer = transfer.peer},
                   launch);
 }
@@ -25,6 +27,10 @@ void TransferBatch::Add(const Communicator& communicator, const Transfer& transf
   } else {
     RecordTransfer(communicator, transfer, {});
   }
+  const auto type_of = [](const Transfer& one) {
+    return std::string_view(one.data_type != nullptr ? one.data_type : "");
+  };
+  mixes_types_ = mixes_types_ || type_of(transfer) != type_of(first_);
   (transfer.is_send ? send_peers_ : receive_peers_) |= uint64_t{1} << (transfer.peer & 63);
   if (!transfer.is_send) return;
   sends_to_itself_ = sends_to_itself_ || transfer.peer == transfer.rank;
@@ -47,7 +53,8 @@ void TransferBatch::Finish() const {
                   {.function = "AllToAll",
                    .communicator_id = first_.communicator_id,
                    .rank = first_.rank,
-                   .bytes = bytes_sent_},
+                   .bytes = bytes_sent_,
+                   .data_type = mixes_types_ ? nullptr : first_.data_type},
                   launch_);
 }
 

@@ -15,6 +15,7 @@ struct Transfer {
   bool is_send;
   int peer;
   uint64_t bytes;
+  const char* data_type;  // One of NCCL's constants, or null.
   uint64_t communicator_id;
   int rank;
 };
@@ -40,6 +41,7 @@ class TransferBatch {
   uint64_t send_peers_;  // A bit for each peer, modulo 64.
   uint64_t receive_peers_;
   uint64_t bytes_sent_;
+  bool mixes_types_;
 };
 
 }  // namespace planetrace::agent

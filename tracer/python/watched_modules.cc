@@ -5,6 +5,7 @@
 #include "tracer/agent/identity.h"
 #include "tracer/agent/single_thread_calls.h"
 #include "tracer/cuda/xla.h"
+#include "tracer/distributed/python_groups.h"
 #include "tracer/python/attachment.h"
 #include "tracer/python/builtin_wrapper.h"
 #include "tracer/python/function_wrapper.h"
@@ -68,6 +69,10 @@ constinit WatchedFunction watched_functions[] = {
     {"torch.distributed.rendezvous", nullptr, "_rendezvous_helper", CallThen<AfterTorchRendezvous>},
     {"torch.distributed.distributed_c10d", nullptr, "_update_default_pg",
      CallThen<AfterTorchDefaultGroup>},
+    {"torch.distributed.distributed_c10d", nullptr, "_is_barrier_after_init",
+     CallThen<AfterTorchGroupIsMade>},
+    {"torch.distributed.distributed_c10d", nullptr, "_register_pg_in_world",
+     CallThen<AfterTorchGroupIsMade>},
     {"jax._src.distributed", "State", "initialize", CallThen<AfterJaxInitialize>},
     {"jax._src.profiler", nullptr, "clear_metadata", CallThen<AfterJaxProfilerBegins>},
     {"ctypes", "CDLL", "__getitem__", CallThen<AfterCtypesLookup>},

@@ -116,6 +116,8 @@ bool FindRecordFunctionFields(const ProbeFunctions& probe) {
   return is_known;
 }
 
+}  // namespace
+
 // The library exports one c10::TensorImpl whose contents are known: that of the undefined tensor.
 // Its shape shows where every tensor's is, and the element type comes right after that.
 void FindTensorFields(void* library) {
@@ -138,8 +140,6 @@ void FindTensorFields(void* library) {
   libtorch.rank_at = FindWords(libtorch.undefined_tensor, kWord, size, kUndefinedShape);
   libtorch.dtype_at = libtorch.rank_at + static_cast<int>(sizeof kUndefinedShape);
 }
-
-}  // namespace
 
 const char* ProbeLibtorch(void* library) {
   ProbeFunctions probe{};

@@ -59,6 +59,8 @@ extern Libtorch libtorch;
 
 // Fills in `libtorch`. Returns what is wrong with the library, or null.
 const char* ProbeLibtorch(void* library);
+// Fills in only what concerns tensors. It calls nothing in the library.
+void FindTensorFields(void* library);
 
 }  // namespace planetrace::agent
 

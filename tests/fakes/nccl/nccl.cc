@@ -275,6 +275,17 @@ void EnqueueAllToAll(Communicator* communicator, Operation operation) {
   GroupEnd();
 }
 
+// For jobs in Python: one all-reduce on that communicator, which is made at its first use.
+extern "C" void FakeNcclAllReduce(int id, int rank, int ranks) {
+  static auto& by_id = *new std::map<int, Communicator*>;
+  Communicator*& communicator = by_id[id];
+  if (communicator == nullptr) communicator = CreateCommunicator("", id, rank, ranks);
+  Enqueue(communicator, {.function = "AllReduce",
+                         .datatype = "ncclBfloat16",
+                         .count = 1,
+                         .stream = FakeCudaDriver()->NullStream(0)});
+}
+
 extern "C" int ncclGetVersion(int* version) {
   *version = Release();
   return 0;
