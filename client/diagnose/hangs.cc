@@ -1,9 +1,12 @@
 #include "client/diagnose/hangs.h"
 
 #include <map>
+#include <optional>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "client/diagnose/causes.h"
+#include "proto/analysis/rank_list.h"
 #include "re2/re2.h"
 
 namespace planetrace::report {
@@ -86,6 +89,44 @@ bool IsAwaited(const Job& job, const ProcessProfile& process, const Collective& 
   return belongs;
 }
 
+// The ranks that the stuck processes can be waiting for: the peer of each send or receive, and the
+// members of each collective's group. There is no answer if the members are not known.
+std::optional<std::set<int>> PartnersOf(const Profile& profile, const std::vector<int>& stuck) {
+  const std::vector<int> members =
+      analysis::ParseRankList(profile.names[profile.processes[stuck[0]].unfinished.members]);
+  if (members.empty()) return std::nullopt;
+  std::set<int> partners;
+  bool has_collective = false;
+  for (const int i : stuck) {
+    const Collective& open = profile.processes[i].unfinished;
+    if (!analysis::IsPointToPoint(profile.names[open.name])) {
+      has_collective = true;
+    } else if (open.peer >= 0 && open.peer < std::ssize(members)) {
+      partners.insert(members[open.peer]);
+    }
+  }
+  if (has_collective) partners.insert(members.begin(), members.end());
+  return partners;
+}
+
+// Whether the process has entered that collective of a group that it belongs to. Each pair of ranks
+// counts its own transfers, so their numbers say nothing here.
+bool HasEntered(const Profile& profile, const ProcessProfile& process, const Collective& open) {
+  if (open.sequence == Collective::kNoSequence ||
+      analysis::IsPointToPoint(profile.names[open.name])) {
+    return false;
+  }
+  return std::ranges::any_of(process.groups,
+                             [&](const analysis::Group& group) {
+                               return group.communicator == open.communicator &&
+                                      group.last_entered >= open.sequence;
+                             }) ||
+         std::ranges::any_of(process.collectives, [&](const Collective& item) {
+           return item.communicator == open.communicator && item.name == open.name &&
+                  item.sequence >= open.sequence;
+         });
+}
+
 // Whether nothing shows that the job has subgroups.
 bool UsesOnly(const Profile& profile, const Job& job, uint64_t communicator) {
   const auto is_other = [&](const Collective& item) {
@@ -124,11 +165,14 @@ std::vector<Hang> FindOpenCollectives(const Profile& profile, const Job& job) {
     const int64_t size = first.unfinished_members;
     const bool is_only = stuck_by_communicator.size() == 1 && UsesOnly(profile, job, communicator);
     const bool all_have_entered = size > 0 && std::ssize(stuck) >= size;
+    const std::optional<std::set<int>> partners = PartnersOf(profile, stuck);
     for (const int i : outside) {
-      if (!all_have_entered &&
-          IsAwaited(job, profile.processes[i], first.unfinished, size, is_only)) {
-        found.absent.push_back(i);
-      }
+      const ProcessProfile& process = profile.processes[i];
+      const bool is_awaited =
+          partners && process.rank != kNoRank
+              ? partners->contains(process.rank) && !HasEntered(profile, process, first.unfinished)
+              : IsAwaited(job, process, first.unfinished, size, is_only);
+      if (!all_have_entered && is_awaited) found.absent.push_back(i);
     }
     // A rank that entered before the capture began shows only its stack. It is taken to wait with
     // the rest if some other rank is plainly elsewhere.
@@ -185,7 +229,9 @@ std::vector<Hang> FindHangs(const Profile& profile, const Job& job) {
 bool CanShowHang(const Profile& profile, const Job& job) {
   const auto shows_waits = [&](int i) {
     const ProcessProfile& process = profile.processes[i];
+    const auto says_progress = [](const analysis::Group& group) { return group.last_entered >= 0; };
     return !process.code_times.empty() || process.unfinished.ps() > 0 ||
+           std::ranges::any_of(process.groups, says_progress) ||
            std::any_of(process.collectives.begin(), process.collectives.end(),
                        [](const Collective& item) { return item.device < 0; });
   };

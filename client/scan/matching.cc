@@ -3,6 +3,7 @@
 #include <map>
 #include <tuple>
 
+#include "client/scan/group_members.h"
 #include "client/scan/pipelines.h"
 #include "proto/xplane/time_base.h"
 #include "re2/re2.h"
@@ -278,6 +279,7 @@ int64_t ClockBoundPs(const Profile& profile, int process, int other) {
 
 void LineUpProcesses(Profile& profile) {
   for (Job& job : profile.jobs) {
+    CompleteGroupMembers(profile, job);
     RenumberFoundSteps(profile, job);
     InferCollectives(profile, job);
     InterpretTransfers(profile, job);

@@ -71,9 +71,9 @@ Matches MatchSteps(const Profile& profile, const Job& job);
 // How far apart two processes' clocks may be, or kUnknownBound.
 int64_t ClockBoundPs(const Profile& profile, int process, int other);
 
-// Completes a scan. For each job it numbers found steps alike on all ranks, takes a phase of the
-// step that all ranks leave together as the job's collective if it shows no other, and decides
-// whether the job is a pipeline. It also sets Step::collective_ps.
+// Completes a scan. For each job it works out the members of groups, numbers found steps alike on
+// all ranks, takes a phase of the step that all ranks leave together as the job's collective if it
+// shows no other, and decides whether the job is a pipeline. It also sets Step::collective_ps.
 void LineUpProcesses(Profile& profile);
 
 }  // namespace planetrace::report

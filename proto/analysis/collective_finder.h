@@ -1,6 +1,7 @@
 // Lists a process's collectives, each once, though several tracers may have seen it.
 #pragma once
 
+#include <map>
 #include <tuple>
 #include <vector>
 
@@ -14,7 +15,9 @@ namespace planetrace::analysis {
 enum class CollectiveSource : uint8_t {
   kKernel,   // On a GPU.
   kPlugin,   // By NCCL's profiler plugin. These count only if no kernel was recorded.
-  kBackend,  // On the host, in a backend such as gloo, or in a scope with a sequence number.
+  kIssued,   // By the tracer of torch.distributed, on a kCollectives line.
+  kBackend,  // On the host, in a backend such as gloo, or in a scope with a sequence number. The
+             // "gloo:" ranges among these count only if there are none of kIssued.
   kName,     // In a scope that is merely named like one. These count only if there are no others.
 };
 
@@ -45,13 +48,28 @@ class CollectiveFinder {
     Earliest<Collective, Before> whole;
     Collective unfinished;
     int64_t unfinished_members = 0;
+    bool has_any = false;
   };
 
+  Source& SourceOf(CollectiveSource source) { return sources_[static_cast<size_t>(source)]; }
+
+  // Adds what the event says of its communicator to `groups_`.
+  void AddToGroup(const DecodedEvent& event, const Collective& collective);
+  void AdvanceGroup(const Collective& collective, bool has_ended);
+  void AddOpenTransfer(const Collective& transfer, const Names& names);
+
   // Returns the source's whole collectives, and puts the rest of what it knows into `summary`.
-  std::vector<Collective> Take(CollectiveSource source, CollectiveSummary& summary);
+  std::vector<Collective> Take(Source& seen, CollectiveSummary& summary) const;
 
   size_t max_kept_;
   std::vector<Source> sources_;  // By CollectiveSource.
+  Source gloo_ranges_;           // Those of kBackend that kIssued has too, if it has any.
+  std::map<uint64_t, Group> groups_;
+
+  // A job may post a receive long before it needs it, or keep a send that it never waits for. So an
+  // open transfer of kIssued is a wait only if it is the newest, and the process has gone quiet.
+  Collective newest_open_transfer_;
+  int64_t last_issued_end_ps_ = INT64_MIN;
 };
 
 }  // namespace planetrace::analysis

@@ -30,6 +30,7 @@ LineRole RoleOfLine(absl::string_view plane_name, const LineInfo& line) {
     case LineKind::kRanges:
       return is_device ? LineRole::kIgnored : LineRole::kRanges;
     case LineKind::kNccl:
+    case LineKind::kCollectives:
       return LineRole::kCollectives;
     case LineKind::kOverhead:
       return LineRole::kOverhead;

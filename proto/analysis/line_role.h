@@ -18,7 +18,7 @@ enum class LineRole : uint8_t {
   kPhases,        // The parts of steps, such as loading. They nest.
   kPauses,        // Garbage collections and compilations.
   kRanges,        // Host events that need not nest.
-  kCollectives,   // What NCCL's profiler plugin reported.
+  kCollectives,   // What NCCL's profiler plugin reported, or the tracer of torch.distributed.
   kDevice,        // Kernels and copies.
 };
 

@@ -37,6 +37,8 @@ class ProcessAnalysis::ChunkReader {
       if (!Counts(event)) continue;
       if (role == LineRole::kSteps && event.Has(kStepField)) {
         AddStepMarker(event);
+      } else if (run.line.kind == LineKind::kCollectives) {
+        AddCollective(CollectiveSource::kIssued, event);
       } else if (role == LineRole::kCollectives && event.Has(kCollectiveSequenceField)) {
         AddQueuedCollective(event);
       } else if (role == LineRole::kRanges && TraitsOf(event).is_backend_collective) {
