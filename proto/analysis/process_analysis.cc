@@ -151,7 +151,9 @@ class ProcessAnalysis::ChunkReader {
   void ReadCollectiveStarts(const TimeBase::PlacedRun& placed) {
     for (const Row& row : placed.rows) {
       const DecodedEvent event = Decode(placed, row);
-      if (!Counts(event) || !HasTrueStart(event)) continue;
+      // A quiet group reports its progress every second, which would pass for a loop.
+      const bool is_progress = event.Has(kCommunicatorField) && !event.Has(kCollectiveField);
+      if (!Counts(event) || !HasTrueStart(event) || is_progress) continue;
       const StatValue group = chunk_.FindStat(row, stat::kGroupName).value_or(StatValue());
       // Abseil's hashes differ from run to run, and the choice among the kinds must not.
       const std::hash<std::string> hash;
