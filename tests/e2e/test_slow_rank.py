@@ -98,7 +98,8 @@ def test_pytorch_with_gloo_on_two_hosts(rig, frameworks_python):
     assert moved[0]["mean_change_ns"] > 20e6
 
     (rig.folder / "slow-2").rename(rig.folder / "slow-0")
-    ((rank, scope),) = blamed(rig, capture("operators", ["--torch"]))
+    assert blamed(rig, capture("default", [])) == [(0, "read_shard")]
+    ((rank, scope),) = blamed(rig, capture("operators", ["--torch", "--no-samples"]))
     assert rank == 0 and "DataLoader" in scope
 
     (rig.folder / "stuck-3").touch()
