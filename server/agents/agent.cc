@@ -72,8 +72,13 @@ std::vector<absl::string_view> ArgumentsOf(absl::string_view command_line) {
 
 }  // namespace
 
-Agent::Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree)
-    : socket_(std::move(socket)), peer_(peer), id_(id), tree_(std::move(tree)) {
+Agent::Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree,
+             std::shared_ptr<PassedFiles> files)
+    : socket_(std::move(socket)),
+      peer_(peer),
+      id_(id),
+      tree_(std::move(tree)),
+      files_(std::move(files)) {
   process_.set_id(id);
   process_.set_uid(peer.uid);
   process_.set_status(kComplete);
@@ -148,6 +153,11 @@ bool Agent::has_sampler() const {
 uint64_t Agent::hello_serial() const {
   const absl::MutexLock lock(&mutex_);
   return hello_serial_;
+}
+
+bool Agent::has_said_hello() const {
+  const absl::MutexLock lock(&mutex_);
+  return version_ != 0;
 }
 
 Agent::Departure Agent::departure() const {

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "proto/base/file.h"
 #include "proto/session.pb.h"
+#include "server/agents/passed_files.h"
 #include "server/agents/process_tree.h"
 #include "tracer/abi/messages.h"
 
@@ -32,13 +33,16 @@ class Agent {
     kDeparture,
   };
 
-  Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree);
+  Agent(UniqueFd socket, const ucred& peer, uint32_t id, std::shared_ptr<ProcessTree> tree,
+        std::shared_ptr<PassedFiles> files = std::make_shared<PassedFiles>());
 
   // In the daemon's pid namespace, or 0 if it has none there.
   pid_t host_pid() const { return peer_.pid; }
   uid_t uid() const { return peer_.uid; }
   uint32_t id() const { return id_; }
   int socket() const { return socket_.get(); }
+  // Where the files arrive that it passes for its native frames.
+  const std::shared_ptr<PassedFiles>& files() const { return files_; }
 
   // Its identity. The status is `failed` if it speaks a protocol that this daemon does not.
   // The command is only the program and its script, unless `with_arguments`.
@@ -63,6 +67,7 @@ class Agent {
   // For the hub. Receive is false for what no agent would send.
   bool Receive(const abi::Message& message);
   void Depart(bool sent_garbage);
+  bool has_said_hello() const;
 
  private:
   struct Answer {
@@ -78,6 +83,7 @@ class Agent {
   const ucred peer_;
   const uint32_t id_;
   const std::shared_ptr<ProcessTree> tree_;
+  const std::shared_ptr<PassedFiles> files_;
   mutable absl::Mutex mutex_;
   uint32_t version_ ABSL_GUARDED_BY(mutex_) = 0;
   v1::Process process_ ABSL_GUARDED_BY(mutex_);

@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <chrono>
+#include <cstring>
 
 #include "proto/base/address.h"
 #include "proto/base/status.h"
@@ -55,6 +56,7 @@ void AgentHub::Run() {
   while (true) {
     if (Clock::now() >= upkeep_due) {
       LookAfterListener();
+      files_->Expire(absl::Now());
       upkeep_due = Clock::now() + absl::ToChronoMilliseconds(kUpkeepPeriod);
     }
     const auto wait = std::chrono::ceil<std::chrono::milliseconds>(upkeep_due - Clock::now());
@@ -83,7 +85,7 @@ bool AgentHub::Accept() {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return true;
-  const auto agent = std::make_shared<Agent>(std::move(socket), peer, ++last_id_, tree_);
+  const auto agent = std::make_shared<Agent>(std::move(socket), peer, ++last_id_, tree_, files_);
   if (agents_.size() < kMaxAgents && Watch(agent->socket(), agent->id())) {
     agents_[agent->id()] = agent;
     return true;
@@ -94,8 +96,38 @@ bool AgentHub::Accept() {
   return true;
 }
 
+bool AgentHub::ReceiveFile(const Agent& sender) {
+  abi::MessageHead head{};
+  if (recv(sender.socket(), &head, sizeof head, MSG_PEEK) != sizeof head ||
+      head.type != abi::MessageType::kMappedFile) {
+    return false;
+  }
+  if (!files_->HasRoomFor(sender.uid())) return true;
+  int fd = -1;
+  iovec bytes{&head, sizeof head};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof fd)];
+  // The padding of CMSG_SPACE would take a second descriptor.
+  msghdr packet{.msg_iov = &bytes,
+                .msg_iovlen = 1,
+                .msg_control = control,
+                .msg_controllen = CMSG_LEN(sizeof fd)};
+  if (recvmsg(sender.socket(), &packet, MSG_CMSG_CLOEXEC) <= 0) return true;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&packet);
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
+      rights->cmsg_len == CMSG_LEN(sizeof fd)) {
+    memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    files_->Put(sender.uid(), head.serial, UniqueFd(fd), absl::Now());
+  }
+  return true;
+}
+
 void AgentHub::ReadFrom(uint32_t id) {
   const std::shared_ptr<Agent> agent = agents_.at(id);
+  if (!agent->has_said_hello() && ReceiveFile(*agent)) {
+    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, agent->socket(), nullptr);
+    agents_.erase(id);
+    return;
+  }
   abi::Message message;
   const ssize_t size = recv(agent->socket(), message.data(), abi::kMaxMessageBytes, MSG_TRUNC);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;

@@ -34,6 +34,8 @@ class AgentHub {
   // False if it is of no use to try again at once.
   bool Accept();
   void ReadFrom(uint32_t id);
+  // False unless the connection's next message is a kMappedFile.
+  bool ReceiveFile(const Agent& sender);
 
   OnEvent on_event_;
   RuntimeSocket listener_;
@@ -41,6 +43,7 @@ class AgentHub {
   UniqueFd stop_event_;
   uint32_t last_id_ = 0;
   const std::shared_ptr<ProcessTree> tree_ = std::make_shared<ProcessTree>();
+  const std::shared_ptr<PassedFiles> files_ = std::make_shared<PassedFiles>();
   std::map<uint32_t, std::shared_ptr<Agent>> agents_;
   std::thread thread_;
 };

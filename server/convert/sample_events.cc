@@ -47,7 +47,7 @@ std::optional<Sample> SampleOf(const abi::ThreadSample& raw) {
 SampleEvents::SampleEvents(PlaneOutput& output, ThreadNames& thread_names, OpenMappedFile open_file)
     : output_(output),
       thread_names_(thread_names),
-      open_file_(std::move(open_file)),
+      unwinding_(std::move(open_file)),
       builder_(output, kHostPlane) {}
 
 bool SampleEvents::Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record) {
@@ -55,11 +55,24 @@ bool SampleEvents::Add(uint32_t writer, const abi::RecordHead& head, absl::strin
   // first.
   if (head.type == abi::RecordType::kSamplerStart && writer >= writer_) Restart(writer);
   if (writer != writer_) return true;
-  switch (head.type) {
+  if (!unwinding_.Push(head.type, record)) return false;
+  ConvertUnwound(/*may_wait=*/false);
+  return std::exchange(is_sound_, true);
+}
+
+void SampleEvents::ConvertUnwound(bool may_wait) {
+  while (const std::optional<UnwindQueue::Item> item = unwinding_.Pop(may_wait)) {
+    is_sound_ &= Convert(*item);
+  }
+}
+
+bool SampleEvents::Convert(const UnwindQueue::Item& item) {
+  const absl::string_view record = item.record;
+  switch (item.type) {
     case abi::RecordType::kPythonFunction:
       return resolver_.AddFunction(record);
     case abi::RecordType::kThreadSample:
-      return AddThreadSample(record);
+      return AddThreadSample(record, item.native);
     case abi::RecordType::kSampledThreadName:
       return AddThreadName(record);
     case abi::RecordType::kSampleTick:
@@ -70,6 +83,7 @@ bool SampleEvents::Add(uint32_t writer, const abi::RecordHead& head, absl::strin
 }
 
 void SampleEvents::Restart(uint32_t writer) {
+  ConvertUnwound(/*may_wait=*/true);
   for (auto& [id, thread] : threads_) Close(id, thread);
   threads_.clear();
   frame_count_ = 0;
@@ -78,10 +92,11 @@ void SampleEvents::Restart(uint32_t writer) {
   writer_ = writer;
 }
 
-bool SampleEvents::AddThreadSample(absl::string_view record) {
+bool SampleEvents::AddThreadSample(absl::string_view record,
+                                   const std::optional<UnwoundStack>& native) {
   const auto raw = TakeHead<abi::ThreadSample>(record);
   if (!raw) return false;
-  std::optional<std::vector<ResolvedFrame>> frames = resolver_.Resolve(*raw, record);
+  std::optional<std::vector<ResolvedFrame>> frames = resolver_.Resolve(*raw, record, native);
   if (!frames) return false;
   Thread& thread = threads_[raw->thread_id];
   frame_count_ -= thread.frames.size();
@@ -125,7 +140,7 @@ bool SampleEvents::AddTick(absl::string_view record) {
     } else {
       output_.Count(Irregularity::kTornSample, kSampleNeeds, span);
     }
-    if (builder_.IsFull() || stacks_.bytes() >= ChunkBuilder::kMaxTableBytes) Flush();
+    if (builder_.IsFull() || stacks_.bytes() >= ChunkBuilder::kMaxTableBytes) Deliver();
   }
   return true;
 }
@@ -162,10 +177,16 @@ void SampleEvents::Close(uint32_t thread_id, Thread& thread) {
 }
 
 void SampleEvents::FlushIfOld() {
-  if (output_.now_ns - chunk_begun_ns_ >= kSampleChunkNs) Flush();
+  ConvertUnwound(/*may_wait=*/false);
+  if (output_.now_ns - chunk_begun_ns_ >= kSampleChunkNs) Deliver();
 }
 
 void SampleEvents::Flush() {
+  ConvertUnwound(/*may_wait=*/true);
+  Deliver();
+}
+
+void SampleEvents::Deliver() {
   if (std::exchange(chunk_begun_ns_, kNeverNs) == kNeverNs) return;
   for (auto& [id, thread] : threads_) {
     Close(id, thread);

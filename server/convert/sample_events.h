@@ -7,8 +7,8 @@
 #include "proto/xplane/stack_table_builder.h"
 #include "server/convert/plane_output.h"
 #include "server/convert/thread_names.h"
-#include "server/stacks/mapped_file.h"
 #include "server/stacks/stack_resolver.h"
+#include "server/stacks/unwind_queue.h"
 
 namespace planetrace {
 
@@ -23,7 +23,7 @@ class SampleEvents {
   // Without `open_file`, native frames have only their libraries' names.
   SampleEvents(PlaneOutput& output, ThreadNames& thread_names, OpenMappedFile open_file = nullptr);
 
-  // `record` includes its head. False if it is malformed.
+  // `record` includes its head. False if it is malformed, or an earlier one has turned out to be.
   bool Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record);
   // Each chunk names all its frames again, which takes more room than its samples do. So this
   // delivers only a chunk that has lasted some seconds.
@@ -44,7 +44,10 @@ class SampleEvents {
   };
 
   void Restart(uint32_t writer);
-  bool AddThreadSample(absl::string_view record);
+  void ConvertUnwound(bool may_wait);
+  bool Convert(const UnwindQueue::Item& item);
+  void Deliver();
+  bool AddThreadSample(absl::string_view record, const std::optional<UnwoundStack>& native);
   bool AddThreadName(absl::string_view record);
   bool AddTick(absl::string_view record);
   void Extend(uint32_t thread_id, Thread& thread, Span span);
@@ -52,7 +55,8 @@ class SampleEvents {
 
   PlaneOutput& output_;
   ThreadNames& thread_names_;
-  OpenMappedFile open_file_;
+  UnwindQueue unwinding_;
+  bool is_sound_ = true;  // Of the records that have come out of that queue.
   StackResolver resolver_;
   PlaneBuilder builder_;
   StackTableBuilder stacks_;

@@ -21,6 +21,13 @@ constexpr int64_t kReportNs = 100 * kNsPerMs;
 // threads' records takes effect one pass after it is read.
 constexpr int kLastPasses = 3;
 
+OpenMappedFile FilesPassedBy(const Agent& agent) {
+  // The file was sent before its record was written, so only a busy hub makes this wait.
+  return [files = agent.files(), uid = agent.uid()](const MappedFile& file) {
+    return files->Take(uid, file.mapping.Ticket(), absl::Seconds(1));
+  };
+}
+
 }  // namespace
 
 Recording::Recording(const RecordingContext& context, std::shared_ptr<Agent> agent)
@@ -78,8 +85,9 @@ absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
     return absl::InternalError("the daemon " + MessageOf(buffer.status()));
   }
   buffer_ = *std::move(buffer);
-  converter_ = std::make_unique<ProcessConverter>(
-      static_cast<PlaneOutput&>(*this), buffer_->untrusted_names(), context_.scratch_folder);
+  converter_ = std::make_unique<ProcessConverter>(static_cast<PlaneOutput&>(*this),
+                                                  buffer_->untrusted_names(),
+                                                  context_.scratch_folder, FilesPassedBy(*agent_));
   // A latecomer is waiting for its buffer, and may be gone before it has used much of it.
   if (!request.is_latecomer && !request.is_brief) buffer_->Populate(bytes);
   has_brief_buffer_ = request.is_brief;

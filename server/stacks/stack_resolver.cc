@@ -18,6 +18,7 @@ ResolvedFrame UnknownFrame(const char* what) {
 void StackResolver::ForgetFunctions() {
   codes_.clear();
   code_bytes_ = 0;
+  splicer_ = {};
 }
 
 bool StackResolver::AddFunction(absl::string_view record) {
@@ -29,7 +30,10 @@ bool StackResolver::AddFunction(absl::string_view record) {
   if (head.id >= abi::kMaxPythonFunctions || text_bytes + head.line_table_bytes > record.size()) {
     return false;
   }
-  if (const auto replaced = codes_.extract(head.id)) code_bytes_ -= replaced.mapped().bytes;
+  if (const auto replaced = codes_.extract(head.id)) {
+    code_bytes_ -= replaced.mapped().bytes;
+    splicer_ = {};  // It knows functions by their ids.
+  }
   if (code_bytes_ >= kMaxCodeBytes) return true;
 
   const auto text_at = [record](size_t at, size_t bytes) {
@@ -53,20 +57,23 @@ ResolvedFrame StackResolver::ResolvePython(const abi::PythonFrame& frame) const 
   return {code->second.function, code->second.lines.LineAt(frame.offset)};
 }
 
-std::optional<std::vector<ResolvedFrame>> StackResolver::Resolve(const abi::ThreadSample& sample,
-                                                                 absl::string_view rest) {
+std::optional<std::vector<ResolvedFrame>> StackResolver::Resolve(
+    const abi::ThreadSample& sample, absl::string_view rest,
+    const std::optional<UnwoundStack>& native) {
   static const auto& left_out = *new ResolvedFrame(UnknownFrame("(more frames)"));
   const size_t python_bytes = sample.python_frames * sizeof(abi::PythonFrame);
   if (sample.python_frames > abi::kMaxPythonFrames ||
       python_bytes + sample.native_bytes > rest.size()) {
     return std::nullopt;
   }
-  std::vector<ResolvedFrame> frames;
-  if ((sample.flags & abi::ThreadSample::kLacksOuterFrames) != 0) frames.push_back(left_out);
-  for (size_t i = sample.python_frames; i-- > 0;) {
-    abi::PythonFrame frame;
-    memcpy(&frame, rest.data() + i * sizeof frame, sizeof frame);
-    frames.push_back(ResolvePython(frame));
+  std::vector<abi::PythonFrame> python(sample.python_frames);
+  rest.copy(reinterpret_cast<char*>(python.data()), python_bytes);
+  std::vector<ResolvedFrame> resolved;
+  resolved.reserve(python.size());
+  for (const abi::PythonFrame& frame : python) resolved.push_back(ResolvePython(frame));
+  std::vector<ResolvedFrame> frames = splicer_.Splice(sample, python, resolved, native);
+  if ((sample.flags & abi::ThreadSample::kLacksOuterFrames) != 0) {
+    frames.insert(frames.begin(), left_out);
   }
   return frames;
 }

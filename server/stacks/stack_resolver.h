@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "server/stacks/line_table.h"
 #include "server/stacks/resolved_frame.h"
+#include "server/stacks/splicer.h"
 #include "tracer/abi/stack_records.h"
 
 namespace planetrace {
@@ -19,7 +20,8 @@ class StackResolver {
   // `rest` is what follows `sample` in its record. The outermost frame comes first. Empty if the
   // record is malformed.
   std::optional<std::vector<ResolvedFrame>> Resolve(const abi::ThreadSample& sample,
-                                                    absl::string_view rest);
+                                                    absl::string_view rest,
+                                                    const std::optional<UnwoundStack>& native);
 
  private:
   struct Code {
@@ -32,6 +34,7 @@ class StackResolver {
 
   absl::flat_hash_map<uint32_t, Code> codes_;
   size_t code_bytes_ = 0;
+  Splicer splicer_;
 };
 
 }  // namespace planetrace

@@ -12,9 +12,10 @@
 
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <string_view>
 
-#include "tracer/abi/records.h"
+#include "tracer/abi/stack_records.h"
 
 namespace planetrace::abi {
 
@@ -62,19 +63,39 @@ struct NativeRegisters {
   uint64_t other;  // RBX, which addresses the frames of functions that realign the stack; or X30.
 };
 
+// Fingerprints of a thread's Python frames.
+struct PythonKeys {
+  static PythonKeys Of(std::span<const PythonFrame> frames) {
+    const auto fingerprint = [](std::span<const PythonFrame> some) {
+      return Fingerprint({reinterpret_cast<const char*>(some.data()), some.size_bytes()});
+    };
+    size_t entry = 0;
+    while (entry < frames.size() && frames[entry].is_entry == 0) ++entry;
+    if (entry == frames.size()) return {fingerprint(frames), 0};
+    return {fingerprint(frames), fingerprint(frames.subspan(entry + 1)) + frames[entry].function};
+  }
+  bool operator==(const PythonKeys&) const = default;
+
+  uint64_t all;
+  // Of the path to the last call of Python by native code. It stays the same while that call runs.
+  uint64_t callers;
+};
+
 // The `native_bytes` of a kThreadSample are either none, or this and then StackWords in the order
 // of their addresses.
 struct NativeStack {
   // The thread was on no core at the tick when this was asked for, and the kernel took it some
   // microseconds after the thread ran again. So it does not go with this sample's Python frames.
   static constexpr uint32_t kIsLate = 1;
+  // Python ran on meanwhile. So it tells only which native code had called Python.
+  static constexpr uint32_t kPythonMoved = 2;
 
   NativeRegisters registers;
-  uint64_t python_key;    // The fingerprint of the PythonFrames that it goes with.
+  PythonKeys python;      // Of the frames that it goes with.
   uint32_t copied_bytes;  // How much of the stack the words were picked from.
   uint32_t flags;
 };
-static_assert(sizeof(NativeStack) == 48);
+static_assert(sizeof(NativeStack) == 56);
 
 // A word of the stack, and where it was.
 class StackWord {

@@ -19,6 +19,7 @@ namespace {
 constexpr size_t kMaxSocketPath = sizeof(sockaddr_un::sun_path);
 
 char runtime_folders[2][kMaxSocketPath];
+std::atomic<const char*> connected_folder;
 uid_t named_daemon_uid;
 
 bool IsTrusted(int fd) {
@@ -79,7 +80,30 @@ bool Connection::Connect(const char* folder) {
 
 bool Connection::Open() {
   is_muted_ = false;
-  return Connect(runtime_folders[0]) || Connect(runtime_folders[1]);
+  for (const char* folder : runtime_folders) {
+    if (!Connect(folder)) continue;
+    connected_folder = folder;
+    return true;
+  }
+  return false;
+}
+
+bool Connection::SendAside(const abi::Message& message, int fd) {
+  const char* folder = connected_folder;
+  Connection aside;
+  if (folder == nullptr || !aside.Connect(folder)) return false;
+  iovec bytes{const_cast<void*>(message.data()), message.size()};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {};
+  msghdr packet{
+      .msg_iov = &bytes, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+  cmsghdr* rights = CMSG_FIRSTHDR(&packet);
+  rights->cmsg_len = CMSG_LEN(sizeof fd);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+  const bool was_sent = syscall(SYS_sendmsg, aside.fd_, &packet, MSG_NOSIGNAL) > 0;
+  aside.Close();
+  return was_sent;
 }
 
 void Connection::Close() {

@@ -29,6 +29,10 @@ class Connection {
   // `fd` is the descriptor that came with the message, kLostFd, or -1 if none was sent.
   Outcome Receive(abi::Message& message, int& fd, int timeout_ms) const;
 
+  // Sends a message and `fd` to the daemon of the last Open, over a connection of their own. It
+  // never waits, and is for any thread that does not share the job's table of descriptors.
+  static bool SendAside(const abi::Message& message, int fd);
+
  private:
   bool Connect(const char* folder);
   bool Await(short event, int timeout_ms) const;

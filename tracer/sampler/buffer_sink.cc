@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "tracer/agent/mapped_files.h"
 #include "tracer/agent/notes.h"
 #include "tracer/agent/system.h"
 #include "tracer/agent/writer.h"
@@ -66,5 +67,9 @@ bool BufferSink::Write(abi::RecordType type, std::initializer_list<std::string_v
 }
 
 void BufferSink::Remark(const char* text) { LastingRemark(Source::kSamples, "%s", text); }
+
+bool BufferSink::PassFile(const abi::Mapping& mapping, std::string_view path) {
+  return PassMappedFile(mapping, path);
+}
 
 }  // namespace planetrace::agent

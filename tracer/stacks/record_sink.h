@@ -3,6 +3,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "tracer/abi/native_stack.h"
 #include "tracer/abi/records.h"
 
 namespace planetrace::stacks {
@@ -16,6 +17,9 @@ class RecordSink {
   virtual bool Write(abi::RecordType type, std::initializer_list<std::string_view> parts) = 0;
   // Tells the user of something that samples lack for as long as the sampler runs, and the cure.
   virtual void Remark(const char* text) = 0;
+  // Comes before a file's kMappings, for a sink whose reader cannot open that file by itself. False
+  // if the reader will not get it.
+  virtual bool PassFile(const abi::Mapping& /*mapping*/, std::string_view /*path*/) { return true; }
 
  protected:
   ~RecordSink() = default;

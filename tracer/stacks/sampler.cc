@@ -47,6 +47,8 @@ Sampler::Sampler(ProcessMemory memory, int proc_fd, int32_t pid, const SymbolSou
       table_(files_),
       schedule_(SteadyNs()),
       python_(memory, sink_),
+      native_(memory, proc_fd, sink),
+      is_this_process_(memory.is_this_process()),
       now_ns_(SteadyNs()) {
   // Threads inherit their name, so in a program of that name it says nothing.
   char buffer[32];
@@ -57,7 +59,11 @@ Sampler::Sampler(ProcessMemory memory, int proc_fd, int32_t pid, const SymbolSou
 
 void Sampler::SetRate(uint32_t hz) { schedule_.SetRate(hz, SteadyNs()); }
 
-void Sampler::LimitDescriptors(uint32_t count) { files_.LimitDescriptors(count); }
+void Sampler::LimitDescriptors(uint32_t count) {
+  const uint32_t for_perf = std::min(count / 4 + 1, NativeStacks::kMaxEvents);
+  native_.LimitDescriptors(for_perf);
+  files_.LimitDescriptors(count - std::min(count, for_perf));
+}
 
 int64_t Sampler::NsUntilTick() const { return schedule_.due_ns() - SteadyNs(); }
 
@@ -81,6 +87,7 @@ bool Sampler::Tick(std::optional<int64_t> due_ns) {
       has_written_start_ || sink_.Write(abi::RecordType::kSamplerStart, {BytesOf(&start)});
   AttachToPython();
   if (has_written_start_) python_.BeginTick();
+  native_.BeginTick();
   use_ = {.job_ns = table_.FindThoseThatRan(now_ns)};
   const bool has_sampled_all = has_written_start_ && SampleAllThreads();
   if (!has_sampled_all || !WriteTick()) ++missed_ticks_;
@@ -175,15 +182,17 @@ bool Sampler::SampleThread(SampledThread& thread) {
     seen.state = files_.State(thread.handle);
   } else {
     seen = Observe(thread);
+    AddNativeStack(thread, seen);
   }
   if (thread.is_left_out || seen.activity == Activity::kEnded) {
     if (!WriteEnd(thread)) return false;
+    native_.Forget(PerfIdOf(thread));
     thread.is_left_out = true;
     thread.is_gone = seen.state.kind == StateKind::kGone;
   } else if (!WriteSample(thread, seen)) {
     return false;
   }
-  thread.may_have_changed = false;
+  thread.may_have_changed = !seen.native.has_value();
   return true;
 }
 
@@ -261,11 +270,32 @@ Sampler::Observation Sampler::Observe(SampledThread& thread) {
   return seen;
 }
 
-// Everything that is read of the thread's memory is read here, right after `seen.state`. It may be
-// called again for the same sample, and the last call counts.
+// It comes right after `seen.state`. It may be called again for the same sample, and the last call
+// counts.
 void Sampler::ReadStacks(const SampledThread& thread, Observation& seen) {
   if (python_support_ != PythonStacks::Support::kSupported) return;
   seen.failure = python_.Read(thread.handle.id, seen.python);
+}
+
+int32_t Sampler::PerfIdOf(const SampledThread& thread) const {
+  return static_cast<int32_t>(is_this_process_ ? thread.handle.id : thread.handle.listed_id);
+}
+
+void Sampler::AddNativeStack(SampledThread& thread, Observation& seen) {
+  std::span<const abi::PythonFrame>& frames = seen.python.frames;
+  // Where Python waits for the GIL, its line says all that there is to say.
+  if (seen.activity == Activity::kEnded || seen.failure != PythonStacks::Failure::kNone ||
+      (seen.activity == Activity::kWaitingForGil && !frames.empty())) {
+    return;
+  }
+  NativeStacks::PythonPosition position(python_, thread.handle.id, frames);
+  if (seen.activity == Activity::kRunning || seen.activity == Activity::kWaitingForCore) {
+    frames = {kept_frames_, std::ranges::copy(frames, kept_frames_).out};
+    seen.native = native_.OfRunnable(PerfIdOf(thread), position);
+    return;
+  }
+  seen.native = native_.OfBlocked(seen.state.stack_pointer, seen.state.program_counter, position);
+  if (files_.Progress(thread.handle).value_or(-1) != thread.sampled_progress) seen.native.reset();
 }
 
 Activity Sampler::RunningOrWaiting(SampledThread& thread, std::optional<int64_t> progress_before,
@@ -284,15 +314,17 @@ bool Sampler::WriteSample(SampledThread& thread, const Observation& seen) {
   const bool is_torn = seen.failure == PythonStacks::Failure::kTorn;
   std::span<const abi::PythonFrame> frames =
       seen.python.frames.first(is_torn ? 0 : seen.python.frames.size());
+  std::string_view native = seen.native.value_or("");
   abi::ThreadSample sample{
       .thread_id = thread.handle.id,
       .activity = is_torn ? Activity::kTorn : seen.activity,
       .flags = seen.python.lacks_outer_frames ? abi::ThreadSample::kLacksOuterFrames : uint8_t{0},
       .python_frames = static_cast<uint16_t>(frames.size()),
       .system_call = seen.activity == Activity::kBlocked ? seen.state.system_call : -1,
-      .gil_holder = seen.gil_holder};
-  const std::initializer_list<std::string_view> parts = {BytesOf(&sample),
-                                                         BytesOf(frames.data(), frames.size())};
+      .gil_holder = seen.gil_holder,
+      .native_bytes = static_cast<uint32_t>(native.size())};
+  const std::initializer_list<std::string_view> parts = {
+      BytesOf(&sample), BytesOf(frames.data(), frames.size()), native};
 
   // A new function may have taken an old one's id, and the same bytes then mean another stack.
   uint64_t hash = sink_.functions();
@@ -303,9 +335,12 @@ bool Sampler::WriteSample(SampledThread& thread, const Observation& seen) {
     if (frames.size() > kFewFrames) sample.flags |= abi::ThreadSample::kLacksOuterFrames;
     frames = frames.first(std::min(frames.size(), kFewFrames));
     sample.python_frames = static_cast<uint16_t>(frames.size());
-    sample.native_bytes = 0;
+    // A native stack that is cut at its end still has its innermost frames.
+    const size_t room = abi::kSmallChunkBytes - sizeof sample - frames.size_bytes();
+    native = {native.data(), room < sizeof(abi::NativeStack) ? 0 : std::min(native.size(), room)};
+    sample.native_bytes = static_cast<uint32_t>(native.size());
     if (!sink_.Write(abi::RecordType::kThreadSample,
-                     {BytesOf(&sample), BytesOf(frames.data(), frames.size())})) {
+                     {BytesOf(&sample), BytesOf(frames.data(), frames.size()), native})) {
       return false;
     }
   }

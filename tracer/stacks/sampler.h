@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "tracer/stacks/native_stacks.h"
 #include "tracer/stacks/process_memory.h"
 #include "tracer/stacks/python_stacks.h"
 #include "tracer/stacks/record_sink.h"
@@ -67,6 +68,7 @@ class Sampler {
     uint32_t gil_holder = 0;
     PythonStacks::Stack python;
     PythonStacks::Failure failure = PythonStacks::Failure::kNone;
+    std::optional<std::string_view> native = "";  // Empty if it must wait for a later tick.
   };
 
   bool Tick(std::optional<int64_t> due_ns);
@@ -85,6 +87,8 @@ class Sampler {
   bool MayNeedSample(const SampledThread& thread) const;
   Observation Observe(SampledThread& thread);
   void ReadStacks(const SampledThread& thread, Observation& seen);
+  void AddNativeStack(SampledThread& thread, Observation& seen);
+  int32_t PerfIdOf(const SampledThread& thread) const;
   abi::Activity RunningOrWaiting(SampledThread& thread, std::optional<int64_t> progress_before,
                                  std::optional<int64_t> progress_after);
   void MakeRemarks();
@@ -96,6 +100,8 @@ class Sampler {
   ThreadTable table_;
   TickSchedule schedule_;
   PythonStacks python_;
+  NativeStacks native_;
+  const bool is_this_process_;
   PythonStacks::Support python_support_ = PythonStacks::Support::kAbsent;
   int64_t attach_due_ns_ = 0;
   bool names_tell_agent_threads_ = true;
@@ -117,6 +123,9 @@ class Sampler {
   bool has_remarked_slowed_ = false;
   bool has_remarked_quiet_ = false;
   bool has_remarked_overflow_ = false;
+
+  // A sample's frames, kept here while they are read again around its native stack.
+  abi::PythonFrame kept_frames_[abi::kMaxPythonFrames];
 };
 
 }  // namespace planetrace::stacks
