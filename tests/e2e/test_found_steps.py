@@ -9,10 +9,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import wait_for
+from harness import Job, wait_for
 from pythons import interpreter
 from reports import rows, view
-from rig import Rig
+from rig import AGENT, Rig
 
 LOOPS = Path(__file__).with_name("training_loops.py")
 ITERATIONS = 12
@@ -114,13 +114,19 @@ def test_a_loop_with_no_optimizer_gets_steps_from_its_batches(job):
         ("marked, 'train#step_num={}#', 5", ["--torch"], "marker", range(100, 105)),
         ("marked, 'iteration {}', 6", [], "numbered_range", range(103, 106)),
         ("marked, 'layer {}', 6", [], None, []),
-        ("profiled, 4", [], "numbered_range", range(4)),
     ],
 )
 def test_the_jobs_own_markers_give_its_steps(job, line, flags, origin, numbers):
     steps = steps_of(capture(job, f"on_thread({line})", *flags))
     assert numbers_of(steps) == list(numbers) and whole(steps) == steps
     assert all(step.stats["origin"] == origin for step in steps)
+
+
+def test_the_profilers_ranges_are_steps_where_there_is_no_optimizer(job):
+    session = capture(job, "on_thread(profiled, 4)", "--torch")
+    ranges = [e.name for e in session.space.events() if e.name.startswith("ProfilerStep#")]
+    steps = whole(steps_of(session))
+    assert len(steps) == 4 and ranges == [f"ProfilerStep#{n}" for n in numbers_of(steps)]
 
 
 def test_a_range_that_was_never_exited_does_not_hide_later_steps(job):
@@ -160,10 +166,26 @@ def test_a_capture_names_compilations_and_causes_none(job):
     assert compilation.stats["compiler"] == "torch.compile"
     assert compilation.stats["function"].startswith("training_loops.py:")
     assert compilation.stats["function"].endswith(" compiled")
-    if not job.do("torch.__version__").split()[-1].startswith("2.1."):
-        assert "size mismatch" in compilation.stats["reason"]
+    if job.do("torch.__version__").startswith("2.1."):
+        return  # It gives no reasons, and torch.compile takes the ranges out of its optimizers.
+    assert "size mismatch" in compilation.stats["reason"]
     holding = [len(inside(session, step, "compilation")) for step in whole(steps_of(session))]
     assert holding == [0, 1, 0]
+
+
+@pytest.mark.slow
+def test_an_agent_that_is_loaded_late_counts_from_its_first_capture(daemon, frameworks_python):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    process, _ = daemon.rig.start("job", [frameworks_python, LOOPS], daemon.environment, **pipes)
+    job = Job(process)
+    job.do("train(3)", f"__import__('ctypes').CDLL('{AGENT}')")
+    daemon.wait_until_listed(process.pid)
+    with daemon.capture() as session:
+        job.do("train(20), __import__('gc').collect()")
+    steps = steps_of(session)
+    assert steps[0].stats["step_num"] == 1 and steps[0].stats["counted_from"] == "capture"
+    assert session.space.events("garbage collection")
+    job.finish()
 
 
 WORKERS = """
@@ -195,7 +217,7 @@ def test_loader_workers_are_sampled_with_their_rank(daemon, frameworks_python):
     workers = [int(pid) for pid in job.do("' '.join(map(str, workers))").split()[-3:]]
     wait_for(lambda: set(workers) <= {p["pid"] for p in daemon.processes()}, "the workers")
     with daemon.capture("--rank", "1") as session:
-        job.do("time.sleep(0.5)")
+        job.do("[time.sleep(0.25) for _ in torch.utils.data.DataLoader([1, 2])]")
     session.expect_complete()
     processes = {process["pid"]: process for process in session.processes}
     assert (processes[job.process.pid]["role"], processes[job.process.pid]["rank"]) == ("rank", 1)

@@ -139,7 +139,8 @@ def test_a_running_job_is_captured_again_and_again(daemon, python):
     session.expect_complete()
     assert job.do("has_callback()") == "0"
     assert "which --torch can trace" in daemon.client("doctor").stdout
-    assert len(session.space.events("step")) == 3
+    steps = [(e.stats["step_num"], e.stats.get("cut")) for e in session.space.events("step")]
+    assert steps == [(1, "start"), (2, None), (3, None), (4, "stop")]
     assert (
         len(session.space.events("aten::neg")) == 1 and len(lines_with(session, "aten::ones")) == 2
     )

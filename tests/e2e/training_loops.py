@@ -173,15 +173,15 @@ def keep_graph(graph, inputs):
     return graph.forward
 
 
-@torch.compile(backend=keep_graph, dynamic=False, fullgraph=True)
 def compiled(x):
     with torch.profiler.record_function("inside"):
         return model(x).sum()
 
 
 def run_compiled(*sizes):
+    function = torch.compile(compiled, backend=keep_graph, dynamic=False, fullgraph=True)
     for size in sizes:
-        compiled(torch.ones(size, 4)).backward()
+        function(torch.ones(size, 4)).backward()
         first.step()
     return len(graphs)
 

@@ -126,7 +126,7 @@ PyObject* ExecBuiltinModule(PyObject* imp, PyObject* module) {
 // In every version, the interpreter's state has gc.garbage and right after it gc.callbacks, within
 // its first 8 KiB. Where exactly differs even between patch releases.
 PyObject** FindInInterpreter(const PyObject* garbage, const PyObject* callbacks) {
-  constexpr size_t kMostWords = (16 << 10) / sizeof(PyObject*);
+  constexpr size_t kMostWords = (16 << 10) / sizeof(void*);
   auto** words = reinterpret_cast<PyObject**>(python.main_interpreter());
   for (size_t i = 1; i < kMostWords; ++i) {
     if (words[i - 1] == garbage && words[i] == callbacks) return words + i;
