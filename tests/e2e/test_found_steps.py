@@ -218,10 +218,10 @@ def test_loader_workers_are_sampled_with_their_rank(daemon, frameworks_python):
     wait_for(lambda: set(workers) <= {p["pid"] for p in daemon.processes()}, "the workers")
     with daemon.capture("--rank", "1") as session:
         job.do("[time.sleep(0.25) for _ in torch.utils.data.DataLoader([1, 2])]")
+    job.finish()  # A forkserver's workers would outlive a job that is killed.
     session.expect_complete()
     processes = {process["pid"]: process for process in session.processes}
     assert (processes[job.process.pid]["role"], processes[job.process.pid]["rank"]) == ("rank", 1)
     for pid in workers:
         assert (processes[pid]["role"], processes[pid]["rank"]) == ("worker", 1)
         assert int(processes[pid]["samples"]) > 0
-    job.finish()
