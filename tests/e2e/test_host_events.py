@@ -163,7 +163,7 @@ def test_empty_results_each_say_why(daemon):
     assert nobody.returncode == 1
     assert "planetrace run" in nobody.stdout + nobody.stderr
     daemon.job()
-    with daemon.capture() as idle:
+    with daemon.capture("--no-samples") as idle:
         pass
     assert idle.exit_code == 3
     assert "no events" in idle.hosts[0]["reason"]

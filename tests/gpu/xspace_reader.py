@@ -57,14 +57,14 @@ class Plane:
     stats: dict[str, StatValue] = field(default_factory=dict)
     # Not among `lines`, since a busy machine adds its own pressure to any capture.
     fault_lines: list[Line] = field(default_factory=list)
+    sample_lines: list[Line] = field(default_factory=list)
 
     def faults(self) -> list[Event]:
         return [event for line in self.fault_lines for event in line.events]
 
     def events(self, name: str | None = None) -> list[Event]:
-        """The events of all lines but those of samples, or only the ones called `name`."""
-        lines = [line for line in self.lines if not line.holds_samples]
-        return [e for line in lines for e in line.events if name in (None, e.name)]
+        """The events of all `lines`, or only those called `name`."""
+        return [e for line in self.lines for e in line.events if name in (None, e.name)]
 
 
 @dataclass
@@ -211,7 +211,12 @@ def _plane(data: bytes) -> Plane:
     for number, value in fields:
         if number == 3:
             line = _line(value, event_names, stat_names)
-            (plane.fault_lines if line.name.startswith("Faults") else plane.lines).append(line)
+            if line.holds_samples:
+                plane.sample_lines.append(line)
+            elif line.name.startswith("Faults"):
+                plane.fault_lines.append(line)
+            else:
+                plane.lines.append(line)
         elif number == 6:
             key, _, result = _stat(value, stat_names)
             plane.stats[key] = result

@@ -76,8 +76,10 @@ def test_timelines_hold_every_sample(rig, session):
     names = sorted(event["name"] for event in events if event.get("cat") == "stack_sample")
     assert names == sorted(one.name for one in slices)
 
-    lines = xspace_reader.load(export(rig, "xspace", session.folder)).plane("/host:CPU").lines
-    assert names == sorted(e.name for line in lines if line.holds_samples for e in line.events)
+    lines = (
+        xspace_reader.load(export(rig, "xspace", session.folder)).plane("/host:CPU").sample_lines
+    )
+    assert names == sorted(e.name for line in lines for e in line.events)
 
 
 def test_xprof_draws_samples_and_counts_no_op_or_step(rig, session):
