@@ -35,7 +35,7 @@ class ProcessConverter {
   void EndRound();
   // Delivers what is finished, although the chunks are not full.
   void Flush();
-  void FlushSamples() { samples_.Flush(); }
+  void FlushSamples() { samples_.FlushReady(); }
   // Likewise, and also all samples, and the device events up to then that were still waiting for
   // their launches.
   void Settle(int64_t until_ns);

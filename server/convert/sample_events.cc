@@ -181,6 +181,11 @@ void SampleEvents::FlushIfOld() {
   if (output_.now_ns - chunk_begun_ns_ >= kSampleChunkNs) Deliver();
 }
 
+void SampleEvents::FlushReady() {
+  ConvertUnwound(/*may_wait=*/false);
+  Deliver();
+}
+
 void SampleEvents::Flush() {
   ConvertUnwound(/*may_wait=*/true);
   Deliver();

@@ -28,6 +28,8 @@ class SampleEvents {
   // Each chunk names all its frames again, which takes more room than its samples do. So this
   // delivers only a chunk that has lasted some seconds.
   void FlushIfOld();
+  // Delivers the samples whose native stacks are unwound by now. Flush waits for the rest too.
+  void FlushReady();
   void Flush();
 
  private:
