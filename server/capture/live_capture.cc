@@ -18,7 +18,7 @@ constexpr absl::Duration kStoppedCheckPause = absl::Milliseconds(20);
 constexpr int64_t kUpkeepNs = 250 * kNsPerMs;
 constexpr int64_t kReconsiderNs = 100 * kNsPerMs;  // At most this often, when many steps come.
 constexpr int64_t kLookOutsideNs = 200 * kNsPerMs;
-// When a brief capture gives up on an agent that has given no sample, and reads from outside.
+// When a brief capture gives up on an agent that has not begun to record, and reads from outside.
 constexpr int64_t kSilentAgentNs = 1000 * kNsPerMs;
 constexpr int64_t kSaveReportNs = 1000 * kNsPerMs;
 
@@ -186,7 +186,8 @@ void LiveCapture::LookOutside(int64_t now_ns) {
     if (!has_first_members_ || IsClosing()) return;
     if (is_brief() && now_ns - window_.start_ns > kSilentAgentNs) {
       for (const auto& [id, member] : members_) {
-        if (reports_.at(id).samples() != 0) continue;
+        // One that records has answered, although its native stacks may take long to unwind.
+        if (member.stage >= Stage::kRecording) continue;
         outside_.StandInFor(member.recording->agent(), OutsideMembers::AgentFault::kSilent);
       }
     }
