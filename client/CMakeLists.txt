@@ -19,9 +19,11 @@ include(report/page/embed.cmake)
 
 add_folder_library(client/stacks client_session proto_analysis)
 target_include_directories(client_stacks SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
+add_folder_library(client/watch client_session)
+target_include_directories(client_watch SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
 
 add_folder_library(client/commands client_capture client_export client_import client_report
-                   client_stacks)
+                   client_stacks client_watch)
 
 add_executable(planetrace main.cc)
 target_link_libraries(planetrace PRIVATE client_commands)

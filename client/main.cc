@@ -10,6 +10,7 @@ void AddCommands(Program& program) {
   AddPsCommand(program);
   AddStacksCommand(program);
   AddCaptureCommand(program);
+  AddWatchCommand(program);
   AddFetchCommand(program);
   AddMergeCommand(program);
   AddExportCommand(program);

@@ -23,6 +23,7 @@ class CaptureObserver {
     CommonWindow window;
     // A function, since the list is costly to make for many hosts and is seldom needed.
     std::function<std::vector<HostProgress>()> hosts;
+    int64_t history_until_ns = 0;  // The window's part before it is the past, which takes no time.
   };
 
   virtual ~CaptureObserver() = default;

@@ -58,6 +58,7 @@ v1::PrepareRequest PrepareRequestFor(const ClusterPlan& plan) {
   *request.mutable_options() = plan.options;
   *request.mutable_filter() = plan.filter;
   request.set_duration_ns(absl::ToInt64Nanoseconds(plan.duration.value_or(absl::ZeroDuration())));
+  if (plan.last) request.set_history_ns(absl::ToInt64Nanoseconds(*plan.last));
   request.set_timeout_ns(absl::ToInt64Nanoseconds(plan.prepare_timeout));
   request.set_lease_ns(absl::ToInt64Nanoseconds(plan.lease));
   return request;
@@ -159,9 +160,10 @@ class ClusterCapture {
         Await(Phase::kWaiting, [&] { return time_.NowNs() + 2 * lead_ns >= plan.not_before_ns; }));
     window_.start_ns = std::max(plan.not_before_ns, time_.NowNs() + lead_ns);
     if (plan.duration) window_.stop_ns = window_.start_ns + context_.prepare.duration_ns();
-    context_.schedule.Update([&](Schedule::State& state) { state.window = window_; });
     // A host's clock is known only to within a round trip, so its window may open that much later.
     const int64_t open_ns = window_.start_ns + SlowestTripNs();
+    if (plan.last) ExtendWindowIntoPast();
+    context_.schedule.Update([&](Schedule::State& state) { state.window = window_; });
     RETURN_IF_ERROR(Await(Phase::kPreparing, [&] {
       return time_.NowNs() >= open_ns && (Any(Stage::kRecording) || !Any(Stage::kPrepared));
     }));
@@ -179,6 +181,17 @@ class ClusterCapture {
     if (context_.plan.duration) window_.stop_ns = window_.start_ns + context_.prepare.duration_ns();
     context_.schedule.Update([&](Schedule::State& state) { state.window = window_; });
     return Await(Phase::kPreparing, [&] { return !Any(Stage::kPrepared); });
+  }
+
+  // As far as was asked, but no further than any host's history reaches.
+  void ExtendWindowIntoPast() {
+    history_until_ns_ = window_.start_ns;
+    if (!context_.plan.duration) window_.stop_ns = window_.start_ns;
+    int64_t reach_ns = history_until_ns_;
+    for (const HostCapture& host : hosts_) {
+      if (host.stage() == Stage::kPrepared) reach_ns = std::min(reach_ns, host.history_since_ns());
+    }
+    window_.start_ns = std::max(reach_ns, history_until_ns_ - context_.prepare.history_ns());
   }
 
   // The candidates are the hosts with --peer-listen, the nearest to the client first. One becomes
@@ -272,7 +285,8 @@ class ClusterCapture {
   }
 
   Action Tick(Phase phase) {
-    const Action action = observer_.OnTick({phase, window_, [this] { return Progress(); }});
+    const Action action =
+        observer_.OnTick({phase, window_, [this] { return Progress(); }, history_until_ns_});
     time_.SleepFor(kTick);
     if (time_.NowNs() >= next_recheck_ns_) {
       context_.schedule.RecheckDeadlines();
@@ -312,6 +326,7 @@ class ClusterCapture {
     v1::Manifest manifest;
     manifest.set_start_ns(window_.start_ns);
     manifest.set_stop_ns(window_.stop_ns != 0 ? window_.stop_ns : time_.NowNs());
+    manifest.set_history_until_ns(history_until_ns_);
     for (const HostCapture& host : hosts_) {
       if (host.is_duplicate()) continue;
       v1::Host& outcome = *manifest.add_hosts() = host.Outcome();
@@ -331,6 +346,7 @@ class ClusterCapture {
   std::deque<HostCapture> hosts_;
   std::vector<std::thread> threads_;
   CommonWindow window_;
+  int64_t history_until_ns_ = 0;
   int64_t next_recheck_ns_ = 0;
 };
 

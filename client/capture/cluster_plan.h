@@ -17,7 +17,9 @@ struct ClusterPlan {
   v1::CaptureOptions options;
   v1::ProcessFilter filter;
   std::optional<absl::Duration> duration;  // None: until it is told to stop.
-  int64_t not_before_ns = 0;               // The earliest start, by ClientNowNs.
+  // The window opens this long ago. With no `duration`, it then closes at once.
+  std::optional<absl::Duration> last;
+  int64_t not_before_ns = 0;  // The earliest start, by ClientNowNs.
   absl::Duration prepare_timeout = absl::Seconds(10);
   absl::Duration timeout = absl::Seconds(10);  // How long a silent host is waited for.
   absl::Duration lease = absl::Seconds(30);    // How long a daemon waits for a silent client.

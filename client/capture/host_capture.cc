@@ -69,6 +69,17 @@ absl::Status HostCapture::Prepare() {
     host_.clear_stream();  // It names a file on this disk, which a daemon must not choose.
     peer_ = response->peer();
   }
+  if (context_.plan.last) {
+    if (!response->has_history_reach_ns()) {
+      return absl::UnimplementedError(link_->IsDaemon()
+                                          ? "its daemon is too old to keep a history: upgrade it, "
+                                            "and start it with --history 5min"
+                                          : "it is no planetrace daemon, and so has no history");
+    }
+    history_since_ns_ =
+        context_.time.NowNs() -
+        std::clamp<int64_t>(response->history_reach_ns(), 0, 2 * context_.prepare.history_ns());
+  }
   RETURN_IF_ERROR(prober_.Begin(capture_id_));
   stage_ = Stage::kPrepared;
   return absl::OkStatus();

@@ -33,6 +33,9 @@ class HostCapture {
   int peer_round() const { return peer_round_; }
   // Whether the daemon is in this capture under another address. Known once the stage is kDone.
   bool is_duplicate() const { return is_duplicate_; }
+  // For a capture of the past, once it is prepared: where its history begins, by the client's
+  // clock.
+  int64_t history_since_ns() const { return history_since_ns_; }
   // Where other hosts can probe this one's clock. It has no addresses if they cannot.
   v1::PeerEndpoint peer() const;
   HostProgress Progress() const;
@@ -61,12 +64,13 @@ class HostCapture {
 
   CaptureContext& context_;
   const size_t index_;
-  const std::unique_ptr<HostLink> link_;
+  const std::shared_ptr<HostLink> link_;
   const bool keeps_name_;  // The target names the host, so the daemon's own name is not used.
   ClockProber prober_;
   std::atomic<Stage> stage_ = Stage::kPreparing;
   std::atomic<int> peer_round_ = 0;
   std::atomic<bool> is_duplicate_ = false;
+  std::atomic<int64_t> history_since_ns_ = 0;
 
   // Only Run's thread writes these.
   std::string capture_id_;

@@ -17,6 +17,7 @@ constexpr absl::Duration kLongestWait = absl::Hours(7 * 24);
 
 struct CaptureFlags {
   std::optional<absl::Duration> duration;
+  std::optional<absl::Duration> last;
   std::optional<absl::Duration> delay;
   std::string at;
   std::optional<absl::Duration> prepare_timeout;
@@ -55,6 +56,23 @@ absl::StatusOr<absl::Time> EarliestStart(const CaptureFlags& flags, absl::Time n
                    absl::FormatTime("%Y-%m-%d %H:%M:%S %Z", now, absl::LocalTimeZone())));
 }
 
+absl::Status CheckLast(const CaptureFlags& flags) {
+  if (*flags.last <= absl::ZeroDuration() || *flags.last > kLongestWait) {
+    return absl::InvalidArgumentError("--last must be more than 0, and at most 7 days");
+  }
+  if (flags.delay || !flags.at.empty()) {
+    return absl::InvalidArgumentError(
+        "--last counts back from now, so it takes no --at or --delay");
+  }
+  const v1::CaptureOptions options = flags.recording.Options();
+  if (!flags.duration && (options.python() || options.torch())) {
+    return absl::InvalidArgumentError(
+        "the history holds no calls or operators: add -d to record them from now on, or leave out "
+        "--python and --torch");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<ClusterPlan> PlanOf(const CaptureFlags& flags) {
   const ConnectionFlags& connection = flags.cluster.connection;
   ClusterPlan plan{.options = flags.recording.Options(),
@@ -72,6 +90,11 @@ absl::StatusOr<ClusterPlan> PlanOf(const CaptureFlags& flags) {
     return absl::OutOfRangeError("a capture lasts, and is waited for, at most 7 days");
   }
   if (start > now) plan.not_before_ns = absl::ToUnixNanos(start);
+  if (flags.last) {
+    RETURN_IF_ERROR(CheckLast(flags));
+    plan.last = flags.last;
+    plan.duration = flags.duration;
+  }
   return plan;
 }
 
@@ -99,6 +122,7 @@ void AddCaptureCommand(Program& program) {
   Command command(
       program, "capture", "Record the same seconds on every host",
       "  planetrace capture -d 5s -o run1\n"
+      "  planetrace capture --last 60s -o run1    # what has already happened\n"
       "  planetrace capture 'gpu[01-16]' -d 5s -o run1 --logdir logs --torch\n"
       "  planetrace capture --pid 4242 -o run1                # a job that has no agent\n"
       "  planetrace capture --slurm-job 4242 --rank 0-7 --at 14:30 -o run1\n"
@@ -106,6 +130,7 @@ void AddCaptureCommand(Program& program) {
       "  planetrace capture node1 xla://node2:9999 -o run1    # with a JAX job's server\n"
       "  planetrace capture --via localhost:7431 --hosts-file hosts -o run1");
   command.Option("-d,--duration", flags->duration, "How long to record (5s)")
+      .Option("--last", flags->last, "Begin this long ago, from the daemons' history; -d goes on")
       .Option("--delay", flags->delay, "Open the window this long from now")
       .Option("--at", flags->at, "Open it at this time of this machine, like 14:30:05")
       .Placeholder("WHEN")

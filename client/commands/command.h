@@ -75,6 +75,7 @@ void AddRecordCommand(Program& program);
 void AddPsCommand(Program& program);
 void AddStacksCommand(Program& program);
 void AddCaptureCommand(Program& program);
+void AddWatchCommand(Program& program);
 void AddFetchCommand(Program& program);
 void AddMergeCommand(Program& program);
 void AddExportCommand(Program& program);

@@ -32,8 +32,10 @@ std::string Headline(const CaptureObserver::State& state, const HostProgress& to
     return "Downloading: " + FormatBytes(total.bytes_waiting) + " to go";
   }
   constexpr int kBarWidth = 30;
-  const double done = static_cast<double>(ClientNowNs() - state.window.start_ns) / 1e9;
-  const double all = static_cast<double>(state.window.stop_ns - state.window.start_ns) / 1e9;
+  const int64_t start_ns = std::max(state.window.start_ns, state.history_until_ns);
+  if (start_ns == state.window.stop_ns) return "Reading the history";
+  const double done = static_cast<double>(ClientNowNs() - start_ns) / 1e9;
+  const double all = static_cast<double>(state.window.stop_ns - start_ns) / 1e9;
   const int filled = std::clamp(static_cast<int>(kBarWidth * done / all), 0, kBarWidth);
   return absl::StrFormat("[%-*s] %.1f of %.1f s", kBarWidth, std::string(filled, '#'), done, all);
 }
@@ -111,11 +113,12 @@ void ProgressView::Announce(const State& state) {
                      FormatNanoseconds(state.window.start_ns - not_before_ns_),
                      " later than asked, since the hosts were not ready."));
   }
+  const int64_t start_ns = std::max(state.window.start_ns, state.history_until_ns);
+  if (start_ns == state.window.stop_ns) return;
   const uint64_t processes = TotalOf(hosts).processes;
   Say(absl::StrCat("Recording ", Plural(processes, "process", "processes"), " on ",
                    Plural(hosts.size(), "host"), " for ",
-                   FormatNanoseconds(state.window.stop_ns - state.window.start_ns),
-                   "; Ctrl-C stops early"));
+                   FormatNanoseconds(state.window.stop_ns - start_ns), "; Ctrl-C stops early"));
   if (processes == 0) Say("A job that starts now under `planetrace run` will join the capture.");
 }
 

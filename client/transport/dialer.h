@@ -23,7 +23,7 @@ struct DialOptions {
 
 struct LinkedHost {
   Target target;
-  std::unique_ptr<HostLink> link;
+  std::shared_ptr<HostLink> link;  // `watch` keeps its links through many captures.
 };
 
 // Makes links that share one set of credentials. A link connects when it is first used, and may

@@ -16,7 +16,7 @@ export PLANETRACE_RUNTIME_DIR=/tmp/planetrace-$UID-$SLURM_JOB_ID
 # --overlap takes no CPU or GPU from the job, which goes on if this step fails.
 srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
   --kill-on-bad-exit=0 --wait=0 --mpi=none --input=none \
-  planetraced --listen "0.0.0.0:$port" --peer-listen "0.0.0.0:$port" \
+  planetraced --history 5min --listen "0.0.0.0:$port" --peer-listen "0.0.0.0:$port" \
   --tls-cert "$keys/daemon.pem" --tls-key "$keys/daemon.key" --token-file "$keys/token" &
 daemons=$!
 trap 'kill "$daemons" 2>/dev/null || true' EXIT

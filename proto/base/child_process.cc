@@ -4,6 +4,7 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "proto/base/status.h"
@@ -32,6 +33,17 @@ std::vector<char*> ArgumentVector(const std::vector<std::string>& words) {
   for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
   arguments.push_back(nullptr);
   return arguments;
+}
+
+std::vector<std::string> EnvironmentWith(const std::vector<std::string>& variables) {
+  std::vector<std::string> all = variables;
+  for (char** inherited = environ; *inherited != nullptr; ++inherited) {
+    const std::string_view variable = *inherited;
+    const std::string_view name = variable.substr(0, variable.find('=') + 1);
+    const auto sets_it = [name](const std::string& one) { return one.starts_with(name); };
+    if (std::none_of(variables.begin(), variables.end(), sets_it)) all.emplace_back(variable);
+  }
+  return all;
 }
 
 }  // namespace
@@ -66,8 +78,9 @@ absl::StatusOr<ChildProcess> ChildProcess::Spawn(const std::vector<std::string>&
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   }
   pid_t pid = 0;
-  const int error = posix_spawnp(&pid, command[0].c_str(), &streams, &attributes,
-                                 ArgumentVector(command).data(), environ);
+  const int error =
+      posix_spawnp(&pid, command[0].c_str(), &streams, &attributes, ArgumentVector(command).data(),
+                   ArgumentVector(EnvironmentWith(options.variables)).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&streams);
   if (error != 0) return ErrnoError("cannot run " + words[0], error);

@@ -38,6 +38,7 @@ struct SpawnOptions {
   int output = -1;
   int errors = -1;
   ProcessGroup group = ProcessGroup::kInherited;
+  std::vector<std::string> variables;  // Each "NAME=value" is set in the child's environment.
 };
 
 // A handle on a child. Destroying it leaves the child running. Exit codes are as a shell gives

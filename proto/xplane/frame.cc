@@ -119,4 +119,10 @@ absl::StatusOr<Chunk> ReadChunk(const File& file, const FrameLocation& frame) {
   return DecodeChunk(bytes);
 }
 
+absl::StatusOr<Chunk> DecodeFrame(absl::string_view frame) {
+  Prefix prefix{};
+  memcpy(&prefix, frame.data(), sizeof prefix);
+  return DecodeChunk(frame.substr(sizeof prefix + prefix.header_size));
+}
+
 }  // namespace planetrace

@@ -34,5 +34,7 @@ struct FrameIndex {
 absl::StatusOr<FrameIndex> IndexFrames(const File& file);
 
 absl::StatusOr<Chunk> ReadChunk(const File& file, const FrameLocation& frame);
+// For what EncodeFrame has made in this process.
+absl::StatusOr<Chunk> DecodeFrame(absl::string_view frame);
 
 }  // namespace planetrace

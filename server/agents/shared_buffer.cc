@@ -46,6 +46,8 @@ SharedBuffer::SharedBuffer(UniqueFd fd, char* memory, uint32_t bytes, size_t map
       memory_(memory),
       mapped_bytes_(mapped_bytes),
       layout_(bytes),
+      allowed_(bytes),
+      is_withheld_(layout_.chunks),
       read_bytes_(layout_.chunks) {}
 
 SharedBuffer::~SharedBuffer() { munmap(memory_, mapped_bytes_); }
@@ -56,12 +58,54 @@ abi::Header& SharedBuffer::OpenAccount(uint32_t index) const {
   return *account;
 }
 
+bool SharedBuffer::IsAllowed(uint32_t chunk) const {
+  return chunk < layout_.small_chunks
+             ? chunk < allowed_.small_chunks
+             : chunk - layout_.small_chunks < allowed_.chunks - allowed_.small_chunks;
+}
+
+bool SharedBuffer::IsAllowedByte(uint32_t offset) const {
+  const uint32_t small_at = layout_.ChunkAt(0);
+  if (offset < small_at) return offset < layout_.names_at + allowed_.names_bytes;
+  return IsAllowed(offset < layout_.large_at ? (offset - small_at) / abi::kSmallChunkBytes
+                                             : layout_.small_chunks + (offset - layout_.large_at) /
+                                                                          abi::kLargeChunkBytes);
+}
+
+// The chunk is in kClaimed, where no thread of the job takes it.
+void SharedBuffer::Withhold(uint32_t chunk) {
+  is_withheld_[chunk] = true;
+  // It fails for a small chunk where pages are larger, whose memory then stays.
+  madvise(memory_ + layout_.ChunkAt(chunk), layout_.ChunkBytes(chunk), MADV_REMOVE);
+}
+
+void SharedBuffer::Allow(uint32_t bytes) {
+  is_resizable_ = true;
+  if (bytes == allowed_.total_bytes) return;
+  allowed_ = abi::Layout(bytes);
+  populated_bytes_ = 0;
+  abi::Header& header = untrusted_header();
+  for (uint32_t chunk = 0; chunk < layout_.chunks; ++chunk) {
+    std::atomic<abi::ChunkState>& state = HeaderOf(chunk).state;
+    if (abi::ChunkState free = abi::ChunkState::kFree;
+        !IsAllowed(chunk) && state.compare_exchange_strong(free, abi::ChunkState::kClaimed)) {
+      --header.free_chunks;
+      Withhold(chunk);
+    } else if (IsAllowed(chunk) && is_withheld_[chunk]) {
+      is_withheld_[chunk] = false;
+      state = abi::ChunkState::kFree;
+      ++header.free_chunks;
+    }
+  }
+}
+
 void SharedBuffer::Populate(uint32_t bytes) {
   constexpr uint32_t kLeastPageBytes = 4096;
-  const uint32_t end = populated_bytes_ + std::min(bytes, layout_.total_bytes - populated_bytes_);
   // The agent may be writing already, and a read allocates a page of shared memory just as well.
-  for (; populated_bytes_ < end; populated_bytes_ += kLeastPageBytes) {
+  for (uint32_t done = 0; done < bytes && !is_populated(); populated_bytes_ += kLeastPageBytes) {
+    if (!IsAllowedByte(populated_bytes_)) continue;
     std::atomic_ref(memory_[populated_bytes_]).load(std::memory_order_relaxed);
+    done += kLeastPageBytes;
   }
 }
 
@@ -98,8 +142,13 @@ absl::Status SharedBuffer::DrainChunk(const Found& found, Drained& drained,
   if (state >= abi::ChunkState::kSealed) {
     read = 0;
     header.length.store(0, std::memory_order_relaxed);
-    header.state.store(abi::ChunkState::kFree, std::memory_order_release);
-    untrusted_header().free_chunks.fetch_add(1, std::memory_order_relaxed);
+    if (IsAllowed(found.chunk)) {
+      header.state.store(abi::ChunkState::kFree, std::memory_order_release);
+      untrusted_header().free_chunks.fetch_add(1, std::memory_order_relaxed);
+    } else {
+      header.state = abi::ChunkState::kClaimed;
+      Withhold(found.chunk);
+    }
     ++next_sequence_[found.writer];
     ++drained.freed_chunks;
   }

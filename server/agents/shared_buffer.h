@@ -35,8 +35,14 @@ class SharedBuffer {
                                                               uint32_t accounts = 0);
   ~SharedBuffer();
 
-  // Has the kernel allocate the next `bytes` of it. A page is charged to whoever touches it first,
-  // which should not be the job.
+  // From now on the job uses only as many chunks as a buffer of `bytes` has, and the kernel takes
+  // back the memory of the others. One that a thread is filling goes once it is full.
+  void Allow(uint32_t bytes);
+  bool is_resizable() const { return is_resizable_; }  // Allow has been called.
+  uint32_t allowed_bytes() const { return allowed_.total_bytes; }
+
+  // Has the kernel allocate the next `bytes` of what is allowed. A page is charged to whoever
+  // touches it first, which should not be the job.
   void Populate(uint32_t bytes);
   bool is_populated() const { return populated_bytes_ >= layout_.total_bytes; }
   uint32_t bytes() const { return layout_.total_bytes; }
@@ -68,6 +74,9 @@ class SharedBuffer {
   abi::ChunkHeader& HeaderOf(uint32_t chunk) const {
     return abi::Layout::ChunkHeadersOf(&untrusted_header())[chunk];
   }
+  bool IsAllowed(uint32_t chunk) const;
+  bool IsAllowedByte(uint32_t offset) const;
+  void Withhold(uint32_t chunk);
   absl::Status FindChunks();
   absl::Status DrainChunk(const Found& found, Drained& drained,
                           const std::function<absl::Status(const Piece&)>& take);
@@ -76,6 +85,9 @@ class SharedBuffer {
   char* memory_;
   size_t mapped_bytes_;
   abi::Layout layout_;
+  abi::Layout allowed_;
+  bool is_resizable_ = false;
+  std::vector<bool> is_withheld_;  // Of each chunk.
   uint32_t populated_bytes_ = 0;
   std::vector<uint32_t> read_bytes_;  // Of each chunk.
   absl::flat_hash_map<uint32_t, uint32_t> next_sequence_;

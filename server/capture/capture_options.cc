@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/base/units.h"
+#include "server/history/follower.h"
 #include "tracer/abi/shared_memory.h"
 
 namespace planetrace {
@@ -19,7 +20,7 @@ absl::Duration DurationOr(int64_t ns, absl::Duration fallback) {
 
 Selection SelectionOf(const v1::CaptureOptions& options) {
   if (options.only_samples()) return {.tracers = Selection::kSamples};
-  Selection selection;
+  Selection selection{.tracers = Selection::kNvtx};
   selection.level =
       options.level() == 0 ? kDefaultLevel : std::min<uint32_t>(options.level(), abi::kMaxLevel);
   if (!options.no_gpu()) selection.tracers |= Selection::kCupti;
@@ -44,14 +45,24 @@ absl::Status CheckOptions(const v1::CaptureOptions& options) {
                                                  FormatBytes(abi::kMaxBufferBytes)));
 }
 
+bool IsAllPast(const v1::PrepareRequest& request) {
+  return request.history_ns() != 0 && request.duration_ns() == 0;
+}
+
 SubscriptionRequest SubscriptionFor(const v1::PrepareRequest& request) {
   const v1::CaptureOptions& options = request.options();
-  return {.selection = SelectionOf(options),
+  const bool opens_in_past = request.history_ns() != 0;
+  const bool is_all_past = IsAllPast(request);
+  const Selection selection = SelectionOf(options);
+  return {.selection = is_all_past ? selection & kHistorySelection : selection,
+          .samples_per_second = is_all_past ? kHistorySamplesPerSecond : kSamplesPerSecond,
           .cupti_teardown = options.cupti_teardown(),
           .with_arguments = options.arguments(),
           .attach_timeout = std::min(DurationOr(request.timeout_ns(), kDefaultAttachTimeout),
                                      kLongestAttachTimeout),
           .is_brief = options.only_samples(),
+          .writes_little = is_all_past || options.only_samples(),
+          .opens_in_past = opens_in_past,
           .asked_bytes = options.buffer_bytes()};
 }
 

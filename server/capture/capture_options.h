@@ -15,4 +15,7 @@ absl::Duration LongestLookOf(const v1::PrepareRequest& request);
 // The capture ends when nobody has asked about it for this long.
 absl::Duration LeaseOf(const v1::PrepareRequest& request);
 
+// Whether it asks for the history and nothing more.
+bool IsAllPast(const v1::PrepareRequest& request);
+
 }  // namespace planetrace

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "absl/algorithm/container.h"
+#include "proto/base/history_reason.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -61,6 +62,7 @@ class HostCoordinator : public Coordinator {
     if (event != Agent::Event::kHello) return recording->Wake();
     recording->AnswerHello([&, running = Running()] {
       for (const auto& capture : running) capture->AddLatecomer(recording);
+      if (history_ != nullptr) history_->Follow(recording);
     });
   }
 
@@ -93,6 +95,13 @@ class HostCoordinator : public Coordinator {
     host.set_name(options_.host_name);
     host.set_version(PLANETRACE_VERSION);
     host.set_status(kComplete);
+    if (request.progress() && history_ != nullptr) {
+      const auto is_wanted = [&](const RememberedProcess& one) {
+        return filter.Matches(one.process, one.host_pid);
+      };
+      history_->List(is_wanted, request.arguments(), response);
+      return response;
+    }
     for (const auto& agent : agents) *host.add_processes() = agent->Describe(request.arguments());
     for (v1::Process& process : agentless) *host.add_processes() = std::move(process);
     if (has_none && agentless.empty()) AddNote(host, kNoProcessesReason);
@@ -116,6 +125,7 @@ class HostCoordinator : public Coordinator {
     v1::PrepareResponse response;
     response.set_protocol_version(kProtocolVersion);
     response.set_capture_id(capture->id());
+    if (request.history_ns() != 0) response.set_history_reach_ns(capture->HistoryReachNs());
     *response.mutable_host() = capture->Report().host();
     std::string pids;
     for (const v1::Process& process : response.host().processes()) {
@@ -160,7 +170,8 @@ class HostCoordinator : public Coordinator {
             .captures = captures_finished_,
             .events = events_,
             .dropped = dropped_,
-            .spool_bytes = spool_budget_->used_bytes};
+            .spool_bytes = spool_budget_->used_bytes,
+            .history_bytes = history_ != nullptr ? history_->bytes() : 0};
   }
 
   void Shutdown() override {
@@ -174,9 +185,18 @@ class HostCoordinator : public Coordinator {
       capture->Interrupt("the capture ended early, because the daemon was told to stop");
     }
     for (const auto& capture : running) capture->AwaitFinish();
+    if (history_ != nullptr) history_->Shutdown();
   }
 
  private:
+  std::unique_ptr<History> NewHistory() const {
+    if (!options_.history.is_on()) return nullptr;
+    return std::make_unique<History>(options_.history, recording_context_,
+                                     options_.history.has_counters
+                                         ? CounterSourcesUnder(options_.host_root)
+                                         : std::vector<CounterSource>());
+  }
+
   absl::Status CreateSpoolFolder() const {
     std::error_code error;
     if (std::filesystem::exists(options_.spool_dir, error)) return absl::OkStatus();
@@ -210,6 +230,9 @@ class HostCoordinator : public Coordinator {
   absl::Status CheckAdmission(const Caller& caller, const v1::PrepareRequest& request) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (is_shut_down_) return absl::UnavailableError("the daemon is shutting down");
+    if (request.history_ns() != 0 && history_ == nullptr) {
+      return absl::FailedPreconditionError(kNoHistoryReason);
+    }
     for (const auto& [id, capture] : live_captures_) {
       if (request.session_id().empty() || capture->session_id() != request.session_id()) continue;
       return absl::AlreadyExistsError(options_.host_name + " is part of this session already");
@@ -308,10 +331,12 @@ class HostCoordinator : public Coordinator {
   std::atomic<int> read_from_outside_ = 0;
   CaptureSign sign_{options_.runtime_dir};
   const RecordingContext recording_context_{*options_.scheduler, clock_, buffer_budget_,
-                                            options_.spool_dir};
+                                            options_.spool_dir, options_.history.is_on()};
+  const std::unique_ptr<History> history_ = NewHistory();  // Null if there is none.
   const LiveCapture::Context capture_context_{
       options_,
       recording_context_,
+      history_.get(),
       sign_,
       spool_budget_,
       [this](const v1::CaptureReport& report) { CountFinished(report); },

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/agents/agent.h"
 #include "server/capture/capture.h"
+#include "server/history/history_options.h"
 #include "server/outside/credentials.h"
 #include "server/recording/machine_clock.h"
 #include "server/recording/scheduler.h"
@@ -34,6 +35,7 @@ struct CoordinatorOptions {
   absl::Duration spool_expiry = absl::Hours(1);
   uint64_t buffer_budget_bytes = 256 << 20;  // Shared memory for all processes together.
   std::filesystem::path host_root = "/";     // Holds the `proc`, `sys` and `dev` that are sampled.
+  HistoryOptions history;
   const MachineClock* clock = nullptr;
   Scheduler* scheduler = nullptr;
 };
@@ -45,6 +47,7 @@ struct Totals {
   uint64_t events = 0;
   uint64_t dropped = 0;
   uint64_t spool_bytes = 0;
+  uint64_t history_bytes = 0;
 };
 
 // All that the daemon does, apart from any transport: it keeps a recording for each connected

@@ -43,8 +43,8 @@ void DescribeHostOutcome(size_t processes_filtered_out, absl::string_view hint_i
                          incomplete == 1 ? " is" : " are", " not complete"));
   } else if (events == 0) {
     Degrade(host, kPartial,
-            "no events: no process made a CUDA call, NVTX range or scope in the window. Capture "
-            "while the job is busy, or add --python or --torch");
+            "no events: no process made a step, CUDA call, NVTX range or scope in the window, and "
+            "there are no stack samples. Capture while the job is busy, and without --no-samples");
   }
 }
 

@@ -21,6 +21,13 @@ constexpr int64_t kLookOutsideNs = 200 * kNsPerMs;
 // When a brief capture gives up on an agent that has not begun to record, and reads from outside.
 constexpr int64_t kSilentAgentNs = 1000 * kNsPerMs;
 constexpr int64_t kSaveReportNs = 1000 * kNsPerMs;
+constexpr absl::Duration kLastEventsPause = absl::Milliseconds(5);
+
+void ShiftExit(v1::Exit& exit, int64_t shift_ns) {
+  if (exit.time_ns() != 0) exit.set_time_ns(exit.time_ns() + shift_ns);
+  if (exit.exception_time_ns() != 0)
+    exit.set_exception_time_ns(exit.exception_time_ns() + shift_ns);
+}
 
 }  // namespace
 
@@ -32,7 +39,13 @@ absl::StatusOr<std::shared_ptr<LiveCapture>> LiveCapture::Create(const Context& 
   std::shared_ptr<LiveCapture> capture(
       new LiveCapture(context, caller, request, std::move(filter)));
   RETURN_IF_ERROR(capture->OpenSpool(context.spool_budget));
-  if (!capture->is_brief()) {
+  if (request.history_ns() != 0) {
+    capture->past_ = std::make_unique<PastPart>(
+        *context.history, capture->request_, capture->filter_, capture->DaemonNowNs(),
+        capture->shift_ns_,
+        [&spool = capture->spool()](absl::string_view frame) { return spool.Append(frame); });
+  }
+  if (capture->records_on()) {
     if (!request.options().no_counters()) capture->StartCounters();
     context.sign.Raise();
   }
@@ -104,6 +117,11 @@ absl::Status LiveCapture::Take(SharedChunk& chunk) {
   return frame.ok() ? spool().Append(*frame) : frame.status();
 }
 
+void LiveCapture::OnFollowing(uint32_t process_id) {
+  past_->Claim(process_id, window());
+  task_->Wake();
+}
+
 void LiveCapture::OnProgress(Stage stage, v1::Process process) {
   const absl::MutexLock lock(&mutex_);
   Member& member = members_.at(process.id());
@@ -133,7 +151,8 @@ bool LiveCapture::Add(const std::shared_ptr<Recording>& recording,
   }
   reports_[agent.id()] = agent.Describe(request_.options().arguments());
   outside_.HandOverTo(agent);
-  if (!request_.options().no_samples() && (!agent.has_sampler() || agent.IsStoppedBySignal())) {
+  if (!request_.options().no_samples() && !IsAllPast(request_) &&
+      (!agent.has_sampler() || agent.IsStoppedBySignal())) {
     using AgentFault = OutsideMembers::AgentFault;
     outside_.StandInFor(agent, agent.has_sampler() ? AgentFault::kStopped : AgentFault::kTooOld);
     if (is_brief()) return true;
@@ -160,7 +179,7 @@ void LiveCapture::AddAll(const std::vector<std::shared_ptr<Recording>>& recordin
 
 void LiveCapture::AddLatecomer(const std::shared_ptr<Recording>& recording) {
   const absl::MutexLock lock(&mutex_);
-  if (!is_brief()) Add(recording, std::nullopt);
+  if (records_on()) Add(recording, std::nullopt);
 }
 
 // A worker gets its rank from its parent, and so without a hello of its own.
@@ -192,7 +211,7 @@ void LiveCapture::LookOutside(int64_t now_ns) {
       }
     }
   }
-  if (is_brief() || now_ns < next_look_outside_ns_) return;
+  if (!records_on() || now_ns < next_look_outside_ns_) return;
   outside_.AddAgentless(context_.connected_agents());
   next_look_outside_ns_ = now_ns + kLookOutsideNs;
 }
@@ -218,7 +237,7 @@ void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
 }
 
 void LiveCapture::AwaitPrepared() {
-  outside_.AddAgentless(context_.connected_agents());
+  if (!IsAllPast(request_)) outside_.AddAgentless(context_.connected_agents());
   {
     const absl::MutexLock lock(&mutex_);
     has_first_members_ = true;
@@ -231,6 +250,7 @@ void LiveCapture::AwaitPrepared() {
 }
 
 absl::Status LiveCapture::Start(int64_t start_ns, int64_t stop_ns) {
+  if (past_ != nullptr) past_->FlushCounters();
   {
     const absl::MutexLock lock(&mutex_);
     if (window_.start_ns == kNeverNs) {
@@ -300,6 +320,10 @@ v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   host = host_;
   for (const auto& [id, process] : reports_) *host.add_processes() = process;
   outside_.AddReports(host);
+  if (past_ != nullptr) past_->AddTo(host);
+  for (v1::Process& process : *host.mutable_processes()) {
+    if (process.has_exit()) ShiftExit(*process.mutable_exit(), shift_ns_);
+  }
   if (is_final && is_brief()) FailProcessesWithoutSamples(host);
   if (is_final) DescribeHostOutcome(filtered_out_, hint_if_empty_, host);
   report.set_finished(is_final);
@@ -325,7 +349,7 @@ void LiveCapture::StartCounters() {
 }
 
 void LiveCapture::Finish() {
-  if (!is_brief()) context_.sign.Lower();
+  if (records_on()) context_.sign.Lower();
   if (counters_ != nullptr) {
     const std::vector<std::string> notes = counters_->Finish(OnOwnClock(window()));
     counters_.reset();
@@ -385,14 +409,18 @@ Pause LiveCapture::Step() {
   finished.clear();
   const bool is_reading_outside = !outside_.RemoveFinished(/*then_close=*/now_ns > window.stop_ns);
   for (const auto& [id, pid] : outside_.Pids()) processes.push_back({id, pid});
-  if (now_ns > window.stop_ns && processes.empty() && !is_reading_outside) {
+  const bool is_over = now_ns > window.stop_ns && processes.empty() && !is_reading_outside;
+  if (past_ != nullptr && window.start_ns != kNeverNs && !past_->Advance(window, is_over)) {
+    return {kLastEventsPause};
+  }
+  if (is_over) {
     Finish();
     return {};
   }
 
   if (counters_ != nullptr) counters_->Update(NowNs(), OnOwnClock(window), std::move(processes));
   if (now_ns >= next_save_ns_) {
-    if (!is_brief()) context_.sign.Renew();
+    if (records_on()) context_.sign.Renew();
     SaveReport(BuildReport(false));
     next_save_ns_ = now_ns + kSaveReportNs;
   }

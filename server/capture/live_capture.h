@@ -6,9 +6,11 @@
 #include <memory>
 #include <vector>
 
+#include "server/capture/capture_options.h"
 #include "server/capture/capture_sign.h"
 #include "server/capture/coordinator.h"
 #include "server/capture/outside_members.h"
+#include "server/capture/past_part.h"
 #include "server/capture/process_filter.h"
 #include "server/capture/spooled_capture.h"
 #include "server/counters/counter_sampler.h"
@@ -29,6 +31,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   struct Context {
     const CoordinatorOptions& options;
     const RecordingContext& recording;
+    History* history;  // Null if the daemon keeps none.
     CaptureSign& sign;
     std::shared_ptr<SpoolBudget> spool_budget;
     std::function<void(const v1::CaptureReport&)> on_finish;
@@ -46,6 +49,8 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   // For one that has started since, or has a new rank or title. The caller wakes the recording.
   void AddLatecomer(const std::shared_ptr<Recording>& recording);
   void AwaitPrepared();
+  // For a capture of the past: how far back it can begin.
+  int64_t HistoryReachNs() const { return DaemonNowNs() - past_->reach_ns(); }
 
   // Closes the window now. `reason`, if any, makes the host partial.
   void Interrupt(absl::string_view reason);
@@ -73,9 +78,12 @@ class LiveCapture : public SpooledCapture, private Subscriber {
 
   Window window() const override;
   absl::Status Take(SharedChunk& chunk) override;
+  void OnFollowing(uint32_t process_id) override;
   void OnProgress(Stage stage, v1::Process process) override;
 
   bool is_brief() const { return request_.options().only_samples(); }
+  // Whether it records for some time, so that processes which start meanwhile should join it.
+  bool records_on() const { return !is_brief() && !IsAllPast(request_); }
   int64_t DaemonNowNs() const { return context_.recording.clock.NowNs(); }
   int64_t OnDaemonClock(int64_t time_ns) const;
   Window OnOwnClock(Window window) const;
@@ -98,6 +106,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   const int64_t shift_ns_;                    // From the daemon's clock to this capture's.
   std::unique_ptr<CounterSampler> counters_;  // Null if none are wanted.
   OutsideMembers outside_;
+  std::unique_ptr<PastPart> past_;  // Null unless the window opens in the past.
   // The step's own.
   int64_t next_save_ns_ = 0;
   int64_t next_reconsider_ns_ = 0;

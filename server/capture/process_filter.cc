@@ -18,10 +18,13 @@ absl::StatusOr<ProcessFilter> ProcessFilter::Create(const v1::ProcessFilter& wan
 }
 
 bool ProcessFilter::Matches(const Agent& agent) const {
-  const v1::Process process = agent.Describe(/*with_arguments=*/!wanted_.command_regex().empty());
-  return MaySee(agent) && MatchesRank(process.rank()) &&
-         (MatchesPid(process.pid()) || MatchesPid(agent.host_pid())) &&
-         MatchesCommand(process.command());
+  return Matches(agent.Describe(/*with_arguments=*/!wanted_.command_regex().empty()),
+                 agent.host_pid());
+}
+
+bool ProcessFilter::Matches(const v1::Process& process, pid_t host_pid) const {
+  return only_uid_.value_or(process.uid()) == process.uid() && MatchesRank(process.rank()) &&
+         (MatchesPid(process.pid()) || MatchesPid(host_pid)) && MatchesCommand(process.command());
 }
 
 bool ProcessFilter::MatchesPid(pid_t pid) const {

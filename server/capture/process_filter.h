@@ -23,6 +23,8 @@ class ProcessFilter {
 
   bool MaySee(const Agent& agent) const { return !only_uid_ || agent.uid() == *only_uid_; }
   bool Matches(const Agent& agent) const;
+  // `process` has its whole command line.
+  bool Matches(const v1::Process& process, pid_t host_pid) const;
 
   // For a process with no agent, of which each fact takes work to learn.
   bool MatchesPid(pid_t pid) const;

@@ -23,7 +23,7 @@ void AddIssuedCollective(int64_t written_ns, WideRecord& record, HostEvents& hos
   record.id = TakeArgument(record, abi::kRangeIdKey).value_or(0);
   const auto age_ns = static_cast<int64_t>(std::min<uint64_t>(
       TakeArgument(record, abi::kAgeKey).value_or(0), PlaneBuilder::kReachNs / 2));
-  host.StartRange(issuer, LineKind::kCollectives, abi::Source::kDistributed, written_ns - age_ns,
+  host.StartRange(issuer, LineKind::kCollectives, Selection::kDistributed, written_ns - age_ns,
                   record);
 }
 
@@ -38,7 +38,7 @@ void AddCollective(const abi::RecordHead& head, WideRecord& record, HostEvents::
   const std::optional<uint64_t> launch_ticks = TakeArgument(record, abi::kLaunchTicksKey);
   if (range) {
     record.id = *range;
-    host.StartRange(thread, LineKind::kNccl, abi::Source::kNccl, written_ns, record);
+    host.StartRange(thread, LineKind::kNccl, Selection::kNccl, written_ns, record);
   } else {
     host.Instant(thread, LineKind::kNccl, abi::Source::kNccl, written_ns, record);
   }

@@ -85,7 +85,7 @@ uint32_t HostEvents::FindRun(Thread& thread, abi::Track id) {
   Track& track = TrackOf(thread, id);
   if (std::exchange(track.chunk_number, chunk_number_) != chunk_number_) {
     track.run = builder_.RunOf(thread.id, LineKindOf(id));
-    track.tracers = Selection::BitOf(abi::SourceOf(id));
+    track.tracers = Selection::BitOf(id);
   }
   return track.run;
 }
@@ -218,7 +218,7 @@ void HostEvents::Instant(Thread& thread, abi::Track track, int64_t time_ns,
   const int64_t start_ns =
       source == abi::Source::kTraining ? std::min(output_.scale.NsOf(record.id), time_ns) : time_ns;
   builder_.Place(FindRun(thread, track), builder_.MakeRow(record.name, record.stats),
-                 {start_ns, time_ns}, {record.level, Selection::BitOf(source)});
+                 {start_ns, time_ns}, {record.level, Selection::BitOf(track)});
 }
 
 void HostEvents::Instant(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
@@ -234,11 +234,11 @@ void HostEvents::Counter(int64_t time_ns, const WideRecord& record) {
                  {.level = record.level});
 }
 
-void HostEvents::StartRange(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
+void HostEvents::StartRange(Thread& thread, LineKind line, uint16_t tracers, int64_t time_ns,
                             const WideRecord& record) {
   const uint32_t run = builder_.RunOf(thread.id, line);
   const uint32_t row = builder_.Place(run, builder_.MakeRow(record.name, record.stats),
-                                      {time_ns, time_ns}, {record.level, Selection::BitOf(source)});
+                                      {time_ns, time_ns}, {record.level, tracers});
   RowOf(run, row).duration_ps = PlaneBuilder::kLeftOut;
   AwaitRangeEnd(record.id, {run, row});
 }
@@ -250,7 +250,7 @@ void HostEvents::StartTrainingRange(abi::Track track, int64_t time_ns, WideRecor
     record.stats.pop_back();
   }
   if (record.is_step && !AdmitStep(track, record)) return;
-  StartRange(owner, LineKindOf(track), abi::Source::kTraining, time_ns, record);
+  StartRange(owner, LineKindOf(track), Selection::kTraining, time_ns, record);
 }
 
 void HostEvents::AwaitRangeEnd(uint64_t id, OpenRange range) {

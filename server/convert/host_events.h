@@ -90,7 +90,7 @@ class HostEvents {
   void Counter(int64_t time_ns, const WideRecord& record);
 
   // Ranges need not nest, and may end on another thread. The record's id pairs the two ends.
-  void StartRange(Thread& thread, LineKind line, abi::Source source, int64_t time_ns,
+  void StartRange(Thread& thread, LineKind line, uint16_t tracers, int64_t time_ns,
                   const WideRecord& record);
   // For a step, phase or pause that began before its tracer: see tracer/abi/training_records.h.
   void StartTrainingRange(abi::Track track, int64_t time_ns, WideRecord& record);

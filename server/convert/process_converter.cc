@@ -84,7 +84,7 @@ bool ProcessConverter::AddWide(HostEvents::Thread& thread, const abi::RecordHead
         host_.StartTrainingRange(head.track, time_ns, wide_);
         break;
       }
-      host_.StartRange(thread, LineKind::kRanges, abi::SourceOf(head.track), time_ns, wide_);
+      host_.StartRange(thread, LineKind::kRanges, Selection::BitOf(head.track), time_ns, wide_);
       break;
     case RecordType::kRangeEnd:
       host_.EndRange(wide_.id, ReadRangeEnd(head, wide_.id, time_ns));

@@ -12,9 +12,13 @@ namespace planetrace {
 // A level of detail and a set of tracers. It says what a subscriber asks for, and also what a row
 // needs to be asked for: a subscriber gets the rows whose needs its selection covers.
 struct Selection {
-  // The bits of `tracers`. The tracing API and NVTX have none, since everyone gets them.
+  // The bits of `tracers`. The tracing API has none, since everyone gets it.
   static constexpr uint16_t BitOf(abi::Source source) {
     return source == abi::Source::kScopes ? 0 : 1U << static_cast<int>(source);
+  }
+  static constexpr uint16_t BitOf(abi::Track track) {
+    const bool is_nvtx = track == abi::Track::kNvtx || track >= abi::Track::kFirstNvtxDomain;
+    return is_nvtx ? kNvtx : BitOf(abi::SourceOf(track));
   }
   static constexpr uint16_t kCupti = 1U << static_cast<int>(abi::Source::kCupti);
   static constexpr uint16_t kNccl = 1U << static_cast<int>(abi::Source::kNccl);
@@ -23,6 +27,8 @@ struct Selection {
   static constexpr uint16_t kSamples = 1U << static_cast<int>(abi::Source::kSamples);
   static constexpr uint16_t kTraining = 1U << static_cast<int>(abi::Source::kTraining);
   static constexpr uint16_t kDistributed = 1U << static_cast<int>(abi::Source::kDistributed);
+  // No tracer of its own: NVTX's events, which only the history leaves out.
+  static constexpr uint16_t kNvtx = 1U << 14;
   // No tracer of its own: it is the stat `kShapeStat` of PyTorch's operators.
   static constexpr uint16_t kTorchShapes = 1U << 15;
   static constexpr absl::string_view kShapeStat = "shape";

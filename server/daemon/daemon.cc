@@ -142,8 +142,9 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
   std::unique_ptr<MetricsServer> metrics;
   if (flags.metrics_listen) {
     ASSIGN_OR_RETURN(const std::string token, LoadToken(flags.token_file));
-    ASSIGN_OR_RETURN(metrics, MetricsServer::Start(*flags.metrics_listen, options, *coordinator,
-                                                   MetricsAccess(*flags.metrics_listen, token)));
+    ASSIGN_OR_RETURN(
+        metrics, MetricsServer::Start(*flags.metrics_listen, options, *coordinator,
+                                      MetricsAccess(*flags.metrics_listen, token, flags.insecure)));
     Log(Severity::kInfo, "serving metrics", {{"address", metrics->address().ToString()}});
   }
 

@@ -51,6 +51,12 @@ absl::StatusOr<uint64_t> ParseReplySize(const std::string& text) {
   return absl::InvalidArgumentError("'" + text + "' is above the limit of 1GiB");
 }
 
+absl::StatusOr<absl::Duration> ParseHistory(const std::string& text) {
+  ASSIGN_OR_RETURN(const absl::Duration length, ParseDuration(text));
+  if (length >= absl::ZeroDuration() && length <= absl::Hours(7 * 24)) return length;
+  return absl::InvalidArgumentError("'" + text + "' is not between 0s, for none, and 7 days");
+}
+
 void AddHostOptions(CLI::App& app, DaemonFlags& flags) {
   CoordinatorOptions& options = flags.coordinator;
   app.add_option("--name", options.host_name, "This host's name in captures (its host name)")
@@ -74,6 +80,16 @@ void AddHostOptions(CLI::App& app, DaemonFlags& flags) {
                  "Where the proc, sys and dev are that counters and faults are read from (/)")
       ->type_name("DIR")
       ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
+  CLI::Option* history =
+      AddParsed(app, "--history", options.history.length, ParseHistory,
+                "Always keep this much of every process's past, such as 5min (none)")
+          ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)  // So it can override a unit's.
+          ->type_name("TIME");
+  AddParsed(app, "--history-size", options.history.max_bytes, ParseRoom,
+            "The most memory that it takes (256MiB)")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
+      ->type_name("SIZE")
+      ->needs(history);
   app.add_flag("--exit-with-stdin", flags.exit_with_stdin,
                "Stop when standard input closes, so as not to outlive a parent");
 }
@@ -94,7 +110,7 @@ void AddNetworkOptions(CLI::App& app, DaemonFlags& flags) {
             "The largest profile that they can get (64MiB)")
       ->type_name("SIZE");
   AddParsed(app, "--metrics-listen", flags.metrics_listen, AddressWithPort(kDefaultMetricsPort),
-            "Serve Prometheus metrics over HTTP; beyond loopback, to anyone (port 7433)")
+            "Serve Prometheus metrics over HTTP; beyond loopback, totals to anyone (port 7433)")
       ->type_name("HOST:PORT");
   CLI::Option* relay = AddParsed(app, "--relay-to", flags.relay_networks, ParseNetworks,
                                  "Relay for `--via` to these networks, like 10.0.0.0/8,fd00::/64")

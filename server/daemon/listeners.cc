@@ -60,13 +60,15 @@ absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const Daemon
   return listener;
 }
 
-MetricsServer::Identify MetricsAccess(const Address& address, std::string token) {
-  return [is_loopback = IsLoopback(address), policy = AccessPolicy{.token = std::move(token)}](
-             int connection, absl::string_view authorization) -> absl::StatusOr<Caller> {
-    if (!is_loopback || (!policy.token.empty() && policy.Check(authorization).ok()))
-      return Caller{};
+MetricsServer::Identify MetricsAccess(const Address& address, std::string token, bool is_insecure) {
+  using Scraper = MetricsServer::Scraper;
+  return [is_loopback = IsLoopback(address), is_insecure,
+          policy = AccessPolicy{.token = std::move(token)}](
+             int connection, absl::string_view authorization) -> absl::StatusOr<Scraper> {
+    if (!policy.token.empty() && policy.Check(authorization).ok()) return Scraper{};
+    if (!is_loopback) return Scraper{.sees_jobs = is_insecure};
     ASSIGN_OR_RETURN(const uid_t uid, UserOfPeer(connection));
-    return Caller{.only_uid = PolicyForUser(uid).only_uid};
+    return Scraper{{.only_uid = PolicyForUser(uid).only_uid}};
   };
 }
 

@@ -14,6 +14,7 @@ namespace planetrace {
 absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const DaemonFlags& flags);
 
 // Whose processes a request for metrics may learn of. On loopback that is as for any other call.
-MetricsServer::Identify MetricsAccess(const Address& address, std::string token);
+// Elsewhere anyone gets the totals, but jobs need the token or --insecure.
+MetricsServer::Identify MetricsAccess(const Address& address, std::string token, bool is_insecure);
 
 }  // namespace planetrace

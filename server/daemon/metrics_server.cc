@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "proto/base/status.h"
 #include "server/agents/descriptors.h"
+#include "server/daemon/job_metrics.h"
 
 namespace planetrace {
 namespace {
@@ -20,7 +21,9 @@ constexpr int kScrapePatienceSeconds = 10;
 constexpr int kMaxScrapeHeaderBytes = 8 << 10;
 constexpr int kHttpForbidden = 403;
 
-std::string MetricsText(Coordinator& coordinator, const Caller& caller, uint64_t max_spool_bytes) {
+std::string MetricsText(Coordinator& coordinator, const MetricsServer::Scraper& scraper,
+                        uint64_t max_spool_bytes) {
+  const Caller& caller = scraper.caller;
   Totals totals = coordinator.totals();
   if (caller.only_uid) {
     const auto listed = coordinator.ListProcesses(caller, {});
@@ -35,12 +38,19 @@ std::string MetricsText(Coordinator& coordinator, const Caller& caller, uint64_t
   };
   add("build_info", "gauge", 1, "The daemon's release.", "{version=\"" PLANETRACE_VERSION "\"}");
   add("agents", "gauge", totals.agents, "Processes that can be captured.");
+  if (scraper.sees_jobs) {
+    v1::ListProcessesRequest request;
+    request.set_progress(true);
+    const auto listed = coordinator.ListProcesses(caller, request);
+    if (listed.ok()) text += JobMetricsText(*listed);
+  }
   if (caller.only_uid) return text;  // The rest count the captures of all users.
   add("captures_running", "gauge", totals.captures_running, "Captures in progress.");
   add("captures_total", "counter", totals.captures, "Captures that have finished.");
   add("events_total", "counter", totals.events, "Events that finished captures delivered.");
   add("dropped_events_total", "counter", totals.dropped, "Events that finished captures dropped.");
   add("spool_bytes", "gauge", totals.spool_bytes, "Captured data that waits for its client.");
+  add("history_bytes", "gauge", totals.history_bytes, "Memory that the history takes.");
   add("spool_limit_bytes", "gauge", max_spool_bytes, "The most that the spool holds.");
   return text;
 }
@@ -95,7 +105,7 @@ class HttpMetricsServer final : public MetricsServer {
         evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
     const int connection = bufferevent_getfd(
         evhttp_connection_get_bufferevent(evhttp_request_get_connection(request)));
-    const absl::StatusOr<Caller> caller =
+    const absl::StatusOr<Scraper> caller =
         self.identify_(connection, absl::NullSafeStringView(authorization));
     const std::string text = caller.ok()
                                  ? MetricsText(self.coordinator_, *caller, self.max_spool_bytes_)

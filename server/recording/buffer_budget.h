@@ -24,20 +24,31 @@ class BufferBudget {
     return Spare() / (count + 1);
   }
   // Another capture may have taken memory since the share was worked out.
-  uint32_t TakeFirstShare(uint64_t share) {
+  uint32_t TakeShare(uint64_t share) {
     const absl::MutexLock lock(&mutex_);
     return TakeLocked(std::min(share, Spare()));
   }
   // A process that starts later gets less, since more may follow.
-  uint32_t TakeLateShare() {
+  uint64_t LateShare() const {
     const absl::MutexLock lock(&mutex_);
-    return TakeLocked(Spare() / (buffers_ + 4));
+    return Spare() / (buffers_ + 4);
   }
+  // For the history, which writes little and must leave room for captures.
+  uint64_t StandingShare() const { return std::min<uint64_t>(LateShare(), 1 << 20); }
   // The size that the user asked for. It may use most of the reserve, but not all, or one user
   // could leave nothing for the others.
   uint32_t Take(uint64_t bytes) {
     const absl::MutexLock lock(&mutex_);
     return TakeLocked(std::min(bytes, left_ - std::min(left_, reserve_ / 4)));
+  }
+
+  // Trades a buffer's `bytes` for `wanted`, or as near to that as there is. It never fails.
+  uint32_t Resize(uint32_t bytes, uint64_t wanted) {
+    const absl::MutexLock lock(&mutex_);
+    left_ += bytes;
+    --buffers_;
+    return TakeLocked(
+        std::min(wanted, std::max<uint64_t>(bytes, left_ - std::min(left_, reserve_ / 4))));
   }
 
   void GiveBack(uint32_t bytes) {

@@ -113,7 +113,7 @@ void DescribeStart(const ProcessFacts& facts, v1::Process& process) {
             "its buffer ran full before the window opened, so an event from that time may be "
             "missing, or be shown as open although it had ended");
   }
-  if (facts.late_ns < kLatenessWorthANoteNs) return;
+  if (facts.opens_in_past || facts.late_ns < kLatenessWorthANoteNs) return;
   const std::string late = FormatNanoseconds(static_cast<double>(facts.late_ns));
   if (facts.is_latecomer) {
     AddNote(process, absl::StrCat("it appeared ", late, " into the window"));
@@ -128,7 +128,7 @@ void DescribeStart(const ProcessFacts& facts, v1::Process& process) {
 
 void DescribeEnd(const ProcessFacts& facts, const abi::Header& account, v1::Process& process) {
   using Departure = Agent::Departure;
-  const bool has_begun = facts.has_begun;
+  const bool has_begun = facts.has_begun || facts.opens_in_past;
   if (facts.has_stopped) {
     if (has_begun || facts.is_latecomer) return;
     return Degrade(process, kPartial,
@@ -193,6 +193,12 @@ void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::
                                 "), so the daemon dropped it: the job may have a stray write"));
   }
   if (account == nullptr) return;
+  if (facts.is_standing) {
+    // What it lost weeks ago says nothing of a window that someone asks for now.
+    process.set_dropped(process.dropped() + account->dropped);
+    if (facts.is_final) DescribeEnd(facts, *account, process);
+    return;
+  }
   DescribeNotes(*account, process);
   if (facts.is_brief) {
     if (facts.is_final && facts.samples == 0 && !facts.has_stopped) {
@@ -204,7 +210,8 @@ void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::
   DescribeStart(facts, process);
   if (!facts.is_final) return;
   DescribeEnd(facts, *account, process);
-  if (process.events() == 0 && process.samples() == 0 && process.status() == kComplete) {
+  if (process.events() == 0 && process.samples() == 0 && !facts.opens_in_past &&
+      process.status() == kComplete) {
     AddNote(process, "no events: it made no CUDA call, NVTX range or scope in the window");
   }
 }

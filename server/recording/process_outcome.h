@@ -15,6 +15,8 @@ namespace planetrace {
 struct ProcessFacts {
   bool is_latecomer = false;
   bool is_brief = false;
+  bool is_standing = false;
+  bool opens_in_past = false;
   bool is_final = false;
   uint32_t buffer_bytes = 0;
   bool shares_buffer = false;    // An earlier capture set it up.

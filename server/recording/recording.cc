@@ -16,6 +16,7 @@ constexpr size_t kPiecesWorthNoPause = 16;
 constexpr uint32_t kPopulatedEachRound = 512 << 10;
 constexpr uint64_t kBriefBufferBytes = 2 * abi::kMinBufferBytes;
 constexpr int64_t kFlushNs = 500 * kNsPerMs;
+constexpr int64_t kStandingFlushNs = 1000 * kNsPerMs;  // Longer chunks take less room.
 constexpr int64_t kReportNs = 100 * kNsPerMs;
 // The first pass may miss a chunk that is sealed as it goes by, and a record that depends on other
 // threads' records takes effect one pass after it is read.
@@ -69,22 +70,30 @@ void Recording::ReadClock() {
   scale = reading.scale;
 }
 
+uint64_t Recording::ShareFor(const SubscriptionRequest& request) const {
+  if (request.is_brief) return kBriefBufferBytes;
+  if (request.asked_bytes != 0) return request.asked_bytes;
+  if (request.writes_little) return context_.budget.StandingShare();
+  return request.is_latecomer ? context_.budget.LateShare() : request.share_bytes;
+}
+
 absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
   BufferBudget& budget = context_.budget;
-  const uint32_t bytes = request.is_brief           ? budget.TakeFirstShare(kBriefBufferBytes)
-                         : request.asked_bytes != 0 ? budget.Take(request.asked_bytes)
-                         : request.is_latecomer     ? budget.TakeLateShare()
-                                                    : budget.TakeFirstShare(request.share_bytes);
+  const uint32_t bytes = request.asked_bytes != 0 ? budget.Take(request.asked_bytes)
+                                                  : budget.TakeShare(ShareFor(request));
   if (bytes == 0) {
     return absl::ResourceExhaustedError(
         "the daemon's shared memory is all in use: raise its --buffer-budget, or filter processes");
   }
-  auto buffer = SharedBuffer::Create(bytes, context_.clock.kind(), agent_->accounts());
+  const bool is_resizable = context_.keeps_history && agent_->has_sampler();
+  auto buffer = SharedBuffer::Create(is_resizable ? abi::kMaxBufferBytes : bytes,
+                                     context_.clock.kind(), agent_->accounts());
   if (!buffer.ok()) {
     budget.GiveBack(bytes);
     return absl::InternalError("the daemon " + MessageOf(buffer.status()));
   }
   buffer_ = *std::move(buffer);
+  if (is_resizable) buffer_->Allow(bytes);
   converter_ = std::make_unique<ProcessConverter>(static_cast<PlaneOutput&>(*this),
                                                   buffer_->untrusted_names(),
                                                   context_.scratch_folder, FilesPassedBy(*agent_));
@@ -95,9 +104,18 @@ absl::Status Recording::OpenBuffer(const SubscriptionRequest& request) {
   return absl::OkStatus();
 }
 
+void Recording::ResizeBuffer(uint64_t bytes) {
+  buffer_->Allow(context_.budget.Resize(buffer_->allowed_bytes(), bytes));
+}
+
+bool Recording::AllWriteLittle() const {
+  return absl::c_all_of(active_,
+                        [](const Subscription& one) { return one.request().writes_little; });
+}
+
 void Recording::CloseBuffer() {
   if (agent_->accounts() != 0) agent_->Send(abi::Message(abi::MessageType::kStop, 0));
-  context_.budget.GiveBack(buffer_->bytes());
+  context_.budget.GiveBack(buffer_->allowed_bytes());
   converter_.reset();
   buffer_.reset();
   has_brief_buffer_ = false;
@@ -136,9 +154,16 @@ absl::Status Recording::Admit(Subscription& subscription) {
     return absl::FailedPreconditionError(process.reason());
   }
   ASSIGN_OR_RETURN(const std::optional<uint32_t> account, ChooseAccount());
-  if (buffer_ == nullptr) RETURN_IF_ERROR(OpenBuffer(subscription.request()));
+  const SubscriptionRequest& request = subscription.request();
+  const bool sizes_buffer = buffer_ == nullptr || (buffer_->is_resizable() && AllWriteLittle());
+  if (buffer_ == nullptr) {
+    RETURN_IF_ERROR(OpenBuffer(request));
+  } else if (sizes_buffer && !request.writes_little) {
+    ResizeBuffer(std::max<uint64_t>(ShareFor(request), buffer_->allowed_bytes()));
+    if (!request.is_latecomer) buffer_->Populate(buffer_->bytes());
+  }
   for (const Subscription& earlier : active_) subscription.InheritLosses(earlier);
-  subscription.SendPrepare(++last_serial_, *buffer_, account, buffer_->TakeFd());
+  subscription.SendPrepare(++last_serial_, *buffer_, account, buffer_->TakeFd(), sizes_buffer);
   return absl::OkStatus();
 }
 
@@ -202,6 +227,7 @@ void Recording::UpdateSelections() {
 void Recording::Deliver(ConvertedChunk converted) {
   std::vector<std::pair<Slice, Subscription*>> takers;
   for (Subscription& one : active_) {
+    if (!one.is_following()) continue;
     if (const auto slice = Slice::For(converted, one.request().selection, one.window())) {
       takers.emplace_back(*slice, &one);
     }
@@ -294,9 +320,23 @@ void Recording::ConcludeThoseOver() {
   active_.remove_if([&](const Subscription& one) { return absl::c_linear_search(over, &one); });
   // Before anyone hears of the end, so that their next capture finds the memory free.
   active_.empty() ? CloseBuffer() : UpdateSelections();
+  if (!active_.empty() && buffer_->is_resizable() && AllWriteLittle()) {
+    ResizeBuffer(context_.budget.StandingShare());
+    first_full_ns_ = kNeverNs;
+  }
   for (auto& [subscriber, outcome] : outcomes) {
     subscriber->OnProgress(Subscriber::Stage::kFinished, std::move(outcome));
   }
+}
+
+void Recording::Flush() {
+  converter_->Flush();
+  for (const Subscription& one : active_) {
+    if (!one.request().is_standing) continue;
+    const Slice slice{one.request().selection, one.window()};
+    one.request().subscriber->SeeOpenEvents(slice.CopyFrom(converter_->OpenEvents().chunk));
+  }
+  next_flush_ns_ = now_ns + (AllWriteLittle() ? kStandingFlushNs : kFlushNs);
 }
 
 Pause Recording::PauseAfter(SharedBuffer::Drained drained) {
@@ -306,7 +346,7 @@ Pause Recording::PauseAfter(SharedBuffer::Drained drained) {
   // A thread that finds no chunk free rings for every event that it drops, so the doorbell is not
   // set again at once. And an agent without accounts never rings.
   const bool was_just_set = now_ns - doorbell_set_ns_ < absl::ToInt64Nanoseconds(kDrainPause);
-  if (drained.freed_chunks > 0) busy_until_ns_ = now_ns + kBusyForNs;
+  if (drained.freed_chunks > 0 && !AllWriteLittle()) busy_until_ns_ = now_ns + kBusyForNs;
   if (now_ns < busy_until_ns_ || was_just_set || agent_->accounts() == 0 ||
       !buffer_->is_populated() || HasBriefSubscription()) {
     return {std::min(kDrainPause, UntilNextDue())};
@@ -345,10 +385,7 @@ Pause Recording::Step() {
   ConcludeThoseOver();
   if (active_.size() < active_before) return {absl::ZeroDuration()};
 
-  if (now_ns >= next_flush_ns_) {
-    converter_->Flush();
-    next_flush_ns_ = now_ns + kFlushNs;
-  }
+  if (now_ns >= next_flush_ns_) Flush();
   if (now_ns >= next_report_ns_) {
     for (Subscription& one : active_) one.ReportProgress(scale);
     next_report_ns_ = now_ns + kReportNs;

@@ -21,6 +21,9 @@ struct RecordingContext {
   DaemonClock& clock;
   BufferBudget& budget;
   std::filesystem::path scratch_folder;
+  // With a history, a buffer outlasts its captures. So it has room for the largest, but only a
+  // part of that is in use at a time: see SharedBuffer::Allow.
+  bool keeps_history = false;
 };
 
 // One process's events, for as long as the process is connected. Subscribers come and go:
@@ -59,7 +62,11 @@ class Recording : private PlaneOutput {
   bool MustWait(const SubscriptionRequest& request) const;
   absl::Status Admit(Subscription& subscription);
   absl::Status OpenBuffer(const SubscriptionRequest& request);
+  uint64_t ShareFor(const SubscriptionRequest& request) const;
+  void ResizeBuffer(uint64_t bytes);
   void CloseBuffer();
+  bool AllWriteLittle() const;
+  void Flush();
   absl::StatusOr<std::optional<uint32_t>> ChooseAccount();
   void UpdateSelections();
   SharedBuffer::Drained Drain();

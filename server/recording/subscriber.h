@@ -48,6 +48,10 @@ class Subscriber {
   virtual Window window() const = 0;
   // After an error, the chunk's events count as dropped for that reason.
   virtual absl::Status Take(SharedChunk& chunk) = 0;
+  // Only with `opens_in_past`: the subscriber gets every chunk from now on, and has had none.
+  virtual void OnFollowing(uint32_t /*process_id*/) {}
+  // Only with `is_standing`: the events that are open, each time that the others have been given.
+  virtual void SeeOpenEvents(const Chunk& /*open*/) {}
   // How the process is doing. After kFinished, its recording never calls the subscriber again.
   virtual void OnProgress(Stage stage, v1::Process process) = 0;
 };
@@ -55,6 +59,7 @@ class Subscriber {
 struct SubscriptionRequest {
   Subscriber* subscriber = nullptr;
   Selection selection;
+  int samples_per_second = kSamplesPerSecond;  // The agent takes the most that anyone asks for.
   bool cupti_teardown = false;
   bool with_arguments = false;  // Whether reports hold the whole command line.
   absl::Duration attach_timeout;
@@ -62,7 +67,13 @@ struct SubscriptionRequest {
   bool is_brief = false;
   // The process came after the subscriber began, so a late start is no loss.
   bool is_latecomer = false;
-  // These size the buffer, if the process has none yet: what the user asked for, or else, unless it
+  // It lasts for as long as the process does, so it must cost next to nothing.
+  bool is_standing = false;
+  // It adds few events or none, so it leaves the sizing of the buffer to others.
+  bool writes_little = false;
+  // Its window opens before it subscribes, and it has that part from elsewhere.
+  bool opens_in_past = false;
+  // These size the buffer, unless another capture has: what the user asked for, or else, unless it
   // is a latecomer, its share of the budget.
   uint64_t asked_bytes = 0;
   uint64_t share_bytes = 0;

@@ -24,22 +24,27 @@ size_t HashOfName(absl::string_view name) { return absl::Hash<absl::string_view>
 Subscription::Subscription(Agent& agent, const SubscriptionRequest& request)
     : agent_(agent),
       request_(request),
-      facts_{.is_latecomer = request.is_latecomer, .is_brief = request.is_brief} {}
+      is_following_(!request.opens_in_past),
+      facts_{.is_latecomer = request.is_latecomer,
+             .is_brief = request.is_brief,
+             .is_standing = request.is_standing,
+             .opens_in_past = request.opens_in_past} {}
 
 void Subscription::Refuse(std::string reason) { facts_.failure = std::move(reason); }
 
 void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
-                               std::optional<uint32_t> account_index, const UniqueFd& memfd) {
+                               std::optional<uint32_t> account_index, const UniqueFd& memfd,
+                               bool has_sized_buffer) {
   namespace field = abi::field;
   serial_ = serial;
   buffer_ = &buffer;
   account_index_ = account_index;
   account_ = account_index ? &buffer.OpenAccount(*account_index) : &buffer.untrusted_header();
-  facts_.buffer_bytes = buffer.bytes();
-  facts_.shares_buffer = !memfd.valid();
+  facts_.buffer_bytes = buffer.allowed_bytes();
+  facts_.shares_buffer = !has_sized_buffer;
   facts_.has_other_size =
       request_.asked_bytes != 0 &&
-      request_.asked_bytes / abi::kMinBufferBytes != buffer.bytes() / abi::kMinBufferBytes;
+      request_.asked_bytes / abi::kMinBufferBytes != buffer.allowed_bytes() / abi::kMinBufferBytes;
 
   const Selection selection = request_.selection;
   abi::Message message(abi::MessageType::kPrepare, serial);
@@ -50,15 +55,17 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
   }
   message.Add(field::kLevel, selection.level);
   message.Add(field::kTimeoutMs, absl::ToInt64Milliseconds(request_.attach_timeout));
-  message.Add(field::kPopulate, !request_.is_latecomer && !request_.is_brief);
-  message.Add(field::kNvtx, !request_.is_brief);
+  message.Add(field::kPopulate,
+              !request_.is_latecomer && !request_.is_brief && !buffer.is_resizable());
+  message.Add(field::kNvtx, selection.Has(Selection::kNvtx));
   message.Add(field::kGpu, selection.Has(Selection::kCupti));
   message.Add(field::kCuptiTeardown, request_.cupti_teardown);
   message.Add(field::kNccl, selection.Has(Selection::kNccl));
   message.Add(field::kPython, selection.Has(Selection::kPython));
   message.Add(field::kTorch, selection.Has(Selection::kTorch));
   message.Add(field::kTorchShapes, selection.Has(Selection::kTorchShapes));
-  message.Add(field::kSampleHz, selection.Has(Selection::kSamples) ? kSamplesPerSecond : 0);
+  message.Add(field::kSampleHz,
+              selection.Has(Selection::kSamples) ? request_.samples_per_second : 0);
   message.Add(field::kTraining, selection.Has(Selection::kTraining));
   message.Add(field::kDistributed, selection.Has(Selection::kDistributed));
   agent_.Send(message, memfd.get());
@@ -66,6 +73,9 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
 
 void Subscription::Follow(int64_t now_ns, const TickScale& scale) {
   const Window asked = window();
+  if (asked.start_ns != kNeverNs && !std::exchange(is_following_, true)) {
+    request_.subscriber->OnFollowing(agent_.id());
+  }
   if (asked.start_ns != kNeverNs) account_->start_ticks = scale.TicksOf(asked.start_ns);
   if (asked.stop_ns != kNeverNs) account_->stop_ticks = scale.TicksOf(asked.stop_ns);
   if (!has_sent_start_ && !has_sent_stop() && now_ns <= asked.stop_ns &&
@@ -192,9 +202,12 @@ void Subscription::TakeAlone(const ConvertedChunk& converted) {
 }
 
 void Subscription::TakeLast(ProcessConverter& converter, int64_t buffer_first_full_ns) {
-  const Window asked = window();
+  if (!is_following_) return;
+  Window asked = window();
   facts_.was_full_before = has_sent_start_ && buffer_first_full_ns < asked.start_ns;
   TakeAlone(converter.OpenEvents());
+  // CUPTI was not meant to see what ran before it started.
+  if (request_.opens_in_past) asked.start_ns = std::min(started_ns_, asked.stop_ns);
   for (const ConvertedChunk& unseen : converter.UnseenGpuWork(request_.selection, asked)) {
     facts_.unseen_gpu_ns = std::max(facts_.unseen_gpu_ns,
                                     std::min(unseen.extent.end_ns, asked.stop_ns) - asked.start_ns);

@@ -23,6 +23,8 @@ class Subscription {
 
   const SubscriptionRequest& request() const { return request_; }
   Window window() const { return request_.subscriber->window(); }
+  // Whether it is given chunks.
+  bool is_following() const { return is_following_; }
   uint64_t serial() const { return serial_; }
   std::optional<uint32_t> account_index() const { return account_index_; }
   bool has_sent_start() const { return has_sent_start_; }
@@ -35,7 +37,7 @@ class Subscription {
   // goes with the first subscription of a buffer.
   void Refuse(std::string reason);
   void SendPrepare(uint64_t serial, SharedBuffer& buffer, std::optional<uint32_t> account_index,
-                   const UniqueFd& memfd);
+                   const UniqueFd& memfd, bool has_sized_buffer);
 
   // Takes the agent's answers, keeps the account's window up to date, and sends kStart when due.
   void Follow(int64_t now_ns, const TickScale& scale);
@@ -72,6 +74,7 @@ class Subscription {
   abi::Header* account_ = nullptr;  // The job can write to it at any time.
 
   Stage stage_ = Stage::kPreparing;
+  bool is_following_;
   bool has_sent_start_ = false;
   int64_t started_ns_ = kNeverNs;
   int64_t first_sample_ns_ = kNeverNs;  // When a brief one was first seen to have samples.

@@ -9,7 +9,15 @@ from datetime import datetime, timezone
 
 import pytest
 import xspace_reader
-from cluster import BEACON_JOB, SKEWED_DAEMON, Proxy, capture_briefly, start_capture, two_machines
+from cluster import (
+    BEACON_JOB,
+    SKEWED_DAEMON,
+    Proxy,
+    capture_briefly,
+    recall,
+    start_capture,
+    two_machines,
+)
 from rig import PLANETRACED
 
 SKEWS = [(5_000_000, 0), (-2_000_000_000, 30_000), (3_600_000_000_000, 0)]
@@ -82,6 +90,14 @@ def test_wrong_and_stepping_clocks_line_up_within_the_bound(rig, flags, expected
     assert offsets[2] - offsets[1] == pytest.approx(3602e9, abs=1e8)
     misalignment_ns(rig, session)
     assert "±" in session.log.read_text()
+
+
+def test_the_past_of_wrong_clocks_lines_up_within_the_bound(rig):
+    daemons = skewed_hosts(rig, [(*PEERS, "--history", "1min")] * 3)
+    time.sleep(2)
+    session = recall(rig, "2s", *(daemon.address for daemon in daemons))
+    session.expect_complete()
+    misalignment_ns(rig, session)
 
 
 @pytest.mark.slow

@@ -81,7 +81,8 @@ TEST(BufferBudget, SizesThatOneUserAsksForLeaveRoomForOthers) {
   BufferBudget budget(256 << 20);
   for (int i = 0; i < 7; ++i) EXPECT_EQ(budget.Take(32 << 20), 32 << 20);
   EXPECT_EQ(budget.Take(32 << 20), 16 << 20);
-  for (int i = 0; i < 64; ++i) EXPECT_EQ(budget.TakeLateShare(), abi::kMinBufferBytes);
+  for (int i = 0; i < 64; ++i)
+    EXPECT_EQ(budget.TakeShare(budget.LateShare()), abi::kMinBufferBytes);
 }
 
 TEST(BufferBudget, TheDefaultHoldsHundredsOfLatecomersAfterAnyNumberOfRanks) {
@@ -90,9 +91,9 @@ TEST(BufferBudget, TheDefaultHoldsHundredsOfLatecomersAfterAnyNumberOfRanks) {
     BufferBudget budget(kBudget);
     uint64_t given = 0;
     const uint64_t share = budget.FirstShare(ranks);
-    for (uint64_t i = 0; i < ranks; ++i) given += budget.TakeFirstShare(share);
+    for (uint64_t i = 0; i < ranks; ++i) given += budget.TakeShare(share);
     uint64_t late = 0;
-    for (uint32_t bytes = 0; (bytes = budget.TakeLateShare()) != 0; ++late) {
+    for (uint32_t bytes = 0; (bytes = budget.TakeShare(budget.LateShare())) != 0; ++late) {
       given += bytes;
     }
     EXPECT_GE(late, 256);

@@ -10,6 +10,7 @@
 #include "server/agents/agent.h"
 #include "tests/server/simulation.h"
 #include "tests/support/record_bytes.h"
+#include "tracer/abi/stack_records.h"
 
 namespace planetrace {
 
@@ -45,6 +46,13 @@ class ScriptedAgent {
   void Leave() {
     agent->Depart(/*sent_garbage=*/false);
     on_event(agent, Agent::Event::kDeparture);
+  }
+
+  // As an agent does that has not heard from its daemon for a long time.
+  void StopByItself() {
+    for (const auto& [serial, account] : std::exchange(accounts_, {})) {
+      Send(abi::MessageType::kStopped, serial);
+    }
   }
 
   bool has_buffer() const { return memory_ != nullptr; }
@@ -97,6 +105,7 @@ class ScriptedAgent {
     message.Add(abi::field::kRank, options_.rank);
     message.Add(abi::field::kRelease, "9.9");
     if (options_.accounts != 0) message.Add(abi::field::kAccounts, options_.accounts);
+    message.Add(abi::field::kHasSampler, options_.accounts != 0);
     agent->Receive(message);
     on_event(agent,
              type == abi::MessageType::kHello ? Agent::Event::kHello : Agent::Event::kAnswer);

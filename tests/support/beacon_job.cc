@@ -22,7 +22,7 @@ int64_t TrueNs() { return std::chrono::nanoseconds(BeaconClock::now().time_since
 void Beat(std::chrono::microseconds period) {
   for (int64_t previous_ns = TrueNs();; std::this_thread::sleep_for(period)) {
     const int64_t before_ns = TrueNs();
-    planetrace::Scope beacon("beacon");
+    planetrace::Scope beacon("beacon", planetrace::kCoarse);
     beacon.End({{"after", TrueNs()}, {"before", before_ns}, {"previous", previous_ns}});
     previous_ns = before_ns;
   }

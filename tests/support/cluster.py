@@ -28,6 +28,15 @@ def capture_briefly(rig, *arguments, **environment):
     return session
 
 
+def recall(rig, last, *arguments, **environment):
+    """A capture of the past. The session also has `result`."""
+    session = Session(rig, rig.new_path("session"))
+    command = ["capture", "--last", last, "-o", session.folder, *arguments]
+    session.result = rig.client(*command, **environment)
+    session.exit_code = session.result.returncode
+    return session
+
+
 def start_capture(rig, *arguments, prefix=(), folder=None):
     """Returns once it records. The session also has `process` and `log`."""
     session = Session(rig, folder or rig.new_path("session"))

@@ -109,8 +109,6 @@ inline constexpr std::string_view kFirstArgumentAt = "first_argument_at";
 // kHello: how many captures the agent serves at once. One that does not say serves one, takes no
 // memory beyond the buffer, never rings the doorbell and sends no kStarted.
 inline constexpr std::string_view kAccounts = "accounts";
-// kHello: 1 if it heeds kNvtx and kSampleHz, so that it can be recorded for its whole life.
-inline constexpr std::string_view kHistory = "history";
 // kPrepare. Without the first, the buffer is all of the memfd and its Header is the account.
 inline constexpr std::string_view kBufferBytes = "buffer_bytes";
 inline constexpr std::string_view kAccount = "account";  // Zeroed but for its window.

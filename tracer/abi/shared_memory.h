@@ -11,7 +11,8 @@
 //     +--the daemon, having read it all-- kSealed or kSealedLast <--the same thread---+
 //
 // The thread appends records (records.h) and publishes `length` after each. The daemon may read up
-// to `length` at any time, and trusts nothing that it reads.
+// to `length` at any time, and trusts nothing that it reads. It may itself keep chunks in kClaimed,
+// so that a large buffer takes little memory while little is recorded.
 //
 // Captures share the records, but each has an account of its own: a Header that holds its window,
 // its losses and its notes. kPrepare (messages.h) says where that is. Where it does not, the
@@ -70,8 +71,6 @@ struct Header {
   // The buffer's, from the daemon.
   std::atomic<uint64_t> heartbeat;       // An agent that sees it stand still stops by itself.
   std::atomic<uint32_t> names_released;  // See the name table below.
-  // How many chunks the daemon keeps in kClaimed, so that a large buffer takes little memory.
-  std::atomic<uint32_t> withheld_chunks;
 
   // The buffer's. Both ends write these two. The first spares a writer the search when no chunk is
   // free. The second is a futex, which the daemon sets to 1 before it sleeps on it. A writer that

@@ -33,6 +33,7 @@ void ForEachSlot(CaptureSet captures, Visitor&& visit) {
 // What a capture asks of the process.
 struct Selection {
   int level = 0;
+  bool has_nvtx = true;
   uint32_t sources = BitOf(Source::kScopes);
   uint32_t options[abi::kSources] = {};  // Bits that each source's tracer gives a meaning.
 };

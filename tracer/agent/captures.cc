@@ -63,7 +63,8 @@ const char* Captures::AddCapture(const abi::Message& request, int64_t now_ms) {
       Find(request.head().serial) != nullptr) {
     return "it has no free account for this capture: capture again when another has ended";
   }
-  Selection selection{.level = static_cast<int>(request.Number(abi::field::kLevel))};
+  Selection selection{.level = static_cast<int>(request.Number(abi::field::kLevel)),
+                      .has_nvtx = request.Number(abi::field::kNvtx, 1) != 0};
   for (const TracerRun& run : runs_) {
     const Tracer& tracer = run.tracer();
     if (!tracer.wanted(request)) continue;
@@ -354,11 +355,14 @@ bool Captures::IsPrepared(const Capture& capture, const TracerRun& run) const {
 void Captures::PublishUnion() const {
   int level = 0;
   uint32_t sources = 0;
+  bool has_nvtx = false;
   for (const Capture& capture : captures_) {
     if (!capture.has_started || capture.stage == Stage::kStopping) continue;
     level = std::max(level, capture.selection.level);
     sources |= capture.selection.sources;
+    has_nvtx |= capture.selection.has_nvtx;
   }
+  active.has_nvtx = has_nvtx;
   active.sources = sources;
   SetCaptureLevel(level);
 }

@@ -25,6 +25,7 @@ struct alignas(65536) ActiveRecording {
   // The union of what the started captures want. With none, both are 0 and no new event may begin.
   std::atomic<int> level;
   std::atomic<uint32_t> sources;
+  std::atomic<bool> has_nvtx;
   std::atomic<bool> uses_monotonic_clock;
   std::atomic<int64_t> monotonic_shift_ns;
   std::atomic<Region*> region;

@@ -83,8 +83,10 @@ bool ReadPayload(const nvtxEventAttributes_t& event, planetrace_arg& arg) {
   }
 }
 
+bool WantsNvtx() { return WantsEvent() && active.has_nvtx.load(std::memory_order_relaxed); }
+
 uint64_t ActOnAttributes(Action action, Domain domain, Attributes given) {
-  if (!WantsEvent()) return Skip(action, TrackOf(domain));
+  if (!WantsNvtx()) return Skip(action, TrackOf(domain));
   const nvtxEventAttributes_t none{};
   const nvtxEventAttributes_t& event = given != nullptr ? *given : none;
   planetrace_arg list[3];
@@ -116,7 +118,7 @@ uint64_t ActOnAttributes(Action action, Domain domain, Attributes given) {
 
 template <Action kAction, typename Character>
 __attribute__((noinline)) uint64_t ActOnText(const Character* text) {
-  if (!WantsEvent()) return Skip(kAction, Track::kNvtx);
+  if (!WantsNvtx()) return Skip(kAction, Track::kNvtx);
   return WithText(text, [](std::string_view name) {
     return Act(kAction, Track::kNvtx, Name::Copied(name), {});
   });

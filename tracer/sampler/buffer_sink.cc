@@ -12,14 +12,16 @@ namespace planetrace::agent {
 namespace {
 
 // Whether half of the chunks from `first` up to `end` would still be free with one more taken.
+// Those that the daemon withholds do not count.
 bool HasChunkToSpare(const Region& region, uint32_t first, uint32_t end) {
-  const uint32_t needed = (end - first + 1) / 2 + 1;
   uint32_t free = 0;
-  for (uint32_t chunk = first; chunk < end && free < needed; ++chunk) {
-    free +=
-        region.chunk_header(chunk).state.load(std::memory_order_relaxed) == abi::ChunkState::kFree;
+  uint32_t usable = 0;
+  for (uint32_t chunk = first; chunk < end; ++chunk) {
+    const abi::ChunkState state = region.chunk_header(chunk).state.load(std::memory_order_relaxed);
+    free += state == abi::ChunkState::kFree;
+    usable += state != abi::ChunkState::kClaimed;
   }
-  return free == needed;
+  return free > (usable + 1) / 2;
 }
 
 }  // namespace

@@ -15,13 +15,16 @@ daemon:
   port: 7431
   maxSpoolSize: 2GiB
   bufferBudget: 256MiB
+  # How much of every process's past is kept. 0 keeps none.
+  history: 5min
+  historySize: 256MiB
   extraArgs: []
   env: []
-  # Memory: bufferBudget, and about 30 MiB for each busy process.
+  # Memory: bufferBudget, historySize, and about 30 MiB for each busy process.
   # Equal, so that a Guaranteed pod stays one.
   resources:
-    requests: {cpu: "1", memory: 768Mi}
-    limits: {cpu: "1", memory: 768Mi}
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {cpu: "1", memory: 1Gi}
 
 token:
   # A Secret with the key `token`.

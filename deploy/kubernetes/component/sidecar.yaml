@@ -15,8 +15,8 @@ spec:
             - {name: planetrace, mountPath: /planetrace}
           # Equal, so that a Guaranteed pod stays one.
           resources:
-            requests: {cpu: "1", memory: 768Mi}
-            limits: {cpu: "1", memory: 768Mi}
+            requests: {cpu: "1", memory: 1Gi}
+            limits: {cpu: "1", memory: 1Gi}
           securityContext:
             runAsUser: 65532
             runAsGroup: 65532
@@ -39,6 +39,8 @@ spec:
             - --spool-dir=/var/spool/planetrace
             - --max-spool-size=2GiB
             - --buffer-budget=256MiB
+            - --history=5min
+            - --history-size=256MiB
           env:
             - {name: PLANETRACE_RUNTIME_DIR, value: /planetrace}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -51,8 +53,8 @@ spec:
             - {name: planetrace-spool, mountPath: /var/spool/planetrace}
             - {name: planetrace-token, mountPath: /etc/planetrace, readOnly: true}
           resources:
-            requests: {cpu: "1", memory: 768Mi}
-            limits: {cpu: "1", memory: 768Mi}
+            requests: {cpu: "1", memory: 1Gi}
+            limits: {cpu: "1", memory: 1Gi}
           securityContext:
             runAsUser: 65532
             runAsGroup: 65532

@@ -39,6 +39,8 @@ args:
   - --spool-dir=/var/spool/planetrace
   - --max-spool-size={{ $daemon.maxSpoolSize }}
   - --buffer-budget={{ $daemon.bufferBudget }}
+  - --history={{ $daemon.history }}
+  - --history-size={{ $daemon.historySize }}
   {{- range $daemon.extraArgs }}
   - {{ quote . }}
   {{- end }}
