@@ -88,11 +88,13 @@ class Watcher {
       // The moment of asking, since a host that does not answer holds up the others' answers.
       const int64_t asked_ns = absl::ToUnixNanos(began);
       for (Incident& incident :
-           detector_.Observe(WatchedProcessesOf(std::move(answers), asked_ns), asked_ns)) {
+           detector_.Observe(hosts_.Read(std::move(answers), asked_ns), asked_ns)) {
         incident.id > last_id_ ? Handle(std::move(incident)) : CountRepeats(incident);
       }
       RediscoverIfDue();
-      while (watch_stop_requests == 0 && Now() < began + period) Tick();
+      do {
+        Tick();
+      } while (watch_stop_requests == 0 && Now() < began + period);
     }
     while (hook_.is_running() && watch_stop_requests == 1) Tick();
     return kExitComplete;
@@ -223,6 +225,7 @@ class Watcher {
   Cluster cluster_;
   const IncidentFolder folder_;
   IncidentHook hook_;
+  WatchedHosts hosts_;
   IncidentDetector detector_{ClientNowNs()};
   absl::Time discovered_ = Now();
   std::string discovery_error_;

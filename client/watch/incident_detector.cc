@@ -37,8 +37,17 @@ bool HasEnded(const WatchedProcess& one) { return one.progress.ended_ns() != 0; 
 
 // A process may take long to end after its exception, while its peers fail.
 int64_t DeathNs(const WatchedProcess& one) {
-  const int64_t exception_ns = one.process.exit().exception_time_ns();
-  return exception_ns != 0 ? exception_ns : one.progress.ended_ns();
+  const v1::Exit& exit = one.process.exit();
+  if (exit.exception_time_ns() != 0) return exit.exception_time_ns();
+  return exit.time_ns() != 0 ? exit.time_ns() : one.progress.ended_ns();
+}
+
+// Peers raise within milliseconds of a kill, which may be sooner than its daemon notices it. A
+// launcher's SIGTERM, though, is itself a consequence.
+int64_t DeathOrder(const WatchedProcess* one) {
+  const v1::Exit& exit = one->process.exit();
+  const bool was_killed = exit.exception().empty() && exit.code() == 0 && exit.signal() != SIGTERM;
+  return DeathNs(*one) - (was_killed ? kSettleNs / 2 : 0);
 }
 
 bool WasInterrupted(const v1::Exit& exit) {
@@ -48,7 +57,7 @@ bool WasInterrupted(const v1::Exit& exit) {
 // Launchers, workers and helpers end in all sorts of ways while their job is well.
 bool IsDeath(const WatchedProcess& one, bool job_has_ranks) {
   const v1::Exit& exit = one.process.exit();
-  if (!HasEnded(one) || !HasFailed(one.process)) return false;
+  if (HasEnded(one) ? !HasFailed(one.process) : exit.exception().empty()) return false;
   if (one.process.role() == kRankRole || one.progress.has_last_step()) return true;
   const bool was_killed = exit.code() == 0 && exit.exception().empty();
   if (job_has_ranks)
@@ -75,17 +84,17 @@ void IncidentDetector::Repeat(uint64_t id) {
 void IncidentDetector::JudgeDeath(const std::string& name, Job& job, const WatchedProcess& dead,
                                   int64_t now_ns) {
   const int64_t time_ns = DeathNs(dead);
+  if (time_ns < began_ns_) return;
   // A process that began after the trouble is of the job's next life.
   if (job.trouble && dead.progress.since_ns() <= job.trouble->time_ns) {
     job.trouble->is_death = true;
     return Repeat(job.trouble->incident);
   }
   job.trouble = {.time_ns = time_ns, .noticed_ns = now_ns, .is_death = true};
-  if (time_ns < began_ns_ || WasInterrupted(dead.process.exit())) return;
+  if (WasInterrupted(dead.process.exit())) return;
 
   const std::string how = ExitText(dead.process);
-  const std::string cause =
-      absl::StrCat(dead.process.command(), " ", dead.process.rank(), " ", how);
+  const std::string cause = absl::StrCat(name, " ", dead.process.rank(), " ", how);
   std::vector<uint64_t> alike;
   for (const auto& [id, earlier] : precedents_) {
     if (earlier.cause == cause && time_ns - earlier.last_ns < kAlikeDeathsNs) alike.push_back(id);
@@ -114,11 +123,10 @@ void IncidentDetector::JudgeDeaths(const std::string& name, Job& job, const Proc
       dead.push_back(one);
     }
   }
-  if (absl::c_none_of(
-          dead, [&](const auto* one) { return now_ns - one->progress.ended_ns() >= kSettleNs; })) {
+  if (absl::c_none_of(dead, [&](const auto* one) { return now_ns - DeathNs(*one) >= kSettleNs; })) {
     return;
   }
-  std::ranges::sort(dead, {}, [](const WatchedProcess* one) { return DeathNs(*one); });
+  std::ranges::sort(dead, {}, DeathOrder);
   for (const WatchedProcess* one : dead) {
     judged_deaths_[one->key] = now_ns;
     JudgeDeath(name, job, *one, now_ns);

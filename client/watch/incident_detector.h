@@ -7,7 +7,7 @@
 //   the first checkpoint     a slow step; the later ones are its repeats
 //   20 s with no progress    nothing yet, since the job has stood still for 15 s before
 //   30 s with no progress    a hang, unless a rank is compiling or its Python code is moving
-//   10 min with no progress  a hang in any case
+//   10 min with no progress  a hang, unless the job has stood still for half as long twice before
 //
 // What follows from an incident is counted as a repeat of it: the other ranks' deaths after the
 // first, their hang, a timeout that ends a hang, or the long step with which the job recovers.

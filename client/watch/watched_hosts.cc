@@ -1,5 +1,7 @@
 #include "client/watch/watched_hosts.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "client/session/jobs.h"
 
@@ -21,17 +23,31 @@ void ShiftTimes(int64_t daemon_now_ns, int64_t now_ns, WatchedProcess& one) {
   }
   if (!one.process.has_exit()) return;
   v1::Exit& exit = *one.process.mutable_exit();
+  exit.set_time_ns(shifted(exit.time_ns()));
   exit.set_exception_time_ns(shifted(exit.exception_time_ns()));
 }
 
 }  // namespace
 
-std::vector<WatchedProcess> WatchedProcessesOf(std::vector<v1::ListProcessesResponse> answers,
+std::vector<WatchedProcess> WatchedHosts::Read(std::vector<v1::ListProcessesResponse> answers,
                                                int64_t now_ns) {
   v1::Manifest listing;
   for (v1::ListProcessesResponse& answer : answers)
     listing.add_hosts()->Swap(answer.mutable_host());
-  ReconcileJobNames(listing);
+  v1::Manifest reconciled = listing;
+  ReconcileJobNames(reconciled);
+  const auto is_lost = [](const auto& answer) { return answer.daemon_id().empty(); };
+  if (std::ranges::none_of(answers, is_lost)) job_names_.clear();
+  for (int i = 0; i < listing.hosts_size(); ++i) {
+    for (int j = 0; j < listing.hosts(i).processes_size(); ++j) {
+      v1::Process& process = *listing.mutable_hosts(i)->mutable_processes(j);
+      const std::string own = absl::StrCat(process.world_size(), " ", process.job());
+      process.set_job(
+          job_names_
+              .try_emplace({listing.hosts(i).name(), own}, reconciled.hosts(i).processes(j).job())
+              .first->second);
+    }
+  }
   std::vector<WatchedProcess> processes;
   for (int i = 0; i < listing.hosts_size(); ++i) {
     const v1::HistoryStatus& history = answers[i].history();

@@ -47,15 +47,20 @@ bool PastPart::IsWanted(const KeptFrame& frame) const {
 }
 
 std::string PastPart::ReachNote(int64_t now_ns) const {
+  const absl::Duration length = history_.options().length;
+  if (absl::Nanoseconds(now_ns - reach_ns_) > length + absl::Seconds(1)) {
+    return absl::StrCat("its history has only the last ", absl::FormatDuration(length),
+                        " of each process: what is older than that is of processes that failed");
+  }
   if (now_ns - reach_ns_ >= request_.history_ns()) return "";
   const std::string since = absl::FormatTime(
       "%Y-%m-%d %H:%M:%S UTC", absl::FromUnixNanos(reach_ns_ + shift_ns_), absl::UTCTimeZone());
-  return absl::StrCat("its history reaches back only ",
-                      FormatNanoseconds(static_cast<double>(now_ns - reach_ns_)), ", to ", since,
-                      reach_ns_ == history_.began_ns()
-                          ? ", when its daemon started"
-                          : absl::StrCat(": its daemon has --history ",
-                                         absl::FormatDuration(history_.options().length)));
+  return absl::StrCat(
+      "its history reaches back only ", FormatNanoseconds(static_cast<double>(now_ns - reach_ns_)),
+      ", to ", since,
+      reach_ns_ == history_.began_ns()
+          ? ", when its daemon started"
+          : absl::StrCat(": its daemon has --history ", absl::FormatDuration(length)));
 }
 
 void PastPart::Claim(uint32_t process_id, Window window) {
@@ -81,7 +86,8 @@ void PastPart::ClaimTheRest(Window window) {
     if (!request_.options().arguments()) report.set_command(remembered.short_command);
     const uint32_t id = report.id();
     Share share{history_.Read(id, window)};
-    if (remembered.has_ended()) share.report = std::move(report);
+    share.has_ended = remembered.has_ended();
+    share.report = std::move(report);
     const absl::MutexLock lock(&mutex_);
     shares_.try_emplace(id, std::move(share));
   }
@@ -118,7 +124,6 @@ void PastPart::StoreClaimed(Window window) {
 }
 
 void PastPart::AddShare(const Share& share, v1::Process& process) {
-  if (share.report) process = *share.report;
   process.set_events(process.events() + share.events);
   process.set_samples(process.samples() + share.samples);
   process.set_dropped(process.dropped() + share.excerpt.dropped + share.unspooled);
@@ -140,7 +145,11 @@ void PastPart::AddTo(v1::Host& host) const {
   absl::flat_hash_map<uint32_t, v1::Process*> reports;
   for (v1::Process& process : *host.mutable_processes()) reports[process.id()] = &process;
   for (const auto& [id, share] : shares_) {
-    if (share.report && !reports.contains(id)) reports[id] = host.add_processes();
+    if (share.report && !reports.contains(id)) {
+      *(reports[id] = host.add_processes()) = *share.report;
+    } else if (share.has_ended) {
+      *reports[id] = *share.report;
+    }
     if (reports.contains(id)) AddShare(share, *reports[id]);
   }
 }

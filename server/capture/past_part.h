@@ -36,8 +36,10 @@ class PastPart {
 
  private:
   struct Share {
-    Excerpt excerpt;                    // Its frames go once they are stored.
-    std::optional<v1::Process> report;  // Set if the capture has none of its own that counts.
+    Excerpt excerpt;  // Its frames go once they are stored.
+    // Set if no recording claimed it. Once it has ended, this counts in place of the capture's own.
+    std::optional<v1::Process> report;
+    bool has_ended = false;
     uint64_t events = 0;
     uint64_t samples = 0;
     uint64_t unspooled = 0;

@@ -100,6 +100,7 @@ class HostEvents {
 
   // Cuts what that tracer began before it stopped, and left open.
   void EndSource(abi::Source source, int64_t time_ns);
+  void SetSelections(std::span<const Selection> all) { step_precedence_.SetSelections(all); }
   void ForgetNameIds() { rows_of_names_.clear(); }
   // From now on scopes also go into `history`, starting with those that are open. Null ends that.
   void KeepHistory(ScopeHistory* history);

@@ -17,6 +17,7 @@ ProcessConverter::ProcessConverter(PlaneOutput& output, std::span<const char> un
       samples_(output, thread_names_, std::move(open_file)) {}
 
 void ProcessConverter::SetSelections(std::span<const Selection> selections) {
+  host_.SetSelections(selections);
   gpu_selections_.clear();
   for (const Selection selection : selections) {
     if (selection.Has(Selection::kCupti) && !absl::c_linear_search(gpu_selections_, selection)) {

@@ -13,7 +13,7 @@ bool StepPrecedence::Admit(abi::Track track, WideRecord& record) {
     steps_stop_with_torch_ = origin == record.stats.end();
     const bool is_marker = !steps_stop_with_torch_ && origin->value.text == kMarkerOrigin;
     agent_passes_on_markers_ = agent_passes_on_markers_ || is_marker;
-    return is_marker || !job_marks_steps_;
+    return is_marker || !job_marks_steps();
   }
   if (track == abi::Track::kTorch && agent_passes_on_markers_) {
     // The training tracer has just written this very record_function range as a step.
@@ -24,9 +24,14 @@ bool StepPrecedence::Admit(abi::Track track, WideRecord& record) {
     record.stats.erase(std::remove_if(record.stats.begin(), record.stats.end(), marks_step),
                        record.stats.end());
   } else {
-    job_marks_steps_ = true;
+    marks_need_ = {record.level, Selection::BitOf(track)};
   }
   return true;
+}
+
+void StepPrecedence::SetSelections(std::span<const Selection> selections) {
+  const auto has_marks = [this](Selection one) { return one.Covers(*marks_need_); };
+  if (marks_need_ && absl::c_none_of(selections, has_marks)) marks_need_.reset();
 }
 
 }  // namespace planetrace

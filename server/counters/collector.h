@@ -30,7 +30,8 @@ struct Reading {
 struct Card {
   uint32_t index = 0;
   std::string uuid;
-  bool is_held = false;     // A captured process has a context on it.
+  bool is_held = false;           // A captured process has a context on it.
+  std::vector<uint32_t> holders;  // The ids of those processes.
   std::string pci_address;  // As the driver logs it, like "0000:3b:00". Empty if it is not known.
 };
 

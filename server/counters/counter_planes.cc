@@ -20,7 +20,10 @@ constexpr int64_t kForgetCounterNs = 60'000 * kNsPerMs;
 void CounterPlanes::Add(int64_t time_ns, const Readings& readings) {
   Subject& subject = readings.card ? cards_[readings.card->index] : processes_[readings.process_id];
   subject.card = readings.card;
-  if (readings.card && readings.card->is_held) subject.held_ns = time_ns;
+  if (readings.card && readings.card->is_held) {
+    subject.held_ns = time_ns;
+    if (cards_go_to_holders_) subject.owners = readings.card->holders;
+  }
   for (const Reading& reading : readings.values) {
     Sample sample{time_ns, reading.name, reading.value};
     if (reading.is_total) {
@@ -74,7 +77,7 @@ void CounterPlanes::MoveToHost(Subject& subject, int64_t now_ns, int64_t patienc
     if (wait_ns > 0 && sample.time_ns >= now_ns - wait_ns) return;
     if (!is_held) continue;
     sample.name.insert(0, absl::StrCat("GPU ", subject.card->index, " "));
-    processes_[0].samples.push_back(std::move(sample));
+    for (const uint32_t id : subject.owners) processes_[id].samples.push_back(sample);
   }
 }
 

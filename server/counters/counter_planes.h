@@ -18,7 +18,10 @@ class CounterPlanes {
  public:
   static constexpr size_t kMaxSeries = 512;  // Shown for each process and card, and for the host.
 
-  explicit CounterPlanes(ChunkDelivery deliver) : deliver_(std::move(deliver)) {}
+  // With `cards_go_to_holders`, a held card's counters are among those processes' and not the
+  // host's.
+  explicit CounterPlanes(ChunkDelivery deliver, bool cards_go_to_holders = false)
+      : deliver_(std::move(deliver)), cards_go_to_holders_(cards_go_to_holders) {}
 
   void Add(int64_t time_ns, const Readings& readings);
   // `busy_uuids` are the cards with traced work. That is delivered late, so the samples of other
@@ -39,6 +42,7 @@ class CounterPlanes {
   };
   struct Subject {
     std::optional<Card> card;
+    std::vector<uint32_t> owners = {0};  // Whose counters a held card's go among.
     bool is_announced = false;
     std::optional<int64_t> held_ns;  // When a captured process was last seen to hold the card.
     std::map<std::string, Total> totals;
@@ -51,6 +55,7 @@ class CounterPlanes {
   void MoveToHost(Subject& subject, int64_t now_ns, int64_t patience_ns);
 
   const ChunkDelivery deliver_;
+  const bool cards_go_to_holders_;
   std::map<uint32_t, Subject> processes_;  // 0 is the host.
   std::map<uint32_t, Subject> cards_;
 };

@@ -184,7 +184,9 @@ class CounterSampler::SourceThread {
 
 CounterSampler::CounterSampler(int64_t now_ns, std::vector<CounterSource> sources,
                                ChunkDelivery deliver, CounterPace pace)
-    : exchange_(std::make_shared<Exchange>(pace)), planes_(deliver), faults_(std::move(deliver)) {
+    : exchange_(std::make_shared<Exchange>(pace)),
+      planes_(deliver, pace.cards_go_to_holders),
+      faults_(std::move(deliver)) {
   exchange_->SetNow(now_ns);
   exchange_->called_ns.assign(sources.size(), now_ns);
   const absl::MutexLock lock(&exchange_->mutex);

@@ -32,6 +32,8 @@ struct CounterPace {
   // How long Update keeps back the samples of a card, in case traced work on it comes and earns it
   // a plane of its own. A caller that traces no GPU work gives 0.
   absl::Duration traced_work_patience = absl::Seconds(10);
+  // For a sampler that serves several users, each of whom may see only their own cards.
+  bool cards_go_to_holders = false;
 };
 
 // All that the daemon samples. `root` holds `proc`, `sys` and `dev`.

@@ -67,7 +67,8 @@ class GpuCollector final : public Collector {
     for (auto& [gpu, parts] : cards_) {
       const std::vector<Reading> shared = ReadWholeCard(gpu, host.faults);
       for (Part& part : parts) {
-        if (is_survey) part.card.is_held = IsHeld(part.device, processes);
+        if (is_survey) part.card.holders = HoldersOf(part.device, processes);
+        part.card.is_held = !part.card.holders.empty();
         AddPart(part, all.emplace_back(Readings{.card = part.card, .values = shared}).values);
       }
     }
@@ -107,17 +108,22 @@ class GpuCollector final : public Collector {
   }
 
   // Not _v3, whose entries had another size in the first drivers of release 535.
-  bool IsHeld(nvml::Device device, const std::vector<SampledProcess>& processes) const {
+  std::vector<uint32_t> HoldersOf(nvml::Device device,
+                                  const std::vector<SampledProcess>& processes) const {
     std::vector<NvmlProcessV2> holders(1024);
     auto count = static_cast<unsigned>(holders.size());
     if (!nvml_->Get("nvmlDeviceGetComputeRunningProcesses_v2", device, &count, holders.data())) {
-      return false;
+      return {};
     }
     holders.resize(std::min<size_t>(count, holders.size()));
-    return std::find_first_of(holders.begin(), holders.end(), processes.begin(), processes.end(),
-                              [](const NvmlProcessV2& holder, const SampledProcess& process) {
-                                return process.pid != 0 && std::cmp_equal(holder.pid, process.pid);
-                              }) != holders.end();
+    std::vector<uint32_t> ids;
+    for (const SampledProcess& process : processes) {
+      const auto is_it = [&](const NvmlProcessV2& one) {
+        return std::cmp_equal(one.pid, process.pid);
+      };
+      if (process.pid != 0 && std::ranges::any_of(holders, is_it)) ids.push_back(process.id);
+    }
+    return ids;
   }
 
   void AddPart(Part& part, std::vector<Reading>& values) const {

@@ -51,8 +51,9 @@ void Follower::Maintain() {
     ended = std::move(recording_);
   } else if (now_ns >= subscribe_at_ns_) {
     is_subscribed_ = true;
+    if (reported_ns_ != 0) resumed_ns_ = now_ns;
     reported_ns_ = now_ns;
-    reported_drops_ = 0;
+    reported_drops_ = reported_gaps_ = 0;
     recording_->Subscribe({.subscriber = this,
                            .selection = kHistorySelection,
                            .samples_per_second = kHistorySamplesPerSecond,
@@ -95,11 +96,17 @@ void Follower::SeeOpenEvents(const Chunk& open) {
 void Follower::OnProgress(Stage stage, v1::Process process) {
   const absl::MutexLock lock(&mutex_);
   const int64_t now_ns = clock_.NowNs();
-  if (stage == Stage::kRecording && !losses_.empty()) {
-    losses_.back().span.end_ns = std::min(losses_.back().span.end_ns, now_ns);
+  if (stage == Stage::kRecording) {
+    for (Loss& loss : losses_) loss.span.end_ns = std::min(loss.span.end_ns, now_ns);
   }
   if (process.dropped() > reported_drops_) {
     losses_.push_back({{reported_ns_, now_ns}, process.dropped() - reported_drops_});
+  }
+  const auto gaps = process.counts().find("gaps_in_samples");
+  if (gaps != process.counts().end() &&
+      std::exchange(reported_gaps_, gaps->second) < gaps->second) {
+    losses_.push_back(
+        {{reported_ns_, now_ns}, 0, "its stack samples have gaps, since its buffer was full"});
   }
   reported_ns_ = now_ns;
   reported_drops_ = process.dropped();
@@ -146,14 +153,14 @@ int64_t Follower::failed_ns() const {
 
 v1::Progress Follower::Progress() const {
   const absl::MutexLock lock(&mutex_);
-  v1::Progress progress = tracker_.Describe();
+  v1::Progress progress = tracker_.Describe(clock_.NowNs());
   progress.set_process_id(id_);
   progress.set_since_ns(remembered_.since_ns);
-  if (remembered_.has_ended()) {
-    progress.set_ended_ns(remembered_.ended_ns);
-  } else if (!is_subscribed_) {
-    // While nothing is recorded, it must not seem to stand still.
-    progress.set_progress_ns(clock_.NowNs());
+  if (remembered_.has_ended()) progress.set_ended_ns(remembered_.ended_ns);
+  // While nothing is recorded, it must not seem to stand still.
+  if (!remembered_.has_ended()) {
+    progress.set_progress_ns(
+        std::max(progress.progress_ns(), is_subscribed_ ? resumed_ns_ : clock_.NowNs()));
   }
   return progress;
 }

@@ -90,7 +90,10 @@ class Follower : private Subscriber {
   bool is_subscribed_ ABSL_GUARDED_BY(mutex_) = false;
   int64_t subscribe_at_ns_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t reported_ns_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t reported_drops_ ABSL_GUARDED_BY(mutex_) = 0;  // Of this subscription.
+  int64_t resumed_ns_ ABSL_GUARDED_BY(mutex_) = 0;  // When it last subscribed again.
+  // These two are of this subscription.
+  uint64_t reported_drops_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t reported_gaps_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<Loss> losses_ ABSL_GUARDED_BY(mutex_);
 };
 

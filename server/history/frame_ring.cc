@@ -28,6 +28,20 @@ void FrameRing::Discount(Frames& of_process, const KeptFrame& frame) {
   bytes_ -= CostOf(frame);
 }
 
+FrameRing::Frames& FrameRing::NextToShrink() {
+  Frames* largest = &processes_.begin()->second;
+  for (auto& [id, one] : processes_) {
+    if (!one.frames.empty() && one.frames.front().extent.end_ns < expendable_before_ns_) return one;
+    if (one.bytes > largest->bytes) largest = &one;
+  }
+  return *largest;
+}
+
+void FrameRing::SetExpendableBefore(int64_t time_ns) {
+  const absl::MutexLock lock(&mutex_);
+  expendable_before_ns_ = time_ns;
+}
+
 void FrameRing::Add(uint32_t process_id, KeptFrame frame) {
   const absl::MutexLock lock(&mutex_);
   Frames& own = processes_[process_id];
@@ -35,13 +49,11 @@ void FrameRing::Add(uint32_t process_id, KeptFrame frame) {
   bytes_ += CostOf(frame);
   own.frames.push_back(std::move(frame));
   while (bytes_ > max_bytes_) {
-    Frames& largest = std::ranges::max_element(processes_, {}, [](const auto& entry) {
-                        return entry.second.bytes;
-                      })->second;
-    largest.crowded_out_until_ns =
-        std::max(largest.crowded_out_until_ns, largest.frames.front().extent.end_ns);
-    Discount(largest, largest.frames.front());
-    largest.frames.pop_front();
+    Frames& shrunk = NextToShrink();
+    shrunk.crowded_out_until_ns =
+        std::max(shrunk.crowded_out_until_ns, shrunk.frames.front().extent.end_ns);
+    Discount(shrunk, shrunk.frames.front());
+    shrunk.frames.pop_front();
   }
 }
 

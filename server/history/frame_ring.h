@@ -26,8 +26,8 @@ struct KeptFrame {
 
 // The frames of all processes, within one limit on their size. Any thread may use it.
 //
-// When the limit is reached, the process that takes the most room loses its oldest frame. So one
-// process that writes a lot shortens its own past, and not the others'.
+// When the limit is reached, and no frame is expendable, the process that takes the most room loses
+// its oldest. So one process that writes a lot shortens its own past, and not the others'.
 class FrameRing {
  public:
   explicit FrameRing(uint64_t max_bytes) : max_bytes_(max_bytes) {}
@@ -35,6 +35,8 @@ class FrameRing {
   void Add(uint32_t process_id, KeptFrame frame);
   // Frames that overlap one of `spared` stay.
   void ForgetBefore(uint32_t process_id, int64_t time_ns, std::span<const Window> spared = {});
+  // Frames that end before this time are the first to make room.
+  void SetExpendableBefore(int64_t time_ns);
   void Forget(uint32_t process_id);
 
   std::vector<KeptFrame> FramesIn(uint32_t process_id, Window window) const;
@@ -50,10 +52,12 @@ class FrameRing {
   };
 
   static uint64_t CostOf(const KeptFrame& frame);
+  Frames& NextToShrink() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Discount(Frames& of_process, const KeptFrame& frame) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t max_bytes_;
   mutable absl::Mutex mutex_;
+  int64_t expendable_before_ns_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint32_t, Frames> processes_ ABSL_GUARDED_BY(mutex_);
 };

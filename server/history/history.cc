@@ -11,7 +11,8 @@ namespace {
 constexpr absl::Duration kHistoryUpkeep = absl::Seconds(1);
 constexpr CounterPace kHistoryCounterPace{.sample_period = absl::Seconds(1),
                                           .flush_period = absl::Seconds(10),
-                                          .traced_work_patience = absl::ZeroDuration()};
+                                          .traced_work_patience = absl::ZeroDuration(),
+                                          .cards_go_to_holders = true};
 // A capture is told how far back the history reaches some time before it takes its frames.
 constexpr int64_t kHistorySlackNs = 30'000 * kNsPerMs;
 // A job that dies at night is looked at in the morning.
@@ -157,6 +158,7 @@ void History::ForgetWhatIsOld(int64_t now_ns) {
     if (failed_ns != kNeverNs) failures.push_back({from_ns, failed_ns + kFaultsAfterFailureNs});
     return false;
   });
+  ring_.SetExpendableBefore(KeepsFromNs(kNeverNs, now_ns));
   ring_.ForgetBefore(kHost, KeepsFromNs(kNeverNs, now_ns) - kHistorySlackNs, failures);
   if (ended.size() <= kMaxEndedProcesses) return;
   absl::c_sort(ended);

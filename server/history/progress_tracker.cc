@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
 #include "proto/xplane/sample.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -18,6 +19,10 @@ constexpr int64_t kLeastSlowStepNs = 1000 * kNsPerMs;
 constexpr size_t kMaxOuterPhases = 64;
 constexpr int64_t kHourNs = 3'600'000 * kNsPerMs;
 constexpr size_t kHoursOfLongestSteps = 24;
+// A step that was longer than this only once was a hang that ended, and is not to be expected
+// again.
+constexpr int64_t kLongestOnceNs = 300'000 * kNsPerMs;
+constexpr int64_t kSamplesLastNs = 15'000 * kNsPerMs;
 constexpr double kPhaseMemoryNs = 60e9;
 constexpr absl::string_view kKnownPhases[] = {kLoadingPhase, kForwardPhase, kBackwardPhase,
                                               kOptimizerPhase};
@@ -25,6 +30,8 @@ constexpr absl::string_view kKnownPhases[] = {kLoadingPhase, kForwardPhase, kBac
 constexpr absl::string_view kStorageCalls[] = {
     "write",     "writev", "pwrite64", "pwritev", "pread64", "fsync",
     "fdatasync", "msync",  "sendfile", "close",   "rename",  "copy_file_range"};
+constexpr absl::string_view kLibrariesThatSpin[] = {
+    "cuda", "nccl", "rccl", "hip", "hsa", "mpi", "ucx", "libuc", "libtorch", "jax", "xla", "omp"};
 
 Span SpanOfRow(const LineInfo& line, const Row& row) {
   return {line.timestamp_ns + row.start_ps / 1000, line.timestamp_ns + row.end_ps() / 1000};
@@ -41,6 +48,24 @@ uint32_t PythonPartOf(const StackTable& stacks, uint32_t stack) {
     python = stacks.CallerOf(python);
   }
   return python;
+}
+
+// It waits for a disk, or computes in a library that is not known to spin while it waits.
+bool IsAtNativeWork(const StackTable& stacks, const Sample& sample) {
+  if (sample.activity == ThreadActivity::kBlocked) {
+    return absl::c_linear_search(kStorageCalls, sample.system_call);
+  }
+  const uint32_t python = PythonPartOf(stacks, sample.stack);
+  if (sample.activity == ThreadActivity::kWaitingForGil || python == 0) return false;
+  bool has_native_frames = false;
+  for (uint32_t stack = sample.stack; stack != python; stack = stacks.CallerOf(stack)) {
+    const StackFrame frame = stacks.InnermostOf(stack);
+    const auto is_it = [&](absl::string_view part) { return absl::StrContains(frame.file, part); };
+    if (frame.kind != FrameKind::kNative) continue;
+    if (absl::c_any_of(kLibrariesThatSpin, is_it)) return false;
+    has_native_frames = true;
+  }
+  return has_native_frames;
 }
 
 }  // namespace
@@ -105,8 +130,12 @@ void ProgressTracker::AddStep(const LineInfo& line, int64_t number, Span span) {
   job_marks_steps_ = is_marked;
   const bool has_phases = std::exchange(step_thread_, line.id) == line.id;
 
-  const int64_t ns = span.end_ns - span.start_ns;
   v1::Progress::Step& step = *progress_.mutable_last_step();
+  // What a job does between two of its marks, such as a checkpoint, counts for the later step.
+  if (progress_.steps() != 0 && number > step.number() && number - 1 == step.number()) {
+    span.start_ns = std::min(span.start_ns, step.start_ns() + step.duration_ns());
+  }
+  const int64_t ns = span.end_ns - span.start_ns;
   step.set_number(number);
   step.set_start_ns(span.start_ns);
   step.set_duration_ns(ns);
@@ -123,8 +152,7 @@ void ProgressTracker::AddStep(const LineInfo& line, int64_t number, Span span) {
 
   // Start-up and compilations say nothing of how long the job may usually stand still.
   if (progress_.steps() > 1 && !step.has_compilation()) {
-    int64_t& longest_ns = longest_step_ns_[span.end_ns / kHourNs];
-    longest_ns = std::max(longest_ns, ns);
+    longest_step_ns_[span.end_ns / kHourNs].Add(ns);
     if (longest_step_ns_.size() > kHoursOfLongestSteps) {
       longest_step_ns_.erase(longest_step_ns_.begin());
     }
@@ -140,7 +168,7 @@ void ProgressTracker::AddStep(const LineInfo& line, int64_t number, Span span) {
 }
 
 // A hung thread stays at one line of Python, whether it sleeps or spins. One that writes a
-// checkpoint or evaluates a model moves on, or waits for a disk.
+// checkpoint or evaluates a model moves on, computes, or waits for a disk.
 void ProgressTracker::AddSamples(const Chunk& chunk) {
   const int64_t thread = step_thread_ != 0 ? step_thread_ : main_thread_;
   const auto run =
@@ -151,11 +179,12 @@ void ProgressTracker::AddSamples(const Chunk& chunk) {
   int64_t most_still_ns = 0;
   for (const Row& row : run->rows) {
     const Span span = SpanOfRow(run->line, row);
+    sampled_until_ns_ = span.end_ns;
     const int64_t ns = span.end_ns - std::max(span.start_ns, progress_.progress_ns());
     const std::optional<Sample> sample = ReadSample(chunk, row);
     if (ns <= 0 || !sample) continue;
     total_ns += ns;
-    if (absl::c_linear_search(kStorageCalls, sample->system_call)) continue;
+    if (IsAtNativeWork(chunk.stacks, *sample)) continue;
     most_still_ns =
         std::max(most_still_ns, still_ns_of_stack[PythonPartOf(chunk.stacks, sample->stack)] += ns);
   }
@@ -176,12 +205,18 @@ void ProgressTracker::SetOpenEvents(const Chunk& open) {
   }
 }
 
-v1::Progress ProgressTracker::Describe() const {
+v1::Progress ProgressTracker::Describe(int64_t now_ns) const {
   v1::Progress progress = progress_;
   progress.set_usual_step_ns(UsualStepNs());
-  for (const auto& [hour, ns] : longest_step_ns_) {
-    progress.set_longest_step_ns(std::max(progress.longest_step_ns(), ns));
+  TwoLongest of_day;
+  for (const auto& [hour, of_hour] : longest_step_ns_) {
+    of_day.Add(of_hour.first_ns);
+    of_day.Add(of_hour.second_ns);
   }
+  progress.set_longest_step_ns(
+      std::max(std::min(of_day.first_ns, kLongestOnceNs), of_day.second_ns));
+  // A process that is stopped gives no more samples.
+  if (now_ns - sampled_until_ns_ > kSamplesLastNs) progress.clear_busy_share();
   for (const auto& [name, ns] : recent_phase_ns_) {
     (*progress.mutable_phase_shares())[name] = std::min(1.0, ns / std::max(recent_step_ns_, 1.0));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <string>
@@ -21,9 +22,18 @@ class ProgressTracker {
   void SetOpenEvents(const Chunk& open);
 
   // Leaves `process_id`, `since_ns` and `ended_ns` unset.
-  v1::Progress Describe() const;
+  v1::Progress Describe(int64_t now_ns) const;
 
  private:
+  struct TwoLongest {
+    void Add(int64_t ns) {
+      second_ns = std::max(second_ns, std::min(first_ns, ns));
+      first_ns = std::max(first_ns, ns);
+    }
+    int64_t first_ns = 0;
+    int64_t second_ns = 0;
+  };
+
   void AddSamples(const Chunk& chunk);
   void AddEvent(const Chunk& chunk, const LineInfo& line, const Row& row);
   void AddPhase(int64_t thread, const std::string& name, Span span);
@@ -35,9 +45,10 @@ class ProgressTracker {
   int64_t step_thread_ = 0;  // 0 until there has been a step.
   bool job_marks_steps_ = false;
   int64_t last_compilation_ns_ = 0;
+  int64_t sampled_until_ns_ = 0;
   std::deque<int64_t> step_times_ns_;  // The latest.
-  // The longest step of each of the latest hours, by the hour's number.
-  std::map<int64_t, int64_t> longest_step_ns_;
+  // The longest steps of each of the latest hours, by the hour's number.
+  std::map<int64_t, TwoLongest> longest_step_ns_;
   // The latest phases of the steps' thread that no phase is known to lie around.
   std::deque<Span> outer_phases_;
   std::map<std::string, double> unfinished_phase_ns_;  // Of the step that is under way.

@@ -86,15 +86,17 @@ void DescribeLosses(const ProcessFacts& facts, const abi::Header& account, v1::P
   }
 }
 
-void DescribeNotes(const abi::Header& account, v1::Process& process) {
+void DescribeNotes(const abi::Header& account, v1::Process& process,
+                   bool losses_are_remarks = false) {
   for (const abi::Note& note : account.notes) {
     const abi::NoteKind kind = note.kind;
     if (kind != abi::NoteKind::kRemark && kind != abi::NoteKind::kLoss) continue;
     const std::string copy(note.text, sizeof note.text);
     const std::string text = ValidUtf8(copy.substr(0, copy.find('\0')));
-    kind == abi::NoteKind::kLoss ? Degrade(process, kPartial, text) : AddNote(process, text);
+    kind == abi::NoteKind::kLoss && !losses_are_remarks ? Degrade(process, kPartial, text)
+                                                        : AddNote(process, text);
   }
-  if (account.notes_taken > abi::kNoteSlots) {
+  if (account.notes_taken > abi::kNoteSlots && !losses_are_remarks) {
     Degrade(process, kPartial,
             "it had more losses to report than there is room for: mend those that are shown, and "
             "capture again");
@@ -195,7 +197,9 @@ void DescribeOutcome(const ProcessFacts& facts, const abi::Header* account, v1::
   if (account == nullptr) return;
   if (facts.is_standing) {
     // What it lost weeks ago says nothing of a window that someone asks for now.
-    process.set_dropped(process.dropped() + account->dropped);
+    process.set_dropped(process.dropped() + account->dropped +
+                        CountOf(facts, Irregularity::kUnknownRecord));
+    if (facts.is_final) DescribeNotes(*account, process, /*losses_are_remarks=*/true);
     if (facts.is_final) DescribeEnd(facts, *account, process);
     return;
   }

@@ -113,6 +113,15 @@ bool Recording::AllWriteLittle() const {
                         [](const Subscription& one) { return one.request().writes_little; });
 }
 
+// Each thread that has written keeps a chunk until that is full, however long it then idles.
+void Recording::GrowBufferForThreads() {
+  const uint32_t bytes = buffer_->allowed_bytes();
+  const auto chunks = static_cast<int32_t>(abi::Layout(bytes).chunks);
+  if (buffer_->is_resizable() && buffer_->untrusted_header().free_chunks < chunks * 3 / 4) {
+    ResizeBuffer(std::clamp<uint64_t>(context_.budget.LateShare(), bytes, uint64_t{2} * bytes));
+  }
+}
+
 void Recording::CloseBuffer() {
   if (agent_->accounts() != 0) agent_->Send(abi::Message(abi::MessageType::kStop, 0));
   context_.budget.GiveBack(buffer_->allowed_bytes());
@@ -336,6 +345,7 @@ void Recording::Flush() {
     const Slice slice{one.request().selection, one.window()};
     one.request().subscriber->SeeOpenEvents(slice.CopyFrom(converter_->OpenEvents().chunk));
   }
+  if (AllWriteLittle()) GrowBufferForThreads();
   next_flush_ns_ = now_ns + (AllWriteLittle() ? kStandingFlushNs : kFlushNs);
 }
 

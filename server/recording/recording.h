@@ -64,6 +64,7 @@ class Recording : private PlaneOutput {
   absl::Status OpenBuffer(const SubscriptionRequest& request);
   uint64_t ShareFor(const SubscriptionRequest& request) const;
   void ResizeBuffer(uint64_t bytes);
+  void GrowBufferForThreads();
   void CloseBuffer();
   bool AllWriteLittle() const;
   void Flush();

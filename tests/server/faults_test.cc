@@ -204,7 +204,7 @@ TEST_F(FaultsTest, APortThatNeverWorkedIsNoFault) {
 TEST_F(FaultsTest, TheKernelsLogGivesNewXidsThatNvmlHasNot) {
   Write("dev/kmsg", "4,1,5,-;NVRM: Xid (PCI:0000:3b:00): 48, from before\n");
   const auto collector = NewKernelFaultCollector(root_.path());
-  const Card card{3, "GPU-a", false, "0000:3b:00"};
+  const Card card{.index = 3, .uuid = "GPU-a", .pci_address = "0000:3b:00"};
   log_.Add(0, {.faults = {{.name = fault::kXid, .value = 1, .card = card, .xid = 31}}});
   std::ofstream(root_.path() / "dev/kmsg", std::ios::app)
       << "4,2,6,-;NVRM: Xid (PCI:0000:3b:00): 31, pid=41, name=python, the same one\n"

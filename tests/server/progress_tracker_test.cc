@@ -24,14 +24,14 @@ class Tracked : public testing::Test {
     now_ += ms;
   }
   void Stay(int64_t ms, const std::vector<StackFrame>& frames, absl::string_view call = "") {
-    Put(LineKind::kSamples, now_, now_ + ms, "blocked",
+    Put(LineKind::kSamples, now_, now_ + ms, call.empty() ? "running" : "blocked",
         StatsOf({.stack = stacks_.StackOf(frames), .system_call = call}));
     now_ += ms;
   }
   v1::Progress Progress() {
     builder_.chunk().stacks = stacks_.Finish();
     tracker_.Add(builder_.Finish());
-    return tracker_.Describe();
+    return tracker_.Describe(now_ * kNsPerMs);
   }
 
   ChunkBuilder builder_{kHostPlane};
@@ -85,13 +85,26 @@ TEST_F(Tracked, CollectionsCutEventsAndOtherThreadsCollectivesAreNoProgress) {
 TEST_F(Tracked, ASpinningWaitIsNotBusyButMovingCodeAndWritingAre) {
   const StackFrame wait{.function = "train", .line = 5};
   for (const char* native : {"poll", "query", "yield"}) {
-    Stay(1000, {wait, {FrameKind::kNative, native}});
+    Stay(1000, {wait, {FrameKind::kNative, native, "/lib/libcuda.so.1"}});
   }
   EXPECT_EQ(Progress().busy_share(), 0);
   for (int line = 1; line <= 4; ++line) Stay(1000, {wait, {.function = "save", .line = line}});
   EXPECT_EQ(Progress().busy_share(), 0.75);
   Stay(5000, {wait}, "fsync");
   EXPECT_EQ(Progress().busy_share(), 1);
+  Stay(5000, {wait, {FrameKind::kNative, "deflate", "/lib/libz.so.1"}});
+  EXPECT_EQ(Progress().busy_share(), 1);
+  now_ += 20'000;
+  EXPECT_EQ(Progress().busy_share(), 0);
+}
+
+TEST_F(Tracked, APauseBetweenMarkedStepsCountsAndAVeryLongOneOnlyOnceItRecurs) {
+  for (int i = 0; i < 10; ++i) Step(100, LineKind::kScopes);
+  for (const int64_t expected_ms : {300'000, 3'600'100}) {
+    now_ += 3'600'000;
+    Step(100, LineKind::kScopes);
+    EXPECT_EQ(Progress().longest_step_ns(), expected_ms * kNsPerMs);
+  }
 }
 
 }  // namespace

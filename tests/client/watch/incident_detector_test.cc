@@ -176,7 +176,21 @@ TEST_F(WatchedJob, WhatWasOverBeforeTheWatchBeganIsLeftAlone) {
   Steps(1, 3000);
   End(0).set_signal(SIGKILL);
   Pass(5000);
-  EXPECT_THAT(IncidentDetector(now_ns_).Observe(processes_, now_ns_ + 100'000 * kMs), IsEmpty());
+  IncidentDetector late(now_ns_);
+  EXPECT_THAT(late.Observe(processes_, now_ns_), IsEmpty());
+  // The survivors' hang is not over.
+  EXPECT_THAT(late.Observe(processes_, now_ns_ + 100'000 * kMs),
+              ElementsAre(testing::Field(&Incident::kind, IncidentKind::kHang)));
+}
+
+TEST_F(WatchedJob, AKillThatIsNoticedJustAfterAPeersExceptionIsStillFirst) {
+  Steps(30, 100);
+  End(0).set_exception("RuntimeError: connection closed by peer");
+  Pass(100);
+  End(3).set_signal(SIGKILL);
+  Pass(5000);
+  EXPECT_THAT(Kinds(), ElementsAre("death+1"));
+  EXPECT_EQ(incidents_[1].rank, 3);
 }
 
 TEST_F(WatchedJob, NoisyStepsOfAnyLengthWithRegularPausesAreNeverAHang) {
