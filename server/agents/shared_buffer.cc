@@ -66,7 +66,8 @@ bool SharedBuffer::IsAllowed(uint32_t chunk) const {
 
 bool SharedBuffer::IsAllowedByte(uint32_t offset) const {
   const uint32_t small_at = layout_.ChunkAt(0);
-  if (offset < small_at) return offset < layout_.names_at + allowed_.names_bytes;
+  // The name table cannot shrink again, so in a buffer that does it takes only what names need.
+  if (offset < small_at) return offset < layout_.names_at || !is_resizable_;
   return IsAllowed(offset < layout_.large_at ? (offset - small_at) / abi::kSmallChunkBytes
                                              : layout_.small_chunks + (offset - layout_.large_at) /
                                                                           abi::kLargeChunkBytes);

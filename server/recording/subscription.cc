@@ -43,7 +43,7 @@ void Subscription::SendPrepare(uint64_t serial, SharedBuffer& buffer,
   facts_.buffer_bytes = buffer.allowed_bytes();
   facts_.shares_buffer = !has_sized_buffer;
   facts_.has_other_size =
-      request_.asked_bytes != 0 &&
+      request_.asked_bytes != 0 && !request_.writes_little &&
       request_.asked_bytes / abi::kMinBufferBytes != buffer.allowed_bytes() / abi::kMinBufferBytes;
 
   const Selection selection = request_.selection;
