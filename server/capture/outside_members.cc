@@ -1,5 +1,7 @@
 #include "server/capture/outside_members.h"
 
+#include <thread>
+
 #include "proto/base/outcome.h"
 #include "proto/base/process_stat.h"
 
@@ -7,6 +9,7 @@ namespace planetrace {
 namespace {
 
 constexpr uint32_t kMaxAgentless = 4096;
+constexpr absl::Duration kReadingPatience = absl::Seconds(5);
 
 absl::string_view TextOfFault(OutsideMembers::AgentFault fault) {
   switch (fault) {
@@ -100,6 +103,17 @@ void OutsideMembers::Wake() {
   }
 }
 
+// It counts as being read until its thread comes back, which bounds the threads that are stuck.
+void OutsideMembers::Abandon(Member& member) {
+  member.outcome = member.recording->Report();
+  Degrade(member.outcome, member.outcome.samples() == 0 ? kFailed : kPartial,
+          "reading its memory hangs, as when a file system or driver that it uses does not answer");
+  std::thread([stuck = std::move(member.recording), &count = context_.read_at_once]() mutable {
+    stuck.reset();
+    --count;
+  }).detach();
+}
+
 bool OutsideMembers::RemoveFinished(bool then_close) {
   const absl::MutexLock lock(&mutex_);
   bool is_any_left = false;
@@ -109,6 +123,9 @@ bool OutsideMembers::RemoveFinished(bool then_close) {
       if (member.recording->has_seen_exec()) seen_to_exec_.push_back(member.key.pid);
       member.recording.reset();
       --context_.read_at_once;
+    } else if (member.recording != nullptr && then_close &&
+               member.recording->AbandonIfStuck(kReadingPatience)) {
+      Abandon(member);
     }
     is_any_left = is_any_left || member.recording != nullptr;
   }

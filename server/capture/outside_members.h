@@ -42,7 +42,8 @@ class OutsideMembers {
 
   // Due whenever the capture's window moves.
   void Wake();
-  // True if no recording is left. With `then_close`, none is added from then on.
+  // True if no recording is left. With `then_close`, none is added from then on, and those
+  // that are stuck are given up.
   bool RemoveFinished(bool then_close);
 
   // Adds its processes to `host`, and its samples to those that are there under their agents' ids.
@@ -61,6 +62,7 @@ class OutsideMembers {
 
   void Begin(Member& member, v1::Process process, const Credentials& credentials)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Abandon(Member& member) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DescribeMissingAgent(v1::Process& process) const;
   void MergeIntoAgents(const v1::Process& read, AgentFault fault, v1::Process& process) const;
 

@@ -9,12 +9,12 @@
 namespace planetrace {
 
 ProcessConverter::ProcessConverter(PlaneOutput& output, std::span<const char> untrusted_names,
-                                   std::filesystem::path scratch_folder, OpenMappedFile open_file)
+                                   std::filesystem::path scratch_folder, FileSource files)
     : output_(output),
       scratch_folder_(std::move(scratch_folder)),
       names_(untrusted_names),
       host_(output, names_, thread_names_),
-      samples_(output, thread_names_, std::move(open_file)) {}
+      samples_(output, thread_names_, std::move(files)) {}
 
 void ProcessConverter::SetSelections(std::span<const Selection> selections) {
   host_.SetSelections(selections);

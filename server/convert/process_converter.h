@@ -16,7 +16,7 @@ class ProcessConverter {
  public:
   // `untrusted_names` is the name table in shared memory.
   ProcessConverter(PlaneOutput& output, std::span<const char> untrusted_names,
-                   std::filesystem::path scratch_folder, OpenMappedFile open_file = nullptr);
+                   std::filesystem::path scratch_folder, FileSource files = {});
 
   // What the subscribers ask for. GPU records are converted only while one of them has CUPTI.
   void SetSelections(std::span<const Selection> selections);

@@ -16,6 +16,13 @@ constexpr int64_t kLongestTickNs = 1000 * kNsPerMs;
 // Together these keep a job that writes nonsense from taking more than about 100 MiB.
 constexpr size_t kMaxSampledThreads = 1 << 16;
 constexpr size_t kMaxSampledFrames = 1 << 22;
+// A tick of 32 bytes makes the daemon visit every thread, so a buffer full of ticks could keep it
+// busy for hours. Each thread and frame is charged this much time, and the charges may run only so
+// far ahead of the clock.
+constexpr int64_t kChargeOfVisitNs = 50;
+constexpr int64_t kMostWorkAheadNs = 1000 * kNsPerMs;
+// Other events of a thread that has ended may still be on their way, and need its name.
+constexpr int64_t kNameOutlivesThreadNs = 60'000 * kNsPerMs;
 
 template <typename Head>
 std::optional<Head> TakeHead(absl::string_view& record) {
@@ -44,10 +51,10 @@ std::optional<Sample> SampleOf(const abi::ThreadSample& raw) {
 
 }  // namespace
 
-SampleEvents::SampleEvents(PlaneOutput& output, ThreadNames& thread_names, OpenMappedFile open_file)
+SampleEvents::SampleEvents(PlaneOutput& output, ThreadNames& thread_names, FileSource files)
     : output_(output),
       thread_names_(thread_names),
-      unwinding_(std::move(open_file)),
+      unwinding_(std::move(files)),
       builder_(output, kHostPlane) {}
 
 bool SampleEvents::Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record) {
@@ -103,6 +110,7 @@ bool SampleEvents::AddThreadSample(absl::string_view record,
   if (raw->activity == abi::Activity::kEnded) {
     Close(raw->thread_id, thread);
     threads_.erase(raw->thread_id);
+    if (ended_.size() < kMaxSampledThreads) ended_.push_back({raw->thread_id, output_.now_ns});
     return true;
   }
   thread.latest = SampleOf(*raw);
@@ -116,6 +124,7 @@ bool SampleEvents::AddThreadName(absl::string_view record) {
   const auto raw = TakeHead<abi::SampledThreadName>(record);
   if (!raw || raw->name_bytes > record.size()) return false;
   thread_names_.Set(raw->thread_id, record.substr(0, raw->name_bytes), raw->is_deliberate != 0);
+  thread_names_.Keep(raw->thread_id);
   return true;
 }
 
@@ -134,15 +143,33 @@ bool SampleEvents::AddTick(absl::string_view record) {
   if (tick->missed != 0) {
     output_.Count(Irregularity::kMissedTicks, kSampleNeeds, Span{before_ns, span.start_ns});
   }
+  size_t visits = threads_.size();
   for (auto& [id, thread] : threads_) {
     if (thread.latest) {
+      if (!thread.stack) visits += thread.frames.size();
       Extend(id, thread, span);
     } else {
       output_.Count(Irregularity::kTornSample, kSampleNeeds, span);
     }
     if (builder_.IsFull() || stacks_.bytes() >= ChunkBuilder::kMaxTableBytes) Deliver();
   }
-  return true;
+  return Spend(visits);
+}
+
+// False if the job asks for far more work than any sampler does.
+bool SampleEvents::Spend(size_t visits) {
+  work_paid_until_ns_ = std::max(work_paid_until_ns_, output_.now_ns) +
+                        static_cast<int64_t>(visits) * kChargeOfVisitNs;
+  return work_paid_until_ns_ - output_.now_ns <= kMostWorkAheadNs;
+}
+
+// Otherwise a job that keeps starting threads would grow the names, and a thread would inherit the
+// name of an earlier one with its id.
+void SampleEvents::ForgetNamesOfEnded() {
+  while (!ended_.empty() && output_.now_ns - ended_.front().ended_ns > kNameOutlivesThreadNs) {
+    if (!threads_.contains(ended_.front().id)) thread_names_.Forget(ended_.front().id);
+    ended_.pop_front();
+  }
 }
 
 void SampleEvents::Extend(uint32_t thread_id, Thread& thread, Span span) {
@@ -201,6 +228,7 @@ void SampleEvents::Deliver() {
   converted.chunk.stacks = stacks_.Finish();
   thread_names_.Apply(converted.chunk);
   output_.Deliver(std::move(converted));
+  ForgetNamesOfEnded();
 }
 
 }  // namespace planetrace

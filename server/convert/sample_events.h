@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -20,8 +21,7 @@ class SampleEvents {
     return type >= abi::RecordType::kSamplerStart && type <= abi::RecordType::kLastOfSampler;
   }
 
-  // Without `open_file`, native frames have only their libraries' names.
-  SampleEvents(PlaneOutput& output, ThreadNames& thread_names, OpenMappedFile open_file = nullptr);
+  SampleEvents(PlaneOutput& output, ThreadNames& thread_names, FileSource files = {});
 
   // `record` includes its head. False if it is malformed, or an earlier one has turned out to be.
   bool Add(uint32_t writer, const abi::RecordHead& head, absl::string_view record);
@@ -44,6 +44,10 @@ class SampleEvents {
     std::optional<uint32_t> stack;  // Of `frames`, once they are in this chunk's table.
     std::optional<Stretch> open;
   };
+  struct EndedThread {
+    uint32_t id;
+    int64_t ended_ns;
+  };
 
   void Restart(uint32_t writer);
   void ConvertUnwound(bool may_wait);
@@ -52,6 +56,8 @@ class SampleEvents {
   bool AddThreadSample(absl::string_view record, const std::optional<UnwoundStack>& native);
   bool AddThreadName(absl::string_view record);
   bool AddTick(absl::string_view record);
+  bool Spend(size_t visits);
+  void ForgetNamesOfEnded();
   void Extend(uint32_t thread_id, Thread& thread, Span span);
   void Close(uint32_t thread_id, Thread& thread);
 
@@ -64,7 +70,9 @@ class SampleEvents {
   StackTableBuilder stacks_;
   std::optional<uint32_t> writer_;
   std::map<uint32_t, Thread> threads_;
-  size_t frame_count_ = 0;  // Of all threads.
+  size_t frame_count_ = 0;         // Of all threads.
+  std::deque<EndedThread> ended_;  // Those whose names are still known, the oldest first.
+  int64_t work_paid_until_ns_ = 0;
   std::optional<int64_t> last_tick_ns_;
   int64_t chunk_begun_ns_ = kNeverNs;
 };

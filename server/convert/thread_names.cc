@@ -10,10 +10,19 @@ void ThreadNames::Set(uint32_t thread_id, absl::string_view name, bool is_delibe
   // A job that keeps making threads must not make this grow. The agent names its live threads
   // again whenever a capture stops.
   constexpr size_t kMaxThreads = 1 << 16;
-  if (entries_.size() >= kMaxThreads) entries_.clear();
+  if (entries_.size() >= kMaxThreads) {
+    absl::erase_if(entries_, [](const auto& entry) { return !entry.second.is_kept; });
+    if (entries_.size() > kMaxThreads / 2) entries_.clear();
+  }
   Entry& entry = entries_[thread_id];
   if (entry.is_deliberate && !is_deliberate) return;
-  entry = {ValidUtf8(name.substr(0, kMaxNameBytes)), is_deliberate};
+  entry = {ValidUtf8(name.substr(0, kMaxNameBytes)), is_deliberate, entry.is_kept};
+}
+
+void ThreadNames::Keep(uint32_t thread_id) {
+  if (const auto found = entries_.find(thread_id); found != entries_.end()) {
+    found->second.is_kept = true;
+  }
 }
 
 absl::string_view ThreadNames::Find(uint32_t thread_id) const {

@@ -12,6 +12,9 @@ class ThreadNames {
  public:
   // A name that the job gave on purpose outranks the kernel's.
   void Set(uint32_t thread_id, absl::string_view name, bool is_deliberate);
+  // For a thread that is known to be alive. Its name stays even when there are too many.
+  void Keep(uint32_t thread_id);
+  void Forget(uint32_t thread_id) { entries_.erase(thread_id); }
   // Empty if none is known.
   absl::string_view Find(uint32_t thread_id) const;
 
@@ -22,6 +25,7 @@ class ThreadNames {
   struct Entry {
     std::string name;
     bool is_deliberate = false;
+    bool is_kept = false;
   };
 
   absl::flat_hash_map<uint32_t, Entry> entries_;

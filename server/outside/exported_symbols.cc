@@ -18,6 +18,7 @@ using stacks::ProcessMemory;
 constexpr size_t kMaxProgramHeaders = 256;
 constexpr size_t kMaxDynamicEntries = 1024;
 constexpr size_t kMaxHashChain = 1024;
+constexpr size_t kMaxImages = 16;
 constexpr size_t kMaxVariables = 4096;
 constexpr size_t kMaxVariableBytes = 512;  // Those that name a rank or a job are short.
 
@@ -150,6 +151,7 @@ void ExportedSymbols::ListImages() const {
       images_.push_back(mapped.address);
     }
   }
+  images_.resize(std::min(images_.size(), kMaxImages));
   listed_ = absl::Now();
 }
 

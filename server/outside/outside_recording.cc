@@ -8,6 +8,8 @@
 #include "proto/base/text.h"
 #include "server/convert/slice.h"
 #include "server/outside/mapped_files.h"
+#include "tracer/abi/ticks.h"
+#include "tracer/stacks/prompt_wake_ups.h"
 
 namespace planetrace {
 namespace {
@@ -29,7 +31,9 @@ OutsideRecording::OutsideRecording(const RecordingContext& context, Request requ
       request_(std::move(request)),
       report_(request_.process),
       outcome_(request_.process),
-      samples_(*this, thread_names_, OpenerOfMappedFiles(request_.key, request_.credentials)),
+      samples_(std::in_place, static_cast<PlaneOutput&>(*this), thread_names_,
+               FileSource{request_.credentials.uid,
+                          OpenerOfMappedFiles(request_.key, request_.credentials)}),
       task_(context.scheduler.NewTask([this] { return Step(); })) {}
 
 OutsideRecording::~OutsideRecording() = default;
@@ -37,6 +41,12 @@ OutsideRecording::~OutsideRecording() = default;
 void OutsideRecording::EndEarly() {
   must_end_ = true;
   Wake();
+}
+
+bool OutsideRecording::AbandonIfStuck(absl::Duration patience) {
+  int64_t since_ns = reading_since_ns_;
+  return absl::Nanoseconds(abi::ReadClockNs(CLOCK_MONOTONIC) - since_ns) >= patience &&
+         reading_since_ns_.compare_exchange_strong(since_ns, kAbandoned);
 }
 
 v1::Process OutsideRecording::Report() const {
@@ -61,7 +71,7 @@ bool OutsideRecording::Write(abi::RecordType type, std::initializer_list<std::st
   const abi::RecordHead head{
       .type = type, .value = static_cast<uint32_t>(record_.size()), .ticks = scale.TicksOf(now_ns)};
   memcpy(record_.data(), &head, sizeof head);
-  if (!samples_.Add(/*writer=*/0, head, record_)) {
+  if (!samples_->Add(/*writer=*/0, head, record_)) {
     Degrade(outcome_, kPartial, "it has more threads or frames than the daemon keeps");
     must_end_ = true;
   }
@@ -139,14 +149,20 @@ void OutsideRecording::HandOverChunks(Window window) {
 
 Pause OutsideRecording::Step() {
   if (is_finished_) return {};
+  if (!process_) stacks::AskForPromptWakeUps();  // The thread lasts until the recording finishes.
   ReadClock();
   const Window window = request_.subscriber->window();
   const int64_t stop_ns = request_.is_brief
                               ? std::min(window.stop_ns, first_tick_ns_ + kBriefSamplingNs)
                               : window.stop_ns;
   const bool is_last = must_end_ || now_ns > stop_ns;
+  reading_since_ns_ = abi::ReadClockNs(CLOCK_MONOTONIC);
   const bool goes_on = Sample(window, is_last) && !is_last;
-  goes_on ? samples_.FlushIfOld() : samples_.Flush();
+  if (reading_since_ns_.exchange(kNotReading) == kAbandoned) {
+    is_finished_ = true;
+    return {};
+  }
+  goes_on ? samples_->FlushIfOld() : samples_->Flush();
   HandOverChunks(window);
 
   if (!goes_on || now_ns >= next_report_ns_) {
@@ -157,6 +173,9 @@ Pause OutsideRecording::Step() {
     next_report_ns_ = now_ns + kOutsideReportNs;
   }
   if (!goes_on) {
+    // Closing their files can take seconds, and whoever destroys the recording holds locks.
+    sampler_.reset();
+    samples_.reset();
     is_finished_ = true;
     request_.on_finish();
     return {};

@@ -40,12 +40,19 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   void EndEarly();
   // The status is `failed` if the process cannot be read, and `skipped` if it was gone by then.
   v1::Process Report() const;
+  // Reading a process blocks while a page of it is on a file system that hangs. True if one reading
+  // has lasted for `patience`. The recording then calls nobody again, and destroying it waits for
+  // that reading.
+  bool AbandonIfStuck(absl::Duration patience);
   // From then on, the report is final and the subscriber is not called again.
   bool is_finished() const { return is_finished_; }
   // Whether it finished because the process went on to another program.
   bool has_seen_exec() const { return has_seen_exec_; }
 
  private:
+  static constexpr int64_t kNotReading = kNeverNs;
+  static constexpr int64_t kAbandoned = kNeverNs - 1;
+
   Pause Step();
   void ReadClock();
   // False if there will be no more samples.
@@ -64,6 +71,7 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   std::atomic<bool> must_end_ = false;
   std::atomic<bool> has_seen_exec_ = false;
   std::atomic<bool> is_finished_ = false;
+  std::atomic<int64_t> reading_since_ns_ = kNotReading;  // On the monotonic clock.
 
   mutable absl::Mutex mutex_;
   v1::Process report_ ABSL_GUARDED_BY(mutex_);
@@ -74,7 +82,7 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   std::optional<OpenProcess> process_;
   std::optional<ExportedSymbols> symbols_;
   ThreadNames thread_names_;
-  SampleEvents samples_;
+  std::optional<SampleEvents> samples_;  // Empty once it has finished.
   std::unique_ptr<stacks::Sampler> sampler_;
   std::string record_;
   std::vector<ConvertedChunk> chunks_;  // They wait until the thread has its own rights again.

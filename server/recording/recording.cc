@@ -22,11 +22,11 @@ constexpr int64_t kReportNs = 100 * kNsPerMs;
 // threads' records takes effect one pass after it is read.
 constexpr int kLastPasses = 3;
 
-OpenMappedFile FilesPassedBy(const Agent& agent) {
+FileSource FilesPassedBy(const Agent& agent) {
   // The file was sent before its record was written, so only a busy hub makes this wait.
-  return [files = agent.files(), uid = agent.uid()](const MappedFile& file) {
-    return files->Take(uid, file.mapping.Ticket(), absl::Seconds(1));
-  };
+  return {agent.uid(), [files = agent.files(), uid = agent.uid()](const MappedFile& file) {
+            return files->Take(uid, file.mapping.Ticket(), absl::Seconds(1));
+          }};
 }
 
 }  // namespace

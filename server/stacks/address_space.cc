@@ -5,10 +5,10 @@ namespace planetrace {
 std::shared_ptr<NativeModule> AddressSpace::ModuleOf(const MappedFile& file) const {
   const abi::Mapping& mapping = file.mapping;
   if (mapping.kind == abi::Mapping::Kind::kVdso) return NativeModule::ShareVdso(mapping.header);
-  if (mapping.kind != abi::Mapping::Kind::kFile || mapping.lacks_file != 0 || !open_file_) {
+  if (mapping.kind != abi::Mapping::Kind::kFile || mapping.lacks_file != 0 || !files_.open) {
     return nullptr;
   }
-  return NativeModule::Share(open_file_(file), mapping.header, file.path);
+  return NativeModule::Share(files_.open(file), mapping.header, file.path, files_.user);
 }
 
 void AddressSpace::Add(const MappedFile& file) {

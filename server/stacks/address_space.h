@@ -17,7 +17,7 @@ class AddressSpace {
     const NativeFrame* library = nullptr;  // Null if there is no code.
   };
 
-  explicit AddressSpace(OpenMappedFile open_file) : open_file_(std::move(open_file)) {}
+  explicit AddressSpace(FileSource files) : files_(std::move(files)) {}
 
   void Add(const MappedFile& file);
   void Clear() { regions_.clear(); }
@@ -34,7 +34,7 @@ class AddressSpace {
 
   std::shared_ptr<NativeModule> ModuleOf(const MappedFile& file) const;
 
-  OpenMappedFile open_file_;
+  FileSource files_;
   std::map<uint64_t, Region> regions_;  // By their ends.
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
 #include <string>
 
@@ -21,5 +23,12 @@ struct MappedFile {
 // It runs on a thread of its own and may block. If it does so for seconds, the converter is
 // destroyed meanwhile, so it must own all that it uses.
 using OpenMappedFile = std::function<UniqueFd(const MappedFile& file)>;
+
+// Where a process's files come from. Without `open`, native frames have only their libraries'
+// names.
+struct FileSource {
+  uid_t user = 0;  // Who has opened them, and is charged for what they take.
+  OpenMappedFile open;
+};
 
 }  // namespace planetrace

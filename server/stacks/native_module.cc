@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <tuple>
@@ -14,7 +15,9 @@
 namespace planetrace {
 namespace {
 
-constexpr rlim_t kMostModules = 4096;
+constexpr rlim_t kMostModules = 4096;  // One user may have half of them.
+// The kernel gives this id to no user.
+constexpr uid_t kUserOfVdso = static_cast<uid_t>(-1);
 // Of all modules together, at 100 to 500 bytes each. Beyond it, a module that holds more than a few
 // forgets them.
 constexpr size_t kMostCachedEntries = 1 << 17;
@@ -25,27 +28,31 @@ std::atomic<size_t> cached_entries_of_all_modules;
 // Finds the module of a file that is open already.
 class ModuleRegistry {
  public:
-  std::shared_ptr<NativeModule> Share(ElfFile& file, const std::string& path) {
+  std::shared_ptr<NativeModule> Share(ElfFile& file, const std::string& path, uid_t user) {
     rlimit descriptors{};
     getrlimit(RLIMIT_NOFILE, &descriptors);
     const struct stat& status = file.status();
-    const Key key = path == "[vdso]" ? Key()
-                                     : Key(status.st_dev, status.st_ino, status.st_size,
-                                           status.st_mtim.tv_sec, status.st_mtim.tv_nsec, path);
+    const Key key = user == kUserOfVdso ? Key(user, 0, 0, 0, 0, 0, path)
+                                        : Key(user, status.st_dev, status.st_ino, status.st_size,
+                                              status.st_mtim.tv_sec, status.st_mtim.tv_nsec, path);
     const absl::MutexLock lock(&mutex_);
     if (const auto found = modules_.find(key); found != modules_.end()) {
       if (auto module = found->second.lock()) return module;
     }
     std::erase_if(modules_, [](const auto& entry) { return entry.second.expired(); });
-    if (modules_.size() >= std::min(kMostModules, descriptors.rlim_cur / 4)) return nullptr;
-    auto module = std::make_shared<NativeModule>(std::move(file), path);
+    const size_t most = std::min(kMostModules, descriptors.rlim_cur / 4);
+    const size_t of_user = std::ranges::count_if(
+        modules_, [user](const auto& entry) { return std::get<0>(entry.first) == user; });
+    if (modules_.size() >= most || of_user >= most / 2) return nullptr;
+    auto module = std::make_shared<NativeModule>(std::move(file), path, user);
     modules_[key] = module;
     return module;
   }
 
  private:
-  // Frames show the path, and one user must not see another's.
-  using Key = std::tuple<dev_t, ino_t, off_t, time_t, int64_t, std::string>;
+  // Users share no module: whoever has passed a descriptor can still make its reads fail, as by
+  // setting O_DIRECT on their own copy. The path is there because frames show it.
+  using Key = std::tuple<uid_t, dev_t, ino_t, off_t, time_t, int64_t, std::string>;
 
   absl::Mutex mutex_;
   std::map<Key, std::weak_ptr<NativeModule>> modules_ ABSL_GUARDED_BY(mutex_);
@@ -64,10 +71,10 @@ NativeFrame FrameOfLibrary(const std::string& path) {
 }
 
 std::shared_ptr<NativeModule> NativeModule::Share(UniqueFd fd, uint64_t header,
-                                                  const std::string& path) {
+                                                  const std::string& path, uid_t user) {
   static auto& registry = *new ModuleRegistry;
   std::optional<ElfFile> file = ElfFile::Open(std::move(fd), header);
-  return file ? registry.Share(*file, path) : nullptr;
+  return file ? registry.Share(*file, path, user) : nullptr;
 }
 
 std::shared_ptr<NativeModule> NativeModule::ShareVdso(uint64_t header) {
@@ -76,11 +83,11 @@ std::shared_ptr<NativeModule> NativeModule::ShareVdso(uint64_t header) {
   const size_t size = vdso->e_shoff + size_t{vdso->e_shnum} * vdso->e_shentsize;
   UniqueFd copy(memfd_create("vdso", MFD_CLOEXEC));
   if (write(copy.get(), vdso, size) != static_cast<ssize_t>(size)) return nullptr;
-  return Share(std::move(copy), header, "[vdso]");
+  return Share(std::move(copy), header, "[vdso]", kUserOfVdso);
 }
 
-NativeModule::NativeModule(ElfFile file, const std::string& path)
-    : file_(std::move(file)), library_(FrameOfLibrary(path)) {}
+NativeModule::NativeModule(ElfFile file, const std::string& path, uid_t user)
+    : file_(std::move(file)), user_(user), library_(FrameOfLibrary(path)) {}
 
 NativeModule::~NativeModule() { cached_entries_of_all_modules -= cached_entries_; }
 
@@ -109,7 +116,7 @@ NativeModule::Instruction NativeModule::InstructionAt(uint64_t address) {
 
 void NativeModule::LoadExports() {
   if (exports_) return;
-  interpreter_loop_ = exports_.emplace(file_, SHT_DYNSYM).AddressOf(kInterpreterLoopSymbol);
+  interpreter_loop_ = exports_.emplace(file_, SHT_DYNSYM, user_).AddressOf(kInterpreterLoopSymbol);
   if (interpreter_loop_) library_.role = CodeRole::kInterpreter;
 }
 
@@ -123,7 +130,7 @@ NativeFrame NativeModule::Name(uint64_t address, std::optional<uint64_t> functio
   LoadExports();
   std::optional<SymbolTable::Symbol> symbol = exports_->At(address, function_start);
   if (!symbol) {
-    if (!symbols_) symbols_.emplace(file_, SHT_SYMTAB);
+    if (!symbols_) symbols_.emplace(file_, SHT_SYMTAB, user_);
     symbol = symbols_->At(address, function_start);
   }
   NativeFrame frame = library_;

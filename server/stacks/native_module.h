@@ -16,8 +16,9 @@ namespace planetrace {
 // The frame of code of which only the file is known.
 NativeFrame FrameOfLibrary(const std::string& path);
 
-// A program or library, and what has been looked up in it. All the processes that map a file share
-// one, which goes with the last of them. Any thread may call any method, and may block on the disk.
+// A program or library, and what has been looked up in it. All of a user's processes that map a
+// file share one, which goes with the last of them. Any thread may call any method, and may block
+// on the disk.
 class NativeModule {
  public:
   struct Instruction {
@@ -27,11 +28,12 @@ class NativeModule {
   };
 
   // Null if it is no ELF file with that header (see abi::Mapping), or too many files are open.
-  static std::shared_ptr<NativeModule> Share(UniqueFd fd, uint64_t header, const std::string& path);
+  static std::shared_ptr<NativeModule> Share(UniqueFd fd, uint64_t header, const std::string& path,
+                                             uid_t user);
   // The daemon's own, which is the same as that of any process under this kernel.
   static std::shared_ptr<NativeModule> ShareVdso(uint64_t header);
 
-  NativeModule(ElfFile file, const std::string& path);
+  NativeModule(ElfFile file, const std::string& path, uid_t user);
   ~NativeModule();
 
   const ElfFile& file() const { return file_; }
@@ -48,6 +50,7 @@ class NativeModule {
   void MakeRoomForEntry() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ElfFile file_;
+  const uid_t user_;
   absl::Mutex mutex_;
   NativeFrame library_ ABSL_GUARDED_BY(mutex_);
   std::optional<SymbolTable> exports_ ABSL_GUARDED_BY(mutex_);

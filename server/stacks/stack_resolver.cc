@@ -17,7 +17,6 @@ ResolvedFrame UnknownFrame(const char* what) {
 
 void StackResolver::ForgetFunctions() {
   codes_.clear();
-  code_bytes_ = 0;
   splicer_ = {};
 }
 
@@ -30,23 +29,24 @@ bool StackResolver::AddFunction(absl::string_view record) {
   if (head.id >= abi::kMaxPythonFunctions || text_bytes + head.line_table_bytes > record.size()) {
     return false;
   }
-  if (const auto replaced = codes_.extract(head.id)) {
-    code_bytes_ -= replaced.mapped().bytes;
-    splicer_ = {};  // It knows functions by their ids.
-  }
-  if (code_bytes_ >= kMaxCodeBytes) return true;
+  if (codes_.erase(head.id) != 0) splicer_ = {};  // It knows functions by their ids.
+  if (*code_bytes_ >= kMaxCodeBytes) return true;
 
   const auto text_at = [record](size_t at, size_t bytes) {
     return std::string(record.substr(at, std::min(bytes, kMaxFunctionTextBytes)));
   };
   Code& code = codes_[head.id];
-  code.function = std::make_shared<SampledFunction>(
-      SampledFunction{FrameKind::kPython, text_at(head.file_bytes, head.name_bytes),
-                      text_at(0, head.file_bytes), head.first_line});
   code.lines = LineTable(head.python_minor, head.first_line,
                          record.substr(text_bytes, head.line_table_bytes));
-  code.bytes = text_bytes + code.lines.bytes();
-  code_bytes_ += code.bytes;
+  const size_t bytes = sizeof(SampledFunction) + text_bytes + code.lines.bytes();
+  *code_bytes_ += bytes;
+  code.function.reset(
+      new SampledFunction{FrameKind::kPython, text_at(head.file_bytes, head.name_bytes),
+                          text_at(0, head.file_bytes), head.first_line},
+      [all = code_bytes_, bytes](const SampledFunction* function) {
+        *all -= bytes;
+        delete function;
+      });
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -27,13 +28,13 @@ class StackResolver {
   struct Code {
     std::shared_ptr<const SampledFunction> function;
     LineTable lines;
-    size_t bytes = 0;
   };
 
   ResolvedFrame ResolvePython(const abi::PythonFrame& frame) const;
 
   absl::flat_hash_map<uint32_t, Code> codes_;
-  size_t code_bytes_ = 0;
+  // A function that has been replaced counts for as long as a frame keeps it alive.
+  const std::shared_ptr<size_t> code_bytes_ = std::make_shared<size_t>();
   Splicer splicer_;
 };
 

@@ -1,23 +1,28 @@
 #include "server/stacks/symbol_table.h"
 
 #include <algorithm>
-#include <atomic>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "server/stacks/user_counts.h"
 
 namespace planetrace {
 namespace {
 
 // At 12 bytes each. libtorch_cpu.so has half a million.
 constexpr size_t kMostSymbolsOfFile = 4 << 20;
-constexpr size_t kMostSymbolsOfAllFiles = 16 << 20;
+constexpr int64_t kMostSymbolsOfUser = 8 << 20;
+constexpr int64_t kMostSymbolsOfAllFiles = 16 << 20;
 constexpr size_t kSymbolsReadAtOnce = 4096;
 constexpr size_t kLongestSymbolBytes = 8192;
 constexpr size_t kMostSearchedNameBytes = 16 << 20;
 constexpr int kMostAliases = 8;
 
-std::atomic<size_t> symbols_of_all_files;
+UserCounts& LoadedSymbols() {
+  static auto& counts = *new UserCounts;
+  return counts;
+}
 
 // Of `read`, `__read` and `__libc_read`, a programmer has called the first.
 auto PlainnessOf(const std::string& name) {
@@ -26,18 +31,20 @@ auto PlainnessOf(const std::string& name) {
 
 }  // namespace
 
-SymbolTable::SymbolTable(const ElfFile& file, uint32_t type) : file_(file) {
+SymbolTable::SymbolTable(const ElfFile& file, uint32_t type, uid_t user)
+    : file_(file), user_(user) {
   const std::vector<Elf64_Shdr> sections = file.ReadSections();
   const auto table = std::ranges::find(sections, type, &Elf64_Shdr::sh_type);
   if (table == sections.end() || table->sh_link >= sections.size()) return;
   names_ = sections[table->sh_link];
   const size_t count = table->sh_size / sizeof(Elf64_Sym);
   if (count > kMostSymbolsOfFile) return;
-  if (symbols_of_all_files.fetch_add(count) + count > kMostSymbolsOfAllFiles) {
-    symbols_of_all_files -= count;
+  charged_ = static_cast<int64_t>(count);
+  const UserCounts::Totals loaded = LoadedSymbols().Add(user_, charged_);
+  if (loaded.of_user > kMostSymbolsOfUser || loaded.of_all > kMostSymbolsOfAllFiles) {
+    LoadedSymbols().Add(user_, -std::exchange(charged_, 0));
     return;
   }
-  charged_ = count;
 
   entries_.reserve(count);
   for (size_t done = 0; done < count; done += kSymbolsReadAtOnce) {
@@ -57,7 +64,7 @@ SymbolTable::SymbolTable(const ElfFile& file, uint32_t type) : file_(file) {
                    [](const Entry& a, const Entry& b) { return a.start < b.start; });
 }
 
-SymbolTable::~SymbolTable() { symbols_of_all_files -= charged_; }
+SymbolTable::~SymbolTable() { LoadedSymbols().Add(user_, -charged_); }
 
 std::string SymbolTable::NameOf(const Entry& entry) const {
   if (entry.name >= names_.sh_size) return "";

@@ -18,8 +18,8 @@ class SymbolTable {
   };
 
   // `type` is SHT_SYMTAB or SHT_DYNSYM. It is empty if the file has no such table, or if all tables
-  // together would take too much memory.
-  SymbolTable(const ElfFile& file, uint32_t type);
+  // together, or those of `user`, would take too much memory.
+  SymbolTable(const ElfFile& file, uint32_t type, uid_t user);
   SymbolTable(const SymbolTable&) = delete;
   SymbolTable& operator=(const SymbolTable&) = delete;
   ~SymbolTable();
@@ -40,9 +40,10 @@ class SymbolTable {
   std::string NameOf(const Entry& entry) const;
 
   const ElfFile& file_;
+  const uid_t user_;
   Elf64_Shdr names_{};
   std::vector<Entry> entries_;
-  size_t charged_ = 0;  // Against the limit for all tables.
+  int64_t charged_ = 0;  // Against those limits.
 };
 
 }  // namespace planetrace

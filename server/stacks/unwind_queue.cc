@@ -7,6 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "server/stacks/unwinder.h"
+#include "server/stacks/user_counts.h"
 #include "tracer/abi/stack_records.h"
 
 namespace planetrace {
@@ -16,6 +17,22 @@ constexpr absl::Duration kUnwindPatience = absl::Seconds(3);
 constexpr size_t kMostWaitingBytes = 4 << 20;
 constexpr size_t kMostQueuedMappings = 4096;
 constexpr size_t kLongestMappedPath = 1024;
+constexpr int64_t kMostAbandonedWorkersOfUser = 64;
+
+// The workers that are still stuck in a file after their queues have gone.
+UserCounts& AbandonedWorkers() {
+  static auto& counts = *new UserCounts;
+  return counts;
+}
+
+// While a user's file system hangs, each of their new processes would leave one more thread behind.
+FileSource UnlessManyWorkersAreStuck(FileSource files) {
+  if (!files.open) return files;
+  return {files.user, [files](const MappedFile& file) {
+            const bool may_open = AbandonedWorkers().Of(files.user) < kMostAbandonedWorkersOfUser;
+            return may_open ? files.open(file) : UniqueFd();
+          }};
+}
 
 std::optional<MappedFile> ParseMapping(absl::string_view record) {
   MappedFile file;
@@ -53,13 +70,18 @@ class UnwindQueue::Worker : public std::enable_shared_from_this<Worker> {
   struct CloseFiles {};
   using Task = std::variant<MappedFile, std::shared_ptr<Job>, CloseFiles>;
 
-  explicit Worker(OpenMappedFile open_file) : space_(std::move(open_file)) {}
+  explicit Worker(FileSource files)
+      : user_(files.user), space_(UnlessManyWorkersAreStuck(std::move(files))) {}
+  ~Worker() {
+    if (is_abandoned_) AbandonedWorkers().Add(user_, -1);
+  }
 
   // False if far more mappings wait than any process has.
   bool Add(Task task) {
     const absl::MutexLock lock(&mutex_);
-    if (std::holds_alternative<MappedFile>(task) && ++queued_mappings_ > kMostQueuedMappings) {
-      return false;
+    if (std::holds_alternative<MappedFile>(task)) {
+      if (queued_mappings_ == kMostQueuedMappings) return false;
+      ++queued_mappings_;
     }
     tasks_.push_back(std::move(task));
     if (!std::exchange(has_thread_, true)) std::thread(&Worker::Run, shared_from_this()).detach();
@@ -98,11 +120,14 @@ class UnwindQueue::Worker : public std::enable_shared_from_this<Worker> {
     const absl::MutexLock lock(&mutex_);
     is_stopping_ = true;
     mutex_.AwaitWithTimeout(absl::Condition(&is_settled), kUnwindPatience);
+    is_abandoned_ = has_thread_;
+    if (is_abandoned_) AbandonedWorkers().Add(user_, 1);
   }
 
  private:
   std::optional<Task> NextTask() {
-    constexpr absl::Duration kLinger = absl::Seconds(1);
+    // Longer than the second between two readings of a quiet job, which would each start a thread.
+    constexpr absl::Duration kLinger = absl::Seconds(5);
     const auto has_news = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
       return !tasks_.empty() || is_stopping_;
     };
@@ -133,6 +158,7 @@ class UnwindQueue::Worker : public std::enable_shared_from_this<Worker> {
     }
   }
 
+  const uid_t user_;
   AddressSpace space_;  // The thread's own.
   absl::Mutex mutex_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
@@ -140,19 +166,19 @@ class UnwindQueue::Worker : public std::enable_shared_from_this<Worker> {
   bool has_thread_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_stalled_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_abandoned_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-UnwindQueue::UnwindQueue(OpenMappedFile open_file)
-    : worker_(std::make_shared<Worker>(std::move(open_file))) {}
+UnwindQueue::UnwindQueue(FileSource files) : worker_(std::make_shared<Worker>(std::move(files))) {}
 
 UnwindQueue::~UnwindQueue() {
-  if (has_mappings_) worker_->Stop();
+  if (has_used_worker_) worker_->Stop();
 }
 
 bool UnwindQueue::Push(abi::RecordType type, absl::string_view record) {
   if (type == abi::RecordType::kMappings) {
     std::optional<MappedFile> file = ParseMapping(record);
-    has_mappings_ = true;
+    has_used_worker_ = true;
     return file && worker_->Add(*std::move(file));
   }
   std::shared_ptr<Job> job;
@@ -162,6 +188,7 @@ bool UnwindQueue::Push(abi::RecordType type, absl::string_view record) {
     std::optional<StackCopy> stack = StackCopy::Parse(native);
     if (!stack) return false;
     job = std::make_shared<Job>(Job{*std::move(stack)});
+    has_used_worker_ = true;
     worker_->Add(job);
   }
   waiting_.push_back({type, std::string(record), std::move(job)});

@@ -28,7 +28,7 @@ class UnwindQueue {
     std::optional<UnwoundStack> native;
   };
 
-  explicit UnwindQueue(OpenMappedFile open_file);
+  explicit UnwindQueue(FileSource files);
   UnwindQueue(const UnwindQueue&) = delete;
   UnwindQueue& operator=(const UnwindQueue&) = delete;
   ~UnwindQueue();
@@ -51,7 +51,7 @@ class UnwindQueue {
   const std::shared_ptr<Worker> worker_;
   std::deque<Waiting> waiting_;
   size_t waiting_bytes_ = 0;
-  bool has_mappings_ = false;
+  bool has_used_worker_ = false;
 };
 
 }  // namespace planetrace

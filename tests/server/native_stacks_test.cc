@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <gmock/gmock.h>
 #include <link.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include <random>
@@ -113,7 +114,7 @@ TEST(NativeUnwinding, SurvivesDamagedFilesAndRandomStacks) {
       content[begin + random() % bytes] = static_cast<char>(random());
     }
     const UniqueFd fd = FileWith(content);
-    AddressSpace space([&](const MappedFile&) { return UniqueFd(dup(fd.get())); });
+    AddressSpace space({.open = [&](const MappedFile&) { return UniqueFd(dup(fd.get())); }});
     space.Add(MappingOf(content));
     for (int stack = 0; stack < 20; ++stack) {
       if (stack == 15) {
@@ -133,16 +134,46 @@ TEST(NativeUnwinding, ReadsOnlyARegularFileWithTheMappedHeader) {
   int ends[2];
   ASSERT_EQ(pipe(ends), 0);
   const UniqueFd writing_end(ends[1]);
-  EXPECT_EQ(NativeModule::Share(UniqueFd(ends[0]), header, "x"), nullptr);
-  EXPECT_EQ(NativeModule::Share(UniqueFd(open("/dev/zero", O_RDONLY)), header, "x"), nullptr);
-  EXPECT_EQ(NativeModule::Share(FileWith(content), header + 2, "x"), nullptr);
+  EXPECT_EQ(NativeModule::Share(UniqueFd(ends[0]), header, "x", 1), nullptr);
+  EXPECT_EQ(NativeModule::Share(UniqueFd(open("/dev/zero", O_RDONLY)), header, "x", 1), nullptr);
+  EXPECT_EQ(NativeModule::Share(FileWith(content), header + 2, "x", 1), nullptr);
 
   const UniqueFd fd = FileWith(content);
-  auto module = NativeModule::Share(UniqueFd(dup(fd.get())), header, "x");
+  auto module = NativeModule::Share(UniqueFd(dup(fd.get())), header, "x", 1);
   ASSERT_NE(module, nullptr);
-  EXPECT_EQ(NativeModule::Share(UniqueFd(dup(fd.get())), header, "x"), module);
+  EXPECT_EQ(NativeModule::Share(UniqueFd(dup(fd.get())), header, "x", 1), module);
   const std::weak_ptr<NativeModule> released = std::exchange(module, nullptr);
   EXPECT_TRUE(released.expired());
+}
+
+TEST(NativeUnwinding, NoUsersFileStandsInForAnothersOrForTheVdso) {
+  const std::string content = ReadLoader();
+  const UniqueFd fd = FileWith(content);
+  const auto share = [&](const char* path, uid_t user) {
+    return NativeModule::Share(UniqueFd(dup(fd.get())), MappingOf(content).mapping.header, path,
+                               user);
+  };
+  const auto first = share("[vdso]", 1);
+  ASSERT_NE(first, nullptr);
+  EXPECT_NE(share("[vdso]", 2), first);
+  const auto* vdso = reinterpret_cast<const char*>(getauxval(AT_SYSINFO_EHDR));
+  if (vdso == nullptr) GTEST_SKIP() << "this kernel maps no vDSO";
+  const uint64_t header = abi::Fingerprint({vdso, abi::kElfHeaderBytes});
+  const auto real = NativeModule::ShareVdso(header);
+  EXPECT_NE(real, first);
+  EXPECT_EQ(NativeModule::ShareVdso(header), real);
+}
+
+TEST(NativeUnwinding, OneUserCannotTakeAllModules) {
+  const std::string content = ReadLoader();
+  const UniqueFd fd = FileWith(content);
+  const auto share = [&](size_t name, uid_t user) {
+    return NativeModule::Share(UniqueFd(dup(fd.get())), MappingOf(content).mapping.header,
+                               std::to_string(name), user);
+  };
+  std::vector<std::shared_ptr<NativeModule>> held;
+  while (auto module = share(held.size(), 1)) held.push_back(std::move(module));
+  EXPECT_NE(share(0, 2), nullptr);
 }
 
 TEST(NativeUnwinding, RefusesCallFrameInformationThatWouldTakeMuchMemory) {
@@ -173,7 +204,7 @@ std::string SampleWithNative(const std::string& native) {
 
 TEST(NativeUnwinding, RefusesMalformedRecords) {
   using abi::RecordType;
-  UnwindQueue queue(nullptr);
+  UnwindQueue queue(FileSource{});
   const std::string head = BytesOf(abi::NativeStack{});
   const std::string unsorted = BytesOf(abi::StackWord(2, 1)) + BytesOf(abi::StackWord(1, 1));
   for (const std::string& native : {head.substr(8), head + "x", head + unsorted,
@@ -189,10 +220,10 @@ TEST(NativeUnwinding, RefusesMalformedRecords) {
 TEST(NativeUnwinding, AFileThatHangsHoldsUpNobodyAndRecordsKeepTheirOrder) {
   using abi::RecordType;
   const auto disk = std::make_shared<absl::Notification>();
-  UnwindQueue queue([disk](const MappedFile&) {
+  UnwindQueue queue({.open = [disk](const MappedFile&) {
     disk->WaitForNotification();
     return UniqueFd();
-  });
+  }});
   const std::string sample = SampleWithNative(BytesOf(abi::NativeStack{{.pc = kLoadedAt}}));
   ASSERT_TRUE(queue.Push(RecordType::kMappings, BytesOf(MappingOf("x").mapping)));
   ASSERT_TRUE(queue.Push(RecordType::kThreadSample, sample));

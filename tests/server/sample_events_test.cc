@@ -61,6 +61,7 @@ class SampleRecords : public testing::Test, public PlaneOutput {
         Slice::For(converted, {.tracers = Selection::kSamples}, window_)->CopyFrom(converted.chunk);
     ++chunks_;
     for (const planetrace::Run& run : chunk.runs) {
+      names_[run.line.id] = run.line.name;
       for (const Row& row : run.rows) {
         const Sample sample = ReadSample(chunk, row).value();
         std::string stack;
@@ -85,6 +86,7 @@ class SampleRecords : public testing::Test, public PlaneOutput {
   int chunks_ = 0;
   std::vector<std::string> rows_;
   std::map<std::string, int64_t> ms_in_;
+  std::map<int64_t, std::string> names_;  // The latest of each thread.
   std::map<Irregularity, uint64_t> counts_;
   ProcessConverter converter_{*this, {}, testing::TempDir()};
 };
@@ -101,6 +103,47 @@ TEST_F(SampleRecords, AThreadStaysAsItWasUntilItsNextRecord) {
   EXPECT_THAT(Finish(), testing::ElementsAre("1 0-22 2x /f/g running 0",
                                              "1 22-40 2x /f waiting for the GIL 9",
                                              "2 0-30 3x /g blocked futex0"));
+}
+
+TEST_F(SampleRecords, AReplacedFunctionCountsWhileAThreadIsInIt) {
+  constexpr uint32_t kThreads = 1200;  // Their functions' names are more than a process may have.
+  for (uint32_t thread = 1; thread <= kThreads; ++thread) {
+    Define(0, std::string(60'000, 'x'));
+    See(thread, Activity::kRunning, {0});
+  }
+  Tick(10);
+  for (uint32_t thread = 1; thread <= kThreads; ++thread) See(thread, Activity::kEnded);
+  Define(0, "f");
+  See(1, Activity::kRunning, {0});
+  Tick(20);
+  Finish();
+  EXPECT_EQ(ms_in_[absl::StrCat(kThreads, "/(unknown function)")], 10);
+  EXPECT_EQ(ms_in_["1/f"], 10);
+}
+
+TEST_F(SampleRecords, TheNamesOfEndedThreadsGoAndThoseOfLivingOnesStay) {
+  const auto name = [&](uint32_t thread, const std::string& text, bool is_deliberate) {
+    const abi::SampledThreadName record{.thread_id = thread,
+                                        .name_bytes = static_cast<uint16_t>(text.size()),
+                                        .is_deliberate = is_deliberate};
+    ASSERT_TRUE(Write(abi::RecordType::kSampledThreadName, record, text).ok());
+    See(thread, Activity::kRunning);
+  };
+  name(1, "main", true);
+  name(2, "old", true);
+  Tick(10);
+  See(2, Activity::kEnded);
+  Tick(100'000);
+  name(2, "new", false);
+  Tick(100'010);
+  Finish();
+  EXPECT_EQ(names_, (std::map<int64_t, std::string>{{1, "main"}, {2, "new"}}));
+
+  ThreadNames names;
+  names.Set(0, "main", true);
+  names.Keep(0);
+  for (uint32_t thread = 1; thread < 70'000; ++thread) names.Set(thread, "", false);
+  EXPECT_EQ(names.Find(0), "main");
 }
 
 TEST_F(SampleRecords, ALateTickStandsForNoMoreThanOneOnTime) {
