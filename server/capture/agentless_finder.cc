@@ -59,7 +59,13 @@ std::optional<AgentlessProcess> AgentlessFinder::Examine(const ProcessTable::Ent
   AgentlessProcess found{
       .key = entry.key,
       .credentials = CredentialsForJob(caller_, tracked.job_uid.value_or(0), pid)};
+  // With --insecure, a caller may have the daemon's capabilities and still see only one user.
+  if (!is_visible && found.credentials.capabilities != 0) return std::nullopt;
   const ScopedCredentials as_caller(found.credentials);
+  // Where /proc is mounted with hidepid, even that it exists is not for the caller to know.
+  if (!is_visible && !(as_caller.status().ok() && ReadProcessStatus(ProcFolderOf(pid)))) {
+    return std::nullopt;
+  }
   const std::vector<std::string> arguments =
       is_visible ? ReadArguments(pid) : std::vector<std::string>();
   // It has no command line while it exits, which with a GPU may take seconds, or as a zombie.

@@ -68,8 +68,9 @@ ScopedCredentials::ScopedCredentials(const Credentials& credentials)
   if (is_done) return;
   status_ = absl::PermissionDeniedError(absl::StrCat(
       "the daemon may not take on the rights of uid ", credentials.uid,
-      ": give it CAP_SETUID and CAP_SETGID, and let its sandbox allow the system calls of @setuid "
-      "and capset; or add --no-daemon on that host"));
+      ": run `planetrace stacks --pid N --no-daemon` yourself on that host, or give the daemon "
+      "CAP_SETUID, CAP_SETGID and their system calls, as the systemd drop-in read-processes.conf "
+      "does"));
 }
 
 bool ScopedCredentials::SwitchUser(const Credentials& credentials) {

@@ -9,7 +9,8 @@ namespace planetrace {
 Credentials ProcessStatus::AsCredentials() const {
   return {.uid = uid.effective,
           .gid = gid.effective,
-          .capabilities = uid.effective == 0 ? effective_capabilities : 0};
+          .capabilities =
+              uid.effective == 0 && !is_root_in_other_user_namespace ? effective_capabilities : 0};
 }
 
 // The process chooses its name, but the kernel escapes the newlines in that.
@@ -29,7 +30,16 @@ std::optional<ProcessStatus> ParseProcessStatus(absl::string_view text) {
 }
 
 std::optional<ProcessStatus> ReadProcessStatus(const std::filesystem::path& folder) {
-  return ParseProcessStatus(ReadFile(folder / "status", 1 << 20).value_or(""));
+  const auto read = [](const std::filesystem::path& path) {
+    return ReadFile(path, 1 << 20).value_or("");
+  };
+  std::optional<ProcessStatus> status = ParseProcessStatus(read(folder / "status"));
+  // Unlike ns/user, this file may be read by anyone.
+  if (status && status->uid.effective == 0) {
+    status->is_root_in_other_user_namespace =
+        read(folder / "uid_map") != read("/proc/self/uid_map");
+  }
+  return status;
 }
 
 std::filesystem::path ProcFolderOf(pid_t pid) { return absl::StrCat("/proc/", pid); }

@@ -21,8 +21,8 @@ struct ProcessStatus {
     Id saved = 0;
   };
 
-  // The rights that it has. The capabilities of any user but root do not count, since anyone can
-  // have all of them inside a user namespace of their own.
+  // The rights that it has. Only root's capabilities count, and only in the daemon's user
+  // namespace, since anyone can have all of them inside a namespace of their own.
   Credentials AsCredentials() const;
 
   Ids<uid_t> uid;
@@ -30,6 +30,7 @@ struct ProcessStatus {
   uint64_t permitted_capabilities = 0;
   uint64_t effective_capabilities = 0;
   bool is_in_inner_pid_namespace = false;  // As in a container, when seen from the host.
+  bool is_root_in_other_user_namespace = false;
 };
 
 std::optional<ProcessStatus> ParseProcessStatus(absl::string_view text);

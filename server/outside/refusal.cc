@@ -45,7 +45,13 @@ std::string ExplainRefusal(const RefusalFacts& facts) {
         "3): ",
         kUseAgent);
   }
-  if ((facts.reader.effective_capabilities >> CAP_SYS_PTRACE & 1) != 0) {
+  const auto reader_has = [&](int capability) {
+    return (facts.reader.effective_capabilities >> capability & 1) != 0;
+  };
+  // The file of a process's memory is readable by its owner alone.
+  const bool may_open = facts.owner_of_files == facts.reader.uid.effective ||
+                        reader_has(CAP_DAC_READ_SEARCH) || reader_has(CAP_DAC_OVERRIDE);
+  if (reader_has(CAP_SYS_PTRACE) && may_open) {
     return absl::StrCat(
         "it is outside the daemon's user namespace, or AppArmor or SELinux forbids reading it: run "
         "the daemon unconfined on the host, or ",
@@ -54,8 +60,9 @@ std::string ExplainRefusal(const RefusalFacts& facts) {
   return absl::StrCat(
       CauseOfRefusal(facts), ": ",
       facts.reader.uid.effective == 0
-          ? "give CAP_SYS_PTRACE to the daemon and the caller (in the systemd unit's "
-            "CapabilityBoundingSet, or among the container's capabilities)"
+          ? "run `planetrace stacks --pid N --no-daemon` as its user, or give CAP_SYS_PTRACE and "
+            "CAP_DAC_READ_SEARCH to the daemon and the caller (see the systemd drop-in "
+            "read-processes.conf, or the chart's daemon.readProcesses)"
           : "ask as root on that host (with sudo and --no-daemon)",
       ", or ", kUseAgent);
 }

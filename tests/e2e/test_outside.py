@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 
 import pytest
+from cluster import two_machines
 from harness import wait_for
 from pythons import DEBIAN, SUPPORTED, interpreter
-from rig import PLANETRACE, PLANETRACED
+from rig import PLANETRACE, PLANETRACED, ROOT
 from stacks import (
     HAS_YAMA,
     STANDS,
@@ -167,13 +169,54 @@ def test_root_lends_no_capability_and_no_container_sees_the_host(rig, daemon, pu
 
     sandboxed = rig.daemon(command=["setpriv", "--bounding-set=-all", PLANETRACED])
     result = client_as(as_user(ALICE), public_client, sandboxed)("stacks", "--pid", pid)
-    assert result.returncode == 1 and "CAP_SETUID" in result.stderr
+    assert result.returncode == 1 and "--no-daemon" in result.stderr
+    assert "CAP_SETUID" in result.stderr and "read-processes.conf" in result.stderr
+
+    only_ptrace = rig.daemon(command=["setpriv", "--bounding-set=-all,+sys_ptrace", PLANETRACED])
+    assert "CAP_DAC_READ_SEARCH" in only_ptrace.client("stacks", "--pid", pid).stderr
 
     in_container = ["unshare", "--pid", "--fork"]
     if subprocess.run([*in_container, "true"], capture_output=True).returncode != 0:
         pytest.skip("root may not make namespaces here")
     result = client_as(in_container, public_client, daemon)("stacks", "--pid", pid)
     assert result.returncode == 1 and "not in the daemon's pid namespace" in result.stderr
+
+
+@needs_root
+@needs_no_yama
+def test_the_capabilities_of_the_drop_in_and_of_the_chart_are_enough(rig, public_client):
+    def daemon_with(names):
+        bounds = ",".join(["--bounding-set=-all", *(f"+{name.lower()}" for name in names)])
+        return rig.daemon(command=["setpriv", bounds, PLANETRACED])
+
+    pid = start(rig, [*as_user(ALICE), DEBIAN, "-c", STANDS]).pid
+    drop_in = (ROOT / "deploy/systemd/read-processes.conf").read_text()
+    unit = daemon_with(re.findall(r"CAP_(\w+)", drop_in))
+    pod = daemon_with(["SYS_PTRACE", "DAC_OVERRIDE"])
+    for client in (client_as(as_user(ALICE), public_client, unit), unit.client, pod.client):
+        (group,) = stacks(client, "--pid", pid)["groups"]
+        assert python_functions(group) == ["<module>", "stand"]
+
+
+@needs_root
+def test_without_credentials_no_other_users_process_is_read(rig):
+    machine, _ = two_machines(rig)
+    flags = ["--listen", "10.77.0.1:0", "--insecure", "--read-any-process"]
+    daemon = rig.daemon(*flags, command=[*machine.prefix, PLANETRACED])
+    own, other = start_python(rig).pid, start(rig, [*as_user(BOB), DEBIAN, "-c", STANDS]).pid
+    command = [PLANETRACE, "stacks", daemon.address, "--json", "--pid", f"{own},{other}"]
+    answer = json.loads(subprocess.run([*machine.prefix, *command], capture_output=True).stdout)
+    assert [process["pid"] for process in answer["hosts"][0]["processes"]] == [own]
+
+
+@needs_root
+def test_capabilities_in_a_user_namespace_count_for_nothing(rig, daemon, public_client):
+    in_namespace = ["unshare", "--map-root-user"]
+    if subprocess.run([*in_namespace, "true"], capture_output=True).returncode != 0:
+        pytest.skip("root may not make user namespaces here")
+    pid = start(rig, [*as_user(ALICE), DEBIAN, "-c", STANDS]).pid
+    result = client_as(in_namespace, public_client, daemon)("stacks", "--pid", pid)
+    assert result.returncode == 1 and "another user" in result.stderr
 
 
 @needs_root
@@ -192,3 +235,36 @@ def test_a_token_reaches_other_processes_through_root_only_with_a_flag(rig):
 
     allowing = rig.tcp_daemon("b", "--read-any-process", PLANETRACE_TOKEN="made-up")
     assert stacks(with_token, allowing.address, "--pid", job.pid)["groups"][0]["pids"] == [job.pid]
+
+
+# Stands in for a file system that hangs: the daemon's reads of any memory wait while a file exists.
+HANGING_READS = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t pread(int fd, void* to, size_t size, off_t at) {
+  char link[64], path[256] = "";
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+  const int is_memory = readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/mem");
+  while (is_memory && access(getenv("HANGS_WHILE"), F_OK) == 0) usleep(10000);
+  return syscall(SYS_pread64, fd, to, size, at);
+}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+def test_a_capture_ends_although_reading_a_process_hangs(rig):
+    library, hangs = rig.new_path("hang.so"), rig.new_path("hangs")
+    compiler = ["gcc", "-shared", "-fPIC", "-o", library, "-xc", "-"]
+    subprocess.run(compiler, input=HANGING_READS, text=True, check=True)
+    daemon = rig.daemon(LD_PRELOAD=str(library), HANGS_WHILE=str(hangs))
+    job = start_python(rig)
+    with daemon.capture("--pid", job.pid) as session:
+        hangs.touch()
+    (process,) = session.processes
+    assert session.exit_code != 0 and "reading its memory hangs" in process["reason"]
+    hangs.unlink()
+    assert stacks(daemon.client, "--pid", job.pid)["groups"][0]["pids"] == [job.pid]

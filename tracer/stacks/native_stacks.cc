@@ -99,6 +99,14 @@ void NativeStacks::GiveUpPerf(int error) {
 
 bool NativeStacks::OpenEvent(Slot& slot, int32_t thread_id) {
   if (perf_ == PerfAccess::kUntried) {
+    // The kernel would judge by the daemon's real user, and not by the caller that it reads for.
+    if (!memory_.is_this_process() && getuid() != geteuid()) {
+      perf_ = PerfAccess::kRefused;
+      sink_.Remark(
+          "its running threads have no native frames, which a daemon cannot take for another "
+          "user: start it with `planetrace run`, or use `planetrace stacks --no-daemon`");
+      return false;
+    }
     if (!SurvivesSystemCall(SYS_perf_event_open)) {
       GiveUpPerf(EPERM);
       return false;
