@@ -30,6 +30,13 @@ if(PLANETRACE_CLIENT OR PLANETRACE_DAEMON)
   endforeach()
 endif()
 
+# The daemon has elfutils inside. Debian's notice only points to the texts of its licence.
+if(PLANETRACE_DAEMON AND PLANETRACE_STATIC)
+  configure_file(deploy/packaging/RELINKING.in RELINKING @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/RELINKING /usr/share/common-licenses/LGPL-3
+                /usr/share/common-licenses/GPL-3 DESTINATION ${docs}/third-party)
+endif()
+
 # A wheel can put nothing where systemd or a shell would look.
 if(SKBUILD)
   install(PROGRAMS deploy/packaging/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR}
@@ -44,6 +51,7 @@ endif()
 install(DIRECTORY docs/ DESTINATION ${docs} PATTERN __pycache__ EXCLUDE)
 if(PLANETRACE_DAEMON)
   install(FILES deploy/systemd/planetraced.service DESTINATION lib/systemd/system)
+  install(FILES deploy/systemd/read-processes.conf DESTINATION ${docs}/examples)
   install(PROGRAMS deploy/slurm/train.sbatch DESTINATION ${docs}/examples)
 endif()
 

@@ -209,6 +209,27 @@ def test_the_chart_agrees_with_the_plain_manifests(plane):
     assert of_kind(text, "Role")["rules"] == plain["rules"]
 
 
+@pytest.mark.parametrize(
+    "mode, kind, field",
+    [("sidecar", "Job", "shareProcessNamespace"), ("daemonSet", "DaemonSet", "hostPID")],
+)
+def test_the_chart_reads_processes_only_on_request(plane, mode, kind, field):
+    where = plane.namespace(f"reads-{kind.lower()}", "privileged")
+    for is_on in (False, True):
+        values = [f"--set=image.repository=a,job.image=b,mode={mode}"]
+        values += ["--set=daemon.readProcesses=true"] * is_on
+        text = plane.run("helm", "template", "train", CHART, *where, *values)
+        plane.run("kubectl", *where, "apply", "--dry-run=server", "-f", "-", text=text)
+        pod = of_kind(text, kind)["spec"]["template"]["spec"]
+        *others, daemon = pod["initContainers" if mode == "sidecar" else "containers"]
+        rights = daemon["securityContext"]
+        assert pod.get(field, False) == is_on
+        assert rights["capabilities"].get("add", []) == ["SYS_PTRACE", "DAC_OVERRIDE"] * is_on
+        assert (rights["runAsUser"] == 0) == (is_on or mode == "daemonSet")
+        assert ("--read-any-process" in daemon["args"]) == (is_on and mode == "daemonSet")
+        assert all("add" not in other["securityContext"]["capabilities"] for other in others)
+
+
 def test_another_chart_can_include_the_sidecar(plane, tmp_path):
     manual = (ROOT / "docs/kubernetes.md").read_text().split("### In a chart of your own")[1]
     (tmp_path / "templates").mkdir()

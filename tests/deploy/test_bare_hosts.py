@@ -10,6 +10,7 @@ from pods import contained, needs_root, shared_folder, start_group, start_job
 from rig import PLANETRACED, ROOT
 
 UNIT = ROOT / "deploy/systemd/planetraced.service"
+DROP_IN = ROOT / "deploy/systemd/read-processes.conf"
 
 
 def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
@@ -21,6 +22,16 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
     subprocess.run(
         ["systemd-analyze", "security", "--offline=yes", "--threshold=30", unit], check=True
     )
+
+    (folder := tmp_path / f"{UNIT.name}.d").mkdir()
+    shutil.copy(DROP_IN, folder)
+    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert result.returncode == 0 and UNIT.name not in result.stderr
+    rights = subprocess.check_output(
+        ["systemd-analyze", "security", "--offline=yes", unit], text=True
+    )
+    assert "Service may change UID/GID" in rights and "has ptrace() debugging" in rights
+    assert "Service has no administrator privileges" in rights
 
 
 @needs_root

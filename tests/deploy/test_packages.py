@@ -51,6 +51,11 @@ def test_the_deb_captures_a_project_that_links_it(rig, tmp_path):
     prefix = tmp_path / "root/usr"
     assert (prefix / "lib/systemd/system/planetraced.service").exists()
     assert "Apache License" in (prefix / "share/doc/planetrace/copyright").read_text()
+    others = prefix / "share/doc/planetrace/third-party"
+    assert "LESSER GENERAL PUBLIC LICENSE" in (others / "LGPL-3").read_text()
+    assert re.search(r"elfutils \d", (others / "RELINKING").read_text())
+    assert {"GPL-3", "libdw-dev", "libelf-dev"} <= {path.name for path in others.iterdir()}
+    assert (prefix / "share/doc/planetrace/examples/read-processes.conf").exists()
     expect_outside_project_is_captured(rig, prefix)
 
 

@@ -18,6 +18,9 @@ daemon:
   # How much of every process's past is kept. 0 keeps none.
   history: 5min
   historySize: 256MiB
+  # Lets it read processes that have no agent. It then runs as root with SYS_PTRACE and DAC_OVERRIDE,
+  # in the pod's pid namespace or, as a DaemonSet, the node's. That needs the Privileged level.
+  readProcesses: false
   extraArgs: []
   env: []
   # Memory: bufferBudget, historySize, and about 30 MiB for each busy process.

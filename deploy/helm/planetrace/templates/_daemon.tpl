@@ -1,24 +1,24 @@
-{{/* What all of our containers share. Takes the chart's context and a user id. */}}
+{{/* What all of our containers share. Takes the chart's context, a user id and any capabilities. */}}
 {{- define "planetrace.container" -}}
 {{- $chart := first . }}
-{{- $uid := last . | int64 }}
+{{- $uid := index . 1 | int64 }}
 {{- $image := $chart.Values.image }}
 {{- $repository := required "set image.repository to where you pushed the planetrace image" $image.repository -}}
 image: {{ printf "%s:%v" $repository ($image.tag | default $chart.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 resources: {{ toJson $chart.Values.daemon.resources }}
 securityContext:
-  {{- include "planetrace.unprivileged" $uid | nindent 2 }}
+  {{- include "planetrace.privileges" (rest .) | nindent 2 }}
   runAsGroup: {{ $uid }}
   readOnlyRootFilesystem: true
 {{- end }}
 
-{{/* Takes a user id. */}}
-{{- define "planetrace.unprivileged" -}}
-runAsUser: {{ int64 . }}
-runAsNonRoot: {{ ne (int .) 0 }}
+{{/* Takes a list of a user id and any capabilities. */}}
+{{- define "planetrace.privileges" -}}
+runAsUser: {{ first . | int64 }}
+runAsNonRoot: {{ ne (first . | int) 0 }}
 allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
+capabilities: {drop: [ALL]{{ with rest . }}, add: {{ toJson . }}{{ end }}}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
@@ -26,9 +26,12 @@ seccompProfile: {type: RuntimeDefault}
 {{- define "planetrace.daemon" -}}
 {{- $sidecar := eq .Values.mode "sidecar" }}
 {{- $daemon := .Values.daemon }}
-{{- $runtime := ternary "/planetrace" "/run/planetrace" $sidecar -}}
+{{- $runtime := ternary "/planetrace" "/run/planetrace" $sidecar }}
+{{- $rights := list (ternary $daemon.uid 0 $sidecar) }}
+{{- /* Kubernetes gives added capabilities to root alone. */}}
+{{- if $daemon.readProcesses }}{{ $rights = list 0 "SYS_PTRACE" "DAC_OVERRIDE" }}{{ end -}}
 name: planetrace
-{{ include "planetrace.container" (list . (ternary $daemon.uid 0 $sidecar)) }}
+{{ include "planetrace.container" (prepend $rights .) }}
 command: [{{ ternary "planetrace-sidecar" "planetraced" $sidecar }}]
 args:
   - {{ ternary "--sidecar" "--all-users" $sidecar }}
@@ -41,6 +44,9 @@ args:
   - --buffer-budget={{ $daemon.bufferBudget }}
   - --history={{ $daemon.history }}
   - --history-size={{ $daemon.historySize }}
+  {{- if and $daemon.readProcesses (not $sidecar) }}
+  - --read-any-process
+  {{- end }}
   {{- range $daemon.extraArgs }}
   - {{ quote . }}
   {{- end }}

@@ -11,6 +11,9 @@ spec:
       labels: {app: planetrace, release: {{ quote .Release.Name }}}
     spec:
       automountServiceAccountToken: false
+      {{- if .Values.daemon.readProcesses }}
+      hostPID: true
+      {{- end }}
       {{- with .Values.daemonSet.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}

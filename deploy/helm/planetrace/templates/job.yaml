@@ -28,6 +28,9 @@ spec:
     spec:
       subdomain: {{ $name }}
       restartPolicy: Never
+      {{- if and .Values.daemon.readProcesses (eq .Values.mode "sidecar") }}
+      shareProcessNamespace: true
+      {{- end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson $job.nodeSelector }}
       tolerations: {{ toJson $job.tolerations }}
@@ -39,7 +42,7 @@ spec:
           command: {{ toJson $job.command }}
           resources: {{ toJson $resources }}
           securityContext:
-            {{- include "planetrace.unprivileged" $job.uid | nindent 12 }}
+            {{- include "planetrace.privileges" (list $job.uid) | nindent 12 }}
           env:
             - {name: PET_NNODES, value: {{ quote $job.nodes }}}
             - {name: PET_NPROC_PER_NODE, value: {{ max 1 $job.gpusPerNode | quote }}}
