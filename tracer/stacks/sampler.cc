@@ -4,10 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
-#include "tracer/abi/shared_memory.h"
 #include "tracer/abi/ticks.h"
 #include "tracer/stacks/proc_file.h"
 
@@ -20,33 +18,17 @@ using StateKind = ThreadState::Kind;
 int64_t SteadyNs() { return abi::ReadClockNs(CLOCK_MONOTONIC); }
 int64_t OwnCpuNs() { return abi::ReadClockNs(CLOCK_THREAD_CPUTIME_ID); }
 
-uint64_t HashOfSampleBytes(uint64_t hash, std::string_view bytes) {
-  for (size_t at = 0; at < bytes.size(); at += sizeof(uint64_t)) {
-    uint64_t word = 0;
-    memcpy(&word, bytes.data() + at, std::min(sizeof word, bytes.size() - at));
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    hash ^= hash >> 32;
-  }
-  return hash;
-}
-
 }  // namespace
-
-bool Sampler::CountingSink::Write(abi::RecordType type,
-                                  std::initializer_list<std::string_view> parts) {
-  if (type == abi::RecordType::kPythonFunction) ++functions_;
-  return sink_.Write(type, parts);
-}
 
 Sampler::Sampler(ProcessMemory memory, int proc_fd, int32_t pid, const SymbolSource& symbols,
                  RecordSink& sink)
     : pid_(pid),
       symbols_(symbols),
-      sink_(sink),
+      writer_(sink),
       files_(proc_fd, pid),
       table_(files_),
       schedule_(SteadyNs()),
-      python_(memory, sink_),
+      python_(memory, writer_),
       native_(memory, proc_fd, sink),
       is_this_process_(memory.is_this_process()),
       now_ns_(SteadyNs()) {
@@ -84,7 +66,7 @@ bool Sampler::Tick(std::optional<int64_t> due_ns) {
 
   const abi::SamplerStart start{};
   has_written_start_ =
-      has_written_start_ || sink_.Write(abi::RecordType::kSamplerStart, {BytesOf(&start)});
+      has_written_start_ || writer_.Write(abi::RecordType::kSamplerStart, {BytesOf(&start)});
   AttachToPython();
   if (has_written_start_) python_.BeginTick();
   native_.BeginTick();
@@ -176,7 +158,7 @@ bool Sampler::SampleIfChanged(SampledThread& thread) {
 bool Sampler::SampleThread(SampledThread& thread) {
   thread.sampled_ns = now_ns_;
   thread.may_have_changed = true;  // Until all of it is written.
-  if (!WriteName(thread)) return false;
+  if (!UpdateName(thread)) return false;
   Observation seen;
   if (thread.is_left_out) {
     seen.state = files_.State(thread.handle);
@@ -185,11 +167,11 @@ bool Sampler::SampleThread(SampledThread& thread) {
     AddNativeStack(thread, seen);
   }
   if (thread.is_left_out || seen.activity == Activity::kEnded) {
-    if (!WriteEnd(thread)) return false;
+    if (!writer_.WriteEnd(thread)) return false;
     native_.Forget(PerfIdOf(thread));
     thread.is_left_out = true;
     thread.is_gone = seen.state.kind == StateKind::kGone;
-  } else if (!WriteSample(thread, seen)) {
+  } else if (!writer_.WriteSample(thread, seen)) {
     return false;
   }
   thread.may_have_changed = !seen.native.has_value();
@@ -197,19 +179,15 @@ bool Sampler::SampleThread(SampledThread& thread) {
 }
 
 // Threads are named soon after they start, if at all. So a name is read less often as they age.
-bool Sampler::WriteName(SampledThread& thread) {
+bool Sampler::UpdateName(SampledThread& thread) {
   constexpr int64_t kLongestNameAgeNs = 2'000'000'000;
   if (thread.is_left_out || now_ns_ < thread.name_due_ns) return true;
   char buffer[64];
   const std::string_view name = files_.Name(thread.handle.listed_id, buffer);
-  const uint64_t hash = HashOfSampleBytes(0, name);
   if (name == kAgentThreadName && names_tell_agent_threads_) {
     thread.is_left_out = true;
-  } else if (!name.empty() && hash != thread.name_hash) {
-    const abi::SampledThreadName record{.thread_id = thread.handle.id,
-                                        .name_bytes = static_cast<uint16_t>(name.size())};
-    if (!sink_.Write(abi::RecordType::kSampledThreadName, {BytesOf(&record), name})) return false;
-    thread.name_hash = hash;
+  } else if (!writer_.WriteName(thread, name)) {
+    return false;
   }
   thread.name_due_ns = now_ns_ + std::min(now_ns_ - thread.found_ns, kLongestNameAgeNs);
   return true;
@@ -217,7 +195,7 @@ bool Sampler::WriteName(SampledThread& thread) {
 
 // The state and the stacks are read one after another, and the thread is not stopped for it. They
 // belong together if the thread has not run in between, or was runnable both before and after.
-Sampler::Observation Sampler::Observe(SampledThread& thread) {
+Observation Sampler::Observe(SampledThread& thread) {
   constexpr int kTries = 3;
   constexpr int64_t kContendedAfterWaitNs = 1'000'000;
   constexpr int64_t kContendedForNs = 1'000'000'000;
@@ -309,55 +287,6 @@ Activity Sampler::RunningOrWaiting(SampledThread& thread, std::optional<int64_t>
   return thread.core_share.Choose(certain, span_ns_);
 }
 
-bool Sampler::WriteSample(SampledThread& thread, const Observation& seen) {
-  if (seen.failure == PythonStacks::Failure::kNoRoom) return false;
-  const bool is_torn = seen.failure == PythonStacks::Failure::kTorn;
-  std::span<const abi::PythonFrame> frames =
-      seen.python.frames.first(is_torn ? 0 : seen.python.frames.size());
-  std::string_view native = seen.native.value_or("");
-  abi::ThreadSample sample{
-      .thread_id = thread.handle.id,
-      .activity = is_torn ? Activity::kTorn : seen.activity,
-      .flags = seen.python.lacks_outer_frames ? abi::ThreadSample::kLacksOuterFrames : uint8_t{0},
-      .python_frames = static_cast<uint16_t>(frames.size()),
-      .system_call = seen.activity == Activity::kBlocked ? seen.state.system_call : -1,
-      .gil_holder = seen.gil_holder,
-      .native_bytes = static_cast<uint32_t>(native.size())};
-  const std::initializer_list<std::string_view> parts = {
-      BytesOf(&sample), BytesOf(frames.data(), frames.size()), native};
-
-  // A new function may have taken an old one's id, and the same bytes then mean another stack.
-  uint64_t hash = sink_.functions();
-  for (const std::string_view part : parts) hash = HashOfSampleBytes(hash, part);
-  if (hash != thread.sample_hash && !sink_.Write(abi::RecordType::kThreadSample, parts)) {
-    // A buffer that has no large chunk to spare may still take the innermost Python frames.
-    constexpr size_t kFewFrames = (abi::kSmallChunkBytes - sizeof sample) / sizeof(frames[0]);
-    if (frames.size() > kFewFrames) sample.flags |= abi::ThreadSample::kLacksOuterFrames;
-    frames = frames.first(std::min(frames.size(), kFewFrames));
-    sample.python_frames = static_cast<uint16_t>(frames.size());
-    // A native stack that is cut at its end still has its innermost frames.
-    const size_t room = abi::kSmallChunkBytes - sizeof sample - frames.size_bytes();
-    native = {native.data(), room < sizeof(abi::NativeStack) ? 0 : std::min(native.size(), room)};
-    sample.native_bytes = static_cast<uint32_t>(native.size());
-    if (!sink_.Write(abi::RecordType::kThreadSample,
-                     {BytesOf(&sample), BytesOf(frames.data(), frames.size()), native})) {
-      return false;
-    }
-  }
-  thread.sample_hash = hash;
-  thread.activity = sample.activity;
-  return true;
-}
-
-bool Sampler::WriteEnd(SampledThread& thread) {
-  if (thread.activity == Activity{} || thread.activity == Activity::kEnded) return true;
-  const abi::ThreadSample sample{
-      .thread_id = thread.handle.id, .activity = Activity::kEnded, .system_call = -1};
-  if (!sink_.Write(abi::RecordType::kThreadSample, {BytesOf(&sample)})) return false;
-  thread.activity = Activity::kEnded;
-  return true;
-}
-
 bool Sampler::WriteTick() {
   // The first tick stands for one period, which must not reach back to before the process began.
   const int64_t period_ns = has_written_tick_ ? schedule_.mean_interval_ns()
@@ -366,24 +295,24 @@ bool Sampler::WriteTick() {
   const abi::SampleTick tick{.period_us = static_cast<uint32_t>(period_ns / 1000 + 1),
                              .missed = missed_ticks_,
                              .late_us = static_cast<uint32_t>(late_ns / 1000)};
-  if (!sink_.Write(abi::RecordType::kSampleTick, {BytesOf(&tick)})) return false;
+  if (!writer_.Write(abi::RecordType::kSampleTick, {BytesOf(&tick)})) return false;
   has_written_tick_ = true;
   missed_ticks_ = 0;
   return true;
 }
 
 void Sampler::MakeRemarks() {
-  while (const char* lack = files_.TakeLack()) sink_.Remark(lack);
+  while (const char* lack = files_.TakeLack()) writer_.Remark(lack);
   if (table_.has_overflowed() && !std::exchange(has_remarked_overflow_, true)) {
-    sink_.Remark("stack samples leave out some threads, since there are too many to keep track of");
+    writer_.Remark("stack samples leave out some threads, since there are too many to keep track of");
   }
   if (schedule_.is_slowed() && !std::exchange(has_remarked_slowed_, true)) {
-    sink_.Remark(
+    writer_.Remark(
         "stack samples were at times taken less often than asked, to keep their cost low with so "
         "many threads or such deep stacks: capture for longer to make up for it");
   }
   if (has_put_off_quiet_ && !std::exchange(has_remarked_quiet_, true)) {
-    sink_.Remark(
+    writer_.Remark(
         "threads that wake only for moments were at times sampled less often than the others, to "
         "keep the cost low");
   }

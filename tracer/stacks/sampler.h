@@ -14,6 +14,7 @@
 #include "tracer/stacks/process_memory.h"
 #include "tracer/stacks/python_stacks.h"
 #include "tracer/stacks/record_sink.h"
+#include "tracer/stacks/sample_writer.h"
 #include "tracer/stacks/thread_files.h"
 #include "tracer/stacks/thread_table.h"
 #include "tracer/stacks/tick_schedule.h"
@@ -48,29 +49,6 @@ class Sampler {
   int64_t NsUntilTick() const;
 
  private:
-  // Passes records on, and counts the functions among them.
-  class CountingSink final : public RecordSink {
-   public:
-    explicit CountingSink(RecordSink& sink) : sink_(sink) {}
-    bool Write(abi::RecordType type, std::initializer_list<std::string_view> parts) override;
-    void Remark(const char* text) override { sink_.Remark(text); }
-    uint64_t functions() const { return functions_; }
-
-   private:
-    RecordSink& sink_;
-    uint64_t functions_ = 0;
-  };
-
-  // One thread at one moment.
-  struct Observation {
-    ThreadState state;
-    abi::Activity activity{};
-    uint32_t gil_holder = 0;
-    PythonStacks::Stack python;
-    PythonStacks::Failure failure = PythonStacks::Failure::kNone;
-    std::optional<std::string_view> native = "";  // Empty if it must wait for a later tick.
-  };
-
   bool Tick(std::optional<int64_t> due_ns);
   void AttachToPython();
   // These return false if a record found no room.
@@ -78,9 +56,7 @@ class Sampler {
   bool SampleQuietThreads();
   bool SampleIfChanged(SampledThread& thread);
   bool SampleThread(SampledThread& thread);
-  bool WriteName(SampledThread& thread);
-  bool WriteSample(SampledThread& thread, const Observation& seen);
-  bool WriteEnd(SampledThread& thread);
+  bool UpdateName(SampledThread& thread);
   bool WriteTick();
 
   bool IsQuiet(const SampledThread& thread) const;
@@ -95,7 +71,7 @@ class Sampler {
 
   const int32_t pid_;
   const SymbolSource& symbols_;
-  CountingSink sink_;
+  SampleWriter writer_;
   ThreadFiles files_;
   ThreadTable table_;
   TickSchedule schedule_;
