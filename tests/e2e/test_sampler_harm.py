@@ -45,7 +45,7 @@ RESTLESS_JOB = """
 
     def forks(number):
         if (child := os.fork()) == 0:
-            naps(5)
+            naps(60)
             os._exit(100 if errors else number % 100)
         return os.waitpid(child, 0)[1]
 

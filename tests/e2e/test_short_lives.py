@@ -8,6 +8,7 @@ import time
 import pytest
 from pythons import DEBIAN, python_job, script
 from rig import PLANETRACE, ROOT, SCRIPTED_JOB
+from samples import samples_of
 
 PACKAGE = {"PYTHONPATH": str(ROOT / "tracer/python/package"), "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -31,6 +32,30 @@ def test_children_that_live_for_a_moment_are_captured_whole(daemon):
     session.expect_complete()
     assert len(session.space.events("forked")) == len(session.space.events("outer")) == 20
     assert not (daemon.runtime_dir / "capturing").exists()
+
+
+@pytest.mark.unsanitized
+def test_a_late_child_has_samples_and_pauses_and_no_thread_for_steps_or_gloo(daemon):
+    text = """
+    import gc, os, time
+
+    def naps():
+        time.sleep(0.3)
+
+    def threads_of_child():
+        if os.fork() == 0:
+            threads = len(os.listdir("/proc/self/task"))
+            gc.collect()
+            naps()
+            os._exit(threads)
+        return os.waitstatus_to_exitcode(os.wait()[1])
+    """
+    job = python_job(daemon, DEBIAN, text)
+    with daemon.capture("--no-gpu") as session:
+        assert job.do("threads_of_child()") == "5", "its own, the agent's two, NCCL's, the sampler"
+    session.expect_complete()
+    assert any("naps" in sample.functions for sample in samples_of(session))
+    assert session.space.events("garbage collection")
 
 
 def test_a_new_process_runs_on_under_a_frozen_daemon_and_is_not_called_complete(daemon):

@@ -58,6 +58,10 @@ void EndJoinWait(uint32_t identity_version) {
 
 bool JobWaitsToJoin() { return join_deadline_ms != 0; }
 
+bool JobIsWaitingToJoin() {
+  return NowMs() < join_deadline_ms && first_unanswered_version.Get() <= awaited_version;
+}
+
 bool JobGaveUpWaitingToJoin() {
   return job_gave_up_waiting && first_unanswered_version.Get() <= awaited_version;
 }

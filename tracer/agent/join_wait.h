@@ -28,4 +28,7 @@ bool JobWaitsToJoin();
 // Whether the job has gone on without the captures that are starting now.
 bool JobGaveUpWaitingToJoin();
 
+// For any thread: whether the job is being held back just now, or is about to be.
+bool JobIsWaitingToJoin();
+
 }  // namespace planetrace::agent

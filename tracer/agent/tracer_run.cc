@@ -4,8 +4,9 @@ namespace planetrace::agent {
 
 TracerRun::Health TracerRun::Advance(const TracerDemand& demand, Accounts* accounts,
                                      int64_t now_ms) {
-  if (step_ == Step::kNoThread && demand.wanting != 0) return Launch(demand, *accounts);
-  if (step_ != Step::kNoThread && step_ != Step::kStop) {
+  if (step_ == Step::kNoThread && demand.wanting != 0) {
+    if (const Health health = Launch(demand, *accounts); health != Health::kWell) return health;
+  } else if (step_ != Step::kNoThread && step_ != Step::kStop) {
     if (demand.wanting == 0) {
       thread_.OrderStop();
       step_ = Step::kStop;
@@ -17,6 +18,7 @@ TracerRun::Health TracerRun::Advance(const TracerDemand& demand, Accounts* accou
     }
   }
   if (accounts != nullptr) accounts->SetListeners(tracer().source, members_);
+  if (tracer().never_blocks) thread_.ServeOnce(now_ms);
   return Hangs(now_ms) ? Health::kHangs : Health::kWell;
 }
 

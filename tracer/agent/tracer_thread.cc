@@ -8,6 +8,8 @@ Watched<uint32_t> finished_tracer_steps;
 
 namespace {
 
+constexpr int64_t kTracerTickMs = 100;
+
 template <typename... Parameters, typename... Arguments>
 void CallIfSet(void (*function)(Parameters...), const Arguments&... arguments) {
   if (function != nullptr) function(arguments...);
@@ -20,7 +22,7 @@ bool TracerThread::Launch(uint32_t options, int64_t timeout_ms) {
   timeout_ms_ = timeout_ms;
   has_prepared_ = false;
   step_.Set(Step::kPrepare);
-  if (starter_(*this)) return true;
+  if (tracer_.never_blocks || starter_(*this)) return true;
   step_.Set(Step::kNoThread);
   return false;
 }
@@ -47,11 +49,20 @@ void TracerThread::Serve() {
   }
 }
 
+void TracerThread::ServeOnce(int64_t now_ms) {
+  if (step() == Step::kNoThread || (step() == Step::kNone && now_ms < tick_due_ms_)) return;
+  tick_due_ms_ = now_ms + kTracerTickMs;
+  if (step() == Step::kNone) {
+    CallIfSet(tracer_.tick);
+  } else {
+    DoStep();
+  }
+}
+
 bool TracerThread::AwaitTick() const {
-  constexpr int64_t kTickMs = 100;
   constexpr int64_t kSecondNs = 1'000'000'000;
   if (tracer_.ns_until_tick == nullptr) {
-    return !step_.WaitUntil([](Step now) { return now != Step::kNone; }, NowMs() + kTickMs);
+    return !step_.WaitUntil([](Step now) { return now != Step::kNone; }, NowMs() + kTracerTickMs);
   }
   const int64_t due_ns = abi::ReadClockNs(CLOCK_MONOTONIC) + tracer_.ns_until_tick();
   while (step() == Step::kNone) {

@@ -42,6 +42,9 @@ class TracerThread {
   // ends.
   void OrderStop();
   bool AwaitEnd(int64_t deadline_ms) const;
+  // For a tracer that never blocks, in the place of its thread: does its step, or else a tick
+  // if one is due.
+  void ServeOnce(int64_t now_ms);
   void ResetAfterFork() { step_.Set(Step::kNoThread); }
 
   // The thread's own side.
@@ -65,6 +68,7 @@ class TracerThread {
   // The thread's own, while there is one.
   bool has_prepared_ = false;
   uint32_t configured_options_ = 0;
+  int64_t tick_due_ms_ = 0;  // For ServeOnce.
 };
 
 // Counts the steps that all tracers have finished. The control thread can sleep until it changes.

@@ -37,14 +37,11 @@ void SpareAddressSpace() {
 }
 
 bool StartTracerThread(TracerThread& thread) {
-  SpareAddressSpace();
   const auto serve = [](void* pointer) { static_cast<TracerThread*>(pointer)->Serve(); };
+  if (!thread.tracer().has_own_descriptors) return StartThreadForJob(serve, &thread);
+  SpareAddressSpace();
   bool has_started = false;
-  RunOnKeeper([&] {
-    has_started = thread.tracer().has_own_descriptors
-                      ? StartThreadWithOwnDescriptors(serve, &thread)
-                      : StartThread(serve, &thread);
-  });
+  RunOnKeeper([&] { has_started = StartThreadWithOwnDescriptors(serve, &thread); });
   return has_started;
 }
 
@@ -73,6 +70,13 @@ bool StopIsOrdered(Source source) {
     if (run.tracer().source == source) return run.StopIsOrdered();
   }
   return false;
+}
+
+bool StartThreadForJob(void (*run)(void*), void* argument) {
+  SpareAddressSpace();
+  bool has_started = false;
+  RunOnKeeper([&] { has_started = StartThread(run, argument); });
+  return has_started;
 }
 
 std::span<TracerRun> AllTracerRuns() { return tracer_runs; }

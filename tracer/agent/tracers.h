@@ -50,13 +50,17 @@ struct Tracer {
   // Its thread then gets a table of its own (descriptor_table.h), so it may open files, but must
   // not call into the job.
   bool has_own_descriptors;
+  // None of its steps waits for anything or calls into the job. It then needs no thread, which
+  // would cost every process its start and its wake-ups: the control thread takes its steps and
+  // its ticks. Such a tracer has no `must_stop_before_exit`.
+  bool never_blocks;
 
   // These two read a capture's kPrepare, on the control thread, and change nothing.
   bool (*wanted)(const abi::Message& request);
   // Bits of the tracer's own choosing, for the extras that this capture asks of it.
   uint32_t (*options)(const abi::Message& request);
 
-  // The steps of a run, which come one at a time on the tracer's thread.
+  // The steps of a run, which come one at a time on the tracer's thread, unless it `never_blocks`.
 
   // Gives the union of its captures' options: before `prepare`, and again whenever that changes.
   void (*configure)(uint32_t options);
@@ -92,6 +96,9 @@ struct Tracer {
 // For a tracer that is in a slow step: whether `stop` comes next. The captures that are stopping
 // then wait for that too.
 bool StopIsOrdered(Source source);
+
+// For the control thread: starts a thread that may call into the job. False on failure.
+bool StartThreadForJob(void (*run)(void*), void* argument);
 
 class TracerRun;
 // One for each tracer, for the control thread.

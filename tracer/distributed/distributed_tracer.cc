@@ -89,6 +89,7 @@ void ResetDistributedAfterFork() {
 constinit const Tracer kDistributedTracer = {
     .name = "torch.distributed",
     .source = Source::kDistributed,
+    .never_blocks = true,
     .wanted =
         [](const abi::Message& request) { return request.Number(abi::field::kDistributed) != 0; },
     .prepare = PrepareDistributed,

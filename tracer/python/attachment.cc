@@ -213,7 +213,9 @@ void StartAgentHoldingGil() {
   StartAgent();
   job_awaits_agent = false;
   UpdateHooks();
-  UpdateGcHook();
+  // An agent that was loaded late does not hear of a second interpreter, and knows only the lists
+  // of the one that has ended.
+  if (!interpreter_has_ended) UpdateGcHook();
 }
 
 void JoinCaptureIfRankIsNew() {

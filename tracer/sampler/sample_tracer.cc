@@ -7,6 +7,7 @@
 #include <bit>
 #include <new>
 
+#include "tracer/agent/join_wait.h"
 #include "tracer/agent/notes.h"
 #include "tracer/agent/system.h"
 #include "tracer/sampler/buffer_sink.h"
@@ -63,6 +64,7 @@ struct SamplingRun {
   const OwnMemory memory;
   const int proc_fd = stacks::OpenProcFile(AT_FDCWD, "/proc/self");
   const LoadedSymbols symbols{memory.get()};
+  stacks::PromptWakeUps wake_ups;
   BufferSink sink;
   stacks::Sampler sampler{memory.get(), proc_fd, getpid(), symbols, sink};
 };
@@ -71,6 +73,8 @@ struct SamplingRun {
 SamplingRun* sampling_run;
 uint32_t sampling_hz;
 bool is_sampling;
+bool sampler_is_set_up;  // Or has failed to be.
+int64_t sampling_started_ns;
 
 uint32_t SampleOptionsOf(const abi::Message& request) {
   const int64_t hz = request.Number(abi::field::kSampleHz);
@@ -101,21 +105,30 @@ void BeginSamplingRun(void* place) {
   if (!sampling_run->memory.works()) sampling_run->sink.Remark(kLacksMemory);
 }
 
-void PrepareSampling(int64_t /*timeout_ms*/) {
-  is_sampling = false;
+void SetUpSampling() {
+  sampler_is_set_up = true;
   void* const place = MapPrivate(sizeof(SamplingRun));
   if (place == nullptr) {
     return ReportLastingLoss(Source::kSamples,
                              "no stack samples, since it is out of memory: raise its `ulimit -v`");
   }
   madvise(place, sizeof(SamplingRun), MADV_DONTFORK);
-  stacks::AskForPromptWakeUps();
   BeginSamplingRun(place);
+}
+
+void PrepareSampling(int64_t /*timeout_ms*/) {
+  is_sampling = sampler_is_set_up = false;
+  if (!JobIsWaitingToJoin()) SetUpSampling();
 }
 
 // Null unless a capture has started.
 stacks::Sampler* ReadySampler() {
   if (!is_sampling) return nullptr;
+  if (!sampler_is_set_up) {
+    SetUpSampling();
+    if (sampling_run != nullptr) sampling_run->sampler.Backdate(sampling_started_ns);
+  }
+  if (sampling_run == nullptr) return nullptr;
   if (sampling_run->seccomp.HasNewFilter()) {
     sampling_run->~SamplingRun();
     BeginSamplingRun(sampling_run);
@@ -124,7 +137,11 @@ stacks::Sampler* ReadySampler() {
 }
 
 void TakeDueSamples() {
-  if (stacks::Sampler* sampler = ReadySampler()) sampler->Tick();
+  stacks::Sampler* const sampler = ReadySampler();
+  if (sampler == nullptr) return;
+  sampler->Tick();
+  // An idle job looks the same however late the sampler comes.
+  sampling_run->wake_ups.Set(sampler->JobHasRunLately());
 }
 
 void TakeSamplesAtEdge() {
@@ -133,12 +150,21 @@ void TakeSamplesAtEdge() {
 
 int64_t NsUntilSamples() {
   constexpr int64_t kWhilePausedNs = 1'000'000'000;
-  return is_sampling ? sampling_run->sampler.NsUntilTick() : kWhilePausedNs;
+  constexpr int64_t kShortLifeNs = 25'000'000;
+  if (is_sampling && !sampler_is_set_up) {
+    const int64_t delay_ns = std::max<int64_t>(kShortLifeNs, 1'000'000'000 / sampling_hz);
+    return sampling_started_ns + delay_ns - abi::ReadClockNs(CLOCK_MONOTONIC);
+  }
+  return is_sampling && sampling_run != nullptr ? sampling_run->sampler.NsUntilTick()
+                                                : kWhilePausedNs;
 }
 
+// A process that has just started waits for this, and a sample would show only that wait. Many such
+// processes end at once, so the sampler is set up only for one that stays.
 void StartSampling() {
-  is_sampling = sampling_run != nullptr;
-  TakeSamplesAtEdge();
+  is_sampling = true;
+  sampling_started_ns = abi::ReadClockNs(CLOCK_MONOTONIC);
+  if (sampler_is_set_up || !JobIsWaitingToJoin()) TakeSamplesAtEdge();
 }
 
 // A sample stands for the time before it, so only a tick after a window has closed covers its end.
@@ -148,8 +174,8 @@ void PauseSampling() {
 }
 
 void StopSampling() {
-  if (sampling_run == nullptr) return;
   PauseSampling();
+  if (sampling_run == nullptr) return;
   sampling_run->~SamplingRun();
   munmap(sampling_run, sizeof(SamplingRun));
   sampling_run = nullptr;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <utility>
 
 #include "tracer/stacks/seccomp_probe.h"
 
@@ -26,22 +27,26 @@ struct SchedulingAttributes {
 
 }  // namespace
 
-void AskForPromptWakeUps() {
+PromptWakeUps::PromptWakeUps() {
   // With slack, the kernel would rather fire our timer together with one of the job's.
   prctl(PR_SET_TIMERSLACK, 1);
+}
 
-  // Since Linux 6.6, a thread that wakes waits for the running one to use up its time slice. Since
-  // 6.12 it does not if it has asked for a shorter slice itself. Earlier kernels ignore the
-  // request.
+// Since Linux 6.6, a thread that wakes waits for the running one to use up its time slice. Since
+// 6.12 it does not if it has asked for a shorter slice itself. Earlier kernels ignore the request.
+void PromptWakeUps::Set(bool is_prompt) {
   constexpr uint64_t kSliceNs = 300'000;
+  if (std::exchange(is_prompt_, is_prompt) == is_prompt) return;
+  if (!may_call_) {
+    may_call_ = SurvivesSystemCall(SYS_sched_getattr) && SurvivesSystemCall(SYS_sched_setattr);
+  }
   SchedulingAttributes attributes{};
-  if (!SurvivesSystemCall(SYS_sched_getattr) || !SurvivesSystemCall(SYS_sched_setattr) ||
-      syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 ||
+  if (!*may_call_ || syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 ||
       (attributes.policy != SCHED_OTHER && attributes.policy != SCHED_BATCH)) {
     return;
   }
-  attributes.policy = SCHED_OTHER;  // A batch thread never preempts another.
-  attributes.runtime_ns = kSliceNs;
+  attributes.policy = SCHED_OTHER;                   // A batch thread never preempts another.
+  attributes.runtime_ns = is_prompt ? kSliceNs : 0;  // 0 stands for the usual slice.
   syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 

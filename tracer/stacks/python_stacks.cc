@@ -70,6 +70,8 @@ PythonStacks::Support PythonStacks::Attach(const SymbolSource& symbols) {
     sink_.Remark("samples have no Python stacks, because the process could map no more memory");
     return support_ = Support::kUnsupported;
   }
+  // A forked child has no thread that would ever unmap it.
+  madvise(mapping, sizeof(Readers), MADV_DONTFORK);
   readers_ = new (mapping) Readers(memory_, runtime, sink_);
   ConfirmLayout();
   return support_;

@@ -71,6 +71,8 @@ bool Sampler::Tick(std::optional<int64_t> due_ns) {
   if (has_written_start_) python_.BeginTick();
   native_.BeginTick();
   use_ = {.job_ns = table_.FindThoseThatRan(now_ns)};
+  constexpr int64_t kActiveForNs = 1'000'000'000;
+  if (use_.job_ns > 0) job_is_active_until_ns_ = now_ns + kActiveForNs;
   const bool has_sampled_all = has_written_start_ && SampleAllThreads();
   if (!has_sampled_all || !WriteTick()) ++missed_ticks_;
 
@@ -304,7 +306,8 @@ bool Sampler::WriteTick() {
 void Sampler::MakeRemarks() {
   while (const char* lack = files_.TakeLack()) writer_.Remark(lack);
   if (table_.has_overflowed() && !std::exchange(has_remarked_overflow_, true)) {
-    writer_.Remark("stack samples leave out some threads, since there are too many to keep track of");
+    writer_.Remark(
+        "stack samples leave out some threads, since there are too many to keep track of");
   }
   if (schedule_.is_slowed() && !std::exchange(has_remarked_slowed_, true)) {
     writer_.Remark(

@@ -38,6 +38,9 @@ class Sampler {
   void SetRate(uint32_t hz);
   // How many descriptors it may keep open between ticks. With fewer, a tick costs more.
   void LimitDescriptors(uint32_t count);
+  // The first tick stands for one interval, but for no time before the sampler was made. This lets
+  // it reach back to an earlier reading of CLOCK_MONOTONIC.
+  void Backdate(int64_t ns) { now_ns_ = ns; }
 
   // Looks at the threads and writes what has changed, as of when the tick was due. False once the
   // process has ended.
@@ -47,6 +50,8 @@ class Sampler {
   bool TickAtEdge();
   // Zero or less if a tick is due.
   int64_t NsUntilTick() const;
+  // Whether any of the process's own threads has run in the last second, as far as ticks have seen.
+  bool JobHasRunLately() const { return now_ns_ < job_is_active_until_ns_; }
 
  private:
   bool Tick(std::optional<int64_t> due_ns);
@@ -96,6 +101,7 @@ class Sampler {
   bool has_written_tick_ = false;
   uint32_t missed_ticks_ = 0;
   int64_t contended_until_ns_ = 0;
+  int64_t job_is_active_until_ns_ = 0;
   bool has_remarked_slowed_ = false;
   bool has_remarked_quiet_ = false;
   bool has_remarked_overflow_ = false;

@@ -2,8 +2,9 @@
 
 #include <utility>
 
+#include "tracer/agent/join_wait.h"
 #include "tracer/agent/notes.h"
-#include "tracer/agent/threads.h"
+#include "tracer/agent/tracers.h"
 #include "tracer/python/attachment.h"
 #include "tracer/python/watched_modules.h"
 #include "tracer/training/framework_hooks.h"
@@ -33,6 +34,8 @@ void HookInterpreterForTraining() {
 // The GIL may be held for good, so a thread of its own asks for it, and nobody waits for that one.
 // No collection can be missed meanwhile but those of the moment until the GIL changes hands.
 void RequestGcHook() {
+  // A Python thread that waits to join has the GIL, and puts the hook in itself as it goes on.
+  if (JobIsWaitingToJoin()) return;
   const GcHookState state = GetGcHookState();
   if (KnownPythonSupport() != PythonSupport::kSupported || python.is_initialized() == 0 ||
       (state != GcHookState::kOut && state != GcHookState::kUnknown) ||
@@ -43,7 +46,8 @@ void RequestGcHook() {
     RunWithGil(HookInterpreterForTraining);
     gc_helper_is_running = false;
   };
-  if (!StartThread(help, nullptr)) gc_helper_is_running = false;  // The next tick tries again.
+  if (!StartThreadForJob(help, nullptr))
+    gc_helper_is_running = false;  // The next tick tries again.
 }
 
 // These are no losses, since nobody has asked for steps by name.
@@ -97,6 +101,7 @@ void ResetTrainingAfterFork() {
 constinit const Tracer kTrainingTracer = {
     .name = "training",
     .source = Source::kTraining,
+    .never_blocks = true,
     .wanted =
         [](const abi::Message& request) { return request.Number(abi::field::kTraining) != 0; },
     .prepare = PrepareTraining,
