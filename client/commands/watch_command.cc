@@ -188,7 +188,9 @@ class Watcher {
         Warn(MessageOf(run));
     }
     if (handled_.size() == kMaxRememberedSessions) handled_.erase(handled_.begin());
-    handled_[incident.id] = std::move(incident);
+    // Those that came with it are announced like later ones.
+    (handled_[incident.id] = incident).repeats = 0;
+    if (incident.repeats != 0) CountRepeats(incident);
   }
 
   void CountRepeats(const Incident& incident) {

@@ -20,7 +20,12 @@ struct Finding {
   int rank = kNoRank;
   int pid = 0;
   std::vector<Cause> causes;
+  std::vector<int> ranks;  // Those at fault, and never a victim.
 };
+
+// One that puts the fault on `process`, and how its summary names that.
+Finding FindingAbout(const Profile& profile, const ProcessProfile& process, const char* kind);
+std::string SubjectOf(const Finding& finding);
 
 // Processes that are late, and processes that never came to a collective that the rest are in.
 std::vector<Finding> FindingsOnRanks(const Profile& profile,

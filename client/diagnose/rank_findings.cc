@@ -12,21 +12,6 @@ namespace {
 
 constexpr size_t kMaxRankFindings = 8;
 
-Finding FindingAbout(const Profile& profile, int index, const char* kind) {
-  const ProcessProfile& process = profile.processes[index];
-  return {.kind = kind,
-          .job = profile.jobs[process.job].name,
-          .process = process.label,
-          .host = profile.hosts[process.host].name,
-          .rank = process.rank,
-          .pid = process.pid};
-}
-
-std::string SubjectOf(const Finding& finding) {
-  if (finding.rank == kNoRank) return finding.process;
-  return absl::StrCat("R", finding.process.substr(1), " on ", finding.host);  // "rank 3 of job 2".
-}
-
 std::string DescribeCause(const Cause& cause) {
   const char* subject = cause.view == "kernels"   ? "Its GPU spends "
                         : cause.view == "workers" ? "Its workers spend "
@@ -56,7 +41,7 @@ void AddCauses(const ProcessProfile& process, std::vector<Cause> causes, Finding
 
 Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const Lateness& late) {
   const bool by_steps = all.method == Stragglers::Method::kSteps;
-  Finding finding = FindingAbout(profile, late.process, "straggler");
+  Finding finding = FindingAbout(profile, profile.processes[late.process], "straggler");
   finding.summary = absl::StrCat(
       SubjectOf(finding), by_steps ? " works longer than the others" : " holds up the others");
   const Durations& gaps = late.gaps_when_last;
@@ -108,7 +93,7 @@ void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& find
     }
     for (const int i : hang.absent) {
       if (named.size() == kMaxRankFindings || !named.insert(i).second) continue;
-      Finding finding = FindingAbout(profile, i, "absent");
+      Finding finding = FindingAbout(profile, profile.processes[i], "absent");
       finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
       finding.evidence = evidence;
       AddCauses(profile.processes[i], FindCauses(profile, i, hang.stuck, hang.ns), finding);
@@ -118,6 +103,21 @@ void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& find
 }
 
 }  // namespace
+
+Finding FindingAbout(const Profile& profile, const ProcessProfile& process, const char* kind) {
+  return {.kind = kind,
+          .job = profile.jobs[process.job].name,
+          .process = process.label,
+          .host = profile.hosts[process.host].name,
+          .rank = process.rank,
+          .pid = process.pid,
+          .ranks = process.rank == kNoRank ? std::vector<int>() : std::vector{process.rank}};
+}
+
+std::string SubjectOf(const Finding& finding) {
+  if (finding.rank == kNoRank) return finding.process;
+  return absl::StrCat("R", finding.process.substr(1), " on ", finding.host);  // "rank 3 of job 2".
+}
 
 std::vector<Finding> FindingsOnRanks(const Profile& profile,
                                      const std::vector<Stragglers>& stragglers) {

@@ -125,6 +125,7 @@ class JsonReport {
     Put("kind", finding.kind);
     Put("summary", finding.summary);
     List("evidence", finding.evidence);
+    List("ranks", finding.ranks);
     if (!finding.job.empty()) Put("job", finding.job);
     if (!finding.process.empty()) {
       Put("process", finding.process);

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/report/views.h"
 #include "client/scan/gpu_time.h"
+#include "proto/base/exit_text.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {
@@ -132,13 +133,15 @@ Table ProcessesTable(const Profile& profile) {
                                   {"gpu_copy", Unit::kTime, Column::kCompared},
                                   {"gpu_idle", Unit::kTime, Column::kCompared},
                                   {"job"},
-                                  {"role"}});
+                                  {"role"},
+                                  {"exit", Unit::kText, Column::kPlain, /*is_optional=*/true}});
   for (const ProcessProfile& process : profile.processes) {
     const GpuSplit gpu = SplitGpuTime(profile, {&process, 1});
     AddProcessRow(profile, process, table,
                   {process.status, process.events, process.dropped, process.step_times.count(),
                    process.step_times.mean_ns(), gpu.gpus, gpu.compute_ns, gpu.communication_ns,
-                   gpu.copy_ns, gpu.idle_ns, profile.jobs[process.job].name, process.role})
+                   gpu.copy_ns, gpu.idle_ns, profile.jobs[process.job].name, process.role,
+                   process.ending ? ExitText(process.ending->record) : std::string()})
         .time_ns = process.step_times.total_ns();
   }
   return table;

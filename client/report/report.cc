@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/diagnose/deaths.h"
 #include "client/diagnose/number_text.h"
 #include "client/report/baseline.h"
 #include "client/report/change_findings.h"
@@ -126,6 +127,7 @@ Report Draft(const Profile& profile, const Request& request) {
   }
   if (IsSummary(request)) {
     for (Finding& finding : FindingsOnTime(profile)) report.findings.push_back(std::move(finding));
+    PutDeathsFirst(profile, report.findings);
   }
   if (request.format == Format::kHtml) report.heat_map = MakeHeatMap(profile);
   return report;
@@ -152,7 +154,9 @@ void Finish(const Request& request, const Report* baseline, Report& report) {
     Arrange({.top = 3}, movers.emplace_back(table));
   }
   const std::vector<Finding> changes = FindingsOnChange(*step_time, movers);
-  report.findings.insert(report.findings.begin(), changes.begin(), changes.end());
+  const auto after_deaths = std::ranges::find_if(
+      report.findings, [](const Finding& finding) { return finding.kind != "died"; });
+  report.findings.insert(after_deaths, changes.begin(), changes.end());
 }
 
 }  // namespace planetrace::report

@@ -23,7 +23,9 @@ std::vector<size_t> ColumnsForTerminal(const Table& table) {
   std::vector<size_t> shown;
   for (size_t i = 0; i < table.columns.size(); ++i) {
     const Column& column = table.columns[i];
-    const auto has_value = [&](const TableRow& row) { return std::abs(row.cells[i]) > 0; };
+    const auto has_value = [&](const TableRow& row) {
+      return IsText(column.unit) ? !table.TextOf(row.cells[i]).empty() : std::abs(row.cells[i]) > 0;
+    };
     const bool is_unused =
         column.is_optional && std::none_of(table.rows.begin(), table.rows.end(), has_value);
     if (column.use != Column::kDetail && !is_unused) shown.push_back(i);

@@ -56,7 +56,14 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   FinishThreads();
   std::vector<Thread*> threads;
   threads.reserve(threads_.size());
-  for (auto& [key, thread] : threads_) threads.push_back(&thread);
+  for (auto& [key, thread] : threads_) {
+    threads.push_back(&thread);
+    if (const auto& stay = thread.samples.last_stay();
+        key.second == process_.pid && stay.ps() > 0) {
+      process_.last_stack = stay.stack;
+      process_.last_sample_ps = stay.end_ps;
+    }
+  }
   code_.EndProcess(record, process_, threads);
   process_.kernel_times = Largest(kernel_ps_);
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "client/scan/tree.h"
 #include "proto/analysis/process_summary.h"
 #include "proto/base/contract.h"
+#include "proto/session.pb.h"
 
 namespace planetrace::report {
 
@@ -60,6 +62,18 @@ struct LongCall : Interval {
 // About what it costs the host to launch a kernel.
 inline constexpr int64_t kLaunchCostPs = 10'000'000;
 
+// Of a process that has ended, or has raised the exception that will end it.
+struct Ending {
+  struct Fault {
+    std::string text;
+    int64_t time_ps = 0;
+  };
+
+  v1::Process record;
+  int64_t time_ps = 0;               // Of the exception, or else of the end.
+  std::vector<Fault> faults_before;  // The last few of its host, if it failed.
+};
+
 struct ProcessProfile : analysis::ProcessSummary {
   int host = 0;  // In Profile::hosts.
   int pid = 0;
@@ -75,6 +89,9 @@ struct ProcessProfile : analysis::ProcessSummary {
   double sample_period_ns = 0;  // 0 if it has no samples.
   Interval seen{INT64_MAX, 0};  // From its first event to the end of its last.
   int64_t unrecorded_ps = 0;    // Of that, what lies between a profiler's windows.
+  std::shared_ptr<Ending> ending;
+  StackId last_stack = kNoStack;  // These two are of the last sample of its main thread.
+  int64_t last_sample_ps = 0;
 
   // The time that a report's percentages refer to: see training_time.h. These two are empty if the
   // process has no whole step.

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "client/scan/endings.h"
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
 #include "client/scan/matching.h"
@@ -272,6 +273,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
                                  absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
   std::vector<const v1::Process*> records;
+  std::map<int, int> hosts_with_endings;  // From the session's index to the profile's.
   for (SelectedProcess& entry : chosen) {
     ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
     profile->faults.BeginStream(process.host, process.label, selected);
@@ -283,10 +285,15 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     if (process.rank == kNoRank || !rank_goes_on) code.EndRank(process.rank);
     end_ps = std::max(end_ps, process.seen.end_ps);
     LeaveOutPauses(*entry.record, selection, process);
+    NoteEnding(session, entry.host, *entry.record, *profile, selected, process);
+    if (process.ending) hosts_with_endings[entry.host] = process.host;
     records.push_back(entry.record);
     hit_limit = hit_limit || process.has_more_steps || process.has_more_collectives;
   }
   code.Finish();
+  for (const auto& [index, host] : hosts_with_endings) {
+    NoteFaultsBeforeFailures(session, index, host, *profile);
+  }
   if (selection.from && selected.start_ps >= end_ps) {
     return absl::OutOfRangeError(absl::StrCat("--from is past the end of ", session.name(),
                                               ", which lasts ",

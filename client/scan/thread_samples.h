@@ -32,6 +32,7 @@ class ThreadSamples {
   void Finish();
 
   StackTimes& times() { return times_; }
+  const Stay& last_stay() const { return stay_; }
   const Stay& last_long_stay() const { return last_long_stay_; }
 
  private:

@@ -4,7 +4,6 @@
 #include <csignal>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/exit_text.h"
 #include "proto/base/outcome.h"
@@ -42,27 +41,18 @@ int64_t DeathNs(const WatchedProcess& one) {
   return exit.time_ns() != 0 ? exit.time_ns() : one.progress.ended_ns();
 }
 
-// Peers raise within milliseconds of a kill, which may be sooner than its daemon notices it. A
-// launcher's SIGTERM, though, is itself a consequence.
-int64_t DeathOrder(const WatchedProcess* one) {
-  const v1::Exit& exit = one->process.exit();
-  const bool was_killed = exit.exception().empty() && exit.code() == 0 && exit.signal() != SIGTERM;
-  return DeathNs(*one) - (was_killed ? kSettleNs / 2 : 0);
-}
-
-bool WasInterrupted(const v1::Exit& exit) {
-  return exit.signal() == SIGINT || absl::StartsWith(exit.exception(), "KeyboardInterrupt");
-}
-
-// Launchers, workers and helpers end in all sorts of ways while their job is well.
-bool IsDeath(const WatchedProcess& one, bool job_has_ranks) {
+// The peers of a process that is killed may fail before its daemon has noticed. So a death that
+// looks like a consequence counts as later.
+int64_t DeathOrderNs(const WatchedProcess& one) {
   const v1::Exit& exit = one.process.exit();
-  if (HasEnded(one) ? !HasFailed(one.process) : exit.exception().empty()) return false;
-  if (one.process.role() == kRankRole || one.progress.has_last_step()) return true;
-  const bool was_killed = exit.code() == 0 && exit.exception().empty();
-  if (job_has_ranks)
-    return was_killed && exit.signal() != SIGTERM && one.process.role() == kWorkerRole;
-  return was_killed ? exit.signal() != SIGTERM : !exit.exception().empty();
+  const bool is_terminated = exit.exception().empty() && exit.signal() == SIGTERM;
+  return DeathNs(one) + (RaisedOverPeer(exit) || is_terminated ? kSettleNs : 0);
+}
+
+bool HasDied(const WatchedProcess& one, bool job_has_ranks) {
+  const bool is_rank = one.process.role() == kRankRole || one.progress.has_last_step();
+  return (HasEnded(one) || !one.process.exit().exception().empty()) &&
+         IsDeath(one.process, is_rank, job_has_ranks);
 }
 
 }  // namespace
@@ -119,14 +109,14 @@ void IncidentDetector::JudgeDeaths(const std::string& name, Job& job, const Proc
   for (const WatchedProcess* one : processes) {
     if (const auto judged = judged_deaths_.find(one->key); judged != judged_deaths_.end()) {
       judged->second = now_ns;
-    } else if (IsDeath(*one, has_ranks)) {
+    } else if (HasDied(*one, has_ranks)) {
       dead.push_back(one);
     }
   }
   if (absl::c_none_of(dead, [&](const auto* one) { return now_ns - DeathNs(*one) >= kSettleNs; })) {
     return;
   }
-  std::ranges::sort(dead, {}, DeathOrder);
+  std::ranges::sort(dead, {}, [](const WatchedProcess* one) { return DeathOrderNs(*one); });
   for (const WatchedProcess* one : dead) {
     judged_deaths_[one->key] = now_ns;
     JudgeDeath(name, job, *one, now_ns);

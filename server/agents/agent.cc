@@ -1,6 +1,5 @@
 #include "server/agents/agent.h"
 
-#include <csignal>
 #include <cstring>
 
 #include "absl/strings/numbers.h"
@@ -11,33 +10,10 @@
 #include "proto/base/outcome.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/text.h"
-#include "re2/re2.h"
 #include "tracer/abi/stack_records.h"
 
 namespace planetrace {
 namespace {
-
-enum class ProcessState { kRunning, kStopped, kEnding };
-
-// Whether SIGKILL is queued for the process's main thread.
-bool HasPendingKill(pid_t pid) {
-  static const LazyRE2 kPendingSignals = {R"(\nSigPnd:\s*([0-9a-f]+))"};
-  const std::string status = ReadFile(absl::StrCat("/proc/", pid, "/status"), 1 << 20).value_or("");
-  uint64_t pending = 0;
-  return RE2::PartialMatch(status, *kPendingSignals, RE2::Hex(&pending)) &&
-         (pending & 1U << (SIGKILL - 1)) != 0;
-}
-
-ProcessState StateOfProcess(pid_t pid) {
-  constexpr uint32_t kEndingFlags = 0x4 | 0x200 | 0x400;  // PF_EXITING, PF_DUMPCORE, PF_SIGNALED.
-  // The agent's thread, and with it the socket, may go before the main thread has begun to exit.
-  // The kernel has then queued SIGKILL for that thread, whatever ends the process. The flags are
-  // read second, since the thread sets them after it has taken the signal.
-  if (HasPendingKill(pid)) return ProcessState::kEnding;
-  const std::optional<abi::ProcessStat> stat = ReadProcessStat(pid);
-  if (!stat || (stat->flags & kEndingFlags) != 0) return ProcessState::kEnding;
-  return stat->state == 'T' || stat->state == 't' ? ProcessState::kStopped : ProcessState::kRunning;
-}
 
 std::string TextOf(const abi::Message& message, std::string_view key) {
   return ValidUtf8(std::string(message.Text(key)));
@@ -88,6 +64,7 @@ v1::Process Agent::Describe(bool with_arguments) const {
   const absl::MutexLock lock(&mutex_);
   v1::Process process = process_;
   if (node_ != nullptr) tree_->Describe(*node_, process);
+  if (exit_watch_ != nullptr) exit_watch_->Describe(process);
   if (with_arguments) {
     process.set_command(ValidUtf8(absl::StrJoin(ArgumentsOf(command_line_), " ")));
   }
@@ -100,7 +77,8 @@ std::string Agent::release() const {
 }
 
 bool Agent::IsStoppedBySignal() const {
-  return host_pid() != 0 && StateOfProcess(host_pid()) == ProcessState::kStopped;
+  const auto stat = host_pid() == 0 ? std::nullopt : ReadProcessStat(host_pid());
+  return stat && (stat->state == 'T' || stat->state == 't');
 }
 
 void Agent::Send(const abi::Message& message, int fd) const {
@@ -207,6 +185,7 @@ bool Agent::Receive(const abi::Message& message) {
     }
     version_ = head.version;
     accounts_ = std::min<uint32_t>(NumberOf(message, abi::field::kAccounts, 0), abi::kMaxAccounts);
+    wants_exit_page_ = message.Number(abi::field::kWantsExitPage) != 0;
     has_sampler_ = message.Number(abi::field::kHasSampler) != 0;
     ReadIdentity(message);
     if (version_ > abi::kAbiVersion) {
@@ -234,16 +213,39 @@ bool Agent::Receive(const abi::Message& message) {
   return true;
 }
 
-void Agent::Depart(bool sent_garbage) {
+std::shared_ptr<ExitWatch> Agent::exit_watch() const {
+  const absl::MutexLock lock(&mutex_);
+  return exit_watch_;
+}
+
+void Agent::WatchForExit(std::shared_ptr<ExitContext> context) {
+  const auto watch = std::make_shared<ExitWatch>(std::move(context), host_pid(), socket());
+  watch->WatchMemory();
+  const absl::MutexLock lock(&mutex_);
+  exit_watch_ = watch;
+  if (!wants_exit_page_) return;
+  if (const UniqueFd page = watch->CreatePage(); page.valid()) {
+    Send(abi::Message(abi::MessageType::kExitPage, 0), page.get());
+  }
+}
+
+void Agent::WatchMemory() const {
+  if (const auto watch = exit_watch()) watch->WatchMemory();
+}
+
+bool Agent::Depart(bool sent_garbage, bool may_wait) {
   Departure departure = sent_garbage ? Departure::kSentGarbage : Departure::kUnknown;
-  if (!sent_garbage && host_pid() != 0) {
-    departure = StateOfProcess(host_pid()) == ProcessState::kEnding ? Departure::kDied
-                                                                    : Departure::kLivesOn;
+  if (const auto watch = exit_watch(); watch != nullptr && !sent_garbage) {
+    const std::optional<ExitWatch::Fate> fate = watch->Settle(may_wait);
+    if (!fate) return false;
+    if (fate == ExitWatch::Fate::kDied) departure = Departure::kDied;
+    if (fate == ExitWatch::Fate::kLivesOn) departure = Departure::kLivesOn;
   }
   if (sent_garbage) Send(abi::Message(abi::MessageType::kRefuse, 0));
   shutdown(socket_.get(), SHUT_RDWR);
   const absl::MutexLock lock(&mutex_);
   departure_ = departure;
+  return true;
 }
 
 }  // namespace planetrace

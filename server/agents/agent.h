@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "proto/base/file.h"
 #include "proto/session.pb.h"
+#include "server/agents/exit_watch.h"
 #include "server/agents/passed_files.h"
 #include "server/agents/process_tree.h"
 #include "tracer/abi/messages.h"
@@ -44,8 +45,9 @@ class Agent {
   // Where the files arrive that it passes for its native frames.
   const std::shared_ptr<PassedFiles>& files() const { return files_; }
 
-  // Its identity. The status is `failed` if it speaks a protocol that this daemon does not.
-  // The command is only the program and its script, unless `with_arguments`.
+  // Its identity, and its exit as far as that is known. The status is `failed` if it speaks a
+  // protocol that this daemon does not. The command is only the program and its script, unless
+  // `with_arguments`.
   v1::Process Describe(bool with_arguments = false) const;
   std::string release() const;
   // See abi::field::kAccounts. 0 if the agent does not say.
@@ -64,10 +66,17 @@ class Agent {
   std::shared_ptr<const abi::Message> AwaitFindings(uint64_t serial, absl::Time deadline) const;
   Departure departure() const;
 
+  // Call it at the first hello, before anything else is sent. Only then is its exit known.
+  void WatchForExit(std::shared_ptr<ExitContext> context);
+  // See ExitWatch::WatchMemory.
+  void WatchMemory() const;
+
   // For the hub. Receive is false for what no agent would send.
   bool Receive(const abi::Message& message);
-  void Depart(bool sent_garbage);
   bool has_said_hello() const;
+  // Once its socket has closed. False while the kernel has yet to say how it ended: call it again
+  // soon. With `may_wait` false, it makes do with what is known.
+  bool Depart(bool sent_garbage, bool may_wait = false);
 
  private:
   struct Answer {
@@ -76,6 +85,7 @@ class Agent {
     std::string error;
   };
 
+  std::shared_ptr<ExitWatch> exit_watch() const;
   void ReadIdentity(const abi::Message& message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AddArguments(std::string_view part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -96,6 +106,8 @@ class Agent {
   uint64_t hello_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Answer> answers_ ABSL_GUARDED_BY(mutex_);  // In the order in which they came.
   std::shared_ptr<const abi::Message> findings_ ABSL_GUARDED_BY(mutex_);
+  bool wants_exit_page_ ABSL_GUARDED_BY(mutex_) = false;
+  std::shared_ptr<ExitWatch> exit_watch_ ABSL_GUARDED_BY(mutex_);
   Departure departure_ ABSL_GUARDED_BY(mutex_) = Departure::kNone;
 };
 

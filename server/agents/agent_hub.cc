@@ -17,6 +17,8 @@ namespace {
 // An agent's key is its id.
 constexpr uint64_t kListenerKey = uint64_t{1} << 32;
 constexpr uint64_t kStopKey = kListenerKey + 1;
+// No descriptor tells when /proc has a process's status, so those that are ending are polled.
+constexpr std::chrono::milliseconds kDeparturePollPause{4};
 
 }  // namespace
 
@@ -53,13 +55,19 @@ bool AgentHub::Watch(int fd, uint64_t key) const {
 void AgentHub::Run() {
   using Clock = std::chrono::steady_clock;
   Clock::time_point upkeep_due = Clock::now();
+  Clock::time_point departures_due = upkeep_due;
   while (true) {
+    if (!departing_.empty() && Clock::now() >= departures_due) {
+      SettleDepartures();
+      departures_due = Clock::now() + kDeparturePollPause;
+    }
     if (Clock::now() >= upkeep_due) {
       LookAfterListener();
       files_->Expire(absl::Now());
       upkeep_due = Clock::now() + absl::ToChronoMilliseconds(kUpkeepPeriod);
     }
-    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(upkeep_due - Clock::now());
+    const auto due = departing_.empty() ? upkeep_due : std::min(upkeep_due, departures_due);
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(due - Clock::now());
     epoll_event event{};
     if (epoll_wait(epoll_.get(), &event, 1, std::max<int>(wait.count(), 0)) != 1) continue;
     if (event.data.u64 == kStopKey) return;
@@ -140,9 +148,17 @@ void AgentHub::ReadFrom(uint32_t id) {
         {{"pid", absl::StrCat(agent->host_pid())}, {"uid", absl::StrCat(agent->uid())}});
   }
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, agent->socket(), nullptr);
-  agent->Depart(size > 0);
   agents_.erase(id);
+  if (!agent->Depart(size > 0, /*may_wait=*/true)) return departing_.push_back(agent);
   on_event_(agent, Agent::Event::kDeparture);
+}
+
+void AgentHub::SettleDepartures() {
+  std::erase_if(departing_, [this](const std::shared_ptr<Agent>& agent) {
+    if (!agent->Depart(/*sent_garbage=*/false, /*may_wait=*/true)) return false;
+    on_event_(agent, Agent::Event::kDeparture);
+    return true;
+  });
 }
 
 }  // namespace planetrace

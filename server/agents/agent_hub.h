@@ -36,6 +36,7 @@ class AgentHub {
   void ReadFrom(uint32_t id);
   // False unless the connection's next message is a kMappedFile.
   bool ReceiveFile(const Agent& sender);
+  void SettleDepartures();
 
   OnEvent on_event_;
   RuntimeSocket listener_;
@@ -45,6 +46,8 @@ class AgentHub {
   const std::shared_ptr<ProcessTree> tree_ = std::make_shared<ProcessTree>();
   const std::shared_ptr<PassedFiles> files_ = std::make_shared<PassedFiles>();
   std::map<uint32_t, std::shared_ptr<Agent>> agents_;
+  // Their sockets have closed, and the kernel has yet to say how they ended.
+  std::vector<std::shared_ptr<Agent>> departing_;
   std::thread thread_;
 };
 

@@ -53,6 +53,7 @@ class HostCoordinator : public Coordinator {
     std::shared_ptr<Recording> recording;  // Destroyed, if at all, once the lock is released.
     const absl::MutexLock lock(&mutex_);
     if (event == Agent::Event::kHello && !recordings_.contains(agent->id())) {
+      agent->WatchForExit(exit_context_);
       recordings_[agent->id()] = std::make_shared<Recording>(recording_context_, agent);
     }
     const auto found = recordings_.find(agent->id());
@@ -330,6 +331,8 @@ class HostCoordinator : public Coordinator {
   const std::shared_ptr<SpoolBudget> spool_budget_ = std::make_shared<SpoolBudget>();
   std::atomic<int> read_from_outside_ = 0;
   CaptureSign sign_{options_.runtime_dir};
+  const std::shared_ptr<ExitContext> exit_context_ =
+      std::make_shared<ExitContext>([this] { return clock_.NowNs(); }, options_.host_root);
   const RecordingContext recording_context_{*options_.scheduler, clock_, buffer_budget_,
                                             options_.spool_dir, options_.history.is_on()};
   const std::unique_ptr<History> history_ = NewHistory();  // Null if there is none.

@@ -122,7 +122,10 @@ void Follower::OnProgress(Stage stage, v1::Process process) {
     return;
   }
   remembered_.short_command = std::move(*process.mutable_command());
-  process.set_command(agent.Describe(/*with_arguments=*/true).command());
+  // It may have left only after the subscription's last report.
+  const v1::Process latest = agent.Describe(/*with_arguments=*/true);
+  process.set_command(latest.command());
+  if (latest.has_exit()) *process.mutable_exit() = latest.exit();
   // These count its whole life, and an excerpt has its own.
   process.clear_events();
   process.clear_samples();

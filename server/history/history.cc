@@ -88,6 +88,8 @@ void History::List(absl::FunctionRef<bool(const RememberedProcess&)> is_wanted, 
     RememberedProcess remembered = follower->Remembered();
     if (!is_wanted(remembered)) continue;
     if (!with_arguments) remembered.process.set_command(remembered.short_command);
+    // A listing is asked for twice a second, and only a capture needs this.
+    if (remembered.process.has_exit()) remembered.process.mutable_exit()->clear_traceback();
     *listing.mutable_host()->add_processes() = std::move(remembered.process);
     *status.add_progress() = std::move(progress);
   }

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "absl/time/clock.h"
+#include "proto/base/exit_text.h"
 #include "proto/base/outcome.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/status.h"
@@ -22,6 +24,17 @@ constexpr size_t kRecordAlignment = 8;
 bool IsStopped(const OpenProcess& process) {
   const std::optional<abi::ProcessStat> stat = ReadProcessStat(process.folder());
   return stat && (stat->state == 'T' || stat->state == 't');
+}
+
+// Only this process's own thread waits, and as a rule not at all.
+std::optional<int> AwaitWaitStatus(const KernelExit& kernel) {
+  constexpr int kMostTries = 100;
+  KernelExit::Reading reading = kernel.Read();
+  for (int tries = 0; reading.may_tell_more && tries < kMostTries; ++tries) {
+    absl::SleepFor(absl::Milliseconds(2));
+    reading = kernel.Read();
+  }
+  return reading.wait_status;
 }
 
 }  // namespace
@@ -97,6 +110,7 @@ bool OutsideRecording::Open() {
             process.status().message());
     return false;
   }
+  kernel_exit_.emplace(request_.key.pid, /*socket=*/-1, /*may_inspect=*/true);
   symbols_.emplace(process_.emplace(*std::move(process)));
   sampler_ =
       std::make_unique<stacks::Sampler>(process_->memory(), process_->folder_fd(), request_.key.pid,
@@ -110,7 +124,13 @@ void OutsideRecording::NoteDeparture() {
   constexpr uint32_t kExitingFlag = 0x4;  // PF_EXITING
   const std::optional<abi::ProcessStat> stat = ReadProcessStat(process_->folder());
   has_seen_exec_ = stat && (stat->flags & kExitingFlag) == 0;
-  const char* what = has_seen_exec_ ? "it called exec" : "it ended";
+  std::string what = "it called exec";
+  if (!has_seen_exec_) {
+    v1::Exit& exit = *outcome_.mutable_exit();
+    exit.set_time_ns(now_ns);
+    if (const auto status = AwaitWaitStatus(*kernel_exit_)) SetWaitStatus(*status, exit);
+    what = IsStatusKnown(exit) ? "it " + StatusText(outcome_) : "it ended, with an unknown status,";
+  }
   if (first_tick_ns_ == kNeverNs) {
     Degrade(outcome_, kSkipped, absl::StrCat(what, " before it could be read"));
   } else if (!request_.is_brief) {

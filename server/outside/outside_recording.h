@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "server/agents/kernel_exit.h"
 #include "server/convert/sample_events.h"
 #include "server/outside/credentials.h"
 #include "server/outside/exported_symbols.h"
@@ -80,6 +81,7 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   v1::Process outcome_;  // All of the report but what `facts_` holds.
   ProcessFacts facts_;
   std::optional<OpenProcess> process_;
+  std::optional<KernelExit> kernel_exit_;
   std::optional<ExportedSymbols> symbols_;
   ThreadNames thread_names_;
   std::optional<SampleEvents> samples_;  // Empty once it has finished.

@@ -1,5 +1,6 @@
 #include "server/recording/process_outcome.h"
 
+#include "proto/base/exit_text.h"
 #include "proto/base/outcome.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -131,6 +132,9 @@ void DescribeStart(const ProcessFacts& facts, v1::Process& process) {
 void DescribeEnd(const ProcessFacts& facts, const abi::Header& account, v1::Process& process) {
   using Departure = Agent::Departure;
   const bool has_begun = facts.has_begun || facts.opens_in_past;
+  const bool is_status_known = IsStatusKnown(process.exit());
+  const std::string how = is_status_known ? "it " + StatusText(process) : "it ended";
+  if (!process.exit().exception().empty()) AddNote(process, "it " + ExitText(process));
   if (facts.has_stopped) {
     if (has_begun || facts.is_latecomer) return;
     return Degrade(process, kPartial,
@@ -144,19 +148,23 @@ void DescribeEnd(const ProcessFacts& facts, const abi::Header& account, v1::Proc
             facts.is_frozen ? "it is stopped by a signal or a debugger: let it go on (kill -CONT)"
                             : "its agent did not answer in time: it may be stopped or starved");
   } else if (!has_begun && facts.left_in_window) {
-    Degrade(
-        process, kPartial,
-        "it ended inside the window before it could join the capture, so any events that it had "
-        "are missing");
+    Degrade(process, kPartial,
+            absl::StrCat(how,
+                         " inside the window before it could join the capture, so any events that "
+                         "it had are missing"));
   } else if (!has_begun) {
-    Degrade(process, kSkipped, "it ended before it began to record");
+    Degrade(process, kSkipped, how + " before it began to record");
   } else if (account.exited != 0) {
-    AddNote(process, "it exited during the capture");
+    AddNote(process, (is_status_known ? how : "it exited") + " during the capture");
+  } else if (is_status_known) {
+    Degrade(process, kPartial, how + " during the capture; its events up to then are kept");
   } else if (facts.departure != Departure::kLivesOn) {
     Degrade(process, kPartial,
-            absl::StrCat("it was killed", facts.departure == Departure::kDied ? " or" : ",",
-                         " crashed", facts.departure == Departure::kDied ? "" : " or called exec",
-                         " during the capture; its events up to then are kept"));
+            absl::StrCat(
+                "it was killed", facts.departure == Departure::kDied ? " or" : ",", " crashed",
+                facts.departure == Departure::kDied ? "" : " or called exec",
+                " during the capture, and the kernel did not tell the daemon which; its events "
+                "up to then are kept"));
   } else if (facts.traces_gpu) {
     Degrade(process, kPartial, "it called exec, so its last GPU events are missing");
   } else if (process.status() == kComplete) {

@@ -237,6 +237,7 @@ v1::Process Subscription::Describe(const TickScale& scale) {
 }
 
 void Subscription::ReportProgress(const TickScale& scale) {
+  agent_.WatchMemory();
   request_.subscriber->OnProgress(stage_, Describe(scale));
 }
 

@@ -90,7 +90,9 @@ def test_a_capture_follows_a_process_through_exec_and_exit(rig, daemon):
         job.wait()
     assert session.exit_code == 0
     before, after = session.processes
-    assert "called exec" in " ".join(before["notes"]) and "ended" in " ".join(after["notes"])
+    assert "called exec" in " ".join(before["notes"]) and "exit" not in before
+    # An older kernel forgets the status once the parent has waited for the process.
+    assert after["exit"].get("code", 0) == 0 and "during the capture" in " ".join(after["notes"])
     assert all(p["no_agent"] and int(p["samples"]) > 0 for p in session.processes)
 
 

@@ -69,7 +69,6 @@ def rank(daemon, number=0):
     return job
 
 
-@pytest.mark.xfail(reason="exceptions are not recorded yet")
 def test_a_death_is_saved_once_and_its_text_reaches_a_command_only_as_data(daemon):
     heard, planted = daemon.rig.new_path("heard"), daemon.rig.new_path("planted")
     hook = f'printf "%s\\n" "$PLANETRACE_RANK" "$PLANETRACE_SUMMARY" > {heard}; echo noise; exit 4'

@@ -3,6 +3,7 @@
 //   agent                       daemon
 //   kHello             ->
 //   kMoreArguments     ->       for the rest of a long command line
+//                      <-       kExitPage, with a memfd: see exit_page.h
 //                      <-       kIdle once the captures that want it have joined, or kRefuse
 //
 //                      <-       kPrepare, with the memfd of a new buffer, or none to share the old
@@ -73,6 +74,7 @@ enum class MessageType : uint32_t {
   kMoreArguments = 11,
   kStarted = 12,
   kMappedFile = 13,
+  kExitPage = 14,
 };
 
 struct MessageHead {

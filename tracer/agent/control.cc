@@ -4,12 +4,14 @@
 #include "tracer/agent/captures.h"
 #include "tracer/agent/command_line.h"
 #include "tracer/agent/connection.h"
+#include "tracer/agent/exit_page.h"
 #include "tracer/agent/identity.h"
 #include "tracer/agent/join_wait.h"
 #include "tracer/agent/keeper.h"
 #include "tracer/agent/lineage.h"
 #include "tracer/agent/system.h"
 #include "tracer/agent/tracers.h"
+#include "tracer/python/fatal_exception.h"
 
 namespace planetrace::agent {
 namespace {
@@ -106,6 +108,7 @@ class Conversation {
     Message hello = NewMessage(MessageType::kHello, ++hello_serial_);
     hello.Add(abi::field::kAccounts, abi::kMaxAccounts);
     hello.Add(abi::field::kHasSampler, 1);
+    hello.Add(abi::field::kWantsExitPage, 1);
     if (with_command_line) {
       SendWithCommandLine(hello, connection);
     } else {
@@ -133,6 +136,7 @@ class Conversation {
     if (outcome == Connection::Outcome::kNothing) {
       StopIfDaemonIsSilent(sleep_ms);
       UnmapLingeringRegions();
+      PollForUncaughtException();
     }
     return outcome;
   }
@@ -164,6 +168,9 @@ class Conversation {
         break;
       case MessageType::kInspect:
         SendFindings(serial);
+        break;
+      case MessageType::kExitPage:
+        if (fd >= 0) MapExitPage(fd);
         break;
       default:
         break;
@@ -234,6 +241,7 @@ void RunControl() {
       EndAllCaptures(captures, "it lost its connection to the daemon, so its events end early",
                      Captures::Ending::kBroken);
     }
+    AnnounceLivingOn(true);
     connection.Close();
     UnmapLingeringRegions();
     PauseControlThread(pause_ms);
@@ -250,6 +258,7 @@ void StartControlThread(int64_t wait_ms) {
 void ResetControlAfterFork() {
   is_forked_child = true;
   connection = {};  // The socket was in the table of a thread that the child does not have.
+  ResetExitPageAfterFork();
   ResetJoinWaitAfterFork();
   ResetLineageAfterFork();
 }

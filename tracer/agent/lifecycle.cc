@@ -6,6 +6,7 @@
 #include "planetrace/planetrace.h"
 #include "tracer/agent/connection.h"
 #include "tracer/agent/control.h"
+#include "tracer/agent/exit_page.h"
 #include "tracer/agent/identity.h"
 #include "tracer/agent/join_wait.h"
 #include "tracer/agent/keeper.h"
@@ -48,6 +49,10 @@ void InstallHooks() {
 }
 
 __attribute__((constructor)) void OnLoad() {
+#ifdef __GLIBC__
+  // Handlers run in reverse order, so that of a preloaded agent runs after all that could crash.
+  on_exit([](int status, void* /*unused*/) { AnnounceExitCode(status); }, nullptr);
+#endif
   if (AnyTracerStartsTheAgent()) StartAgent();
 }
 
@@ -55,6 +60,7 @@ __attribute__((destructor)) void OnUnload() { BeforeExit(); }
 
 [[noreturn]] void ExitNow(int status) {
   BeforeExit();
+  AnnounceExitCode(status);
   while (true) syscall(SYS_exit_group, status);
 }
 

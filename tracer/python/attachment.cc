@@ -5,6 +5,7 @@
 #include "tracer/agent/lifecycle.h"
 #include "tracer/agent/threads.h"
 #include "tracer/python/calls.h"
+#include "tracer/python/fatal_exception.h"
 #include "tracer/python/monitoring_hooks.h"
 #include "tracer/python/profile_hooks.h"
 #include "tracer/python/thread_names.h"
@@ -84,6 +85,7 @@ void CloseInterpreterGate() {
 
 PyObject* OnInterpreterEnd(PyObject* /*self*/, PyObject* /*unused*/) {
   if (!interpreter_has_ended.exchange(true)) {
+    ReportUncaughtException();
     CloseInterpreterGate();
     UpdateHooks();
   }

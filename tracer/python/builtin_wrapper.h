@@ -16,6 +16,15 @@ void WrapDefinition(PyMethodDef& definition, int flags, Function* wrapper, Funct
   __atomic_store_n(&definition.function, reinterpret_cast<void*>(wrapper), __ATOMIC_RELEASE);
 }
 
+// The same for a function in a module's table of them.
+template <typename Function>
+void WrapMethod(PyMethodDef* methods, std::string_view name, int flags, Function* wrapper,
+                Function*& real) {
+  for (PyMethodDef* method = methods; method->name != nullptr; ++method) {
+    if (method->name == name) WrapDefinition(*method, flags, wrapper, real);
+  }
+}
+
 // The same for a function of `module`, which may be null. Needs the GIL.
 template <typename Function>
 void WrapBuiltin(PyObject* module, const char* name, int flags, Function* wrapper,

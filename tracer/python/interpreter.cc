@@ -72,6 +72,17 @@ bool FindPythonSymbols(void* library) {
   find("PyList_SetSlice", python.set_list_slice);
   find("PyLong_AsLong", python.as_long);
   find("PyUnicode_AsUTF8", python.as_utf8);
+  find("PyObject_Size", python.length);
+  // Exceptions.
+  find("PyExc_BaseException", python.base_exception);
+  find("PyExc_SystemExit", python.system_exit);
+  find("PyLong_Type", python.int_type);
+  find("PyType_IsSubtype", python.is_subtype);
+  find("PyErr_GetExcInfo", python.handled_exception);
+  find("PyException_GetTraceback", python.exception_traceback);
+  find("PyException_GetCause", python.exception_cause);
+  find("PyException_GetContext", python.exception_context);
+  find("PyFrame_GetCode", python.frame_code);
   // The garbage collector's callbacks.
   find("PyObject_GC_UnTrack", python.untrack);
   find("PyErr_WriteUnraisable", python.write_unraisable);

@@ -52,12 +52,17 @@ inline constexpr int kMethodFastCall = 0x80;        // METH_FASTCALL
 inline constexpr int kDescriptorDefinitionAt = 40;  // PyMethodDescrObject::d_method
 inline constexpr int kBoundMethodFunctionAt = 16;   // PyMethodObject::im_func
 inline constexpr int kModuleMethodsAt = 64;         // PyModuleDef::m_methods
+inline constexpr int kTracebackNextAt = 16;         // PyTracebackObject::tb_next
+inline constexpr int kTracebackFrameAt = 24;        // PyTracebackObject::tb_frame
+inline constexpr int kDictSizeAt = 16;              // PyDictObject::ma_used
 
 // interpreter.cc has the name that CPython gives each of these.
 struct Interpreter : stacks::PythonRuntime {
   PyInittab** inittab;
   PyObject* none;
   PyObject** deprecation_warning;
+  PyObject** base_exception;
+  PyObject** system_exit;
   const void* code_type;
   const void* string_type;
   const void* function_type;
@@ -67,6 +72,7 @@ struct Interpreter : stacks::PythonRuntime {
   const void* bound_method_type;
   const void* module_definition_type;
   const void* list_type;
+  const void* int_type;
 
   int (*is_initialized)();
   int (*ensure_gil)();
@@ -106,6 +112,13 @@ struct Interpreter : stacks::PythonRuntime {
   int (*set_list_slice)(PyObject*, ssize_t, ssize_t, PyObject*);
   long (*as_long)(PyObject*);
   const char* (*as_utf8)(PyObject*);
+  ssize_t (*length)(PyObject*);
+  int (*is_subtype)(const void*, const void*);
+  void (*handled_exception)(PyObject**, PyObject**, PyObject**);
+  PyObject* (*exception_traceback)(PyObject*);
+  PyObject* (*exception_cause)(PyObject*);
+  PyObject* (*exception_context)(PyObject*);
+  PyObject* (*frame_code)(PyObject*);
   void (*untrack)(void*);
   void (*write_unraisable)(PyObject*);
   void (*format_unraisable)(const char*, ...);  // Null before 3.13.

@@ -8,6 +8,7 @@
 #include "tracer/agent/threads.h"
 #include "tracer/python/attachment.h"
 #include "tracer/python/builtin_wrapper.h"
+#include "tracer/python/fatal_exception.h"
 #include "tracer/python/thread_names.h"
 #include "tracer/python/watched_modules.h"
 #include "tracer/training/gc_hook.h"
@@ -102,23 +103,16 @@ PyObject* WrappedUnsetenv(PyObject* module, PyObject* name) {
   return result;
 }
 
-template <typename Function>
-void Wrap(PyMethodDef* methods, std::string_view name, int flags, Function* wrapper,
-          Function*& real) {
-  for (PyMethodDef* method = methods; method->name != nullptr; ++method) {
-    if (method->name == name) WrapDefinition(*method, flags, wrapper, real);
-  }
-}
-
 // Returns the module's definition, which is static.
 PyObject* WrapPosixFunctions() {
   PyObject* definition = real_create_posix();
   if (definition == nullptr || definition->type != python.module_definition_type) return definition;
   auto* methods = FieldAt<PyMethodDef*>(definition, kModuleMethodsAt);
-  Wrap(methods, "fork", kMethodNoArgs, WrappedFork, real_fork);
-  Wrap(methods, "forkpty", kMethodNoArgs, WrappedForkpty, real_forkpty);
-  Wrap(methods, "putenv", kMethodFastCall, WrappedPutenv, real_putenv);
-  Wrap(methods, "unsetenv", kMethodOneArg, WrappedUnsetenv, real_unsetenv);
+  WrapMethod(methods, "fork", kMethodNoArgs, WrappedFork, real_fork);
+  WrapMethod(methods, "forkpty", kMethodNoArgs, WrappedForkpty, real_forkpty);
+  WrapMethod(methods, "putenv", kMethodFastCall, WrappedPutenv, real_putenv);
+  WrapMethod(methods, "unsetenv", kMethodOneArg, WrappedUnsetenv, real_unsetenv);
+  WrapFunctionsThatEndProcess(methods);
   return definition;
 }
 
@@ -126,6 +120,7 @@ PyObject* CreatePosix() {
   // Otherwise this is a subinterpreter, or a reload.
   if (python.is_initialized() == 0) {
     WatchModules();
+    WatchForFatalException();
     WatchThreadStarts();
     FindGcCallbacks();
     OnInterpreterStart();

@@ -6,6 +6,8 @@
 //
 //   fork, forkpty      the child starts an agent; subprocess's children, which only exec, do not
 //   putenv, unsetenv   a worker that sets RANK itself gets its rank
+//
+// fatal_exception.h adds those that end or replace the process.
 #pragma once
 
 namespace planetrace::agent {

@@ -8,6 +8,7 @@
 #include "tracer/distributed/python_groups.h"
 #include "tracer/python/attachment.h"
 #include "tracer/python/builtin_wrapper.h"
+#include "tracer/python/fatal_exception.h"
 #include "tracer/python/function_wrapper.h"
 #include "tracer/training/framework_hooks.h"
 
@@ -86,6 +87,7 @@ PyObject* AfterExec(PyObject* result, PyObject* const* args, ssize_t count) {
     if (watched.module == module) WrapWatchedFunction(args[1], watched);
   }
   HookFrameworkModule(module, args[1]);
+  HookMultiprocessingModule(module, args[1]);
   return result;
 }
 

@@ -3,6 +3,7 @@
 //   torch.distributed, jax.distributed   the framework's own rank, and where its ranks meet
 //   torch.distributed                    each process group that it makes
 //   ctypes                               a lookup in libc of one of agent/single_thread_calls.h
+//   multiprocessing                      an exception that ends a child: see fatal_exception.h
 //   jax.profiler                         its start, before which a capture must give up CUPTI
 //   torch, jax                           steps and compilations: see training/framework_hooks.h
 //

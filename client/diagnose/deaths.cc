@@ -1,0 +1,271 @@
+#include "client/diagnose/deaths.h"
+
+#include <csignal>
+#include <set>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/diagnose/number_text.h"
+#include "client/scan/jobs.h"
+#include "proto/base/exit_text.h"
+#include "proto/base/units.h"
+#include "proto/xplane/time_base.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr int64_t kPsPerMs = 1'000'000'000;
+// How much later than its death the daemon may notice a process's end.
+constexpr int64_t kLatestNoticePs = 3000 * kPsPerMs;
+// Kills that are noticed this close together may have come in any order.
+constexpr int64_t kSimultaneousKillsPs = 20 * kPsPerMs;
+// What is assumed of a host whose clock has no bound.
+constexpr int64_t kAssumedClockBoundPs = 1000 * kPsPerMs;
+// NCCL's watchdog aborts a process whose collective has been open for long.
+constexpr int64_t kCollectiveTimeoutPs = 2000 * kPsPerMs;
+constexpr size_t kMaxDeathFindings = 8;
+constexpr size_t kMaxTracebackLines = 16;
+
+// From what is most surely a cause to what is most surely an effect.
+enum class Manner { kOwnFailure, kKilled, kUnclear, kConsequence };
+
+struct Death {
+  const ProcessProfile* process;
+  int64_t time_ps;
+  int64_t earliest_ps;  // By its host's clock.
+  int64_t bound_ps;     // Of that clock.
+  Manner manner;
+  bool waited_for_peers;
+
+  const v1::Process& record() const { return process->ending->record; }
+};
+
+Manner MannerOf(const v1::Exit& exit, bool waited_for_peers) {
+  if (waited_for_peers) return Manner::kConsequence;
+  // The other end of these may be a peer, or just as well a file server.
+  for (const char* type : {"Connection", "BrokenPipeError", "EOFError"}) {
+    if (absl::StartsWith(exit.exception(), type)) return Manner::kUnclear;
+  }
+  if (!exit.exception().empty() || exit.out_of_memory()) return Manner::kOwnFailure;
+  if (exit.signal() == SIGTERM) return Manner::kConsequence;
+  if (exit.has_code()) return Manner::kUnclear;
+  return exit.signal() == 0 || exit.signal() == SIGKILL ? Manner::kKilled : Manner::kOwnFailure;
+}
+
+Death DeathOf(const Profile& profile, const ProcessProfile& process) {
+  const Ending& ending = *process.ending;
+  const v1::Exit& exit = ending.record.exit();
+  const int64_t bound_ns = profile.hosts[process.host].clock_bound_ns;
+  const bool waited_for_peers =
+      RaisedOverPeer(exit) || (exit.exception().empty() && exit.signal() == SIGABRT &&
+                               process.unfinished.ps() >= kCollectiveTimeoutPs);
+  return {.process = &process,
+          .time_ps = ending.time_ps,
+          .earliest_ps = exit.exception().empty()
+                             ? std::clamp(process.last_sample_ps, ending.time_ps - kLatestNoticePs,
+                                          ending.time_ps)
+                             : ending.time_ps,
+          .bound_ps = bound_ns < 0 ? kAssumedClockBoundPs : std::min(bound_ns, kDayNs) * 1000,
+          .manner = MannerOf(exit, waited_for_peers),
+          .waited_for_peers = waited_for_peers};
+}
+
+int64_t ClockSlackPs(const Death& a, const Death& b) {
+  return a.process->host == b.process->host ? 0 : a.bound_ps + b.bound_ps;
+}
+
+// In order of time. A worker's death counts only if a rank then failed.
+std::vector<Death> DeathsIn(const Profile& profile, const Job& job) {
+  const auto is_rank = [](const ProcessProfile& process) {
+    return process.role == kRankRole || !process.steps.empty();
+  };
+  const bool has_ranks =
+      absl::c_any_of(job.processes, [&](int i) { return profile.processes[i].role == kRankRole; });
+  std::vector<Death> deaths;
+  for (const int i : job.processes) {
+    const ProcessProfile& process = profile.processes[i];
+    if (process.ending && IsDeath(process.ending->record, is_rank(process), has_ranks)) {
+      deaths.push_back(DeathOf(profile, process));
+    }
+  }
+  if (has_ranks && absl::c_none_of(deaths, [&](auto& one) { return is_rank(*one.process); })) {
+    return {};
+  }
+  std::ranges::stable_sort(deaths, {}, &Death::time_ps);
+  return deaths;
+}
+
+// The first to go, and then any others that cannot be told from it.
+std::vector<const Death*> FirstToGo(const std::vector<Death>& deaths) {
+  const Death& earliest = deaths.front();
+  std::vector<const Death*> first;
+  for (const Death& one : deaths) {
+    if (one.earliest_ps - ClockSlackPs(one, earliest) <= earliest.time_ps) first.push_back(&one);
+  }
+  const Death& best = **std::ranges::min_element(first, {}, &Death::manner);
+  const int64_t margin_ps = best.record().exit().exception().empty() ? kSimultaneousKillsPs : 0;
+  std::erase_if(first, [&](const Death* one) {
+    return one->manner != best.manner ||
+           one->time_ps - best.time_ps > margin_ps + ClockSlackPs(*one, best);
+  });
+  return first;
+}
+
+std::vector<int> SortedRanksOf(const std::vector<const Death*>& deaths) {
+  std::set<int> ranks;
+  for (const Death* one : deaths) ranks.insert(one->process->rank);
+  ranks.erase(kNoRank);
+  return {ranks.begin(), ranks.end()};
+}
+
+// "ranks 0-2, 5", or "2 processes" if they have no ranks.
+std::string NamesOfDead(const std::vector<const Death*>& deaths) {
+  std::vector<RankRange> ranges;
+  for (const int rank : SortedRanksOf(deaths)) {
+    if (ranges.empty() || ranges.back().second + 1 != rank) ranges.emplace_back(rank, rank);
+    ranges.back().second = rank;
+  }
+  return ranges.empty() ? Plural(deaths.size(), "process", "processes") : RanksText(ranges);
+}
+
+// The main thread's Python frames at their running lines, or its native ones if it has no others.
+std::vector<std::string> LastStackOf(const Profile& profile, const ProcessProfile& process) {
+  const SampledStacks& stacks = profile.samples;
+  const bool has_python = stacks[process.last_stack].has_python;
+  std::vector<std::string> frames;
+  for (StackId id = process.last_stack; id != kNoStack; id = stacks[id].caller) {
+    const std::string& name = profile.names[stacks[id].name];
+    if (stacks[id].is_native) {
+      if (!has_python) frames.push_back(name);
+      continue;
+    }
+    const analysis::FrameName frame = analysis::ParseFrameName(name);
+    frames.push_back(absl::StrCat(frame.file, ":", stacks[id].line, " ", frame.function));
+  }
+  absl::c_reverse(frames);
+  return frames;
+}
+
+void AddPlaceOfDeath(const Profile& profile, const Death& death, Finding& finding) {
+  const std::string& traceback = death.record().exit().traceback();
+  std::vector<std::string>& evidence = finding.evidence;
+  if (!traceback.empty()) {
+    const std::vector<std::string> lines = absl::StrSplit(traceback, '\n', absl::SkipEmpty());
+    const size_t left_out = lines.size() - std::min(lines.size(), kMaxTracebackLines);
+    if (left_out > 0) evidence.emplace_back("The end of its traceback, which session.json has:");
+    evidence.insert(evidence.end(), lines.begin() + static_cast<ptrdiff_t>(left_out), lines.end());
+  } else if (death.process->last_stack != kNoStack) {
+    const int64_t age_ps = std::max<int64_t>(death.time_ps - death.process->last_sample_ps, 0);
+    evidence.push_back(absl::StrCat("Its main thread was last seen ", TimeText(ToNs(age_ps)),
+                                    " before, in ",
+                                    DescribeStack(LastStackOf(profile, *death.process))));
+  } else {
+    evidence.emplace_back("None of its stacks were recorded.");
+  }
+  for (const Ending::Fault& fault : death.process->ending->faults_before) {
+    const int64_t lead_ps = death.time_ps - fault.time_ps;
+    evidence.push_back(
+        absl::StrCat(lead_ps > 0 ? TimeText(ToNs(lead_ps)) + " before" : "At about that time",
+                     ", its host had a fault: ", fault.text, "."));
+  }
+}
+
+void AddOtherDeaths(const std::vector<Death>& deaths, const std::vector<const Death*>& first,
+                    Finding& finding) {
+  if (first.size() > 1) {
+    finding.evidence.push_back(absl::StrCat("The clocks cannot tell which of ", NamesOfDead(first),
+                                            " was first: they ended together."));
+  }
+  const absl::flat_hash_set<const Death*> is_first(first.begin(), first.end());
+  std::vector<const Death*> victims;
+  for (const Death& one : deaths) {
+    if (!is_first.contains(&one) && one.process->role != kWorkerRole) victims.push_back(&one);
+  }
+  if (victims.empty()) return;
+  finding.evidence.push_back(absl::StrCat("It was followed by ", NamesOfDead(victims), ", as ",
+                                          victims.size() == 1 ? "a victim" : "victims",
+                                          " and not the cause: ", victims[0]->process->label, " ",
+                                          ExitText(victims[0]->record()), "."));
+}
+
+// Why the rank that it lost may be missing.
+void AddLostPeerHints(const Profile& profile, const Job& job, const Death& death,
+                      Finding& finding) {
+  finding.evidence.emplace_back(
+      "It failed over another process, so it is not the cause: look for one that hung, left or "
+      "could not be reached.");
+  for (const int i : job.members) {
+    const ProcessProfile& peer = profile.processes[i];
+    if (!peer.ending || HasFailed(peer.ending->record) || peer.ending->time_ps > death.time_ps) {
+      continue;
+    }
+    finding.evidence.push_back(
+        absl::StrCat("Before that, ", peer.label, " ", ExitText(peer.ending->record), "."));
+    return;
+  }
+}
+
+Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<Death>& deaths,
+                      const std::vector<const Death*>& first) {
+  const Death& death = *first.front();
+  const ProcessProfile& process = *death.process;
+  const v1::Exit& exit = death.record().exit();
+  Finding finding = FindingAbout(profile, process, "died");
+  finding.summary =
+      absl::StrCat(SubjectOf(finding), process.role == kWorkerRole ? ", a worker," : "", " ",
+                   ExitText(death.record()));
+  const double at_ns = profile.SinceOriginNs(death.time_ps);
+  finding.evidence.push_back(absl::StrCat(
+      "That was ", TimeText(std::abs(at_ns)), at_ns < 0 ? " before" : " into", " the capture.",
+      exit.exception().empty() ? ""
+      : exit.time_ns() == 0    ? " It had not ended when the capture did."
+                               : " It then " + StatusText(death.record()) + "."));
+  AddPlaceOfDeath(profile, death, finding);
+  AddOtherDeaths(deaths, first, finding);
+  if (!job.uncaptured_ranks.empty()) {
+    finding.evidence.push_back(absl::StrCat("Nobody captured ", UncapturedRanksText(job),
+                                            ", where the trouble may have begun."));
+  }
+
+  // Ranks that are killed together were ended from outside, as by a scheduler.
+  const bool is_at_fault =
+      !death.waited_for_peers && (first.size() == 1 || death.manner == Manner::kOwnFailure);
+  finding.ranks = is_at_fault ? SortedRanksOf(first) : std::vector<int>();
+  if (is_at_fault) return finding;
+  if (death.waited_for_peers) {
+    AddLostPeerHints(profile, job, death, finding);
+    finding.summary = absl::StrCat("A wait for another process failed: ", process.label, " on ",
+                                   finding.host, " ", ExitText(death.record()));
+  } else {
+    finding.summary =
+        absl::StrCat("The job lost ", NamesOfDead(first),
+                     " at once, so no one rank is at fault: the first ", ExitText(death.record()));
+  }
+  finding.process.clear();
+  finding.rank = kNoRank;
+  return finding;
+}
+
+}  // namespace
+
+void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings) {
+  std::vector<Finding> died;
+  for (const Job& job : profile.jobs) {
+    const std::vector<Death> deaths = DeathsIn(profile, job);
+    if (deaths.empty() || died.size() == kMaxDeathFindings) continue;
+    const std::vector<const Death*> first = FirstToGo(deaths);
+    if (WasInterrupted(first.front()->record().exit())) continue;
+    const Finding& finding = died.emplace_back(DescribeDeath(profile, job, deaths, first));
+    // After a death, where each survivor waits says nothing about it.
+    std::erase_if(findings, [&](const Finding& other) {
+      return !finding.ranks.empty() && other.job == job.name &&
+             (other.kind == "absent" || other.kind == "stalled");
+    });
+  }
+  findings.insert(findings.begin(), died.begin(), died.end());
+}
+
+}  // namespace planetrace::report

@@ -1,0 +1,105 @@
+#include <csignal>
+#include <random>
+
+#include "tests/client/made_job.h"
+
+namespace planetrace::report {
+namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+constexpr char kLostPeer[] = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer";
+
+int64_t DeathTimeNs(int64_t us) { return SessionBuilder::kStartNs + us * 1000; }
+
+v1::Process& AddRaisingRank(MadeJob& job, int rank, int64_t us, const std::string& exception) {
+  v1::Process& process = job.AddRank(rank);
+  job.AddSamples(0, us, "job.py:1:5 main");
+  process.mutable_exit()->set_exception(exception);
+  process.mutable_exit()->set_exception_time_ns(DeathTimeNs(us));
+  return process;
+}
+
+v1::Process& AddKilledRank(MadeJob& job, int rank, int64_t last_seen_us, int64_t us, int signal) {
+  v1::Process& process = job.AddRank(rank);
+  job.AddSamples(0, last_seen_us, "job.py:1:5 main;job.py:10:12 load");
+  process.mutable_exit()->set_signal(signal);
+  process.mutable_exit()->set_time_ns(DeathTimeNs(us));
+  return process;
+}
+
+std::vector<Finding> DeathsOf(MadeJob& job) {
+  std::vector<Finding> findings = job.View({}).findings;
+  std::erase_if(findings, [](const Finding& finding) { return finding.kind != "died"; });
+  return findings;
+}
+
+TEST(Deaths, NoVictimIsNamedWhateverTheDelaysAndClockErrors) {
+  std::mt19937 random(1);
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  constexpr int kDeathUs = 500'000;
+  constexpr int kBoundUs = 5000;
+  for (int round = 0; round < 40; ++round) {
+    MadeJob job;
+    const int culprit = below(4);
+    for (int rank = 0; rank < 4; ++rank) {
+      job.AddHost(absl::StrCat("node-", rank), kBoundUs * 1000);
+      const int us = kDeathUs + below(2 * kBoundUs) - kBoundUs;
+      const int later_us = us + below(3000);
+      if (rank != culprit && below(2) == 0) {
+        AddRaisingRank(job, rank, later_us, kLostPeer);
+      } else if (rank != culprit) {
+        AddKilledRank(job, rank, later_us - below(100'000), later_us, SIGTERM);
+      } else if (round % 2 == 0) {
+        AddRaisingRank(job, rank, us, "ValueError: bad label");
+      } else {
+        AddKilledRank(job, rank, us - below(100'000), us + below(900'000), SIGKILL);
+      }
+    }
+    const std::vector<Finding> deaths = DeathsOf(job);
+    ASSERT_EQ(deaths.size(), 1) << round;
+    EXPECT_THAT(deaths[0].ranks, ElementsAre(culprit)) << round;
+  }
+}
+
+TEST(Deaths, RanksThatTimeOutOrAreEndedTogetherAreNotAtFault) {
+  MadeJob timed_out;
+  AddRaisingRank(timed_out, 0, 100'000, kLostPeer);
+  AddKilledRank(timed_out, 1, 600'000, 650'000, SIGKILL);
+  MadeJob cancelled;
+  for (int rank = 0; rank < 3; ++rank) AddKilledRank(cancelled, rank, 90'000, 100'000, SIGTERM);
+  for (MadeJob* job : {&timed_out, &cancelled}) {
+    const std::vector<Finding> deaths = DeathsOf(*job);
+    ASSERT_EQ(deaths.size(), 1);
+    EXPECT_THAT(deaths[0].ranks, IsEmpty());
+  }
+}
+
+TEST(Deaths, CtrlCAndWorkersThatEndBesideAHealthyRankAreNone) {
+  MadeJob interrupted;
+  AddRaisingRank(interrupted, 0, 100'000, "KeyboardInterrupt");
+  AddRaisingRank(interrupted, 1, 101'000, kLostPeer);
+  EXPECT_THAT(DeathsOf(interrupted), IsEmpty());
+
+  MadeJob healthy;
+  healthy.AddRank(0).set_role(kRankRole);
+  AddKilledRank(healthy, 0, 90'000, 100'000, SIGTERM).set_role(kWorkerRole);
+  AddKilledRank(healthy, 0, 90'000, 100'000, SIGKILL).set_role(kWorkerRole);
+  EXPECT_THAT(DeathsOf(healthy), IsEmpty());
+}
+
+TEST(Deaths, AKilledWorkerIsNamedBeforeItsRank) {
+  MadeJob job;
+  AddRaisingRank(job, 3, 300'000, "RuntimeError: DataLoader worker died").set_role(kRankRole);
+  AddKilledRank(job, 3, 90'000, 100'000, SIGKILL).set_role(kWorkerRole);
+  const Finding died = DeathsOf(job).at(0);
+  EXPECT_THAT(died.summary, HasSubstr("a worker, was killed by SIGKILL"));
+  EXPECT_THAT(died.ranks, ElementsAre(3));
+  EXPECT_THAT(died.evidence, Contains(HasSubstr("job.py:5 main > job.py:12 load")));
+}
+
+}  // namespace
+}  // namespace planetrace::report
