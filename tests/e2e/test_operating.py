@@ -34,7 +34,7 @@ def scrape(daemon):
 
 def test_metrics_follow_a_capture(metered):
     idle = dict(agents=0, captures_running=0, captures_total=0, events_total=0, spool_bytes=0)
-    idle.update(dropped_events_total=0, spool_limit_bytes=2**30, build_info=1)
+    idle.update(dropped_events_total=0, spool_limit_bytes=2**30, history_bytes=0, build_info=1)
     assert scrape(metered) == idle
     job = metered.job()
     with metered.capture("--buffer-size", "256KiB") as session:
