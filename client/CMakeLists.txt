@@ -10,7 +10,8 @@ target_include_directories(client_discovery SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_D
 add_folder_library(client/transport client_discovery client_import proto_clock proto_tensorflow)
 # Linked privately, so that gRPC's stubs stay out of every other folder.
 target_link_libraries(client_transport PRIVATE proto_services)
-add_folder_library(client/capture client_transport)
+add_folder_library(client/steps client_session proto_analysis)
+add_folder_library(client/capture client_steps client_transport)
 
 add_folder_library(client/scan client_session proto_analysis)
 add_folder_library(client/diagnose client_scan)

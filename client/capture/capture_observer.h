@@ -24,6 +24,9 @@ class CaptureObserver {
     // A function, since the list is costly to make for many hosts and is seldom needed.
     std::function<std::vector<HostProgress>()> hosts;
     int64_t history_until_ns = 0;  // The window's part before it is the past, which takes no time.
+    // For a capture of steps: how many are wanted, and how many of them every job has.
+    size_t steps_wanted = 0;
+    size_t steps_so_far = 0;
   };
 
   virtual ~CaptureObserver() = default;

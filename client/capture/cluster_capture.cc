@@ -32,6 +32,7 @@ constexpr int64_t kInterpreterLeadNs = 150'000'000;
 // What it costs this client to make one more host's call.
 constexpr int64_t kLeadPerHostNs = 1'000'000;
 constexpr int64_t kSavePeriodNs = 1'000'000'000;
+constexpr int64_t kFollowStepsPeriodNs = 50'000'000;
 constexpr int64_t kRecheckPeriodNs = 1'000'000'000;
 // After the window's end, how long an abandoned capture still tries to tell the hosts of it.
 constexpr int64_t kStopGraceNs = 500'000'000;
@@ -59,6 +60,7 @@ v1::PrepareRequest PrepareRequestFor(const ClusterPlan& plan) {
   *request.mutable_filter() = plan.filter;
   request.set_duration_ns(absl::ToInt64Nanoseconds(plan.duration.value_or(absl::ZeroDuration())));
   if (plan.last) request.set_history_ns(absl::ToInt64Nanoseconds(*plan.last));
+  request.set_steps(plan.steps);
   request.set_timeout_ns(absl::ToInt64Nanoseconds(plan.prepare_timeout));
   request.set_lease_ns(absl::ToInt64Nanoseconds(plan.lease));
   return request;
@@ -106,6 +108,7 @@ class ClusterCapture {
         folder_(std::move(folder)),
         observer_(observer) {
     for (LinkedHost& host : hosts) hosts_.emplace_back(context_, hosts_.size(), std::move(host));
+    if (plan.steps != 0) steps_.emplace(folder_.path(), plan.steps, plan.duration.has_value());
   }
 
   absl::StatusOr<v1::Manifest> Run() {
@@ -132,6 +135,7 @@ class ClusterCapture {
     ForEachInParallel(hosts_.size(),
                       [&](size_t i) { has_begun ? hosts_[i].Release() : hosts_[i].Discard(); });
     RETURN_IF_ERROR(status);
+    if (has_begun && steps_) RETURN_IF_ERROR(KeepOnlySteps(manifest));
     return manifest;
   }
 
@@ -252,9 +256,38 @@ class ClusterCapture {
         save_ns = time_.NowNs() + std::max(kSavePeriodNs, 20 * (time_.NowNs() - now_ns));
       }
       const bool is_closed = window_.stop_ns != 0 && now_ns >= window_.stop_ns;
+      if (steps_ && !is_closed) FollowSteps(now_ns);
       action = Tick(is_closed ? Phase::kDownloading : Phase::kRecording);
     }
     CloseWindowAt(time_.NowNs());  // In case every host has ended by itself.
+  }
+
+  void FollowSteps(int64_t now_ns) {
+    if (now_ns < next_follow_ns_) return;
+    const bool has_enough = steps_->Follow(Snapshot(), StepStatuses(), now_ns);
+    const int64_t after_ns = time_.NowNs();
+    if (has_enough) CloseWindowAt(after_ns + LinkLeadNs());
+    // It leaves at least half of the time to the rest of this thread's work.
+    next_follow_ns_ = after_ns + std::max(kFollowStepsPeriodNs, after_ns - now_ns);
+  }
+
+  // The whole session is saved by now, so a failure here loses nothing.
+  absl::Status KeepOnlySteps(v1::Manifest& manifest) {
+    const StepChoice choice = steps_->Finish(StepStatuses(), manifest);
+    if (const absl::Status trimmed = TrimToSteps(choice, folder_.path(), manifest); !trimmed.ok()) {
+      manifest.add_warnings(ValidUtf8(
+          "the session holds more than the steps that were asked for: " + MessageOf(trimmed)));
+    }
+    return folder_.Save(manifest);
+  }
+
+  // One for each host of the manifest.
+  std::vector<HostStepStatus> StepStatuses() const {
+    std::vector<HostStepStatus> statuses;
+    for (const HostCapture& host : hosts_) {
+      if (!host.is_duplicate()) statuses.push_back(host.StepStatus());
+    }
+    return statuses;
   }
 
   // The end only ever moves to an earlier time.
@@ -286,7 +319,8 @@ class ClusterCapture {
 
   Action Tick(Phase phase) {
     const Action action =
-        observer_.OnTick({phase, window_, [this] { return Progress(); }, history_until_ns_});
+        observer_.OnTick({phase, window_, [this] { return Progress(); }, history_until_ns_,
+                          context_.plan.steps, steps_ ? steps_->steps_so_far() : 0});
     time_.SleepFor(kTick);
     if (time_.NowNs() >= next_recheck_ns_) {
       context_.schedule.RecheckDeadlines();
@@ -348,6 +382,8 @@ class ClusterCapture {
   CommonWindow window_;
   int64_t history_until_ns_ = 0;
   int64_t next_recheck_ns_ = 0;
+  std::optional<StepFollower> steps_;  // For a capture of steps.
+  int64_t next_follow_ns_ = 0;
 };
 
 }  // namespace

@@ -19,6 +19,8 @@ struct ClusterPlan {
   std::optional<absl::Duration> duration;  // None: until it is told to stop.
   // The window opens this long ago. With no `duration`, it then closes at once.
   std::optional<absl::Duration> last;
+  // If not 0, the session holds that many whole steps of each job. `duration` limits the wait.
+  uint32_t steps = 0;
   int64_t not_before_ns = 0;  // The earliest start, by ClientNowNs.
   absl::Duration prepare_timeout = absl::Seconds(10);
   absl::Duration timeout = absl::Seconds(10);  // How long a silent host is waited for.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/session/manifest.h"
+#include "proto/base/contract.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/clock/common_clock.h"
@@ -80,9 +81,34 @@ absl::Status HostCapture::Prepare() {
         context_.time.NowNs() -
         std::clamp<int64_t>(response->history_reach_ns(), 0, 2 * context_.prepare.history_ns());
   }
+  if (context_.plan.steps != 0) {
+    if (response->steps() == 0) {
+      return absl::UnimplementedError(
+          link_->IsDaemon()
+              ? "its daemon is too old for --steps: upgrade it, or capture with -d alone"
+              : "it is no planetrace daemon, which --steps needs: capture with -d alone");
+    }
+    if (!context_.plan.duration) AskForStepTimes();
+  }
   RETURN_IF_ERROR(prober_.Begin(capture_id_));
   stage_ = Stage::kPrepared;
   return absl::OkStatus();
+}
+
+// A history knows each job's pace, and so how long a step is worth waiting for. Without one, or if
+// this call fails, the wait goes by what the capture itself sees.
+void HostCapture::AskForStepTimes() {
+  v1::ListProcessesRequest request;
+  request.set_protocol_version(kProtocolVersion);
+  *request.mutable_filter() = context_.plan.filter;
+  request.set_progress(true);
+  const auto response = link_->ListProcesses(request, context_.ShortTimeout());
+  if (!response.ok()) return;
+  const absl::MutexLock lock(&mutex_);
+  for (const v1::Progress& progress : response->history().progress()) {
+    usual_step_ns_[progress.process_id()] = std::clamp<int64_t>(
+        std::max(progress.usual_step_ns(), progress.last_step().duration_ns()), 0, kDayNs);
+  }
 }
 
 // The probes go on during the wait, since they also keep the daemon's lease from running out.
@@ -225,6 +251,16 @@ HostProgress HostCapture::Progress() const {
           .processes = static_cast<uint64_t>(host_.processes_size()),
           .is_done = stage_ == Stage::kDone,
           .error = host_.status() == kFailed ? host_.reason() : ""};
+}
+
+HostStepStatus HostCapture::StepStatus() const {
+  const absl::MutexLock lock(&mutex_);
+  const v1::CaptureReport report =
+      download_ != nullptr ? download_->LastReport() : v1::CaptureReport();
+  return {.stepping = {report.stepping_processes().begin(), report.stepping_processes().end()},
+          .finished = {report.finished_processes().begin(), report.finished_processes().end()},
+          .usual_step_ns = usual_step_ns_,
+          .is_done = stage_ == Stage::kDone || (download_ != nullptr && download_->is_over())};
 }
 
 v1::Host HostCapture::Outcome() const {

@@ -7,6 +7,7 @@
 #include "client/capture/capture_context.h"
 #include "client/capture/clock_prober.h"
 #include "client/capture/download.h"
+#include "client/steps/step_follower.h"
 #include "client/transport/dialer.h"
 
 namespace planetrace {
@@ -39,6 +40,7 @@ class HostCapture {
   // Where other hosts can probe this one's clock. It has no addresses if they cannot.
   v1::PeerEndpoint peer() const;
   HostProgress Progress() const;
+  HostStepStatus StepStatus() const;
   // The host's entry in the manifest, as it would be if nothing more arrived.
   v1::Host Outcome() const;
 
@@ -51,6 +53,7 @@ class HostCapture {
 
  private:
   absl::Status Prepare();
+  void AskForStepTimes();
   absl::Status AwaitWindow();
   absl::Status Start();
   void Record(Download& download);
@@ -80,6 +83,7 @@ class HostCapture {
   mutable absl::Mutex mutex_;
   v1::Host host_ ABSL_GUARDED_BY(mutex_);  // The download keeps the entry once there is one.
   v1::PeerEndpoint peer_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, int64_t> usual_step_ns_ ABSL_GUARDED_BY(mutex_);  // By the process's id.
   std::unique_ptr<Download> download_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -14,10 +14,12 @@ namespace planetrace {
 namespace {
 
 constexpr absl::Duration kLongestWait = absl::Hours(7 * 24);
+constexpr int kMostSteps = 100'000;
 
 struct CaptureFlags {
   std::optional<absl::Duration> duration;
   std::optional<absl::Duration> last;
+  int steps = 0;
   std::optional<absl::Duration> delay;
   std::string at;
   std::optional<absl::Duration> prepare_timeout;
@@ -73,6 +75,16 @@ absl::Status CheckLast(const CaptureFlags& flags) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSteps(const CaptureFlags& flags) {
+  if (flags.last) {
+    return absl::InvalidArgumentError(
+        "give --steps or --last, not both: --steps records steps that are yet to come");
+  }
+  if (flags.recording.no_steps)
+    return absl::InvalidArgumentError("give --steps or --no-steps, not both");
+  return absl::OkStatus();
+}
+
 absl::StatusOr<ClusterPlan> PlanOf(const CaptureFlags& flags) {
   const ConnectionFlags& connection = flags.cluster.connection;
   ClusterPlan plan{.options = flags.recording.Options(),
@@ -90,6 +102,11 @@ absl::StatusOr<ClusterPlan> PlanOf(const CaptureFlags& flags) {
     return absl::OutOfRangeError("a capture lasts, and is waited for, at most 7 days");
   }
   if (start > now) plan.not_before_ns = absl::ToUnixNanos(start);
+  if (flags.steps != 0) {
+    RETURN_IF_ERROR(CheckSteps(flags));
+    plan.steps = flags.steps;
+    plan.duration = flags.duration;
+  }
   if (flags.last) {
     RETURN_IF_ERROR(CheckLast(flags));
     plan.last = flags.last;
@@ -123,6 +140,7 @@ void AddCaptureCommand(Program& program) {
       program, "capture", "Record the same seconds on every host",
       "  planetrace capture -d 5s -o run1\n"
       "  planetrace capture --last 60s -o run1    # what has already happened\n"
+      "  planetrace capture --steps 5 -o run1     # the same whole steps on every rank\n"
       "  planetrace capture 'gpu[01-16]' -d 5s -o run1 --logdir logs --torch\n"
       "  planetrace capture --pid 4242 -o run1                # a job that has no agent\n"
       "  planetrace capture --slurm-job 4242 --rank 0-7 --at 14:30 -o run1\n"
@@ -131,6 +149,8 @@ void AddCaptureCommand(Program& program) {
       "  planetrace capture --via localhost:7431 --hosts-file hosts -o run1");
   command.Option("-d,--duration", flags->duration, "How long to record (5s)")
       .Option("--last", flags->last, "Begin this long ago, from the daemons' history; -d goes on")
+      .Option("--steps", flags->steps, "Record this many whole steps; -d is then the longest wait")
+      .Between(1, kMostSteps)
       .Option("--delay", flags->delay, "Open the window this long from now")
       .Option("--at", flags->at, "Open it at this time of this machine, like 14:30:05")
       .Placeholder("WHEN")

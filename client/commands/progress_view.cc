@@ -31,6 +31,9 @@ std::string Headline(const CaptureObserver::State& state, const HostProgress& to
   if (state.phase == CapturePhase::kDownloading) {
     return "Downloading: " + FormatBytes(total.bytes_waiting) + " to go";
   }
+  if (state.steps_wanted != 0) {
+    return absl::StrCat(state.steps_so_far, " of ", Plural(state.steps_wanted, "step"));
+  }
   constexpr int kBarWidth = 30;
   const int64_t start_ns = std::max(state.window.start_ns, state.history_until_ns);
   if (start_ns == state.window.stop_ns) return "Reading the history";
@@ -118,7 +121,9 @@ void ProgressView::Announce(const State& state) {
   const uint64_t processes = TotalOf(hosts).processes;
   Say(absl::StrCat("Recording ", Plural(processes, "process", "processes"), " on ",
                    Plural(hosts.size(), "host"), " for ",
-                   FormatNanoseconds(state.window.stop_ns - start_ns), "; Ctrl-C stops early"));
+                   state.steps_wanted != 0 ? Plural(state.steps_wanted, "step")
+                                           : FormatNanoseconds(state.window.stop_ns - start_ns),
+                   "; Ctrl-C stops early"));
   if (processes == 0) Say("A job that starts now under `planetrace run` will join the capture.");
 }
 

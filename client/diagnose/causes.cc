@@ -143,8 +143,14 @@ std::optional<Cause> FindLoaderCause(const Profile& profile,
 std::vector<Cause> FindCauses(const Profile& profile, int process, const std::vector<int>& peers,
                               double lost_ns) {
   std::vector<Cause> causes;
+  // Kernels can explain only the share of the loss that falls after the history's part.
+  const TimeUse& use = profile.processes[process].in_training;
+  const double gpu_share = use.gpu_wall_ps() > 0 ? ToNs(use.gpu_wall_ps()) / ToNs(use.wall_ps) : 1;
+  const auto loss_for = [&](absl::string_view view) {
+    return view == "kernels" ? gpu_share * lost_ns : lost_ns;
+  };
   const auto search = [&](const char* view, const Tree& tree, SelfTimes ProcessProfile::*times) {
-    std::optional<Cause> cause = FindCauseIn(profile, tree, times, process, peers, lost_ns);
+    std::optional<Cause> cause = FindCauseIn(profile, tree, times, process, peers, loss_for(view));
     if (!cause) return;
     cause->view = view;
     causes.push_back(*std::move(cause));
@@ -157,7 +163,7 @@ std::vector<Cause> FindCauses(const Profile& profile, int process, const std::ve
   search("code", profile.code, &ProcessProfile::code_times);
   search("scopes", profile.scopes, &ProcessProfile::scope_times);
   std::stable_partition(causes.begin(), causes.end(), [&](const Cause& cause) {
-    return cause.own_ns - cause.peers_ns >= lost_ns / 2;
+    return cause.own_ns - cause.peers_ns >= loss_for(cause.view) / 2;
   });
   return causes;
 }

@@ -50,7 +50,7 @@ void AddShortKernels(Processes processes, Finding& finding) {
 void FindGpuLosses(const Profile& profile, Processes processes, CostedFindings& findings) {
   const GpuSplit split = SplitWorkingGpuTime(profile, processes);
   const bool has_steps = std::any_of(processes.begin(), processes.end(), [](auto& process) {
-    return !process.gpus.empty() && process.in_training.wall_ps > 0;
+    return !process.gpus.empty() && process.in_training.gpu_wall_ps() > 0;
   });
   const char* period = has_steps                  ? " of training"
                        : processes[0].is_imported ? ""

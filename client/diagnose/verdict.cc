@@ -82,7 +82,7 @@ void AddTimeChecks(const Profile& profile, Verdict& verdict) {
     return SplitWorkingGpuTime(profile, {&process, 1}).gpus > 0;
   };
   add("Idle GPUs, and exposed communication and copies", CountProcesses(profile, uses_gpu),
-      "no GPU work was recorded.");
+      profile.is_all_history ? "the history holds no GPU work." : "no GPU work was recorded.");
   add("Data loading",
       CountProcesses(profile, [](auto& process) { return process.in_training.loader_calls > 0; }),
       "no step shows a call of PyTorch's DataLoader or of TensorFlow's IteratorGetNext.");

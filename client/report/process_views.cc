@@ -162,7 +162,10 @@ Table StepTimeTable(const Profile& profile) {
 }
 
 Table GpuTimeTable(const Profile& profile) {
-  Table table{.key = "gpu_time", .title = "GPU time", .why_empty = "No GPU work was recorded."};
+  Table table{.key = "gpu_time",
+              .title = "GPU time",
+              .why_empty = profile.is_all_history ? "The history holds no GPU work."
+                                                  : "No GPU work was recorded."};
   table.columns = {{"part"},
                    {"time", Unit::kTime, Column::kCompared},
                    {"share", Unit::kShare, Column::kCompared},

@@ -148,29 +148,39 @@ Table TreeTable(const Profile& profile, const Tree& tree, Table table) {
 }  // namespace
 
 Table OpsTable(const Profile& profile) {
-  return FlatTable(profile, profile.ops,
-                   {.key = "ops",
-                    .title = "Operators by type",
-                    .why_empty = "No operators were recorded. PyTorch's are only while --torch is "
-                                 "given and the job runs some."},
-                   "on");
+  return FlatTable(
+      profile, profile.ops,
+      {.key = "ops",
+       .title = "Operators by type",
+       .why_empty = profile.is_all_history
+                        ? "The history holds no operators."
+                        : "No operators were recorded. PyTorch's are only while --torch is "
+                          "given and the job runs some."},
+      "on");
 }
 
 Table KernelsTable(const Profile& profile) {
-  return FlatTable(profile, profile.kernels,
-                   {.key = "kernels",
-                    .title = "Kernels and copies",
-                    .why_empty = "No GPU work was recorded. If some was expected, `planetrace "
-                                 "doctor` says why."},
-                   "kind");
+  return FlatTable(
+      profile, profile.kernels,
+      {.key = "kernels",
+       .title = "Kernels and copies",
+       .why_empty = profile.is_all_history
+                        ? "The history holds no GPU work."
+                        : "No GPU work was recorded. If some was expected, `planetrace "
+                          "doctor` says why."},
+      "kind");
 }
 
 Table ScopesTable(const Profile& profile) {
-  return TreeTable(profile, profile.scopes,
-                   {.key = "scopes",
-                    .title = "Scopes",
-                    .why_empty = "No scopes were recorded. They are the job's NVTX ranges and "
-                                 "planetrace scopes, and the operators that --torch records."});
+  return TreeTable(
+      profile, profile.scopes,
+      {.key = "scopes",
+       .title = "Scopes",
+       .why_empty = profile.is_all_history
+                        ? "No scopes were recorded. The history holds only planetrace scopes of "
+                          "the level COARSE."
+                        : "No scopes were recorded. They are the job's NVTX ranges and "
+                          "planetrace scopes, and the operators that --torch records."});
 }
 
 Table CodeTable(const Profile& profile) {

@@ -114,7 +114,13 @@ void CodeScan::CompareBySamples(const std::vector<Thread*>& threads, ProcessProf
   std::map<int64_t, double> waited_ns;  // For the GIL, by the thread that held it.
   double all_ns = 0;
   double all_samples = 0;
-  const bool has_timed_calls = !process.code_times.empty();
+  // Only samples cover the history's part of a session, so they then speak for all of it.
+  const bool prefers_samples = process.history_until_ps != 0 &&
+                               std::any_of(threads.begin(), threads.end(), [](Thread* thread) {
+                                 return thread->drives_job && !thread->samples.times().empty();
+                               });
+  const bool has_timed_calls = !process.code_times.empty() && !prefers_samples;
+  if (prefers_samples) process.last_long_call = {};
   for (Thread* thread : threads) {
     if (!thread->drives_job) continue;
     for (const auto& [key, time] : thread->samples.times()) {
@@ -198,7 +204,7 @@ void CodeScan::Settle(const v1::Process& record, const ProcessProfile& process, 
 
 void CodeScan::EndProcess(const v1::Process& record, ProcessProfile& process,
                           const std::vector<Thread*>& threads) {
-  for (Thread* thread : threads) thread->samples.Finish();
+  for (Thread* thread : threads) thread->samples.Finish(process.history_until_ps != 0);
   CompareBySamples(threads, process);
   NameGilHolders(threads);
   for (Thread* thread : threads) Settle(record, process, *thread);

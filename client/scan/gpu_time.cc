@@ -8,7 +8,8 @@ namespace {
 
 // A profile from another tool covers only the time of its own events.
 int64_t RecordedPs(const Profile& profile, const ProcessProfile& process) {
-  if (!process.is_imported) return profile.window.ps();
+  if (!process.is_imported)
+    return profile.window.OverlapPs(process.history_until_ps, profile.window.end_ps);
   return profile.window.OverlapPs(process.seen.start_ps, process.seen.end_ps) -
          process.unrecorded_ps;
 }
@@ -37,7 +38,7 @@ struct GpuSums {
 
 // In training, or without steps in all that was selected.
 GpuTimes TimesOfGpu(const ProcessProfile& process, size_t index) {
-  if (process.in_training.wall_ps > 0) return process.in_training.OfGpu(index);
+  if (process.in_training.gpu_wall_ps() > 0) return process.in_training.OfGpu(index);
   const GpuUse& gpu = process.gpus[index];
   return {gpu.compute.ps(), gpu.compute_or_communication.ps(), gpu.busy.ps()};
 }
@@ -50,8 +51,8 @@ GpuSplit SplitCountedGpus(const Profile& profile, std::span<const ProcessProfile
       const GpuUse& gpu = process.gpus[i];
       if (!gpu.is_counted) continue;
       const GpuTimes times = TimesOfGpu(process, i);
-      if (process.in_training.wall_ps > 0) {
-        sums.Add(times, process.in_training.wall_ps);
+      if (process.in_training.gpu_wall_ps() > 0) {
+        sums.Add(times, process.in_training.gpu_wall_ps());
       } else if (process.is_imported || !leaves_out_idle_ends) {
         sums.Add(times, RecordedPs(profile, process));
       } else if (times.busy_ps > 0) {

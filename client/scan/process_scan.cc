@@ -87,8 +87,16 @@ void ProcessScan::ReadEvents(EventStream& stream) {
       profile_.faults.Add(*next);
       continue;
     }
-    const DecodedEvent event = decoder_.Decode(next->source->chunk, *next->source, *next->row,
-                                               {next->start_ps, next->end_ps()});
+    Interval time{next->start_ps, next->end_ps()};
+    // Tracers start a little before the history's part ends, and the calls that are open then seem
+    // to begin with the window. Neither may pass for a record of that part.
+    if (time.start_ps < process_.history_until_ps && process_.history_until_ps != 0 &&
+        (track.role == LineRole::kFrames || track.role == LineRole::kDevice)) [[unlikely]] {
+      time.start_ps = process_.history_until_ps;
+      if (time.start_ps >= std::min(time.end_ps, decoder_.selected().end_ps)) continue;
+    }
+    const DecodedEvent event =
+        decoder_.Decode(next->source->chunk, *next->source, *next->row, time);
     events += event.is_selected ? 1 : 0;
     if (event.Has(kAggregateField) || track.role == LineRole::kOverhead) continue;
     // A queued collective that stays open is no sign that the process is still doing anything.

@@ -39,10 +39,12 @@ struct GpuTimes {
 // Where a stretch of one process's time went.
 struct TimeUse {
   int64_t wall_ps = 0;
+  int64_t history_ps = 0;  // The part of it that comes from the history, which does not see GPUs.
   int64_t loader_ps = 0;
   int64_t loader_calls = 0;
   absl::InlinedVector<GpuTimes, 8> gpus;  // GPUs that were first seen later are missing.
 
+  int64_t gpu_wall_ps() const { return wall_ps - history_ps; }
   GpuTimes OfGpu(size_t index) const { return index < gpus.size() ? gpus[index] : GpuTimes(); }
 };
 
@@ -92,6 +94,9 @@ struct ProcessProfile : analysis::ProcessSummary {
   std::shared_ptr<Ending> ending;
   StackId last_stack = kNoStack;  // These two are of the last sample of its main thread.
   int64_t last_sample_ps = 0;
+  // Its selected time up to here comes from the history, which has no kernels, operators or calls.
+  // It is 0 if none does.
+  int64_t history_until_ps = 0;
 
   // The time that a report's percentages refer to: see training_time.h. These two are empty if the
   // process has no whole step.
@@ -144,6 +149,7 @@ struct Profile {
   // session is longer than one timeline, and a later part of it is selected.
   int64_t skipped_ns = 0;
   Interval window;
+  bool is_all_history = false;  // Nothing in the window comes from an ordinary capture.
   std::vector<HostProfile> hosts;
   std::vector<ProcessProfile> processes;  // By job, then by rank.
   std::vector<Job> jobs;

@@ -185,16 +185,50 @@ void NoteTrainingTime(Profile& profile) {
 
 void NoteIdleEnds(Profile& profile) {
   const auto has_idle_ends = [&](const ProcessProfile& process) {
-    return !process.is_imported && process.in_training.wall_ps == 0 &&
+    const int64_t recorded_ps =
+        profile.window.OverlapPs(process.history_until_ps, profile.window.end_ps);
+    return !process.is_imported && process.in_training.gpu_wall_ps() == 0 &&
            std::any_of(process.gpus.begin(), process.gpus.end(), [&](const GpuUse& gpu) {
-             return gpu.is_counted && gpu.busy.ps() > 0 &&
-                    gpu.active.ps() < profile.window.ps() / 4 * 3;
+             return gpu.is_counted && gpu.busy.ps() > 0 && gpu.active.ps() < recorded_ps / 4 * 3;
            });
   };
   if (std::none_of(profile.processes.begin(), profile.processes.end(), has_idle_ends)) return;
   profile.notes.emplace_back(
       "Without steps, idle time before a GPU's first work and after its last may be start-up or "
       "shutdown, so it makes no finding.");
+}
+
+// 0 unless some of the selected time comes from the history.
+int64_t HistoryUntilPs(const Session& session, int host, const Timeline& timeline) {
+  const int64_t until_ns = session.HistoryUntilNs(host);
+  if (until_ns == 0) return 0;
+  const int64_t until_ps =
+      timeline.ToPs(absl::Nanoseconds(until_ns) - absl::Nanoseconds(session.origin_ns()));
+  return until_ps > timeline.selected.start_ps ? until_ps : 0;
+}
+
+void NoteHistory(Profile& profile) {
+  // The hosts' clocks are fitted anew after the window is set, so its end may differ by a little.
+  constexpr int64_t kClockSlackPs = 10'000'000'000;
+  int64_t earliest_ps = INT64_MAX;
+  int64_t latest_ps = 0;
+  for (const ProcessProfile& process : profile.processes) {
+    earliest_ps = std::min(earliest_ps, process.history_until_ps);
+    latest_ps = std::max(latest_ps, process.history_until_ps);
+  }
+  if (latest_ps == 0) return;
+  profile.is_all_history = earliest_ps > 0 && earliest_ps + kClockSlackPs >= profile.window.end_ps;
+  if (profile.is_all_history) {
+    profile.notes.emplace_back(
+        "All of this comes from the history, which has no kernels, NVTX, operators or Python "
+        "calls.");
+    return;
+  }
+  profile.notes.push_back(
+      absl::StrCat(earliest_ps == latest_ps ? "The first " : "On some hosts, up to the first ",
+                   FormatNanoseconds(profile.SinceOriginNs(latest_ps)),
+                   " come from the history, which has no kernels, NVTX, operators or Python calls. "
+                   "Those, and GPU time, count only from there on."));
 }
 
 // The faults that belong to no process. Those of cgroups are met while their processes are read.
@@ -280,6 +314,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     EventStream stream(session, entry.host, entry.id, profile->skipped_ns);
     stream.DecodeAhead();
     process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
+    process.history_until_ps = HistoryUntilPs(session, entry.host, timeline);
     ProcessScan(*profile, process, decoder, attribution, code, max_kept).Run(*entry.record, stream);
     const bool rank_goes_on = &entry != &chosen.back() && (&entry)[1].profile.rank == process.rank;
     if (process.rank == kNoRank || !rank_goes_on) code.EndRank(process.rank);
@@ -311,6 +346,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   for (std::string& note : session.ImportNotes()) {
     if (note != clock_note) profile->notes.push_back(std::move(note));
   }
+  NoteHistory(*profile);
   NoteLimits(*profile);
   NoteTrainingTime(*profile);
   AssignJobs(records, UnselectedProcesses(session, chosen), *profile);

@@ -54,8 +54,9 @@ void ThreadSamples::CompareFrom(int64_t now_ps) {
   for (auto& [key, time] : times_) time.compared_ns = 0;
 }
 
-void ThreadSamples::Finish() {
+void ThreadSamples::Finish(bool has_history) {
   CloseRow();
+  if (has_history) return;
   double ns = 0;
   double untimed_ns = 0;
   for (const auto& [key, time] : times_) {

@@ -28,8 +28,9 @@ class ThreadSamples {
   }
   // Starts SampledTime::compared_ns over.
   void CompareFrom(int64_t now_ps);
-  // Call it once, before the results are read.
-  void Finish();
+  // Call it once, before the results are read. With `has_history`, some samples are from a time in
+  // which no call was timed.
+  void Finish(bool has_history);
 
   StackTimes& times() { return times_; }
   const Stay& last_stay() const { return stay_; }

@@ -5,6 +5,7 @@ namespace {
 
 TimeUse operator-(const TimeUse& a, const TimeUse& b) {
   TimeUse rest{.wall_ps = a.wall_ps - b.wall_ps,
+               .history_ps = a.history_ps - b.history_ps,
                .loader_ps = a.loader_ps - b.loader_ps,
                .loader_calls = a.loader_calls - b.loader_calls};
   for (size_t i = 0; i < std::max(a.gpus.size(), b.gpus.size()); ++i) {
@@ -20,8 +21,10 @@ TimeUse operator-(const TimeUse& a, const TimeUse& b) {
 }  // namespace
 
 TimeUse TrainingTime::TotalsAt(int64_t time_ps) const {
-  TimeUse totals{
-      .wall_ps = time_ps, .loader_ps = loading_.PsBefore(time_ps), .loader_calls = loader_calls_};
+  TimeUse totals{.wall_ps = time_ps,
+                 .history_ps = std::min(time_ps, process_.history_until_ps),
+                 .loader_ps = loading_.PsBefore(time_ps),
+                 .loader_calls = loader_calls_};
   for (const GpuUse& gpu : process_.gpus) {
     totals.gpus.push_back({gpu.compute.PsBefore(time_ps),
                            gpu.compute_or_communication.PsBefore(time_ps),
@@ -91,6 +94,7 @@ void TrainingTime::Finish() {
     process_.training = {process_.steps.front().start_ps, process_.steps.back().end_ps};
     process_.in_training = TotalsAt(process_.seen.end_ps);
     process_.in_training.wall_ps = process_.seen.ps();
+    process_.in_training.history_ps = process_.seen.OverlapPs(0, process_.history_until_ps);
     return;
   }
   if (due_ps_ != INT64_MAX) Settle();

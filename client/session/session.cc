@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "absl/algorithm/container.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
 #include "client/session/progress.h"
@@ -75,7 +76,12 @@ absl::StatusOr<Session> Session::Open(const fs::path& folder) {
   session.name_ = FolderName(folder);
   ASSIGN_OR_RETURN(session.manifest_, ReadManifest(folder));
   session.origin_ns_ = session.manifest_.start_ns();
+  // Each host carries its own from here on, since it may be merged with those of another capture.
+  const bool is_merged =
+      absl::c_any_of(session.manifest_.hosts(), std::mem_fn(&v1::Host::has_history_until_ns));
+  const int64_t history_until_ns = is_merged ? 0 : session.manifest_.history_until_ns();
   for (v1::Host& host : *session.manifest_.mutable_hosts()) {
+    if (history_until_ns != 0) host.set_history_until_ns(history_until_ns);
     LeaveOutUnaskedArguments(host);
     RETURN_IF_ERROR(session.IndexHost(folder, host));
   }
@@ -163,6 +169,8 @@ absl::Status Session::Absorb(Session other) {
   if (lacked_ranks || other_lacked_ranks) AddMissingRankWarnings(manifest_);
   manifest_.set_start_ns(std::min(manifest_.start_ns(), other.manifest_.start_ns()));
   manifest_.set_stop_ns(stop_ns);
+  manifest_.set_history_until_ns(
+      std::max(manifest_.history_until_ns(), other.manifest_.history_until_ns()));
   origin_ns_ = std::min(origin_ns_, other.origin_ns_);
   for (TemporaryFolder& folder : other.scratch_) KeepAlive(std::move(folder));
   return absl::OkStatus();
@@ -210,7 +218,10 @@ uint64_t Session::CountRead(uint64_t bytes) {
 void Session::Delay(int64_t delay_ns) {
   for (v1::Host& host : *manifest_.mutable_hosts()) {
     host.mutable_clock()->set_offset_ns(host.clock().offset_ns() - delay_ns);
+    if (host.has_history_until_ns()) host.set_history_until_ns(host.history_until_ns() + delay_ns);
   }
+  if (manifest_.history_until_ns() != 0)
+    manifest_.set_history_until_ns(manifest_.history_until_ns() + delay_ns);
   manifest_.set_start_ns(manifest_.start_ns() + delay_ns);
   manifest_.set_stop_ns(manifest_.stop_ns() + delay_ns);
   origin_ns_ += delay_ns;

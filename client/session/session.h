@@ -68,6 +68,10 @@ class Session {
   const v1::Host& host(int index) const { return manifest_.hosts(index); }
   const HostStream& stream(int index) const { return streams_[index]; }
 
+  // Up to this time on the common clock, the host's events come from the history, which has no
+  // kernels, operators or calls. 0 if none do.
+  int64_t HistoryUntilNs(int index) const { return host(index).history_until_ns(); }
+
   // Time zero of every event, in nanoseconds since 1970 on the common clock. None is earlier.
   int64_t origin_ns() const { return origin_ns_; }
   // From the origin to the end of the capture or of its last event, whichever is later. It can be

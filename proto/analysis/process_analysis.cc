@@ -8,6 +8,10 @@
 
 namespace planetrace::analysis {
 
+uint64_t ThreadKeyOf(const Chunk& chunk, const LineInfo& line) {
+  return absl::HashOf(chunk.plane_id, chunk.plane_name, line.id);
+}
+
 // Hands the few events of one chunk that matter to the finders.
 class ProcessAnalysis::ChunkReader {
  public:
@@ -207,7 +211,7 @@ class ProcessAnalysis::ChunkReader {
     analysis_.collectives_.Add(source, decoder_, event, device);
   }
 
-  uint64_t ThreadKey() const { return absl::HashOf(chunk_.plane_id, chunk_.plane_name, line_->id); }
+  uint64_t ThreadKey() const { return ThreadKeyOf(chunk_, *line_); }
 
   ProcessAnalysis& analysis_;
   const Chunk& chunk_;

@@ -27,6 +27,9 @@
 
 namespace planetrace::analysis {
 
+// The value of Step::thread for the steps of that line's thread.
+uint64_t ThreadKeyOf(const Chunk& chunk, const LineInfo& line);
+
 class ProcessAnalysis {
  public:
   struct Options {
@@ -44,7 +47,7 @@ class ProcessAnalysis {
 
   void AddChunk(const Chunk& chunk);
 
-  // Call it once, after the last chunk.
+  // Call it once, after the last chunk. For the result so far, call it on a copy.
   ProcessSummary Finish();
 
  private:

@@ -17,7 +17,8 @@ void ReadStepOrigin(const DecodedEvent& event, StepMarker& marker) {
   marker.origin = StepOrigin::kOptimizer;
   marker.has_local_number = !code || event.chunk->FindStat(*event.row, stat::kCountedFrom);
   for (const StepOrigin origin :
-       {StepOrigin::kMarker, StepOrigin::kNumberedRange, StepOrigin::kJit}) {
+       {StepOrigin::kMarker, StepOrigin::kNumberedRange, StepOrigin::kJit, StepOrigin::kLoading,
+        StepOrigin::kBackward, StepOrigin::kCollective}) {
     if (code && code->text == CodeOf(origin)) marker.origin = origin;
   }
 }

@@ -93,9 +93,9 @@ absl::StatusOr<std::string> EncodeFrame(const Chunk& chunk, uint32_t process_id,
                       header_bytes, encoded);
 }
 
-absl::StatusOr<FrameIndex> IndexFrames(const File& file) {
+absl::StatusOr<FrameIndex> IndexFrames(const File& file, uint64_t offset) {
   FrameIndex index;
-  for (uint64_t offset = 0; offset < file.size();) {
+  while (offset < file.size()) {
     ASSIGN_OR_RETURN(std::optional<FrameLocation> frame, FrameAt(file, offset));
     if (!frame) {
       ASSIGN_OR_RETURN(const uint64_t next, FindMagic(file, offset + 1));

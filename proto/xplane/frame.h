@@ -30,8 +30,9 @@ struct FrameIndex {
   uint64_t damaged_bytes = 0;  // Skipped on the way to the next good frame, or to the end.
 };
 
-// Reads the headers alone. Fails only if the file cannot be read or has a newer format.
-absl::StatusOr<FrameIndex> IndexFrames(const File& file);
+// Reads the headers alone, from `offset` on. Fails only if the file cannot be read or has a newer
+// format.
+absl::StatusOr<FrameIndex> IndexFrames(const File& file, uint64_t offset = 0);
 
 absl::StatusOr<Chunk> ReadChunk(const File& file, const FrameLocation& frame);
 // For what EncodeFrame has made in this process.

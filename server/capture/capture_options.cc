@@ -61,6 +61,7 @@ SubscriptionRequest SubscriptionFor(const v1::PrepareRequest& request) {
           .attach_timeout = std::min(DurationOr(request.timeout_ns(), kDefaultAttachTimeout),
                                      kLongestAttachTimeout),
           .is_brief = options.only_samples(),
+          .sees_open_events = request.steps() != 0,
           .writes_little = is_all_past || options.only_samples(),
           .opens_in_past = opens_in_past,
           .asked_bytes = options.buffer_bytes()};

@@ -119,7 +119,7 @@ class HostCoordinator : public Coordinator {
                                               const v1::PrepareRequest& request) override {
     ASSIGN_OR_RETURN(auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     // An open-ended capture can take them in as they come.
-    if (request.duration_ns() != 0) AwaitAgents();
+    if (request.duration_ns() != 0 || request.steps() != 0) AwaitAgents();
     ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
                      Begin(WithGroupsOfReader(caller), request, std::move(filter)));
     capture->AwaitPrepared();
@@ -127,6 +127,7 @@ class HostCoordinator : public Coordinator {
     response.set_protocol_version(kProtocolVersion);
     response.set_capture_id(capture->id());
     if (request.history_ns() != 0) response.set_history_reach_ns(capture->HistoryReachNs());
+    response.set_steps(request.steps());
     *response.mutable_host() = capture->Report().host();
     std::string pids;
     for (const v1::Process& process : response.host().processes()) {

@@ -127,6 +127,7 @@ void LiveCapture::OnProgress(Stage stage, v1::Process process) {
   Member& member = members_.at(process.id());
   --members_at_stage_[static_cast<size_t>(std::exchange(member.stage, stage))];
   ++members_at_stage_[static_cast<size_t>(stage)];
+  if (stage == Stage::kFinished) steps_.NoteFinished(process.id());
   reports_[process.id()] = std::move(process);
   // The step lets go of the recording, which must not be destroyed on its own thread.
   if (stage == Stage::kFinished) task_->Wake();
@@ -321,6 +322,7 @@ v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   for (const auto& [id, process] : reports_) *host.add_processes() = process;
   outside_.AddReports(host);
   if (past_ != nullptr) past_->AddTo(host);
+  if (request_.steps() != 0) steps_.AddTo(report);
   for (v1::Process& process : *host.mutable_processes()) {
     if (process.has_exit()) ShiftExit(*process.mutable_exit(), shift_ns_);
   }

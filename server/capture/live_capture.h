@@ -13,6 +13,7 @@
 #include "server/capture/past_part.h"
 #include "server/capture/process_filter.h"
 #include "server/capture/spooled_capture.h"
+#include "server/capture/step_status.h"
 #include "server/counters/counter_sampler.h"
 #include "server/recording/recording.h"
 
@@ -79,6 +80,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   Window window() const override;
   absl::Status Take(SharedChunk& chunk) override;
   void OnFollowing(uint32_t process_id) override;
+  void SeeOpenEvents(uint32_t id, const Chunk& open) override { steps_.SeeOpenEvents(id, open); }
   void OnProgress(Stage stage, v1::Process process) override;
 
   bool is_brief() const { return request_.options().only_samples(); }
@@ -106,6 +108,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   const int64_t shift_ns_;                    // From the daemon's clock to this capture's.
   std::unique_ptr<CounterSampler> counters_;  // Null if none are wanted.
   OutsideMembers outside_;
+  StepStatus steps_;
   std::unique_ptr<PastPart> past_;  // Null unless the window opens in the past.
   // The step's own.
   int64_t next_save_ns_ = 0;

@@ -67,8 +67,9 @@ bool LaunchCause::LoadPart(int part, ScopeHistory::Context wanted) {
   if (!is_known_[part]) scopes.clear();
   std::erase_if(scopes, [this](const auto& scope) { return !selection_.Covers(scope.needs); });
   for (ScopeHistory::Scope& scope : scopes) {
-    std::erase_if(scope.stats,
-                  [&](const NamedStat& stat) { return selection_.Omits(scope.needs, stat.key); });
+    std::erase_if(scope.stats, [&](const NamedStat& stat) {
+      return selection_.OmittedStat(scope.needs) == stat.key;
+    });
   }
   return true;
 }

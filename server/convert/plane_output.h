@@ -6,18 +6,11 @@
 #include <span>
 
 #include "proto/xplane/chunk_builder.h"
+#include "proto/xplane/cuts.h"
 #include "server/convert/selection.h"
 #include "server/convert/timeline.h"
 
 namespace planetrace {
-
-// The values of the stat `cut`.
-inline constexpr absl::string_view kCutAtStart = "start";
-inline constexpr absl::string_view kCutAtStop = "stop";
-inline constexpr absl::string_view kCutAtBoth = "start and stop";
-inline constexpr absl::string_view kCutAtExit = "exit";      // Its thread or process ended first.
-inline constexpr absl::string_view kCutByAbort = "abort";    // Its communicator went away first.
-inline constexpr absl::string_view kCutByLoss = "lost end";  // It was over by then at the latest.
 
 // A finished chunk, with what lets a subscriber take it whole without looking at each row.
 struct ConvertedChunk {

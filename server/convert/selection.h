@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <optional>
 
 #include "proto/xplane/chunk.h"
 #include "tracer/abi/records.h"
@@ -38,9 +39,9 @@ struct Selection {
 
   bool Has(uint16_t bits) const { return (tracers & bits) == bits; }
   bool Covers(Selection needs) const { return level >= needs.level && Has(needs.tracers); }
-  // Whether a stat of a row that it covers must be left out.
-  bool Omits(Selection needs, absl::string_view key) const {
-    return needs.Has(kTorch) && !Has(kTorchShapes) && key == kShapeStat;
+  // The stat that must be left out of a row that it covers.
+  std::optional<absl::string_view> OmittedStat(Selection needs) const {
+    return needs.Has(kTorch) && !Has(kTorchShapes) ? std::optional(kShapeStat) : std::nullopt;
   }
 
   Selection operator|(Selection other) const {

@@ -60,6 +60,7 @@ void Follower::Maintain() {
                            .attach_timeout = kHistoryAttachTimeout,
                            .is_latecomer = true,
                            .is_standing = true,
+                           .sees_open_events = true,
                            .writes_little = true});
     recording_->Wake();
   }
@@ -88,7 +89,7 @@ absl::Status Follower::Take(SharedChunk& chunk) {
   return absl::OkStatus();
 }
 
-void Follower::SeeOpenEvents(const Chunk& open) {
+void Follower::SeeOpenEvents(uint32_t /*process_id*/, const Chunk& open) {
   const absl::MutexLock lock(&mutex_);
   tracker_.SetOpenEvents(open);
 }

@@ -72,7 +72,7 @@ class Follower : private Subscriber {
 
   Window window() const override;
   absl::Status Take(SharedChunk& chunk) override;
-  void SeeOpenEvents(const Chunk& open) override;
+  void SeeOpenEvents(uint32_t process_id, const Chunk& open) override;
   void OnProgress(Stage stage, v1::Process process) override;
 
   void NoteGap(int64_t now_ns, std::string reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

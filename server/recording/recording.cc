@@ -341,9 +341,10 @@ void Recording::ConcludeThoseOver() {
 void Recording::Flush() {
   converter_->Flush();
   for (const Subscription& one : active_) {
-    if (!one.request().is_standing) continue;
+    if (!one.request().sees_open_events) continue;
     const Slice slice{one.request().selection, one.window()};
-    one.request().subscriber->SeeOpenEvents(slice.CopyFrom(converter_->OpenEvents().chunk));
+    one.request().subscriber->SeeOpenEvents(agent_->id(),
+                                            slice.CopyFrom(converter_->OpenEvents().chunk));
   }
   if (AllWriteLittle()) GrowBufferForThreads();
   next_flush_ns_ = now_ns + (AllWriteLittle() ? kStandingFlushNs : kFlushNs);

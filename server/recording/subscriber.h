@@ -50,8 +50,8 @@ class Subscriber {
   virtual absl::Status Take(SharedChunk& chunk) = 0;
   // Only with `opens_in_past`: the subscriber gets every chunk from now on, and has had none.
   virtual void OnFollowing(uint32_t /*process_id*/) {}
-  // Only with `is_standing`: the events that are open, each time that the others have been given.
-  virtual void SeeOpenEvents(const Chunk& /*open*/) {}
+  // Only with `sees_open_events`: those that are open, each time that the others have been given.
+  virtual void SeeOpenEvents(uint32_t /*process_id*/, const Chunk& /*open*/) {}
   // How the process is doing. After kFinished, its recording never calls the subscriber again.
   virtual void OnProgress(Stage stage, v1::Process process) = 0;
 };
@@ -69,6 +69,7 @@ struct SubscriptionRequest {
   bool is_latecomer = false;
   // It lasts for as long as the process does, so it must cost next to nothing.
   bool is_standing = false;
+  bool sees_open_events = false;
   // It adds few events or none, so it leaves the sizing of the buffer to others.
   bool writes_little = false;
   // Its window opens before it subscribes, and it has that part from elsewhere.

@@ -25,6 +25,11 @@ class MadeJob {
 
   MadeJob() { builder_.manifest().set_stop_ns(SessionBuilder::kStartNs); }
 
+  // The window's first `history_us` come from the history.
+  void SetWindow(int64_t us, int64_t history_us) {
+    builder_.manifest().set_stop_ns(SessionBuilder::kStartNs + us * 1000);
+    builder_.manifest().set_history_until_ns(SessionBuilder::kStartNs + history_us * 1000);
+  }
   void AddHost(const std::string& name, int64_t clock_bound_ns = 0) {
     Flush();
     builder_.AddHost(name).mutable_clock()->set_error_bound_ns(clock_bound_ns);

@@ -37,11 +37,11 @@ def recall(rig, last, *arguments, **environment):
     return session
 
 
-def start_capture(rig, *arguments, prefix=(), folder=None):
+def start_capture(rig, *arguments, prefix=(), folder=None, environment=None):
     """Returns once it records. The session also has `process` and `log`."""
     session = Session(rig, folder or rig.new_path("session"))
     command = [*prefix, PLANETRACE, "capture", "-o", session.folder, *arguments]
-    session.process, session.log = process, log = rig.start("capture", command)
+    session.process, session.log = process, log = rig.start("capture", command, environment)
     wait_for(lambda: "Recording" in log.read_text() or process.poll() is not None, "Recording")
     assert "Recording" in log.read_text(), log.read_text()
     return session

@@ -69,6 +69,14 @@ TEST_F(ClusterCaptureTest, IfNoHostStartsNothingIsLeftOnDisk) {
   EXPECT_FALSE(std::filesystem::exists(session_));
 }
 
+TEST_F(ClusterCaptureTest, ADaemonThatIgnoresTheStepsIsToldToUpgradeAndReleased) {
+  plan_.steps = 5;
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitFailed);
+  EXPECT_THAT(manifest.hosts(0).reason(), testing::HasSubstr("too old for --steps: upgrade it"));
+  EXPECT_TRUE(hosts_[0].is_released);
+}
+
 TEST_F(ClusterCaptureTest, ALaterWindowAttachesTracersOnlyShortlyBeforeIt) {
   plan_.prepare_timeout = absl::Seconds(1);
   plan_.not_before_ns = time_.NowNs() + 20'000'000'000;

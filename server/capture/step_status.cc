@@ -1,0 +1,29 @@
+#include "server/capture/step_status.h"
+
+#include "absl/algorithm/container.h"
+#include "proto/xplane/vocabulary.h"
+
+namespace planetrace {
+
+void StepStatus::SeeOpenEvents(uint32_t process_id, const Chunk& open) {
+  const auto is_step = [&](const Row& row) {
+    return open.FindStat(row, stat::kStepNumber).has_value();
+  };
+  if (absl::c_none_of(open.runs, [&](const Run& run) { return absl::c_any_of(run.rows, is_step); }))
+    return;
+  const absl::MutexLock lock(&mutex_);
+  stepping_.insert(process_id);
+}
+
+void StepStatus::NoteFinished(uint32_t process_id) {
+  const absl::MutexLock lock(&mutex_);
+  finished_.insert(process_id);
+}
+
+void StepStatus::AddTo(v1::CaptureReport& report) const {
+  const absl::MutexLock lock(&mutex_);
+  report.mutable_stepping_processes()->Add(stepping_.begin(), stepping_.end());
+  report.mutable_finished_processes()->Add(finished_.begin(), finished_.end());
+}
+
+}  // namespace planetrace
