@@ -271,7 +271,7 @@ class ClusterCapture {
     next_follow_ns_ = after_ns + std::max(kFollowStepsPeriodNs, after_ns - now_ns);
   }
 
-  // The whole session is saved by now, so a failure here loses nothing.
+  // The whole session is saved by now, and each stream is replaced only once all are trimmed.
   absl::Status KeepOnlySteps(v1::Manifest& manifest) {
     const StepChoice choice = steps_->Finish(StepStatuses(), manifest);
     if (const absl::Status trimmed = TrimToSteps(choice, folder_.path(), manifest); !trimmed.ok()) {

@@ -1,6 +1,7 @@
 #include "client/diagnose/deaths.h"
 
 #include <csignal>
+#include <map>
 #include <set>
 
 #include "absl/algorithm/container.h"
@@ -26,6 +27,9 @@ constexpr int64_t kSimultaneousKillsPs = 20 * kPsPerMs;
 constexpr int64_t kAssumedClockBoundPs = 1000 * kPsPerMs;
 // NCCL's watchdog aborts a process whose collective has been open for long.
 constexpr int64_t kCollectiveTimeoutPs = 2000 * kPsPerMs;
+// How long a rank may take to fail over its worker, and to clean up before its exception is seen.
+constexpr int64_t kWorkerToRankPs = 60'000 * kPsPerMs;
+constexpr int64_t kCleanUpPs = 10'000 * kPsPerMs;
 constexpr size_t kMaxDeathFindings = 8;
 constexpr size_t kMaxTracebackLines = 16;
 
@@ -77,7 +81,7 @@ int64_t ClockSlackPs(const Death& a, const Death& b) {
   return a.process->host == b.process->host ? 0 : a.bound_ps + b.bound_ps;
 }
 
-// In order of time. A worker's death counts only if a rank then failed.
+// In order of time. A worker's death counts only if its own rank then failed.
 std::vector<Death> DeathsIn(const Profile& profile, const Job& job) {
   const auto is_rank = [](const ProcessProfile& process) {
     return process.role == kRankRole || !process.steps.empty();
@@ -91,9 +95,15 @@ std::vector<Death> DeathsIn(const Profile& profile, const Job& job) {
       deaths.push_back(DeathOf(profile, process));
     }
   }
-  if (has_ranks && absl::c_none_of(deaths, [&](auto& one) { return is_rank(*one.process); })) {
-    return {};
+  std::map<int, int64_t> rank_deaths_ps;
+  for (const Death& one : deaths) {
+    if (is_rank(*one.process)) rank_deaths_ps[one.process->rank] = one.time_ps;
   }
+  std::erase_if(deaths, [&](const Death& one) {
+    if (!has_ranks || is_rank(*one.process)) return false;
+    const auto own = rank_deaths_ps.find(one.process->rank);
+    return own == rank_deaths_ps.end() || own->second - one.time_ps > kWorkerToRankPs;
+  });
   std::ranges::stable_sort(deaths, {}, &Death::time_ps);
   return deaths;
 }
@@ -103,7 +113,17 @@ std::vector<const Death*> FirstToGo(const std::vector<Death>& deaths) {
   const Death& earliest = deaths.front();
   std::vector<const Death*> first;
   for (const Death& one : deaths) {
-    if (one.earliest_ps - ClockSlackPs(one, earliest) <= earliest.time_ps) first.push_back(&one);
+    // With no samples, nothing says that a process died long before that was noticed. It is taken
+    // to have only where the first death is plainly an effect.
+    const bool may_be_earlier = one.process->last_stack != kNoStack || earliest.waited_for_peers;
+    const int64_t from_ps = may_be_earlier ? one.earliest_ps : one.time_ps;
+    // An exception is seen once it leaves the program, after a `finally` has closed its
+    // connections.
+    const bool cleaned_up = earliest.waited_for_peers && one.manner == Manner::kOwnFailure &&
+                            !one.record().exit().exception().empty() &&
+                            one.time_ps - earliest.time_ps <= kCleanUpPs;
+    if (cleaned_up || from_ps - ClockSlackPs(one, earliest) <= earliest.time_ps)
+      first.push_back(&one);
   }
   const Death& best = **std::ranges::min_element(first, {}, &Death::manner);
   const int64_t margin_ps = best.record().exit().exception().empty() ? kSimultaneousKillsPs : 0;

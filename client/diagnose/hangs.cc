@@ -71,6 +71,21 @@ bool MayWaitForUnseen(const Profile& profile, const Job& job, const ProcessProfi
   return !job.is_whole && call.node != kRoot && WaitsForPeers(profile, call);
 }
 
+// A rank with no agent shows no collective, so only a long call that is no wait puts it elsewhere.
+bool MayBeInUnseenCollective(const Profile& profile, const ProcessProfile& process) {
+  const LongCall& call = process.last_long_call;
+  return process.no_agent && (call.node == kRoot || WaitsForPeers(profile, call));
+}
+
+// A gap in its samples makes one long wait look like several.
+bool MostlyWaits(const Profile& profile, const ProcessProfile& process) {
+  const LongCall& call = process.last_long_call;
+  if (process.samples == 0 || call.node == kRoot || !WaitsForPeers(profile, call)) return false;
+  return std::ranges::any_of(process.code_times, [&](const auto& time) {
+    return time.first == call.node && time.second >= profile.window.ps() / 2;
+  });
+}
+
 // Whether the ranks in `open` can be waiting for this process, which is in no collective.
 bool IsAwaited(const Job& job, const ProcessProfile& process, const Collective& open,
                int64_t communicator_size, bool is_only_communicator) {
@@ -152,7 +167,8 @@ std::vector<Hang> FindOpenCollectives(const Profile& profile, const Job& job) {
       stuck_by_communicator[open->communicator].push_back(i);
       ++stuck_count;
     } else if (open == nullptr && process.events + process.samples > 0 &&
-               !MayWaitForUnseen(profile, job, process)) {
+               !MayWaitForUnseen(profile, job, process) &&
+               !MayBeInUnseenCollective(profile, process)) {
       outside.push_back(i);
     }
   }
@@ -205,6 +221,7 @@ std::vector<Hang> FindFrozenStacks(const Profile& profile, const Job& job) {
       places[process.last_long_call.node].push_back(i);
       found.stuck.push_back(i);
     } else if (OpenCollectiveOf(process) == nullptr && !MayWaitForUnseen(profile, job, process) &&
+               !MostlyWaits(profile, process) &&
                IsAwaited(job, process, {profile.window}, 0, /*is_only_communicator=*/true)) {
       found.absent.push_back(i);
     }

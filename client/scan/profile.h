@@ -80,9 +80,10 @@ struct ProcessProfile : analysis::ProcessSummary {
   int host = 0;  // In Profile::hosts.
   int pid = 0;
   int rank = kNoRank;
-  std::string role;   // Empty in a session that does not say, until jobs are assigned.
-  int job = 0;        // In Profile::jobs.
-  std::string label;  // "rank 3", or "node-1 pid 41".
+  std::string role;       // Empty in a session that does not say, until jobs are assigned.
+  bool no_agent = false;  // It has samples and nothing else.
+  int job = 0;            // In Profile::jobs.
+  std::string label;      // "rank 3", or "node-1 pid 41".
   std::string status;
   bool is_imported = false;  // From the profile of another tool.
   uint64_t events = 0;

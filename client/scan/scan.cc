@@ -114,6 +114,7 @@ std::vector<SelectedProcess> SelectProcesses(const Session& session, const Selec
                          .pid = process.pid(),
                          .rank = process.rank(),
                          .role = process.role(),
+                         .no_agent = process.no_agent(),
                          .label = label,
                          .status = process.status(),
                          .dropped = process.dropped()}});

@@ -90,8 +90,11 @@ void TrainingTime::Finish() {
   if (process_.step_times.count() == 0) return;
   if (!has_begun_) {
     // Steps that come from what repeats are known only now, so the totals are those of all events.
+    // That will do only if the steps fill the recording, with no start-up or shutdown beside them.
     if (process_.steps.empty()) return;
-    process_.training = {process_.steps.front().start_ps, process_.steps.back().end_ps};
+    const Interval stepping{process_.steps.front().start_ps, process_.steps.back().end_ps};
+    if (stepping.ps() < process_.seen.ps() / 4 * 3) return;
+    process_.training = stepping;
     process_.in_training = TotalsAt(process_.seen.end_ps);
     process_.in_training.wall_ps = process_.seen.ps();
     process_.in_training.history_ps = process_.seen.OverlapPs(0, process_.history_until_ps);

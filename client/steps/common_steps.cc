@@ -97,6 +97,7 @@ std::vector<StepList> FindCommonSteps(std::span<const RankSteps> ranks, size_t c
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const StepList& all = *ranks[rank].list;
     StepList& list = common.emplace_back(StepList{.origin = all.origin});
+    list.has_local_numbers = all.has_local_numbers;
     for (size_t i = 0; i < best.length; ++i) {
       RecordedStep& step = list.steps.emplace_back(all.steps[best.firsts[rank] + i]);
       if (all.has_local_numbers) step.number = reference[best.firsts[0] + i].number;

@@ -139,11 +139,13 @@ const StepList& StepFollower::StepsOf(const Member& member, int64_t now_ns) cons
   return IsFromRepeats(list.origin) && may_be_in_step ? none : list;
 }
 
-// Returns how many of the steps the group has. Once it has them all, they are its choice for good.
+// Returns how many of the steps the group has. Once it has them all, they are its choice, unless
+// another rank joins it.
 size_t StepFollower::Choose(const Group& group, int64_t now_ns) {
-  if (absl::c_any_of(group, [&](const Member& one) { return choice_.steps.contains(one.key); })) {
+  if (absl::c_all_of(group, [&](const Member& one) { return choice_.steps.contains(one.key); })) {
     return count_;
   }
+  for (const Member& member : group) choice_.steps.erase(member.key);
   std::vector<RankSteps> ranks;
   for (const Member& member : group) {
     ranks.push_back({&StepsOf(member, now_ns), &member.host->clock()});

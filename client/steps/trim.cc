@@ -3,9 +3,11 @@
 #include <fcntl.h>
 
 #include <optional>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
+#include "proto/base/exit_text.h"
 #include "proto/base/status.h"
 #include "proto/clock/common_clock.h"
 #include "proto/xplane/chunk_cutter.h"
@@ -106,12 +108,15 @@ class ProcessTrimmer {
     for (const RecordedStep& step : list_->steps) {
       if (has_event_.at({step.start_ns, step.end_ns})) continue;
       const LineInfo& thread = lines_.at(step.thread);
+      std::vector<NamedStat> stats = {
+          {stat::kIsRoot, StatValue::Int(1)},
+          {stat::kStepNumber, StatValue::Int(step.number)},
+          {stat::kStepOrigin, StatValue::Text(analysis::CodeOf(list_->origin))}};
+      if (list_->has_local_numbers)
+        stats.push_back({stat::kCountedFrom, StatValue::Text("capture")});
       builder.Add(builder.RunOf({thread.id, LineKind::kSteps, thread.name, window_.first}),
                   (step.start_ns - window_.first) * 1000, (step.end_ns - step.start_ns) * 1000,
-                  "step",
-                  {{stat::kIsRoot, StatValue::Int(1)},
-                   {stat::kStepNumber, StatValue::Int(step.number)},
-                   {stat::kStepOrigin, StatValue::Text(analysis::CodeOf(list_->origin))}});
+                  "step", stats);
       if (builder.IsFull()) chunks.push_back(builder.Finish());
     }
     if (builder.row_count() > 0) chunks.push_back(builder.Finish());
@@ -188,6 +193,25 @@ Trimmers TrimmersOf(const StepChoice& choice, const StepTimes& times, int index,
   return trimmers;
 }
 
+// What came after the steps of such a job is the evidence of its death, so it is kept whole.
+StepChoice WithoutJobsThatDied(StepChoice choice, const v1::Manifest& manifest) {
+  std::set<std::string> dead_jobs;
+  for (int i = 0; i < manifest.hosts_size(); ++i) {
+    for (const v1::Process& process : manifest.hosts(i).processes()) {
+      if (process.has_exit() && HasFailed(process) && choice.steps.contains({i, process.id()})) {
+        dead_jobs.insert(process.job());
+      }
+    }
+  }
+  for (int i = 0; i < manifest.hosts_size(); ++i) {
+    for (const v1::Process& process : manifest.hosts(i).processes()) {
+      if (dead_jobs.contains(process.job())) choice.steps.erase({i, process.id()});
+    }
+  }
+  choice.unfinished_jobs.insert(dead_jobs.begin(), dead_jobs.end());
+  return choice;
+}
+
 // Also sets the counts in `host`.
 absl::Status TrimStream(const File& from, Trimmers& trimmers, File& to, v1::Host& host) {
   ASSIGN_OR_RETURN(const FrameIndex index, IndexFrames(from));
@@ -238,8 +262,9 @@ absl::Status TrimStream(const File& from, Trimmers& trimmers, File& to, v1::Host
 
 }  // namespace
 
-absl::Status TrimToSteps(const StepChoice& choice, const std::filesystem::path& folder,
+absl::Status TrimToSteps(const StepChoice& chosen, const std::filesystem::path& folder,
                          v1::Manifest& manifest) {
+  const StepChoice choice = WithoutJobsThatDied(chosen, manifest);
   if (choice.steps.empty()) return absl::OkStatus();
   const StepTimes times = TimesOfSteps(choice, manifest);
   v1::Manifest trimmed = manifest;

@@ -63,9 +63,17 @@ Row ChunkCutter::CopyEvent(const Row& row, absl::string_view cut,
 
 Row ChunkCutter::CopySamples(const Row& row, int64_t kept_ps) {
   Sample sample = ReadSample(from_, row).value_or(Sample());
-  uint32_t& stack = stacks_[sample.stack];
-  if (stack == 0) stack = stack_table_.StackOf(from_.stacks.FramesOf(sample.stack));
-  sample.stack = stack;
+  // Each node is copied once, however many stacks it is in.
+  std::vector<uint32_t> uncopied;
+  for (uint32_t node = sample.stack; node != 0 && stacks_[node] == 0;
+       node = from_.stacks.CallerOf(node)) {
+    uncopied.push_back(node);
+  }
+  for (auto node = uncopied.rbegin(); node != uncopied.rend(); ++node) {
+    stacks_[*node] =
+        stack_table_.Push(stacks_[from_.stacks.CallerOf(*node)], from_.stacks.InnermostOf(*node));
+  }
+  sample.stack = stacks_[sample.stack];
   if (kept_ps < row.duration_ps) {
     const double share = static_cast<double>(kept_ps) / static_cast<double>(row.duration_ps);
     sample.count = std::max(1L, std::lround(static_cast<double>(sample.count) * share));

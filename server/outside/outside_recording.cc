@@ -11,7 +11,6 @@
 #include "server/convert/slice.h"
 #include "server/outside/mapped_files.h"
 #include "tracer/abi/ticks.h"
-#include "tracer/stacks/prompt_wake_ups.h"
 
 namespace planetrace {
 namespace {
@@ -169,7 +168,8 @@ void OutsideRecording::HandOverChunks(Window window) {
 
 Pause OutsideRecording::Step() {
   if (is_finished_) return {};
-  if (!process_) stacks::AskForPromptWakeUps();  // The thread lasts until the recording finishes.
+  // The thread lasts until the recording finishes.
+  if (sampler_) wake_ups_.Set(sampler_->JobHasRunLately());
   ReadClock();
   const Window window = request_.subscriber->window();
   const int64_t stop_ns = request_.is_brief

@@ -11,6 +11,7 @@
 #include "server/outside/exported_symbols.h"
 #include "server/recording/process_outcome.h"
 #include "server/recording/recording.h"
+#include "tracer/stacks/prompt_wake_ups.h"
 #include "tracer/stacks/sampler.h"
 
 namespace planetrace {
@@ -86,6 +87,7 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   ThreadNames thread_names_;
   std::optional<SampleEvents> samples_;  // Empty once it has finished.
   std::unique_ptr<stacks::Sampler> sampler_;
+  stacks::PromptWakeUps wake_ups_;
   std::string record_;
   std::vector<ConvertedChunk> chunks_;  // They wait until the thread has its own rights again.
   int64_t first_tick_ns_ = kNeverNs;

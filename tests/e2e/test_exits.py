@@ -74,6 +74,18 @@ def wordy():
 def interrupted():
     raise KeyboardInterrupt
 
+def import_failed():
+    sys.last_value = ImportError("as PyErr_Print leaves it, with no traceback")
+    sys.excepthook(ImportError, sys.last_value, None)
+
+def forked_in_handler():
+    try:
+        fail("the parent's")
+    except ValueError:
+        if (pid := os.fork()) == 0:
+            os._exit(6)
+    print("CASE", "inherited", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), pid, flush=True)
+
 class Subclass(multiprocessing.get_context("fork").Process):
     def run(self):
         fail("subclass")
@@ -88,14 +100,15 @@ def main():
         **{
             function.__name__: function
             for function in (silent_hook, exiting_hook, killing_hook, chained, printed, forgiven,
-                             in_thread, recurse, wordy, interrupted)
+                             in_thread, recurse, wordy, interrupted, import_failed, forked_in_handler)
         },
     }.items():
         if (pid := os.fork()) == 0:
             return case()
         print("CASE", name, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), pid, flush=True)
     spawned = multiprocessing.get_context("spawn").Process(target=fail, args=["spawned"], name="p")
-    for name, process in {"subclass": Subclass(), "spawned": spawned}.items():
+    handled = multiprocessing.get_context("fork").Process(target=printed)
+    for name, process in {"subclass": Subclass(), "spawned": spawned, "handled": handled}.items():
         process.start()
         process.join()
         print("CASE", name, process.exitcode, process.pid, flush=True)
@@ -149,6 +162,7 @@ def test_each_way_of_failing_is_told_and_the_job_is_unchanged(rig, python):
     named = ("silent_hook", "exiting_hook", "killing_hook", "printed", "subclass", "spawned")
     assert raised == {
         **{name: f"ValueError: {name}" for name in named},
+        "handled": "ValueError: printed",
         "chained": "RuntimeError: chained",
         "wordy": "Wordy: wordy, <Wordy>",
         "interrupted": "KeyboardInterrupt",

@@ -36,7 +36,12 @@ void MapExitPage(int fd) {
 }
 
 abi::ExitPage* OwnExitPage() {
-  return exit_page_owner != 0 && exit_page_owner == getpid() ? exit_page.load() : nullptr;
+  const pid_t owner = exit_page_owner;
+  if (owner == 0 || owner != getpid()) return nullptr;
+  // The child of a bare clone into a new pid namespace is pid 1 as well, but lacks the mapping.
+  const KeepErrno keep_errno;
+  const bool is_mapped = owner != 1 || madvise(exit_page, sizeof(abi::ExitPage), MADV_NORMAL) == 0;
+  return is_mapped ? exit_page.load() : nullptr;
 }
 
 void AnnounceExitCode(int status) {

@@ -30,6 +30,9 @@ constinit LastHandler last_handlers[] = {
 std::atomic<PyObject*> sys_dict;
 std::atomic<ssize_t> seen_sys_dict_size;
 
+// What the parent was handling when it forked this process, which is no failure of the child's.
+PyObject* inherited_exception;
+
 ssize_t SizeOfDict(const PyObject* dict) {
   const char* const size = reinterpret_cast<const char*>(dict) + kDictSizeAt;
   return __atomic_load_n(reinterpret_cast<const ssize_t*>(size), __ATOMIC_RELAXED);
@@ -90,8 +93,15 @@ void ReportIfExitingOverException(PyObject* status) {
     code = is_number ? python.as_long(status) : 1;  // Anything else is printed.
     python.clear_error();
   }
-  const Reference exception(code == 0 ? nullptr : HandledException());
-  PublishException(exception.get(), ExceptionState::kAwaitsExit, static_cast<int>(code));
+  const Reference handled(code == 0 ? nullptr : HandledException());
+  PyObject* const exception = handled.get() == inherited_exception ? nullptr : handled.get();
+  // multiprocessing catches a child's SystemExit, and then exits once more with the same code.
+  const abi::ExitPage* const page = OwnExitPage();
+  if (!IsFailure(exception) && page != nullptr && code != 0 &&
+      page->exception_exit_code == static_cast<uint8_t>(code)) {
+    return;
+  }
+  PublishException(exception, ExceptionState::kAwaitsExit, static_cast<int>(code));
 }
 
 // At a prompt, and in a program that embeds Python, an uncaught exception ends nothing.
@@ -104,12 +114,22 @@ bool SurvivesUncaughtException() {
          python.as_long(inspects.get()) != 0;
 }
 
-// Debuggers and test runners put exceptions that they have caught into sys.last_value too.
+// Debuggers, test runners and extensions that call PyErr_Print put exceptions that they have caught
+// into sys.last_value too.
 bool HasLeftOutermostFrame(PyObject* exception) {
   const Reference traceback(TracebackOf(exception));
-  if (!traceback) return true;  // The script itself has a syntax error.
+  // Only a SyntaxError has that attribute, and one in the script itself has no traceback.
+  if (!traceback)
+    return static_cast<bool>(Reference(python.attribute(exception, "print_file_and_line")));
   PyObject* const frame = FieldAt<PyObject*>(traceback.get(), kTracebackFrameAt);
-  return Reference(python.attribute(frame, "f_back")).get() == python.none;
+  if (Reference(python.attribute(frame, "f_back")).get() != python.none) return false;
+  // A callback on a native thread has no caller either.
+  const Reference code(python.frame_code(frame));
+  const Reference name(python.attribute(code.get(), "co_name"));
+  const char* const text = name ? python.as_utf8(name.get()) : nullptr;
+  python.clear_error();
+  return text != nullptr &&
+         (strcmp(text, "<module>") == 0 || strcmp(text, "_run_module_as_main") == 0);
 }
 
 using FastFunction = PyObject*(PyObject* module, PyObject* const* args, ssize_t count);
@@ -193,6 +213,8 @@ void WrapFunctionsThatEndProcess(PyMethodDef* posix_methods) {
   WrapMethod<KeywordFunction>(posix_methods, "execve", kWithKeywords, CallExec<real_execve>,
                               real_execve);
 }
+
+void NoteInheritedException() { inherited_exception = HandledException(); }
 
 void HookMultiprocessingModule(std::string_view module, PyObject* globals) {
   if (module == multiprocessing_clean_up.module) {

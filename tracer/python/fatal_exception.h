@@ -23,6 +23,8 @@ namespace planetrace::agent {
 // While the interpreter starts.
 void WatchForFatalException();
 void WrapFunctionsThatEndProcess(PyMethodDef* posix_methods);
+// In the child of a fork.
+void NoteInheritedException();
 // When a module has run.
 void HookMultiprocessingModule(std::string_view module, PyObject* globals);
 // Reports the exception that the interpreter has given to sys.excepthook, if there is one.

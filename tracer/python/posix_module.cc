@@ -76,6 +76,7 @@ PyObject* ForkThrough(ForkFunction* fork, const char* name, PyObject* module) {
     AfterPythonForksInParent();
   } else if (result != nullptr) {
     if (!is_main_thread) KeepThreadStateAfterThisThread();
+    NoteInheritedException();
     StartAgentHoldingGil();
   }
   return result;

@@ -91,6 +91,30 @@ TEST(Deaths, CtrlCAndWorkersThatEndBesideAHealthyRankAreNone) {
   EXPECT_THAT(DeathsOf(healthy), IsEmpty());
 }
 
+TEST(Deaths, AHelperThatAnotherRankKilledIsNotTheCause) {
+  MadeJob job;
+  job.AddRank(0).set_role(kRankRole);
+  AddKilledRank(job, 0, 90'000, 100'000, SIGKILL).set_role(kWorkerRole);
+  AddRaisingRank(job, 1, 900'000, "ValueError: bad label").set_role(kRankRole);
+  EXPECT_THAT(DeathsOf(job).at(0).ranks, ElementsAre(1));
+}
+
+TEST(Deaths, ARankThatClosesItsConnectionsBeforeItsExceptionIsSeenIsStillTheCause) {
+  MadeJob job;
+  AddRaisingRank(job, 0, 100'000, kLostPeer);
+  AddRaisingRank(job, 1, 900'000, "ValueError: bad label");
+  EXPECT_THAT(DeathsOf(job).at(0).ranks, ElementsAre(1));
+}
+
+TEST(Deaths, ASurvivorWithNoSamplesIsNotBlamedForAnEarlierExit) {
+  MadeJob job;
+  AddKilledRank(job, 0, 90'000, 100'000, 0).mutable_exit()->set_code(1);
+  v1::Exit& later = *job.AddRank(1).mutable_exit();
+  later.set_signal(SIGKILL);
+  later.set_time_ns(DeathTimeNs(900'000));
+  EXPECT_THAT(DeathsOf(job).at(0).ranks, ElementsAre(0));
+}
+
 TEST(Deaths, AKilledWorkerIsNamedBeforeItsRank) {
   MadeJob job;
   AddRaisingRank(job, 3, 300'000, "RuntimeError: DataLoader worker died").set_role(kRankRole);

@@ -39,6 +39,17 @@ TEST(Hangs, RanksThatAreBusyInOneFunctionWaitForNobody) {
   EXPECT_THAT(in_many_calls.View({"stragglers"}).findings, IsEmpty());
 }
 
+TEST(Hangs, AGapInTheSamplesOfAWaitingRankDoesNotMakeItAbsent) {
+  const std::string barrier = "t.py:1:2 main;distributed_c10d.py:9:10 barrier";
+  MadeJob job;
+  for (int rank = 0; rank < 4; ++rank) {
+    job.AddRank(rank).set_world_size(4);
+    job.AddSamples(0, rank == 2 ? 900'000 : 1'100'000, barrier, {ThreadActivity::kBlocked});
+    job.AddSamples(1'100'000, 900'000, barrier, {ThreadActivity::kBlocked});
+  }
+  EXPECT_THAT(job.View({"stragglers"}).findings, IsEmpty());
+}
+
 TEST(Hangs, AWaitThatEndedIsNone) {
   MadeJob job;
   for (int rank = 0; rank < 3; ++rank) {
