@@ -25,7 +25,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "proto/session.pb.h"
 #include "proto/xplane/sample.h"
 
@@ -62,7 +61,7 @@ class ThreadHabits {
   bool has_run_task_ = false;
   bool has_python_ = false;
   uint64_t entry_ = 0;  // A hash of the function that the thread was started in.
-  absl::InlinedVector<Place, 2> places_;
+  std::vector<Place> places_;
 };
 
 struct ObservedThread {

@@ -169,7 +169,8 @@ void OutsideRecording::HandOverChunks(Window window) {
 Pause OutsideRecording::Step() {
   if (is_finished_) return {};
   // The thread lasts until the recording finishes.
-  if (sampler_) wake_ups_.Set(sampler_->JobHasRunLately());
+  if (!wake_ups_) wake_ups_.emplace();
+  if (sampler_) wake_ups_->Set(sampler_->JobHasRunLately());
   ReadClock();
   const Window window = request_.subscriber->window();
   const int64_t stop_ns = request_.is_brief

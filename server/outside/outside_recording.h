@@ -87,7 +87,7 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   ThreadNames thread_names_;
   std::optional<SampleEvents> samples_;  // Empty once it has finished.
   std::unique_ptr<stacks::Sampler> sampler_;
-  stacks::PromptWakeUps wake_ups_;
+  std::optional<stacks::PromptWakeUps> wake_ups_;  // Made on the thread that samples.
   std::string record_;
   std::vector<ConvertedChunk> chunks_;  // They wait until the thread has its own rights again.
   int64_t first_tick_ns_ = kNeverNs;

@@ -100,7 +100,8 @@ def main():
         **{
             function.__name__: function
             for function in (silent_hook, exiting_hook, killing_hook, chained, printed, forgiven,
-                             in_thread, recurse, wordy, interrupted, import_failed, forked_in_handler)
+                             in_thread, recurse, wordy, interrupted, import_failed,
+                             forked_in_handler)
         },
     }.items():
         if (pid := os.fork()) == 0:
