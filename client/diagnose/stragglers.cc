@@ -59,7 +59,9 @@ struct Comparison {
   Interval time{INT64_MIN, INT64_MAX};
 
   bool Counts(std::span<const Arrival> arrivals) const {
-    return time.start_ps <= arrivals[0].start_ps && arrivals[0].start_ps <= time.end_ps;
+    // One rank may enter the barrier that follows training while another is still in its last step.
+    const int64_t last_ps = std::ranges::max(arrivals, {}, &Arrival::start_ps).start_ps;
+    return time.start_ps <= arrivals[0].start_ps && last_ps <= time.end_ps;
   }
 };
 

@@ -282,6 +282,7 @@ def test_a_scribble_costs_only_its_own_process(daemon, chance, times):
             culprit.do("known 1 5")
             # Or the agent is told to unmap the memory while the job is still overwriting it.
             daemon.process.send_signal(signal.SIGSTOP)
+            os.waitpid(daemon.process.pid, os.WUNTRACED)  # Until each of its threads has stopped.
             assert int(culprit.do(f"scribble {chance.randrange(1 << 30)}")) > 0
             daemon.process.send_signal(signal.SIGCONT)
             culprit.do("known 2 500")

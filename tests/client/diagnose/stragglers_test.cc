@@ -97,6 +97,23 @@ TEST_P(EveryWayToMeet, NoiseBlamesNobody) {
   }
 }
 
+TEST(Stragglers, ABarrierAfterTrainingDoesNotCountThoughOneRankEntersItEarly) {
+  MadeJob job;
+  for (int rank = 0; rank < 2; ++rank) {
+    job.AddRank(rank);
+    const auto meet = [&](int number, int64_t start_us, int64_t end_us) {
+      job.Add(kScopes, start_us, end_us - start_us, "exchange",
+              {Int(stat::kCommunicator, 5), Int(stat::kCollectiveSequence, number)});
+    };
+    for (int step = 0; step < 20; ++step) {
+      job.AddStep(step, step * 10'000, rank == 0 ? 10'000 : 9900);
+      meet(step, step * 10'000 + 9000, step * 10'000 + 9500);
+    }
+    meet(20, rank == 0 ? 1'200'000 : 199'950, 1'200'100);
+  }
+  EXPECT_THAT(job.View({"stragglers"}).findings, IsEmpty());
+}
+
 TEST(Stragglers, FindsOneOfTwoSeveralAtOnceAndASingleStall) {
   const auto run = [](int ranks, std::function<int64_t(int, int)> delay_us) {
     return Blamed(Simulation{.ranks = ranks, .delay_us = std::move(delay_us)}.Run());
