@@ -21,6 +21,7 @@ constexpr double kMinStandardErrors = 3.5;
 constexpr double kRareMinCostShare = 0.1;
 constexpr double kRareMinTimesNoise = 8;
 constexpr int64_t kMinRepeats = 8;
+constexpr double kMinLoneStallNs = 1e9;
 
 struct LatenessTally {
   Lateness result;
@@ -137,6 +138,18 @@ bool IsStraggler(const LatenessTally& tally, double peers_ps, double span_ps) {
   return tally.gap_sum >= kRareMinTimesNoise * std::max(repeats ? 0 : tally.noise, peers_ps);
 }
 
+// One stall that dwarfs every other process's longest, however much healthy time is around it.
+bool HasLoneStall(std::span<const LatenessTally> tallies, size_t index) {
+  const auto longest_ns = [](const LatenessTally& tally) {
+    return tally.result.gaps_when_last.count() == 0 ? 0 : tally.result.gaps_when_last.max_ns();
+  };
+  const double stall_ns = longest_ns(tallies[index]);
+  if (stall_ns < kMinLoneStallNs || tallies[index].result.compared < kMinRepeats) return false;
+  return std::ranges::all_of(tallies, [&](const LatenessTally& other) {
+    return &other == &tallies[index] || stall_ns >= kRareMinTimesNoise * longest_ns(other);
+  });
+}
+
 // Ranks start up at their own pace. So if there are enough steps, the comparison begins when the
 // job's first step ends. Returns INT64_MIN if nothing is to be left out.
 int64_t SteadyFromPs(const Profile& profile, const Job& job) {
@@ -192,7 +205,8 @@ void Judge(std::vector<LatenessTally> tallies, Stragglers& result) {
     const LatenessTally& peer = tallies[middle < i ? middle : middle + 1];
     tallies[i].result.is_straggler =
         IsStraggler(tallies[i], static_cast<double>(peer.result.late.ps()),
-                    static_cast<double>(result.span_ps));
+                    static_cast<double>(result.span_ps)) ||
+        HasLoneStall(tallies, i);
     result.processes.push_back(tallies[i].result);
   }
 }

@@ -17,7 +17,8 @@ namespace planetrace {
 struct Credentials {
   static constexpr uint64_t kAllCapabilities = ~uint64_t{0};
 
-  auto operator<=>(const Credentials&) const = default;
+  auto operator<=>(const Credentials&) const =
+      default;  // NOLINT(modernize-use-nullptr): there is no 0.
 
   uid_t uid = 0;
   std::optional<gid_t> gid;  // Empty if the kernel has told only the user.

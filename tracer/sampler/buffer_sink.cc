@@ -70,6 +70,8 @@ bool BufferSink::Write(abi::RecordType type, std::initializer_list<std::string_v
 
 void BufferSink::Remark(const char* text) { LastingRemark(Source::kSamples, "%s", text); }
 
+void BufferSink::RemarkOnNow(const char* text) { agent::Remark(Source::kSamples, "%s", text); }
+
 bool BufferSink::PassFile(const abi::Mapping& mapping, std::string_view path) {
   return PassMappedFile(mapping, path);
 }

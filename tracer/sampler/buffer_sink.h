@@ -12,6 +12,7 @@ class BufferSink final : public stacks::RecordSink {
  public:
   bool Write(abi::RecordType type, std::initializer_list<std::string_view> parts) override;
   void Remark(const char* text) override;
+  void RemarkOnNow(const char* text) override;
   bool PassFile(const abi::Mapping& mapping, std::string_view path) override;
 };
 

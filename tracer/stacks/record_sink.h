@@ -17,6 +17,8 @@ class RecordSink {
   virtual bool Write(abi::RecordType type, std::initializer_list<std::string_view> parts) = 0;
   // Tells the user of something that samples lack for as long as the sampler runs, and the cure.
   virtual void Remark(const char* text) = 0;
+  // The same for what is so just now, which a capture that begins later need not hear of.
+  virtual void RemarkOnNow(const char* text) { Remark(text); }
   // Comes before a file's kMappings, for a sink whose reader cannot open that file by itself. False
   // if the reader will not get it.
   virtual bool PassFile(const abi::Mapping& /*mapping*/, std::string_view /*path*/) { return true; }

@@ -29,6 +29,7 @@ class SampleWriter final : public RecordSink {
 
   bool Write(abi::RecordType type, std::initializer_list<std::string_view> parts) override;
   void Remark(const char* text) override { sink_.Remark(text); }
+  void RemarkOnNow(const char* text) override { sink_.RemarkOnNow(text); }
 
   // These return false if a record found no room.
   bool WriteName(SampledThread& thread, std::string_view name);

@@ -309,13 +309,14 @@ void Sampler::MakeRemarks() {
     writer_.Remark(
         "stack samples leave out some threads, since there are too many to keep track of");
   }
-  if (schedule_.is_slowed() && !std::exchange(has_remarked_slowed_, true)) {
-    writer_.Remark(
+  // These two are said again for as long as they are so, and each capture keeps a note only once.
+  if (schedule_.is_slowed()) {
+    writer_.RemarkOnNow(
         "stack samples were at times taken less often than asked, to keep their cost low with so "
         "many threads or such deep stacks: capture for longer to make up for it");
   }
-  if (has_put_off_quiet_ && !std::exchange(has_remarked_quiet_, true)) {
-    writer_.Remark(
+  if (std::exchange(has_put_off_quiet_, false)) {
+    writer_.RemarkOnNow(
         "threads that wake only for moments were at times sampled less often than the others, to "
         "keep the cost low");
   }

@@ -102,8 +102,6 @@ class Sampler {
   uint32_t missed_ticks_ = 0;
   int64_t contended_until_ns_ = 0;
   int64_t job_is_active_until_ns_ = 0;
-  bool has_remarked_slowed_ = false;
-  bool has_remarked_quiet_ = false;
   bool has_remarked_overflow_ = false;
 
   // A sample's frames, kept here while they are read again around its native stack.

@@ -97,6 +97,14 @@ TEST_P(EveryWayToMeet, NoiseBlamesNobody) {
   }
 }
 
+TEST(Stragglers, OneLongStallIsNamedAmongManyHealthySteps) {
+  const auto stall = [](int rank, int step) { return rank == 3 && step == 15 ? 1'500'000 : 0; };
+  const Report report = Simulation{.steps = 1000, .delay_us = stall}.Run();
+  ASSERT_EQ(report.findings.size(), 1);
+  EXPECT_EQ(report.findings[0].rank, 3);
+  EXPECT_THAT(report.findings[0].summary, testing::HasSubstr("read"));
+}
+
 TEST(Stragglers, ABarrierAfterTrainingDoesNotCountThoughOneRankEntersItEarly) {
   MadeJob job;
   for (int rank = 0; rank < 2; ++rank) {
