@@ -139,11 +139,11 @@ class Watcher {
     if (Now() - discovered_ < (has_lost_host_ ? kRediscoverWhileLost : kRediscoverPeriod)) return;
     absl::StatusOr<Cluster> cluster = OpenCluster(flags_.cluster);
     discovered_ = Now();
-    if (cluster.ok()) cluster_ = *std::move(cluster);
     const std::string error = MessageOf(cluster.status());
     if (std::exchange(discovery_error_, error) != error && !cluster.ok()) {
       Warn(error + "; going on with the hosts that are known");
     }
+    if (cluster.ok()) cluster_ = *std::move(cluster);
   }
 
   absl::Status Save(Incident& incident) {

@@ -137,9 +137,7 @@ void ProcessScan::ReadEvents(EventStream& stream) {
 ProcessScan::TrackState ProcessScan::Classify(const Track& track, int64_t now_ps) {
   const LineRole role = analysis::RoleOfLine(track.plane->name, track.line);
   TrackState state{.is_known = true, .role = role, .kind = track.line.kind};
-  if (state.kind == LineKind::kSamples) {
-    state.thread = &ThreadOf(track, now_ps);
-  } else if (state.kind == LineKind::kCollectives || state.kind == LineKind::kNccl) {
+  if (state.kind == LineKind::kCollectives || state.kind == LineKind::kNccl) {
     ThreadOf(track, now_ps).takes_part = true;
   } else if (role == LineRole::kDevice) {
     state.gpu = gpu_of_plane_.try_emplace(track.plane->index, gpu_of_plane_.size()).first->second;
@@ -147,7 +145,7 @@ ProcessScan::TrackState ProcessScan::Classify(const Track& track, int64_t now_ps
     process_.gpus[state.gpu].name = track.plane->name;
   } else if (role == LineRole::kFrames || role == LineRole::kScopes ||
              role == LineRole::kImportedHost || role == LineRole::kSteps ||
-             role == LineRole::kPhases) {
+             role == LineRole::kPhases || state.kind == LineKind::kSamples) {
     state.thread = &ThreadOf(track, now_ps);
   }
   return state;

@@ -24,7 +24,8 @@ struct StackAndState {
   // read to its end, and its threads' names are final, the latter is the thread's id.
   uint32_t detail = 0;
 
-  auto operator<=>(const StackAndState&) const = default;
+  auto operator<=>(const StackAndState&) const =
+      default;  // NOLINT(modernize-use-nullptr): there is no 0.
 };
 
 struct SampledTime {

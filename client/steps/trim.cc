@@ -31,7 +31,7 @@ struct Range {
     return event.first == event.last ? Holds(event.first)
                                      : event.first < last && event.last > first;
   }
-  auto operator<=>(const Range&) const = default;
+  auto operator<=>(const Range&) const = default;  // NOLINT(modernize-use-nullptr): there is no 0.
 };
 
 Range TimeOf(const Run& run, const Row& row) {

@@ -102,7 +102,7 @@ TEST(Stragglers, OneLongStallIsNamedAmongManyHealthySteps) {
   const Report report = Simulation{.steps = 1000, .delay_us = stall}.Run();
   ASSERT_EQ(report.findings.size(), 1);
   EXPECT_EQ(report.findings[0].rank, 3);
-  EXPECT_THAT(report.findings[0].summary, testing::HasSubstr("read"));
+  EXPECT_THAT(report.findings[0].summary, testing::HasSubstr("load_batch"));
 }
 
 TEST(Stragglers, ABarrierAfterTrainingDoesNotCountThoughOneRankEntersItEarly) {

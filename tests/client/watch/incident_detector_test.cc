@@ -198,7 +198,7 @@ TEST_F(WatchedJob, NoisyStepsOfAnyLengthWithRegularPausesAreNeverAHang) {
   for (int job = 0; job < 30; ++job) {
     processes_.clear();
     Launch();
-    usual_ms_ = static_cast<int64_t>(10 << random() % 11);
+    usual_ms_ = int64_t{10} << random() % 11;
     // A pause that grows slowly, from one that is too short to be taken for a hang.
     for (int64_t pause_ms = 15'000; pause_ms < 100'000; pause_ms += pause_ms / 2) {
       for (int i = 0; i < 8; ++i)
