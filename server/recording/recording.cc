@@ -8,10 +8,11 @@
 namespace planetrace {
 namespace {
 
-// A job that has lately filled a chunk is read this often, so that it need not ring. Ringing costs
-// it a system call, and the kernel may then run the daemon on the job's own core.
+// A job that has lately filled chunks quickly is read this often, so that it need not ring. Ringing
+// costs it a system call, and the kernel may then run the daemon on the job's own core.
 constexpr absl::Duration kDrainPause = absl::Milliseconds(4);
 constexpr int64_t kBusyForNs = 100 * kNsPerMs;
+constexpr int64_t kQuickChunksNs = 15 * kNsPerMs;  // A sampler alone fills them more slowly.
 constexpr size_t kPiecesWorthNoPause = 16;
 constexpr uint32_t kPopulatedEachRound = 512 << 10;
 constexpr uint64_t kBriefBufferBytes = 2 * abi::kMinBufferBytes;
@@ -357,7 +358,10 @@ Pause Recording::PauseAfter(SharedBuffer::Drained drained) {
   // A thread that finds no chunk free rings for every event that it drops, so the doorbell is not
   // set again at once. And an agent without accounts never rings.
   const bool was_just_set = now_ns - doorbell_set_ns_ < absl::ToInt64Nanoseconds(kDrainPause);
-  if (drained.freed_chunks > 0 && !AllWriteLittle()) busy_until_ns_ = now_ns + kBusyForNs;
+  if (drained.freed_chunks > 0) {
+    const bool is_quick = now_ns - std::exchange(chunk_freed_ns_, now_ns) < kQuickChunksNs;
+    if (is_quick && !AllWriteLittle()) busy_until_ns_ = now_ns + kBusyForNs;
+  }
   if (now_ns < busy_until_ns_ || was_just_set || agent_->accounts() == 0 ||
       !buffer_->is_populated() || HasBriefSubscription()) {
     return {std::min(kDrainPause, UntilNextDue())};

@@ -103,6 +103,7 @@ class Recording : private PlaneOutput {
   std::map<uint32_t, uint64_t> unanswered_stops_;
   int64_t departed_ns_ = kNeverNs;
   int64_t first_full_ns_ = kNeverNs;  // When the buffer was first found with no chunk free.
+  int64_t chunk_freed_ns_ = 0;
   int64_t busy_until_ns_ = 0;
   int64_t doorbell_set_ns_ = 0;
   int64_t next_flush_ns_ = 0;
