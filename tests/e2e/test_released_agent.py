@@ -9,7 +9,7 @@ from rig import BUILD, ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-RELEASES = ["8b17e49"]
+RELEASES = ["8b17e49", "c2971ca"]
 JOB = """
 import sys
 import planetrace
@@ -39,7 +39,7 @@ def release(request):
     return folder
 
 
-def test_its_job_is_captured_by_one_capture_at_a_time(daemon, release):
+def test_its_job_is_captured_and_a_second_capture_gets_what_it_can(daemon, release):
     environment = {
         **daemon.environment,
         "LD_PRELOAD": str(release / "build/lib/libplanetrace.so"),
@@ -62,5 +62,10 @@ def test_its_job_is_captured_by_one_capture_at_a_time(daemon, release):
         functions = [function_of(event) for event in session.space.events()]
         expected = (2, 0, 2) if flags == ["--python"] else (2, 2, 0)
         assert tuple(map(functions.count, ["outer", "detail", "work"])) == expected
-        assert second.returncode == 1 and "only one at a time" in second.stdout + second.stderr
+        # Neither agent takes samples, so the daemon reads those from outside.
+        assert int(session.processes[0]["samples"]) > 0
+        if release.name.endswith("8b17e49"):
+            assert second.returncode == 3 and "only one at a time" in second.stderr
+        else:
+            assert second.returncode == 0, second.stderr
     job.finish()
