@@ -233,10 +233,11 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
   const Death& death = *first.front();
   const ProcessProfile& process = *death.process;
   const v1::Exit& exit = death.record().exit();
-  Finding finding = FindingAbout(profile, process, "died");
+  const std::vector<int> at_fault = {static_cast<int>(&process - profile.processes.data())};
+  Finding finding = FindingAbout(profile, at_fault, "died");
   finding.summary =
-      absl::StrCat(SubjectOf(finding), process.role == kWorkerRole ? ", a worker," : "", " ",
-                   ExitText(death.record()));
+      absl::StrCat(SubjectOf(profile, at_fault), process.role == kWorkerRole ? ", a worker," : "",
+                   " ", ExitText(death.record()));
   const double at_ns = profile.SinceOriginNs(death.time_ps);
   finding.evidence.push_back(absl::StrCat(
       "That was ", TimeText(std::abs(at_ns)), at_ns < 0 ? " before" : " into", " the capture.",

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "client/diagnose/findings.h"
 
 namespace planetrace::report {
 
@@ -18,6 +18,8 @@ struct Hang {
 
 // At most one for each communicator.
 std::vector<Hang> FindHangs(const Profile& profile, const Job& job);
+
+std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job);
 
 // Whether enough of the job was recorded that a hang would have been found.
 bool CanShowHang(const Profile& profile, const Job& job);

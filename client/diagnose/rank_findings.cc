@@ -1,9 +1,10 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "client/diagnose/findings.h"
+#include "client/diagnose/explain.h"
 #include "client/diagnose/hangs.h"
 #include "client/diagnose/number_text.h"
+#include "client/diagnose/stragglers.h"
 #include "client/scan/jobs.h"
 #include "proto/base/units.h"
 
@@ -12,38 +13,12 @@ namespace {
 
 constexpr size_t kMaxRankFindings = 8;
 
-std::string DescribeCause(const Cause& cause) {
-  const char* subject = cause.view == "kernels"   ? "Its GPU spends "
-                        : cause.view == "workers" ? "Its workers spend "
-                        : cause.view == "gil"     ? "It waits for the GIL for "
-                                                  : "It spends ";
-  return absl::StrCat(subject, cause.is_sampled ? "about " : "", TimeText(cause.own_ns),
-                      ", against the others' ", TimeText(cause.peers_ns),
-                      cause.view == "gil" ? ", while another thread is in " : ", in ",
-                      cause.stack.empty() ? cause.name : DescribeStack(cause.stack));
-}
-
-void AddCauses(const ProcessProfile& process, std::vector<Cause> causes, Finding& finding) {
-  if (causes.empty()) {
-    const char* reason = process.code_times.empty() ? " None of its stacks were recorded."
-                         : process.code_is_sampled  ? " A longer capture has more samples to go by."
-                                                    : "";
-    finding.evidence.push_back(
-        absl::StrCat("No one function, scope or kernel explains it.", reason));
-  } else {
-    absl::StrAppend(&finding.summary,
-                    causes[0].view == "gil" ? ", as its GIL is held in " : ", in ",
-                    ShortFrameName(causes[0].name));
-  }
-  for (const Cause& cause : causes) finding.evidence.push_back(DescribeCause(cause));
-  finding.causes = std::move(causes);
-}
-
 Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const Lateness& late) {
   const bool by_steps = all.method == Stragglers::Method::kSteps;
-  Finding finding = FindingAbout(profile, profile.processes[late.process], "straggler");
-  finding.summary = absl::StrCat(
-      SubjectOf(finding), by_steps ? " works longer than the others" : " holds up the others");
+  Finding finding = FindingAbout(profile, {late.process}, "straggler");
+  finding.summary =
+      absl::StrCat(SubjectOf(profile, {late.process}),
+                   by_steps ? " works longer than the others" : " holds up the others");
   const Durations& gaps = late.gaps_when_last;
   if (gaps.count() > 0) {
     finding.evidence.push_back(absl::StrCat(
@@ -54,7 +29,12 @@ Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const L
   finding.evidence.push_back(absl::StrCat("It is behind for ", TimeText(ToNs(late.late.ps())), ", ",
                                           PercentText(ToNs(late.late.ps()) / ToNs(all.span_ps)),
                                           " of the time compared."));
-  AddCauses(profile.processes[late.process], late.causes, finding);
+  std::vector<int> peers;
+  for (const Lateness& entry : all.processes) {
+    if (!entry.is_straggler) peers.push_back(entry.process);
+  }
+  ExplainSlowRank(profile, late.process, peers, ToNs(late.late.ps()), finding);
+  finding.peers = peers;
   if (by_steps) return finding;
 
   const Lateness& victim =
@@ -75,54 +55,11 @@ Finding DescribeStraggler(const Profile& profile, const Stragglers& all, const L
   return finding;
 }
 
-void AddHangs(const Profile& profile, const Job& job, std::vector<Finding>& findings) {
-  std::set<int> named;
-  for (const Hang& hang : FindHangs(profile, job)) {
-    std::vector<std::string> evidence = {
-        absl::StrCat("When the capture ends, ", Plural(hang.stuck.size(), "rank has", "ranks have"),
-                     " been for ", TimeText(hang.ns), " in ", hang.place)};
-    if (!job.uncaptured_ranks.empty()) {
-      evidence.push_back(absl::StrCat("They may be waiting for ", UncapturedRanksText(job),
-                                      ", which nobody captured."));
-    }
-    if (hang.absent.empty()) {
-      findings.push_back({"stalled",
-                          absl::StrCat("Every captured rank", job.label.empty() ? "" : " of ",
-                                       job.label, " waits in a collective"),
-                          evidence, job.name});
-    }
-    for (const int i : hang.absent) {
-      if (named.size() == kMaxRankFindings || !named.insert(i).second) continue;
-      Finding finding = FindingAbout(profile, profile.processes[i], "absent");
-      finding.summary = SubjectOf(finding) + " is elsewhere while the others wait";
-      finding.evidence = evidence;
-      AddCauses(profile.processes[i], FindCauses(profile, i, hang.stuck, hang.ns), finding);
-      findings.push_back(std::move(finding));
-    }
-  }
-}
-
 }  // namespace
-
-Finding FindingAbout(const Profile& profile, const ProcessProfile& process, const char* kind) {
-  return {.kind = kind,
-          .job = profile.jobs[process.job].name,
-          .process = process.label,
-          .host = profile.hosts[process.host].name,
-          .rank = process.rank,
-          .pid = process.pid,
-          .ranks = process.rank == kNoRank ? std::vector<int>() : std::vector{process.rank}};
-}
-
-std::string SubjectOf(const Finding& finding) {
-  if (finding.rank == kNoRank) return finding.process;
-  return absl::StrCat("R", finding.process.substr(1), " on ", finding.host);  // "rank 3 of job 2".
-}
 
 std::vector<Finding> FindingsOnRanks(const Profile& profile,
                                      const std::vector<Stragglers>& stragglers) {
   std::vector<Finding> findings;
-  for (const Job& job : profile.jobs) AddHangs(profile, job, findings);
   size_t count = 0;
   for (const Stragglers& job : stragglers) {
     for (const Lateness& entry : job.processes) {

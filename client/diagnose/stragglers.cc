@@ -9,7 +9,6 @@ namespace {
 
 // Threads that are woken together start this far apart, and often in the same order.
 constexpr int64_t kHostJitterPs = 100'000'000;
-constexpr size_t kMaxExplained = 8;
 
 // A straggler is late for at least kMinCostShare of the time, and kMinTimesPeers as long as its
 // peers are. Its gaps must also be too consistent to be chance (kMinStandardErrors). One that is
@@ -211,18 +210,6 @@ void Judge(std::vector<LatenessTally> tallies, Stragglers& result) {
   }
 }
 
-void Explain(const Profile& profile, Stragglers& result) {
-  std::vector<int> peers;
-  for (const Lateness& entry : result.processes) {
-    if (!entry.is_straggler) peers.push_back(entry.process);
-  }
-  size_t explained = 0;
-  for (Lateness& entry : result.processes) {
-    if (!entry.is_straggler || ++explained > kMaxExplained) continue;
-    entry.causes = FindCauses(profile, entry.process, peers, ToNs(entry.late.ps()));
-  }
-}
-
 // `tallies` is by process. Those of the job's members are used up.
 Stragglers CompareAt(const Profile& profile, const Job& job, const Matches& matches,
                      const Comparison& how, std::vector<LatenessTally>& tallies) {
@@ -256,7 +243,6 @@ Stragglers CompareAt(const Profile& profile, const Job& job, const Matches& matc
   result.method = how.uses_clocks ? Stragglers::Method::kCollectives : Stragglers::Method::kSteps;
   result.span_ps = span.ps() - (unrecorded_ps < span.ps() ? unrecorded_ps : 0);
   Judge(std::move(members), result);
-  Explain(profile, result);
   return result;
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "client/diagnose/causes.h"
+#include "client/diagnose/findings.h"
 #include "client/scan/profile.h"
 
 namespace planetrace::report {
@@ -18,7 +18,6 @@ struct Lateness {
   IntervalUnion waiting;       // While it waited for the last to arrive.
   int64_t clock_bound_ps = 0;  // The widest that applied, or kUnknownBound.
   bool is_straggler = false;
-  std::vector<Cause> causes;
 };
 
 // How the members of one job compare.
@@ -34,5 +33,8 @@ struct Stragglers {
 
 // An entry for each job.
 std::vector<Stragglers> FindStragglers(const Profile& profile);
+
+std::vector<Finding> FindingsOnRanks(const Profile& profile,
+                                     const std::vector<Stragglers>& stragglers);
 
 }  // namespace planetrace::report

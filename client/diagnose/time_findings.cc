@@ -1,4 +1,4 @@
-#include <map>
+#include "client/diagnose/time_findings.h"
 
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/findings.h"
@@ -17,7 +17,6 @@ constexpr double kMinLoaderShare = 0.15;
 constexpr double kMinSlowStepShare = 0.1;
 // A function explains the waits for batches only if it takes this share of their time.
 constexpr double kMinLoaderCauseShare = 0.25;
-constexpr int kMaxFindingsOfAKind = 4;  // One input can hold very many jobs.
 
 using Processes = std::span<const ProcessProfile>;
 using CostedFindings = std::vector<std::pair<double, Finding>>;
@@ -142,25 +141,20 @@ void FindSlowSteps(const Profile& profile, Processes processes, CostedFindings& 
 
 }  // namespace
 
-std::vector<Finding> FindingsOnTime(const Profile& profile) {
+std::vector<Finding> FindingsOnTime(const Profile& profile, const Job& job) {
   CostedFindings costed;
-  for (const Job& job : profile.jobs) {
-    const Processes processes(&profile.processes[job.processes[0]], job.processes.size());
-    const size_t before = costed.size();
-    FindGpuLosses(profile, processes, costed);
-    FindSlowLoading(profile, processes, costed);
-    FindSlowSteps(profile, processes, costed);
-    for (auto& [cost, finding] : std::span(costed).subspan(before)) {
-      finding.job = job.name;
-      if (!job.label.empty()) absl::StrAppend(&finding.summary, " in ", job.label);
-    }
-  }
+  const Processes processes(&profile.processes[job.processes[0]], job.processes.size());
+  FindGpuLosses(profile, processes, costed);
+  FindSlowLoading(profile, processes, costed);
+  FindSlowSteps(profile, processes, costed);
   std::stable_sort(costed.begin(), costed.end(),
                    [](auto& a, auto& b) { return a.first > b.first; });
   std::vector<Finding> findings;
-  std::map<std::string, int> counts;
   for (auto& [cost, finding] : costed) {
-    if (++counts[finding.kind] <= kMaxFindingsOfAKind) findings.push_back(std::move(finding));
+    finding.job = job.name;
+    finding.cost = cost;
+    if (!job.label.empty()) absl::StrAppend(&finding.summary, " in ", job.label);
+    findings.push_back(std::move(finding));
   }
   return findings;
 }

@@ -126,13 +126,17 @@ class JsonReport {
     Put("summary", finding.summary);
     List("evidence", finding.evidence);
     List("ranks", finding.ranks);
+    Put("cause", std::string(NameOf(finding.cause)));
+    if (finding.speedup) Put("speedup", *finding.speedup);
+    Put("advice", finding.advice);
+    if (finding.stage) Put("stage", *finding.stage);
+    if (!is_page()) List("causes", finding.causes, [&](auto& cause) { WriteCause(cause); });
     if (!finding.job.empty()) Put("job", finding.job);
     if (!finding.process.empty()) {
       Put("process", finding.process);
       Put("host", finding.host);
       Put("rank", finding.rank == kNoRank ? kBlank : finding.rank);
       Put("pid", finding.pid);
-      if (!is_page()) List("causes", finding.causes, [&](auto& cause) { WriteCause(cause); });
     }
     writer_.EndObject();
   }

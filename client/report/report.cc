@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/diagnose/deaths.h"
+#include "client/diagnose/diagnosis.h"
 #include "client/diagnose/number_text.h"
 #include "client/report/baseline.h"
 #include "client/report/change_findings.h"
@@ -117,19 +117,18 @@ Report Draft(const Profile& profile, const Request& request) {
     for (std::string& note : NotesOnCode(profile)) report.notes.push_back(std::move(note));
   }
   const bool compares_ranks = IsSummary(request) || request.view == "stragglers";
-  std::vector<Stragglers> stragglers;
-  if (compares_ranks) stragglers = FindStragglers(profile);
-  report.tables = TablesOf(profile, stragglers, request);
+  Diagnosis diagnosis;
   if (compares_ranks) {
-    report.findings = FindingsOnRanks(profile, stragglers);
-    report.verdict = IsSummary(request) ? VerdictOnAll(profile, stragglers)
-                                        : VerdictOnRanks(profile, stragglers);
+    diagnosis = Diagnose(profile, IsSummary(request) ? Checks::kAll : Checks::kOfRanks);
   }
-  if (IsSummary(request)) {
-    for (Finding& finding : FindingsOnTime(profile)) report.findings.push_back(std::move(finding));
-    PutDeathsFirst(profile, report.findings);
+  report.tables = TablesOf(profile, diagnosis.stragglers, request);
+  report.findings = std::move(diagnosis.findings);
+  report.verdict = std::move(diagnosis.verdict);
+  report.notes.insert(report.notes.end(), diagnosis.notes.begin(), diagnosis.notes.end());
+  if (request.format == Format::kHtml) {
+    report.heat_map = MakeHeatMap(profile);
+    report.pictures = MakePictures(profile, report.findings);
   }
-  if (request.format == Format::kHtml) report.heat_map = MakeHeatMap(profile);
   return report;
 }
 

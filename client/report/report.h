@@ -10,6 +10,7 @@
 #include "client/diagnose/verdict.h"
 #include "client/report/arrange.h"
 #include "client/report/heat_map.h"
+#include "client/report/pictures.h"
 #include "client/report/table.h"
 
 namespace planetrace::report {
@@ -44,6 +45,7 @@ struct Report {
   std::vector<Finding> findings;
   Verdict verdict;
   HeatMap heat_map;
+  Pictures pictures;
 
   // "4 hosts, 32 processes, 1,234 events in 5 s, none dropped".
   std::string Headline() const;

@@ -42,6 +42,7 @@ struct Thread {
   std::vector<HeldCall> held_calls;
   const LineInfo* line = nullptr;  // For its id and name.
   ThreadSamples samples;
+  std::vector<SampleRow> rows;
   analysis::ThreadHabits habits;
 };
 

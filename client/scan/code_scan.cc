@@ -54,8 +54,12 @@ LongCall::Wait NativeWaitOf(const Profile& profile, const ThreadSamples::Stay& s
 
 }  // namespace
 
-CodeScan::CodeScan(Profile& profile, const Interval& selected, bool keeps_idle_threads)
-    : profile_(profile), selected_(selected), keeps_idle_threads_(keeps_idle_threads) {}
+CodeScan::CodeScan(Profile& profile, const Interval& selected, bool keeps_idle_threads,
+                   size_t max_kept)
+    : profile_(profile),
+      selected_(selected),
+      keeps_idle_threads_(keeps_idle_threads),
+      max_kept_(max_kept) {}
 
 StackId CodeScan::StackOf(const Event& row, uint32_t stack) {
   if (stack == 0) {
@@ -97,6 +101,7 @@ double CodeScan::AddSamples(Thread& thread, const Event& row) {
                    (static_cast<double>(time.ps()) / static_cast<double>(row.duration_ps)),
                ToNs(time.ps()) / 1000);
   thread.samples.AddRow(profile_.samples, key, time, count, LongCall::kMinPs);
+  if (thread.rows.size() < max_kept_) thread.rows.push_back({time, key});
   thread.habits.Add(row.source->chunk.stacks, *sample, time.ps() / 1000);
   return count;
 }
@@ -206,6 +211,11 @@ void CodeScan::EndProcess(const v1::Process& record, ProcessProfile& process,
                           const std::vector<Thread*>& threads) {
   for (Thread* thread : threads) thread->samples.Finish(process.history_until_ps != 0);
   CompareBySamples(threads, process);
+  for (Thread* thread : threads) {
+    if (thread->rows.empty()) continue;
+    process.threads.push_back(
+        {thread->line->id, thread->line->name, thread->drives_job, std::move(thread->rows)});
+  }
   NameGilHolders(threads);
   for (Thread* thread : threads) Settle(record, process, *thread);
   profile_.code.Flush();

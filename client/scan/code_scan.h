@@ -14,7 +14,7 @@ namespace planetrace::report {
 
 class CodeScan {
  public:
-  CodeScan(Profile& profile, const Interval& selected, bool keeps_idle_threads);
+  CodeScan(Profile& profile, const Interval& selected, bool keeps_idle_threads, size_t max_kept);
 
   // `row` is of the thread's line of samples. Returns how many samples it has in the selected time.
   double AddSamples(Thread& thread, const Event& row);
@@ -44,6 +44,7 @@ class CodeScan {
   Profile& profile_;
   const Interval selected_;
   const bool keeps_idle_threads_;
+  const size_t max_kept_;  // Rows in the timeline of one thread.
   std::vector<analysis::ObservedThread> observed_;
   std::vector<SetAside> set_aside_;
   size_t calls_set_aside_ = 0;

@@ -53,6 +53,8 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   for (const Step& step : process_.steps) profile_.step_times.Add(step.ps(), profile_.step_budget);
   if (process_.collectives.empty()) process_.phases = std::move(phases_);
   training_.Finish();
+  own_cost_.Finish(record, process_);
+  for (GpuUse& gpu : process_.gpus) gpu.overlaps.Finish();
   FinishThreads();
   std::vector<Thread*> threads;
   threads.reserve(threads_.size());
@@ -102,6 +104,8 @@ void ProcessScan::ReadEvents(EventStream& stream) {
     // A queued collective that stays open is no sign that the process is still doing anything.
     const int64_t end_ps = track.role == LineRole::kCollectives ? event.start_ps : event.end_ps;
     seen = {std::min(seen.start_ps, event.start_ps), std::max(seen.end_ps, end_ps)};
+    if (track.thread != nullptr)
+      own_cost_.Add(track.kind, track.thread->drives_job, event.start_ps);
     switch (track.role) {
       case LineRole::kFrames:
         AddFrame(*track.thread, event, event.name);
@@ -245,7 +249,10 @@ void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& ev
                 std::max(gpu.active.end_ps, work.end_ps)};
   if (kind != DeviceWorkKind::kCopy) gpu.compute_or_communication.Add(work.start_ps, work.end_ps);
   // A collective's kernel lasts as long as it waits for other ranks, so it explains no lateness.
-  if (kind == DeviceWorkKind::kCommunication) return;
+  if (kind == DeviceWorkKind::kCommunication) {
+    return gpu.overlaps.AddCommunication(event.end_ps, max_kept_);
+  }
+  gpu.overlaps.AddWork(event.start_ps, event.end_ps);
   if (kind == DeviceWorkKind::kCompute) {
     gpu.compute.Add(work.start_ps, work.end_ps);
     CountLaunch(event, launch);

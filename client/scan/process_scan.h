@@ -5,6 +5,7 @@
 
 #include "client/scan/attribution.h"
 #include "client/scan/code_scan.h"
+#include "client/scan/own_cost.h"
 #include "client/scan/profile.h"
 #include "client/scan/training_time.h"
 #include "client/session/event_stream.h"
@@ -59,6 +60,7 @@ class ProcessScan {
   CodeScan& code_;
   size_t max_kept_;
   TrainingTime training_{process_};
+  OwnCostMeter own_cost_;
   std::vector<TrackState> tracks_;                     // By Track::index.
   std::map<std::pair<int, int64_t>, Thread> threads_;  // By plane and line id.
   std::vector<Thread*> followed_;                      // The threads whose own self times are kept.

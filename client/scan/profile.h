@@ -10,7 +10,11 @@
 #include "absl/container/inlined_vector.h"
 #include "client/scan/code_ranks.h"
 #include "client/scan/fault_tally.h"
+#include "client/scan/overlaps.h"
+#include "client/scan/own_cost_figures.h"
+#include "client/scan/process_signs.h"
 #include "client/scan/sampled_stacks.h"
+#include "client/scan/thread_timeline.h"
 #include "client/scan/tree.h"
 #include "proto/analysis/process_summary.h"
 #include "proto/base/contract.h"
@@ -24,6 +28,7 @@ struct GpuUse {
   IntervalUnion compute_or_communication;
   IntervalUnion busy;
   Interval active{INT64_MAX, 0};  // From its first event to the end of its last.
+  Overlaps overlaps;
   std::string name;
   bool has_timed_work = false;  // At any time, selected or not.
   bool is_counted = false;      // In the shares of GPU time, for tables and findings alike.
@@ -122,6 +127,10 @@ struct ProcessProfile : analysis::ProcessSummary {
   // How long they waited for the GIL, by what the thread that held it was running.
   SelfTimes gil_holder_times;
   bool code_is_sampled = false;  // They have no timed calls, so code_times is from samples.
+
+  std::vector<ThreadTimeline> threads;
+  ProcessSigns signs;
+  OwnCost own_cost;
 };
 
 // Processes that work together. They are compared with no others.

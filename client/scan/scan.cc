@@ -6,6 +6,7 @@
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
 #include "client/scan/matching.h"
+#include "client/scan/own_cost.h"
 #include "client/scan/process_scan.h"
 #include "client/session/import_marks.h"
 #include "proto/base/status.h"
@@ -301,9 +302,9 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   profile->skipped_ns = absl::ToInt64Nanoseconds(timeline.skipped);
   EventDecoder decoder(profile->names, selected);
   Attribution attribution(*profile, decoder);
-  CodeScan code(*profile, selected, selection.idle_threads);
   const size_t max_kept =
       std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(chosen.size(), 1));
+  CodeScan code(*profile, selected, selection.idle_threads, max_kept);
   int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                                  absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
@@ -354,6 +355,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   ChooseCountedGpus(*profile);
   NoteIdleEnds(*profile);
   LineUpProcesses(*profile);
+  SettleOwnCost(*profile);
   return profile;
 }
 

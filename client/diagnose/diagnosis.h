@@ -1,0 +1,23 @@
+// Runs every check on a profile, and puts what they find in the order of what matters most.
+#pragma once
+
+#include <vector>
+
+#include "client/diagnose/findings.h"
+#include "client/diagnose/stragglers.h"
+#include "client/diagnose/verdict.h"
+
+namespace planetrace::report {
+
+struct Diagnosis {
+  std::vector<Finding> findings;  // Deaths, then hangs, then the rest by cost.
+  Verdict verdict;
+  std::vector<std::string> notes;
+  std::vector<Stragglers> stragglers;  // An entry for each job.
+};
+
+enum class Checks { kAll, kOfRanks };
+
+Diagnosis Diagnose(const Profile& profile, Checks checks);
+
+}  // namespace planetrace::report
