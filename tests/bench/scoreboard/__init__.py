@@ -1,0 +1,1 @@
+"""The parts of tests/bench/diagnosis. docs/scoreboard.md has the method."""
