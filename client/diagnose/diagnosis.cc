@@ -1,30 +1,111 @@
 #include "client/diagnose/diagnosis.h"
 
+#include <cmath>
+#include <functional>
+#include <map>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
 #include "client/diagnose/deaths.h"
 #include "client/diagnose/hangs.h"
 #include "client/diagnose/slow_calls.h"
+#include "client/diagnose/slow_job.h"
 #include "client/diagnose/time_findings.h"
 
 namespace planetrace::report {
+namespace {
+
+constexpr int kMaxFindingsOfAKind = 8;  // One input can hold very many jobs.
+
+bool HasKind(const std::vector<Finding>& findings, absl::string_view kind) {
+  return std::ranges::any_of(findings,
+                             [&](const Finding& finding) { return finding.kind == kind; });
+}
+
+// These say where time goes, and any other fault shows in them too.
+bool IsSymptom(const Finding& finding) {
+  return finding.kind == "exposed_communication" || finding.kind == "gpu_idle";
+}
+
+bool IsAboutRanks(const Finding& finding) {
+  return !finding.process.empty() || finding.kind == "uneven_stages" ||
+         finding.kind == "uneven_work";
+}
+
+// Joins one job's findings from the replay with its other losses, so that no fault is told twice.
+std::vector<Finding> Merge(std::vector<Finding> findings, std::vector<Finding> losses) {
+  if (HasKind(losses, "recompilation")) {
+    std::erase_if(findings, [](const Finding& finding) {
+      return finding.cause == RootCause::kCompile && finding.ranks.empty();
+    });
+  }
+  findings.insert(findings.end(), losses.begin(), losses.end());
+  // A symptom comes after any fault that accounts for a fair part of it.
+  for (Finding& symptom : findings) {
+    if (!IsSymptom(symptom)) continue;
+    const double own_cost = symptom.cost;
+    for (const Finding& fault : findings) {
+      if (IsSymptom(fault) || !fault.speedup || 8 * fault.cost < own_cost) continue;
+      symptom.cost = std::min(symptom.cost, std::nextafter(fault.cost, 0));
+    }
+  }
+  return findings;
+}
+
+void MarkStragglers(const std::vector<Finding>& findings, Stragglers& stragglers) {
+  absl::flat_hash_set<int> at_fault;
+  for (const Finding& finding : findings) {
+    if (!finding.process.empty()) at_fault.insert(finding.culprits.begin(), finding.culprits.end());
+  }
+  for (Lateness& entry : stragglers.processes)
+    entry.is_straggler = at_fault.contains(entry.process);
+  std::ranges::stable_partition(stragglers.processes, &Lateness::is_straggler);
+}
+
+void Append(std::vector<Finding> more, std::vector<Finding>& findings) {
+  std::ranges::move(more, std::back_inserter(findings));
+}
+
+}  // namespace
 
 Diagnosis Diagnose(const Profile& profile, Checks checks) {
-  Diagnosis diagnosis{.stragglers = FindStragglers(profile)};
-  std::vector<Finding>& findings = diagnosis.findings;
-  const auto add = [&](const std::vector<Finding>& more) {
-    findings.insert(findings.end(), more.begin(), more.end());
-  };
-  for (const Job& job : profile.jobs) add(FindingsOnHangs(profile, job));
-  add(FindingsOnRanks(profile, diagnosis.stragglers));
-  if (checks == Checks::kOfRanks) {
-    diagnosis.verdict = VerdictOnRanks(profile, diagnosis.stragglers);
-    return diagnosis;
-  }
-  diagnosis.verdict = VerdictOnAll(profile, diagnosis.stragglers);
+  Diagnosis diagnosis;
+  std::vector<Finding> costed;
+  std::vector<SlowJob> replays;
   for (const Job& job : profile.jobs) {
-    add(FindingsOnTime(profile, job));
-    add(FindingsOnSlowCalls(profile, job));
+    Append(FindingsOnHangs(profile, job), diagnosis.findings);
+    std::vector<Finding> losses;
+    if (checks == Checks::kAll) {
+      losses = FindingsOnTime(profile, job);
+      Append(FindingsOnSlowCalls(profile, job), losses);
+    }
+    SlowJob& replay = replays.emplace_back(ReplayJob(profile, job, losses));
+    MarkStragglers(replay.findings,
+                   diagnosis.stragglers.emplace_back(MeasureLateness(profile, job)));
+    if (checks == Checks::kOfRanks) std::erase_if(replay.findings, std::not_fn(IsAboutRanks));
+    Append(Merge(std::move(replay.findings), std::move(losses)), costed);
+    std::ranges::move(replay.notes, std::back_inserter(diagnosis.notes));
   }
-  PutDeathsFirst(profile, findings);
+  std::ranges::stable_sort(costed, std::greater(), &Finding::cost);
+  std::map<std::string, int> counts;
+  for (Finding& finding : costed) {
+    if (++counts[finding.kind] <= kMaxFindingsOfAKind)
+      diagnosis.findings.push_back(std::move(finding));
+  }
+  for (const auto& [kind, count] : counts) {
+    if (count <= kMaxFindingsOfAKind) continue;
+    diagnosis.notes.push_back(absl::StrCat("Only the costliest ", kMaxFindingsOfAKind, " of ",
+                                           count, " findings of the kind ", kind, " are shown."));
+  }
+  if (counts["straggler"] > kMaxFindingsOfAKind) {
+    diagnosis.findings.push_back({.kind = "more_stragglers",
+                                  .summary = "More ranks hold up their jobs",
+                                  .advice = "--view stragglers lists them all."});
+  }
+  if (checks == Checks::kAll) PutDeathsFirst(profile, diagnosis.findings);
+  diagnosis.verdict = checks == Checks::kAll
+                          ? VerdictOnAll(profile, diagnosis.stragglers, replays)
+                          : VerdictOnRanks(profile, diagnosis.stragglers, replays);
   return diagnosis;
 }
 

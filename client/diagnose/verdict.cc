@@ -19,13 +19,22 @@ uint64_t CountProcesses(const Profile& profile, Test test) {
 std::string ProcessesText(uint64_t count) { return Plural(count, "process", "processes"); }
 
 void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragglers,
-                   Verdict& verdict) {
+                   const std::vector<SlowJob>& replays, Verdict& verdict) {
   std::vector<std::string> unchecked;
   for (size_t i = 0; i < profile.jobs.size(); ++i) {
     const Job& job = profile.jobs[i];
     const Stragglers& result = stragglers[i];
     const std::string subject = job.label.empty() ? "Stragglers" : "Stragglers in " + job.label;
-    if (result.method != Stragglers::Method::kNone) {
+    const bool is_compared = result.method != Stragglers::Method::kNone;
+    if (is_compared && replays[i].steps < 2) {
+      unchecked.push_back(subject +
+                          ": that takes two whole steps, or three collectives of a kind.");
+    } else if (is_compared && !replays[i].has_peers) {
+      verdict.checked.push_back(absl::StrCat("Pipeline stages", job.label.empty() ? "" : " in ",
+                                             job.label, ": ", replays[i].processes, " in ",
+                                             Plural(replays[i].steps, "step"), "."));
+      unchecked.push_back(subject + ": no two ranks do the same work.");
+    } else if (is_compared) {
       const bool by_steps = result.method == Stragglers::Method::kSteps;
       verdict.checked.push_back(absl::StrCat(
           subject, ": ", ProcessesText(result.processes.size()), by_steps ? " in " : " at ",
@@ -92,11 +101,23 @@ void AddTimeChecks(const Profile& profile, Verdict& verdict) {
       "that takes five whole steps.");
 }
 
-std::string NoStragglerText(const std::vector<Stragglers>& stragglers) {
+void AddLinkCheck(const std::vector<SlowJob>& replays, Verdict& verdict) {
+  if (std::ranges::any_of(replays, &SlowJob::sees_links)) {
+    verdict.checked.emplace_back(
+        "Slow links: each group's transfers, against like groups' and its own.");
+  } else if (std::ranges::any_of(replays, [](const SlowJob& job) { return job.processes > 1; })) {
+    verdict.not_checked.emplace_back(
+        "Slow links: that takes every rank, and timed transfers between GPUs or hosts.");
+  }
+}
+
+std::string NoStragglerText(const std::vector<Stragglers>& stragglers,
+                            const std::vector<SlowJob>& replays) {
   int64_t collectives = 0;
   int64_t steps = 0;
   bool skips_first_step = false;
   for (const Stragglers& job : stragglers) {
+    if (replays[&job - stragglers.data()].steps < 2) continue;
     (job.method == Stragglers::Method::kSteps ? steps : collectives) += job.compared;
     skips_first_step = skips_first_step || job.skips_first_step;
   }
@@ -129,9 +150,10 @@ std::string BlindSpotText(const Profile& profile) {
 
 }  // namespace
 
-Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& stragglers) {
-  Verdict verdict{NoStragglerText(stragglers)};
-  AddRankChecks(profile, stragglers, verdict);
+Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& stragglers,
+                       const std::vector<SlowJob>& replays) {
+  Verdict verdict{NoStragglerText(stragglers, replays)};
+  AddRankChecks(profile, stragglers, replays, verdict);
   AddHangCheck(profile, verdict);
   if (const std::string blind_spot = BlindSpotText(profile);
       !blind_spot.empty() && !verdict.without_findings.empty()) {
@@ -140,15 +162,17 @@ Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& st
   return verdict;
 }
 
-Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stragglers) {
+Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stragglers,
+                     const std::vector<SlowJob>& replays) {
   Verdict verdict;
-  AddRankChecks(profile, stragglers, verdict);
+  AddRankChecks(profile, stragglers, replays, verdict);
+  AddLinkCheck(replays, verdict);
   AddTimeChecks(profile, verdict);
   // That a job does not hang says nothing of its speed.
   const bool has_judged = !verdict.checked.empty();
   AddHangCheck(profile, verdict);
   const std::string blind_spot = BlindSpotText(profile);
-  const std::string no_straggler = NoStragglerText(stragglers);
+  const std::string no_straggler = NoStragglerText(stragglers, replays);
   if (!has_judged) {
     verdict.without_findings = "The capture holds too little to judge.";
   } else if (!blind_spot.empty()) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "client/diagnose/slow_job.h"
 #include "client/diagnose/stragglers.h"
 #include "client/scan/profile.h"
 
@@ -15,8 +16,10 @@ struct Verdict {
   std::vector<std::string> not_checked;  // Each says why.
 };
 
-// `stragglers` has an entry for each job.
-Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& stragglers);
-Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stragglers);
+// `stragglers` and `replays` have an entry for each job.
+Verdict VerdictOnRanks(const Profile& profile, const std::vector<Stragglers>& stragglers,
+                       const std::vector<SlowJob>& replays);
+Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stragglers,
+                     const std::vector<SlowJob>& replays);
 
 }  // namespace planetrace::report

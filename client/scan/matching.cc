@@ -11,9 +11,6 @@
 namespace planetrace::report {
 namespace {
 
-// These collectives have a root, so some ranks can leave them before others have come.
-const LazyRE2 kRooted = {"(?i)broadcast|bcast|(^|:|kernel_)(reduce|gather|scatter)($|_[^s])"};
-
 // The collectives of one name and communicator on one host thread pool or GPU, by start.
 struct Queue {
   int process = 0;
@@ -56,7 +53,7 @@ void MatchByNumber(const std::vector<Queue>& queues, Matches& matches) {
   std::vector<Arrival> arrivals;
   for (size_t i = 0; i < all.size(); ++i) {
     const Collective& item = *all[i].first;
-    arrivals.push_back({item, all[i].second});
+    arrivals.push_back({item, all[i].second, &item});
     if (i + 1 < all.size() && all[i + 1].first->sequence == item.sequence) continue;
     matches.Add(item, arrivals);
     arrivals.clear();
@@ -95,8 +92,7 @@ bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is
 void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Matches& matches) {
   if (queues.size() < 2) return;
   const Collective& sample = queues[0].head();
-  const std::string& name = profile.names[sample.name];
-  const bool is_rooted = RE2::PartialMatch(name, *kRooted);
+  const bool is_rooted = HasRoot(profile.names[sample.name]);
   // With no clock to trust, lists of one length are matched by order alone.
   const bool by_order =
       std::any_of(queues.begin(), queues.end(),
@@ -111,7 +107,10 @@ void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Matches& ma
     if (queues.size() < 2) return;
     if (!by_order && DropUnpartnered(profile, queues, is_rooted)) continue;
     arrivals.clear();
-    for (Queue& queue : queues) arrivals.push_back({*queue.items[queue.at++], queue.process});
+    for (Queue& queue : queues) {
+      const Collective* item = queue.items[queue.at++];
+      arrivals.push_back({*item, queue.process, item});
+    }
     matches.Add(sample, arrivals);
   }
 }
@@ -267,6 +266,12 @@ Matches MatchSteps(const Profile& profile, const Job& job) {
     arrivals.clear();
   }
   return matches;
+}
+
+bool HasRoot(const std::string& name) {
+  static const LazyRE2 kRooted = {
+      "(?i)broadcast|bcast|(^|:|kernel_)(reduce|gather|scatter)($|_[^s])"};
+  return RE2::PartialMatch(name, *kRooted);
 }
 
 int64_t ClockBoundPs(const Profile& profile, int process, int other) {

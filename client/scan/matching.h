@@ -11,6 +11,7 @@ namespace planetrace::report {
 // When one process entered and left a collective.
 struct Arrival : Interval {
   int process = 0;
+  const Collective* event = nullptr;  // Null where steps are matched.
 };
 
 // Tells for how much of any interval at least one of a process's collectives was under way.
@@ -67,6 +68,9 @@ Matches MatchCollectives(const Profile& profile, const Job& job);
 // Matches by step number. The arrival is when the step's work would have been done, had all
 // processes begun it at the same moment.
 Matches MatchSteps(const Profile& profile, const Job& job);
+
+// Whether a collective of this name has a root, so that some ranks can leave it before others come.
+bool HasRoot(const std::string& name);
 
 // How far apart two processes' clocks may be, or kUnknownBound.
 int64_t ClockBoundPs(const Profile& profile, int process, int other);

@@ -1,0 +1,202 @@
+#include <map>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/diagnose/bus_bandwidth.h"
+#include "client/diagnose/number_text.h"
+#include "client/diagnose/slow_job.h"
+
+namespace planetrace::report {
+namespace {
+
+// A group is slow if its transfers take this much longer than those of like groups, or of its own
+// at their best.
+constexpr double kMinTimesLikeGroups = 1.5;
+constexpr double kMinTimesOwnBest = 2;
+constexpr size_t kMinTransfers = 3;
+// The time of a smaller transfer between hosts' CPUs says more of their load than of the link.
+constexpr int64_t kMinHostBytes = 1 << 20;
+constexpr size_t kPeriods = 4;
+
+// Meetings that should all take the same time.
+struct TransferKind {
+  NameId name = kNoName;
+  int64_t bytes = 0;
+  size_t members = 0;
+  size_t hosts = 0;
+
+  auto operator<=>(const TransferKind&) const =
+      default;  // NOLINT(modernize-use-nullptr): there is no 0.
+};
+
+// One group's meetings of one kind, in order.
+struct Series {
+  std::vector<int> meetings;
+  std::vector<double> ns;
+};
+
+struct SlowSeries {
+  TransferKind kind;
+  const std::vector<int>* lanes = nullptr;
+  std::span<const int> meetings;  // Those that are slow.
+  double ns = 0;
+  double usual_ns = 0;
+  bool is_recent = false;  // It is compared with its own earlier transfers.
+
+  double lost_ns() const { return (ns - usual_ns) * static_cast<double>(meetings.size()); }
+};
+
+using SeriesByGroup = std::map<std::vector<int>, Series>;
+
+std::map<TransferKind, SeriesByGroup> SortMeetings(const Mending& mending) {
+  const JobGraph& graph = mending.graph();
+  std::map<TransferKind, SeriesByGroup> kinds;
+  for (int i = 0; i < std::ssize(graph.meetings); ++i) {
+    const Meeting& meeting = graph.meetings[i];
+    std::vector<int> lanes;
+    std::set<int> hosts;
+    double ns = INFINITY;
+    NameId name = UINT32_MAX;  // The two ends of a transfer differ in it.
+    for (const int index : meeting.calls) {
+      const Call& call = graph.calls[index];
+      lanes.push_back(call.lane);
+      hosts.insert(mending.profile().processes[graph.lanes[call.lane].process].host);
+      name = std::min(name, call.event->name);
+      if (call.awaited == std::ssize(meeting.calls))
+        ns = std::min(ns, mending.times().transfer_ns[index]);
+    }
+    const Collective& event = *graph.calls[meeting.calls[0]].event;
+    if (event.device == Collective::kOnHost && (event.bytes < kMinHostBytes || hosts.size() < 2))
+      continue;
+    if (event.bytes <= 0 || ns <= 0) continue;
+    std::ranges::sort(lanes);
+    // Links inside a host are faster than those between hosts.
+    Series& series =
+        kinds[{name, event.bytes, lanes.size(), std::min<size_t>(hosts.size(), 2)}][lanes];
+    series.meetings.push_back(i);
+    series.ns.push_back(ns);
+  }
+  return kinds;
+}
+
+void FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups,
+                    std::vector<SlowSeries>& slow, std::set<int>& cleared) {
+  std::vector<double> medians_ns;
+  for (const auto& [lanes, series] : groups) {
+    if (series.ns.size() >= kMinTransfers) medians_ns.push_back(Median(series.ns));
+  }
+  if (medians_ns.empty()) return;
+  std::ranges::sort(medians_ns);
+  const double usual_ns = medians_ns[(medians_ns.size() - 1) / 2];
+  for (const auto& [lanes, series] : groups) {
+    if (series.ns.size() < kMinTransfers) continue;
+    const double own_ns = Median(series.ns);
+    if (own_ns >= kMinTimesLikeGroups * usual_ns) {
+      slow.push_back({kind, &lanes, series.meetings, own_ns, usual_ns});
+      continue;
+    }
+    const size_t period = series.ns.size() / kPeriods;
+    if (period >= kMinTransfers) {
+      const std::span<const double> all_ns = series.ns;
+      const auto median = [](std::span<const double> ns) { return Median({ns.begin(), ns.end()}); };
+      const double early_ns = median(all_ns.first(period));
+      const double late_ns = median(all_ns.last(period));
+      if (late_ns >= kMinTimesOwnBest * early_ns) {
+        const auto slower =
+            std::ranges::count_if(all_ns, [&](double ns) { return ns > (early_ns + late_ns) / 2; });
+        slow.push_back(
+            {kind, &lanes, std::span(series.meetings).last(slower), late_ns, early_ns, true});
+        continue;
+      }
+    }
+    if (kind.hosts > 1 && groups.size() > 1 && kind.bytes >= kMinHostBytes)
+      cleared.insert(lanes.begin(), lanes.end());
+  }
+}
+
+// A ring is as slow as its slowest link, so one slow group does not say which member has it. A rank
+// is at fault only if several slow groups have it in common, and it is in no fast one between
+// hosts.
+std::vector<int> CommonLanes(const std::vector<SlowSeries>& slow, const std::set<int>& cleared) {
+  std::vector<int> common = *slow[0].lanes;
+  size_t smallest = common.size();
+  for (const SlowSeries& series : slow) {
+    smallest = std::min(smallest, series.lanes->size());
+    std::erase_if(common,
+                  [&](int lane) { return !std::ranges::binary_search(*series.lanes, lane); });
+  }
+  if (common.size() != 1 || smallest == 1 || cleared.contains(common[0])) return {};
+  return common;
+}
+
+Finding DescribeSlowLink(const Mending& mending, const std::vector<SlowSeries>& slow,
+                         const std::vector<int>& at_fault) {
+  const Profile& profile = mending.profile();
+  const SlowSeries& worst = slow[0];
+  const std::vector<int> members = mending.ProcessesOf(*worst.lanes);
+  Finding finding = mending.FindingOnJob(
+      "slow_link", absl::StrCat("Transfers among ", NamesOf(profile, members), " are slow"));
+  if (!at_fault.empty()) {
+    const std::vector<int> processes = mending.ProcessesOf(at_fault);
+    finding = FindingAbout(profile, processes, "slow_link");
+    finding.summary = SubjectOf(profile, processes) + " has a slow link";
+  }
+  finding.culprits.clear();  // No code of theirs explains it.
+  const std::string& name = profile.names[worst.kind.name];
+  const auto text = [&](double ns) {
+    const double rate =
+        BusBytesPerSecond(name, worst.kind.bytes, static_cast<int>(worst.kind.members), ns);
+    return absl::StrCat(TimeText(ns), std::isfinite(rate)
+                                          ? absl::StrFormat(" (%.3g GB/s on the bus)", rate / 1e9)
+                                          : "");
+  };
+  finding.evidence.push_back(absl::StrCat(
+      "Once all of ", NamesOf(profile, members), " have entered, ", name, " of ",
+      FormatBytes(worst.kind.bytes), " takes ", text(worst.ns), ", against ", text(worst.usual_ns),
+      worst.is_recent ? " earlier in the capture." : " in like groups."));
+  std::set<std::vector<int>> groups;
+  for (const SlowSeries& series : slow) groups.insert(*series.lanes);
+  if (groups.size() > 1) {
+    finding.evidence.push_back(
+        absl::StrCat(groups.size(), " groups are slow",
+                     at_fault.empty() ? "." : ", and it alone is in them all."));
+  }
+  finding.cause = RootCause::kNetwork;
+  finding.advice =
+      at_fault.empty()
+          ? "Run nccl-tests on each pair of those ranks' hosts, and read their ports' error "
+            "counters."
+          : "Check that rank's network port, cable and NVLinks for errors or a lowered rate.";
+  return finding;
+}
+
+}  // namespace
+
+bool FindSlowLinks(Mending& mending, std::vector<Finding>& findings) {
+  const JobGraph& graph = mending.graph();
+  // The wait for a rank that nobody captured would pass for a transfer.
+  if (graph.has_unseen_ranks) return false;
+  const std::map<TransferKind, SeriesByGroup> kinds = SortMeetings(mending);
+  std::vector<SlowSeries> slow;
+  std::set<int> cleared;
+  for (const auto& [kind, groups] : kinds) FindSlowSeries(kind, groups, slow, cleared);
+  if (slow.empty()) return !kinds.empty();
+  std::ranges::stable_sort(slow, std::greater(), &SlowSeries::lost_ns);
+  Mending::Trial trial = mending.Try([&](Times& times) {
+    for (const SlowSeries& series : slow) {
+      for (const int meeting : series.meetings) {
+        for (const int call : graph.meetings[meeting].calls)
+          times.transfer_ns[call] *= series.usual_ns / series.ns;
+      }
+    }
+  });
+  if (trial.gain < kMinGain) return true;
+  Finding finding = DescribeSlowLink(mending, slow, CommonLanes(slow, cleared));
+  SetSpeedup(trial.speedup, finding);
+  findings.push_back(std::move(finding));
+  mending.Keep(std::move(trial));
+  return true;
+}
+
+}  // namespace planetrace::report

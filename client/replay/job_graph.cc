@@ -1,0 +1,259 @@
+#include "client/replay/job_graph.h"
+
+#include <map>
+#include <numeric>
+
+#include "client/replay/blocking.h"
+#include "client/replay/lanes.h"
+#include "client/replay/meetings.h"
+#include "client/replay/replay.h"
+#include "client/replay/roles.h"
+
+namespace planetrace::report {
+namespace {
+
+// A kernel that starts this soon after the one before it on its communicator was queued behind it.
+constexpr int64_t kQueuedWithinPs = 50'000'000;
+
+// Something that happens on a lane. At one time, they come in the order of their kinds.
+struct Point {
+  enum Kind : uint8_t { kLeave, kStepEnd, kEnter, kLeaveAtOnce };
+
+  int64_t time_ps = 0;
+  Kind kind = kLeave;
+  int index = 0;  // Of the call, or of the step in its lane.
+
+  bool operator<(const Point& other) const {
+    return std::tie(time_ps, kind, index) < std::tie(other.time_ps, other.kind, other.index);
+  }
+};
+
+// Says how much of any stretch a lane was working. Stretches must be asked for in order.
+class WorkMeter {
+ public:
+  WorkMeter(const std::vector<RankStep>& steps, std::vector<Interval> blocked) {
+    std::ranges::sort(blocked, {}, &Interval::start_ps);
+    auto wait = blocked.begin();
+    int64_t free_from_ps = INT64_MIN;
+    for (const RankStep& step : steps) {
+      free_from_ps = std::max(free_from_ps, step.start_ps);
+      for (; wait != blocked.end() && wait->start_ps < step.end_ps; ++wait) {
+        if (wait->start_ps > free_from_ps) work_.push_back({free_from_ps, wait->start_ps});
+        free_from_ps = std::max(free_from_ps, wait->end_ps);
+      }
+      if (free_from_ps < step.end_ps) work_.push_back({free_from_ps, step.end_ps});
+    }
+  }
+
+  // Since the last call.
+  double NsUntil(int64_t time_ps) {
+    int64_t ps = 0;
+    for (; at_ < work_.size(); ++at_) {
+      ps += work_[at_].OverlapPs(read_until_ps_, time_ps);
+      if (work_[at_].end_ps > time_ps) break;
+    }
+    read_until_ps_ = time_ps;
+    return ToNs(ps);
+  }
+
+ private:
+  std::vector<Interval> work_;
+  size_t at_ = 0;
+  int64_t read_until_ps_ = INT64_MIN;
+};
+
+class GraphBuilder {
+ public:
+  GraphBuilder(const Profile& profile, JobGraph& graph)
+      : profile_(profile), graph_(graph), directions_(profile.names), links_(graph.calls.size()) {}
+
+  void AddLane(int index) {
+    Lane& lane = graph_.lanes[index];
+    const auto calls = std::ranges::equal_range(graph_.calls, index, {}, &Call::lane);
+    std::vector<Interval> blocked;
+    for (const Call& call : calls) {
+      const Collective& event = *call.event;
+      blocked.push_back(event.ps() > 0 ? Interval{event.end_ps - call.blocked_ps, event.end_ps}
+                                       : Interval{event.start_ps, event.start_ps + call.wait_ps});
+    }
+    std::vector<Point> points;
+    points.reserve(lane.steps.size() + 2 * calls.size());
+    for (int i = 0; i < std::ssize(lane.steps); ++i) {
+      points.push_back({lane.steps[i].end_ps, Point::kStepEnd, i});
+    }
+    if (graph_.basis == JobGraph::Basis::kMeetings)
+      AddPointsOfCalls(lane, {calls.begin(), calls.end()}, points);
+    std::sort(points.begin(), points.end());
+    AddNodes(points, WorkMeter(lane.steps, std::move(blocked)), lane);
+  }
+
+  // Ties the lanes together. A chain of nodes for each meeting says when its first k have entered.
+  void JoinInMeetings() {
+    for (int i = 0; i < std::ssize(links_); ++i) {
+      Links& own = links_[i];
+      if (own.queued_behind == kNone) continue;
+      own.entered = Add({.after_work = own.entered,
+                         .call = own.queued_behind,
+                         .measured_ps = graph_.calls[i].event->start_ps});
+    }
+    for (Links& own : links_) own.ready = own.entered;
+    std::vector<int> chain;
+    for (const Meeting& meeting : graph_.meetings) {
+      chain.clear();
+      for (const int call : meeting.calls) {
+        const int entered = links_[call].entered;
+        chain.push_back(
+            chain.empty() ? entered : Add({.after_work = chain.back(), .after_transfer = entered}));
+      }
+      for (const int call : meeting.calls)
+        links_[call].ready = chain[graph_.calls[call].awaited - 1];
+    }
+    for (ReplayNode& node : graph_.nodes) {
+      if (node.call != kNone) node.after_transfer = links_[node.call].ready;
+    }
+  }
+
+  // Ties the lanes together by one meeting at the end of each step. What a step takes beyond the
+  // longest work in it is that meeting's transfer time.
+  void JoinAtStepEnds() {
+    std::vector<std::vector<RankStep*>> by_index(graph_.step_count);
+    for (Lane& lane : graph_.lanes) {
+      for (RankStep& step : lane.steps) by_index[step.index].push_back(&step);
+    }
+    graph_.calls.clear();
+    graph_.meetings.clear();
+    graph_.measured.transfer_ns.clear();
+    for (const std::vector<RankStep*>& steps : by_index) {
+      std::vector<double> lengths_ns;
+      double longest_ns = 0;
+      int all_done = kNone;
+      for (const RankStep* step : steps) {
+        lengths_ns.push_back(ToNs(step->ps()));
+        longest_ns = std::max(longest_ns, graph_.measured.TotalOf(*step));
+        const int done = graph_.nodes[step->end_node].after_work;
+        all_done = all_done == kNone ? done : Add({.after_work = all_done, .after_transfer = done});
+      }
+      for (const RankStep* step : steps) {
+        graph_.nodes[step->end_node].after_transfer = all_done;
+        graph_.nodes[step->end_node].call = static_cast<int>(graph_.calls.size());
+      }
+      graph_.calls.emplace_back();
+      graph_.measured.transfer_ns.push_back(std::max(0.0, Median(lengths_ns) - longest_ns));
+    }
+  }
+
+ private:
+  struct Links {
+    int entered = kNone;        // The node at which the call begins.
+    int ready = kNone;          // The one at which its transfer does.
+    int queued_behind = kNone;  // A call that must end first.
+  };
+
+  int Add(const ReplayNode& node) {
+    graph_.nodes.push_back(node);
+    return static_cast<int>(graph_.nodes.size()) - 1;
+  }
+
+  void AddPointsOfCalls(const Lane& lane, std::span<const Call> calls, std::vector<Point>& points) {
+    // For each GPU and communicator, the last call and when it was issued.
+    std::map<std::pair<int, uint64_t>, std::pair<int, int64_t>> queues;
+    for (const Call& call : calls) {
+      const auto index = static_cast<int>(&call - graph_.calls.data());
+      const Collective& event = *call.event;
+      const Direction direction = directions_.Of(event);
+      int64_t issued_ps = event.start_ps;
+      if (event.device != Collective::kOnHost && direction == Direction::kCollective) {
+        // Gradient buckets pile up behind one that waits for a late rank. When each was issued does
+        // not show, so it is taken to be as early as can be.
+        const auto [last, is_first] = queues.try_emplace({event.device, event.communicator});
+        const int64_t gap_ps =
+            is_first ? -1 : event.start_ps - graph_.calls[last->second.first].event->end_ps;
+        if (gap_ps >= 0) links_[index].queued_behind = last->second.first;
+        if (gap_ps >= 0 && gap_ps <= kQueuedWithinPs) issued_ps = last->second.second;
+        last->second = {index, issued_ps};
+      }
+      points.push_back({issued_ps, Point::kEnter, index});
+      int64_t needed_ps = event.end_ps;
+      if (call.is_hidden) {
+        const auto step = std::ranges::lower_bound(lane.steps, needed_ps, {}, &RankStep::end_ps);
+        if (step == lane.steps.end()) continue;
+        needed_ps = step->end_ps;
+        if (direction == Direction::kReceive && event.device != Collective::kOnHost) {
+          needed_ps = std::min(needed_ps, GpuWorkUntilPs(profile_.processes[lane.process], event));
+        }
+      }
+      points.push_back(
+          {needed_ps, needed_ps > issued_ps ? Point::kLeave : Point::kLeaveAtOnce, index});
+    }
+  }
+
+  void AddNodes(const std::vector<Point>& points, WorkMeter meter, Lane& lane) {
+    std::vector<double>& work_ns = graph_.measured.work_ns;
+    int last = lane.start_node = Add({.measured_ps = lane.steps[0].start_ps});
+    int step_start = static_cast<int>(work_ns.size());
+    std::vector<std::pair<int, double>> in_segment;  // Nodes, with the work before each.
+    for (const Point& point : points) {
+      last = Add({.after_work = last, .measured_ps = point.time_ps});
+      in_segment.emplace_back(last, meter.NsUntil(point.time_ps));
+      if (point.kind == Point::kLeave || point.kind == Point::kLeaveAtOnce) {
+        graph_.nodes[last].call = point.index;
+        continue;
+      }
+      double sum_ns = 0;
+      for (const auto& [node, ns] : in_segment) sum_ns += ns;
+      for (const auto& [node, ns] : in_segment) {
+        graph_.nodes[node].segment = static_cast<int>(work_ns.size());
+        graph_.nodes[node].share = static_cast<float>(sum_ns > 0     ? ns / sum_ns
+                                                      : node == last ? 1
+                                                                     : 0);
+      }
+      in_segment.clear();
+      work_ns.push_back(sum_ns);
+      if (point.kind == Point::kEnter) {
+        links_[point.index].entered = last;
+        continue;
+      }
+      RankStep& step = lane.steps[point.index];
+      step.first_segment = std::exchange(step_start, static_cast<int>(work_ns.size()));
+      step.segments = step_start - step.first_segment;
+      if (graph_.basis != JobGraph::Basis::kMeetings) {
+        last = Add({.after_work = last, .measured_ps = point.time_ps});
+      }
+      step.end_node = last;
+    }
+    // The lane may still wait for a call when its last step ends.
+    lane.steps.back().end_node = last;
+  }
+
+  const Profile& profile_;
+  JobGraph& graph_;
+  Directions directions_;
+  std::vector<Links> links_;  // By call.
+};
+
+}  // namespace
+
+double Times::TotalOf(const RankStep& step) const {
+  const std::span<const double> segments = WorkOf(step);
+  return std::accumulate(segments.begin(), segments.end(), 0.0);
+}
+
+JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& time) {
+  JobGraph graph;
+  ChooseLanes(profile, job, time, graph);
+  if (graph.lanes.empty()) return graph;
+  FindMeetings(profile, job, graph);
+  AssignRoles(profile, job, graph);
+  FindBlocking(profile, graph);
+  GraphBuilder builder(profile, graph);
+  for (int i = 0; i < std::ssize(graph.lanes); ++i) builder.AddLane(i);
+  if (graph.basis == JobGraph::Basis::kMeetings) {
+    builder.JoinInMeetings();
+  } else {
+    builder.JoinAtStepEnds();
+  }
+  OrderNodes(profile, graph);
+  return graph;
+}
+
+}  // namespace planetrace::report

@@ -1,0 +1,11 @@
+// Chooses the processes and the steps that a job's graph holds.
+#pragma once
+
+#include "client/replay/job_graph.h"
+
+namespace planetrace::report {
+
+// Sets the graph's lanes with their steps, and what it says of unseen ranks and start-up.
+void ChooseLanes(const Profile& profile, const Job& job, const Interval& time, JobGraph& graph);
+
+}  // namespace planetrace::report

@@ -1,0 +1,107 @@
+#include "client/replay/meetings.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "client/replay/transfers.h"
+#include "client/scan/matching.h"
+
+namespace planetrace::report {
+namespace {
+
+void CollectCalls(const Profile& profile, JobGraph& graph) {
+  for (int i = 0; i < std::ssize(graph.lanes); ++i) {
+    const std::vector<RankStep>& steps = graph.lanes[i].steps;
+    auto step = steps.begin();
+    for (const Collective& event : profile.processes[graph.lanes[i].process].collectives) {
+      while (step != steps.end() && step->end_ps <= event.start_ps) ++step;
+      if (step == steps.end()) break;
+      if (event.end_ps > step->start_ps || event.start_ps == step->start_ps) {
+        graph.calls.push_back({&event, i});
+      }
+    }
+  }
+}
+
+void MeetInCollectives(const Profile& profile, const Job& job, JobGraph& graph) {
+  absl::flat_hash_map<const Collective*, int> call_of;
+  call_of.reserve(graph.calls.size());
+  for (int i = 0; i < std::ssize(graph.calls); ++i) call_of[graph.calls[i].event] = i;
+  const Matches matches = MatchCollectives(profile, job);
+  for (const Matches::Match& match : matches.all()) {
+    Meeting meeting;
+    for (const Arrival& arrival : matches.ArrivalsOf(match)) {
+      const auto found = call_of.find(arrival.event);
+      if (found != call_of.end()) meeting.calls.push_back(found->second);
+    }
+    if (meeting.calls.size() > 1) graph.meetings.push_back(std::move(meeting));
+  }
+}
+
+// `needs_all` says that this member cannot leave before everyone has entered.
+void MeasureWait(const Profile& profile, const JobGraph& graph, const Meeting& meeting,
+                 int64_t shortest_ps, bool needs_all, Call& call) {
+  const Collective& own = *call.event;
+  const Call& last = graph.calls[meeting.calls.back()];
+  const int64_t bound_ps =
+      ClockBoundPs(profile, graph.lanes[call.lane].process, graph.lanes[last.lane].process);
+  const auto entered_ps = [&](int index) { return graph.calls[index].event->start_ps; };
+  const auto in_time = std::ranges::upper_bound(
+      meeting.calls, own.end_ps + std::max<int64_t>(bound_ps, 0), {}, entered_ps);
+  const bool waits_for_all = in_time == meeting.calls.end() || (needs_all && bound_ps != 0);
+  call.awaited =
+      static_cast<int>(waits_for_all ? meeting.calls.size() : in_time - meeting.calls.begin());
+  int64_t wait_ps = entered_ps(meeting.calls[call.awaited - 1]) - own.start_ps;
+  if (waits_for_all && bound_ps != 0) {
+    // All leave together, so the last to enter is the one that stays for the shortest time. That
+    // needs no common clock, and is trusted as far as the clocks' bound allows.
+    const int64_t by_length_ps = own.ps() - shortest_ps;
+    wait_ps = bound_ps == kUnknownBound
+                  ? by_length_ps
+                  : std::clamp(by_length_ps, wait_ps - bound_ps, wait_ps + bound_ps);
+  }
+  call.wait_ps = std::clamp<int64_t>(wait_ps, 0, own.ps());
+}
+
+}  // namespace
+
+Direction Directions::Of(const Collective& event) {
+  const auto [entry, is_new] = known_.try_emplace(event.name, Direction::kCollective);
+  if (is_new && analysis::IsPointToPoint(names_[event.name])) {
+    const std::string name = absl::AsciiStrToLower(names_[event.name]);
+    const bool sends = absl::StrContains(name, "send");
+    entry->second = sends == absl::StrContains(name, "recv") ? Direction::kBoth
+                    : sends                                  ? Direction::kSend
+                                                             : Direction::kReceive;
+  }
+  return entry->second;
+}
+
+void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
+  CollectCalls(profile, graph);
+  MeetInCollectives(profile, job, graph);
+  MeetInTransfers(profile, graph);
+  Directions directions(profile.names);
+  absl::flat_hash_map<NameId, bool> is_rooted;
+  for (int i = 0; i < std::ssize(graph.meetings); ++i) {
+    Meeting& meeting = graph.meetings[i];
+    std::ranges::stable_sort(meeting.calls, {},
+                             [&](int call) { return graph.calls[call].event->start_ps; });
+    int64_t shortest_ps = INT64_MAX;
+    for (const int call : meeting.calls) {
+      shortest_ps = std::min(shortest_ps, graph.calls[call].event->ps());
+    }
+    for (const int index : meeting.calls) {
+      Call& call = graph.calls[index];
+      const auto [rooted, is_new] = is_rooted.try_emplace(call.event->name);
+      if (is_new) rooted->second = HasRoot(profile.names[call.event->name]);
+      const bool needs_all = !rooted->second && directions.Of(*call.event) != Direction::kSend;
+      call.meeting = i;
+      MeasureWait(profile, graph, meeting, shortest_ps, needs_all, call);
+    }
+  }
+  for (const Call& call : graph.calls) {
+    graph.measured.transfer_ns.push_back(ToNs(call.event->ps() - call.wait_ps));
+  }
+}
+
+}  // namespace planetrace::report

@@ -1,0 +1,144 @@
+#include "client/replay/transfers.h"
+
+#include <map>
+
+#include "client/replay/meetings.h"
+#include "client/scan/matching.h"
+#include "proto/analysis/rank_list.h"
+
+namespace planetrace::report {
+namespace {
+
+// Tells which lane is at the other end of a send or a receive.
+class PeerFinder {
+ public:
+  PeerFinder(const Profile& profile, const JobGraph& graph) : profile_(profile) {
+    for (int i = 0; i < std::ssize(graph.lanes); ++i) {
+      const ProcessProfile& process = profile.processes[graph.lanes[i].process];
+      by_rank_[process.rank] = i;
+      for (const analysis::Group& group : process.groups) {
+        if (group.own_rank >= 0) by_group_rank_[{group.communicator, group.own_rank}] = i;
+      }
+    }
+  }
+
+  int LaneOf(const Collective& event) {
+    if (event.peer < 0) return kNone;
+    if (event.members == kNoName) return Find(by_group_rank_, {event.communicator, event.peer});
+    const auto [members, is_new] = members_.try_emplace(event.members);
+    if (is_new) members->second = analysis::ParseRankList(profile_.names[event.members]);
+    return event.peer < std::ssize(members->second) ? Find(by_rank_, members->second[event.peer])
+                                                    : kNone;
+  }
+
+ private:
+  template <typename Map>
+  static int Find(const Map& lanes, const typename Map::key_type& key) {
+    const auto found = lanes.find(key);
+    return found == lanes.end() ? kNone : found->second;
+  }
+
+  const Profile& profile_;
+  absl::flat_hash_map<int, int> by_rank_;
+  absl::flat_hash_map<std::pair<uint64_t, int>, int> by_group_rank_;
+  absl::flat_hash_map<NameId, std::vector<int>> members_;
+};
+
+// What one lane sends to another through one communicator, and what that one receives, by start.
+struct Channel {
+  std::vector<int> sends;
+  std::vector<int> receives;
+};
+
+void AddPair(int first, int second, JobGraph& graph) {
+  graph.calls[first].meeting = graph.calls[second].meeting =
+      static_cast<int>(graph.meetings.size());
+  graph.meetings.push_back({{first, second}, /*is_transfer=*/true});
+}
+
+void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
+  const auto event = [&](int call) -> const Collective& { return *graph.calls[call].event; };
+  size_t s = 0;
+  size_t r = 0;
+  while (s < channel.sends.size() && r < channel.receives.size()) {
+    const Collective& send = event(channel.sends[s]);
+    const Collective& receive = event(channel.receives[r]);
+    // Only gloo gives both ends of a transfer one number.
+    const bool has_numbers = send.device == Collective::kOnHost &&
+                             send.sequence != Collective::kNoSequence &&
+                             receive.sequence != Collective::kNoSequence;
+    bool send_is_alone = has_numbers && send.sequence < receive.sequence;
+    bool receive_is_alone = has_numbers && receive.sequence < send.sequence;
+    // With no clock to trust, lists of one length are paired by order alone.
+    const bool by_order =
+        bound_ps == kUnknownBound && channel.sends.size() == channel.receives.size();
+    if (!has_numbers && !by_order) {
+      const int64_t slack_ps = std::max<int64_t>(bound_ps, 0);
+      receive_is_alone = receive.end_ps + slack_ps < send.start_ps;
+      send_is_alone = send.end_ps + slack_ps < receive.start_ps && s + 1 < channel.sends.size() &&
+                      event(channel.sends[s + 1]).start_ps <= receive.end_ps;
+    }
+    if (!send_is_alone && !receive_is_alone) AddPair(channel.sends[s], channel.receives[r], graph);
+    if (!receive_is_alone) ++s;
+    if (!send_is_alone) ++r;
+  }
+}
+
+// NCCL runs a send and a receive that are issued together as one kernel, which is labelled with
+// only one of them, or with neither. Two such kernels of one communicator that end together are
+// taken to be each other's partners.
+void PairByEnds(const Profile& profile, std::vector<int>& calls, JobGraph& graph) {
+  constexpr int64_t kPartOfLength = 4;
+  std::ranges::sort(calls, {}, [&](int call) { return graph.calls[call].event->end_ps; });
+  for (size_t i = 0; i + 1 < calls.size(); ++i) {
+    const Call& first = graph.calls[calls[i]];
+    const Call& second = graph.calls[calls[i + 1]];
+    const int64_t bound_ps =
+        ClockBoundPs(profile, graph.lanes[first.lane].process, graph.lanes[second.lane].process);
+    const int64_t apart_ps = second.event->end_ps - first.event->end_ps;
+    const int64_t shorter_ps = std::min(first.event->ps(), second.event->ps());
+    if (first.lane != second.lane &&
+        apart_ps <= std::max<int64_t>(bound_ps, 0) + shorter_ps / kPartOfLength) {
+      AddPair(calls[i], calls[i + 1], graph);
+      ++i;
+    }
+  }
+}
+
+}  // namespace
+
+void MeetInTransfers(const Profile& profile, JobGraph& graph) {
+  Directions directions(profile.names);
+  PeerFinder peers(profile, graph);
+  std::map<std::tuple<int, int, uint64_t>, Channel> channels;  // By sender and receiver.
+  std::vector<int> transfers;
+  for (int i = 0; i < std::ssize(graph.calls); ++i) {
+    const Call& call = graph.calls[i];
+    const Direction direction = directions.Of(*call.event);
+    if (direction == Direction::kCollective) continue;
+    transfers.push_back(i);
+    const int peer = peers.LaneOf(*call.event);
+    if (peer == kNone || peer == call.lane) continue;
+    if (direction == Direction::kSend) {
+      channels[{call.lane, peer, call.event->communicator}].sends.push_back(i);
+    } else if (direction == Direction::kReceive) {
+      channels[{peer, call.lane, call.event->communicator}].receives.push_back(i);
+    }
+  }
+  for (const auto& [key, channel] : channels) {
+    PairChannel(channel,
+                ClockBoundPs(profile, graph.lanes[std::get<0>(key)].process,
+                             graph.lanes[std::get<1>(key)].process),
+                graph);
+  }
+  std::map<uint64_t, std::vector<int>> left;
+  for (const int i : transfers) {
+    const Collective& event = *graph.calls[i].event;
+    if (graph.calls[i].meeting == kNone && event.communicator != 0 && event.device >= 0) {
+      left[event.communicator].push_back(i);
+    }
+  }
+  for (auto& [communicator, calls] : left) PairByEnds(profile, calls, graph);
+}
+
+}  // namespace planetrace::report
