@@ -1,16 +1,15 @@
 // JSON, and the page, which is the same JSON with a script that draws it.
-#include <rapidjson/stringbuffer.h>
-#include <rapidjson/writer.h>
-
 #include "absl/strings/str_replace.h"
 #include "client/report/formats.h"
+#include "client/report/json_writer.h"
+#include "client/report/picture_json.h"
 #include "generated_report_page.h"
-#include "proto/base/text.h"
 
 namespace planetrace::report {
 namespace {
 
 constexpr size_t kMaxPageDataBytes = 4'400'000;
+constexpr size_t kMaxPictureBytes = 2'000'000;
 constexpr size_t kMaxPageTextBytes = 600;
 constexpr size_t kFlushBytes = 1 << 16;
 
@@ -21,12 +20,12 @@ const char* UnitName(Unit unit) {
 }
 
 // Without an output it makes the page's data, which has rows as arrays and long texts abridged.
-class JsonReport {
+class JsonReport : JsonWriter {
  public:
   JsonReport(const Report& report, OutputFile* output)
-      : report_(report), output_(output), writer_(buffer_) {
-    writer_.SetMaxDecimalPlaces(6);
-  }
+      : JsonWriter(output == nullptr ? kMaxPageTextBytes : SIZE_MAX),
+        report_(report),
+        output_(output) {}
 
   // What has not gone to the output.
   std::string Write() {
@@ -41,47 +40,16 @@ class JsonReport {
     } else {
       List("jobs", report_.jobs, [&](const Job& job) { WriteJob(job); });
       for (const Table& table : report_.tables) WriteRowsAsObjects(table);
-      writer_.Key("omitted_rows");
-      writer_.StartObject();
-      for (const Table& table : report_.tables) Put(table.key.c_str(), table.omitted);
-      writer_.EndObject();
+      Object("omitted_rows", [&] {
+        for (const Table& table : report_.tables) Put(table.key.c_str(), table.omitted);
+      });
     }
     writer_.EndObject();
-    return {buffer_.GetString(), buffer_.GetSize()};
+    return Take();
   }
 
  private:
   bool is_page() const { return output_ == nullptr; }
-
-  void Put(const std::string& text) {
-    const std::string valid = ValidUtf8(is_page() ? Abridge(text, kMaxPageTextBytes) : text);
-    writer_.String(valid.data(), valid.size());
-  }
-  void Put(double number) {
-    if (!std::isfinite(number)) {
-      writer_.Null();
-    } else if (number == std::round(number) && std::abs(number) < 0x1p63) {
-      writer_.Int64(static_cast<int64_t>(number));
-    } else {
-      writer_.Double(number);
-    }
-  }
-  template <typename Value>
-  void Put(const char* key, const Value& value) {
-    writer_.Key(key);
-    Put(value);
-  }
-  template <typename Items, typename WriteItem>
-  void List(const char* key, const Items& items, WriteItem&& write) {
-    writer_.Key(key);
-    writer_.StartArray();
-    for (const auto& item : items) write(item);
-    writer_.EndArray();
-  }
-  template <typename Items>
-  void List(const char* key, const Items& items) {
-    List(key, items, [&](const auto& item) { Put(item); });
-  }
 
   void WriteFacts() {
     Put("format_version", 1);
@@ -111,12 +79,8 @@ class JsonReport {
     Put("job", job.name);
     Put("processes", job.processes.size());
     Put("world_size", job.world_size > 0 ? static_cast<double>(job.world_size) : kBlank);
-    List("uncaptured_ranks", job.uncaptured_ranks, [&](const RankRange& range) {
-      writer_.StartArray();
-      Put(range.first);
-      Put(range.second);
-      writer_.EndArray();
-    });
+    List("uncaptured_ranks", job.uncaptured_ranks,
+         [&](const RankRange& range) { Tuple(range.first, range.second); });
     writer_.EndObject();
   }
 
@@ -138,6 +102,8 @@ class JsonReport {
       Put("rank", finding.rank == kNoRank ? kBlank : finding.rank);
       Put("pid", finding.pid);
     }
+    const FindingPictures* pictures = PicturesOf(report_.pictures, finding);
+    if (is_page() && pictures != nullptr) WritePictures(*pictures, *this);
     writer_.EndObject();
   }
 
@@ -155,7 +121,7 @@ class JsonReport {
   void WriteParts(const std::vector<Part>& parts) {
     writer_.StartObject();
     for (const Part& part : parts) {
-      Put(part.name);  // The writer takes a text in this place for a key.
+      Put(part.name);
       Put(part.ns);
     }
     writer_.EndObject();
@@ -184,9 +150,7 @@ class JsonReport {
         WriteCell(table, row, i);
       }
       writer_.EndObject();
-      if (buffer_.GetSize() < kFlushBytes) return;
-      output_->Write({buffer_.GetString(), buffer_.GetSize()});
-      buffer_.Clear();
+      if (buffer_.GetSize() >= kFlushBytes) output_->Write(Take());
     });
   }
 
@@ -226,13 +190,26 @@ class JsonReport {
 
   const Report& report_;
   OutputFile* output_;
-  rapidjson::StringBuffer buffer_;
-  rapidjson::Writer<rapidjson::StringBuffer> writer_;
 };
 
 // With no '<' left, no name can end the element that holds the data.
+std::string ForScriptElement(const std::string& json) {
+  return absl::StrReplaceAll(json, {{"<", "\\u003c"}});
+}
+
 std::string PageData(const Report& report) {
-  return absl::StrReplaceAll(JsonReport(report, nullptr).Write(), {{"<", "\\u003c"}});
+  return ForScriptElement(JsonReport(report, nullptr).Write());
+}
+
+// Keeps the first that fit. Returns whether any did not.
+bool DropPicturesBeyond(size_t max_bytes, Pictures& pictures) {
+  size_t bytes = 0;
+  return std::erase_if(pictures, [&](const auto& entry) {
+           JsonWriter json(kMaxPageTextBytes);
+           json.Object([&] { WritePictures(*entry, json); });
+           bytes += ForScriptElement(json.Take()).size();
+           return bytes > max_bytes;
+         }) > 0;
 }
 
 }  // namespace
@@ -242,6 +219,9 @@ void WriteJson(const Report& report, OutputFile& output) {
 }
 
 void WriteHtml(Report report, OutputFile& output) {
+  if (DropPicturesBeyond(kMaxPictureBytes, report.pictures)) {
+    report.notes.emplace_back("Some findings' pictures are left out, to keep this page small.");
+  }
   size_t top = 0;
   for (const Table& table : report.tables) top = std::max(top, table.rows.size());
   std::string data = PageData(report);

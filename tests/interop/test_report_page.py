@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 
+import pytest
 from foreign_profiles import HOSTILE_NAME, kernel, span, write_trace
 from reports import report
 
@@ -17,10 +18,16 @@ window.alert = () => problems.push("a name ran as code");
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((element) => element.textContent);
 const click = (selector, text) => all(selector).find((e) => e.textContent === text).click();
+const hover = (element, share) => {
+  const box = element.getBoundingClientRect();
+  const place = {clientX: box.left + share * box.width, clientY: box.top + box.height / 2};
+  element.dispatchEvent(new MouseEvent("mousemove", place));
+  return texts("#tip")[0];
+};
 </script>"""
 
 
-def browse(rig, arguments, script):
+def browse(rig, arguments, script, dark=False):
     """Opens the page with no network, and returns what `script`, a function body, returns."""
     page = report(rig, *arguments, "--format", "html")
     assert len(page.encode()) < 5_000_000
@@ -32,6 +39,8 @@ def browse(rig, arguments, script):
     flags = ["--headless", "--no-sandbox", "--window-size=1300,900", "--dump-dom"]
     flags += ["--disable-gpu", "--no-first-run", "--disable-extensions"]
     flags.append(f"--user-data-dir={rig.new_path('chromium')}")
+    if dark:
+        flags.append("--blink-settings=preferredColorScheme=0")
     command = ["unshare", "--map-root-user", "--net", "chromium", *flags, path.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     problems, result = json.loads(html.unescape(re.search('id="answer">(.*?)</pre>', dom)[1]))
@@ -79,6 +88,84 @@ def test_256_ranks_stay_readable(rig, tmp_path):
     assert (page["cells"], page["bars"]) == ([16, 256], 4 * 256)
     assert page["slow"][2] < 60 < 200 < page["usual"][2]
     assert page["spacing"] >= 11 and page["height"] < 700 and not page["overflows"]
+
+
+@pytest.mark.slow
+def test_1024_ranks_are_folded_around_the_culprit(rig, tmp_path):
+    script = """
+        const card = ".finding:first-of-type";
+        return {lanes: texts(`${card} .lane .label`), blamed: texts(`${card} .lane text.blamed`),
+                strips: ["#heat", "#split"].map((chart) => texts(`${chart} .blamed`)),
+                heights: ["#heat", "#split", ".timeline"].map((part) => all(part)[0].offsetHeight),
+                overflows: document.documentElement.scrollWidth > innerWidth};"""
+    page = browse(rig, [write_job(tmp_path / "job", 1024, slow_rank=701, steps=8)], script)
+    assert page["blamed"] == ["rank 701"] and page["strips"] == [["rank 701"]] * 2
+    counts = [re.search(r"\((\d+)\)$", lane) for lane in page["lanes"] if lane != "rank 701"]
+    assert sum(int(count[1]) for count in counts) == 1023 and len(counts) <= 20
+    assert max(page["heights"]) < 700 and not page["overflows"]
+
+
+def test_a_straggler_has_a_card_with_pictures_in_the_dark_too(rig, tmp_path):
+    script = """
+        const card = ".finding:first-of-type";
+        const lanes = all(`${card} .lane .area`);
+        const brightness = (name) => d3.rgb(getComputedStyle(document.body)[name]).hsl().l;
+        return {lanes: texts(`${card} .lane .label`), blamed: texts(`${card} .lane text.blamed`),
+                tips: [lanes[0], lanes[1]].map((lane) => hover(lane, 0.16)),
+                excess: texts(`${card} .own .excess`), tip: hover(all(".own .excess")[0], 0.5),
+                empty: all("figure").filter((f) => !f.querySelector("svg, .compared")).length,
+                checked: texts("#checked li").length,
+                isDark: brightness("backgroundColor") < 0.2 && brightness("color") > 0.8};"""
+    page = browse(rig, [write_job(tmp_path / "job", 4, slow_rank=1)], script, dark=True)
+    assert page["lanes"] == [f"rank {rank}" for rank in range(4)] and page["blamed"] == ["rank 1"]
+    victim, culprit = page["tips"]
+    assert victim.endswith(": 5 ms") and "10 ms, work 5 ms" in victim
+    assert culprit.endswith("10 ms, work 9 ms")
+    assert page["excess"] == ["data.py:7 load +80 ms"]
+    assert "rank 1: 100 ms\nthe mean of 3 peers: 20 ms" in page["tip"]
+    assert page["empty"] == 0 and page["checked"] > 0 and page["isDark"]
+
+
+def test_cards_draw_chains_circles_hangs_and_deaths_with_names_as_text(rig, tmp_path):
+    script = f"const name = {json.dumps(MARKUP).replace('<', chr(92) + 'u003c')};"
+    script += """
+        const node = (label, is_at_fault) => ({label, is_at_fault, processes: 1});
+        const arrow = (from, to) => ({from, to, where: name, time: 2e9, waits: 1});
+        const lane = {label: name, process: name, host: name, processes: 1, steps: [], waits: [],
+                      seen: {start: 0, end: 9e9}};
+        const draw = (more) => {
+          const finding = {kind: "absent", summary: name, evidence: [name], advice: name,
+                           cause: "gil", speedup: 1.5, ...more};
+          for (const picture of drawCard(d3.select("#findings").text(""), finding)) picture();
+          const boxes = all(".node").map((element) => element.getBoundingClientRect());
+          const meet = (a, b) => a !== b && a.left < b.right && b.left < a.right &&
+            a.top < b.bottom && b.top < a.bottom;
+          return {figures: texts("figcaption"), badges: texts(".badges span"),
+                  advice: texts(".advice span"), red: all(".arrow.blamed").length,
+                  lefts: boxes.map((box) => box.left), images: all("img").length,
+                  overlaps: boxes.some((a) => boxes.some((b) => meet(a, b))),
+                  tips: all(".arrow, .area").map((element) => hover(element, 0.9))};
+        };
+        const ring = d3.range(10);
+        return [
+          {},
+          {wait_graph: {nodes: [node("a", 1), node("b"), node("c")],
+                        arrows: [arrow(1, 0), arrow(2, 1)]}},
+          {wait_graph: {nodes: ring.map((i) => node(`rank ${i}`, 1)),
+                        arrows: ring.map((i) => arrow(i, (i + 1) % 10))}},
+          {timeline: {from: 0, length: 9e9, names: [], incident: {start: 1e9, end: 9e9},
+                      lanes: [{...lane, open: {start: 1e9, end: 9e9, name}},
+                              {...lane, ending: {time: 1e9, text: name}}]}},
+        ].map(draw);"""
+    plain, chain, circle, hang = cards = browse(rig, [write_trace(tmp_path / "t.json")], script)
+    assert plain["figures"] == [] and plain["advice"] == [MARKUP]
+    assert plain["badges"] == ["absent", "cause: the GIL", "1.50× as fast if mended"]
+    assert chain["lefts"] == sorted(chain["lefts"], reverse=True) and chain["red"] == 0
+    assert chain["tips"][0] == f"b waits for a\n{MARKUP}\n2 s"
+    assert circle["figures"] == ["Who waits for whom"] and circle["red"] == 10
+    ends = [tip.splitlines()[-1] for tip in hang["tips"]]
+    assert ends == [f"{MARKUP}, unfinished after 8 s", f"It {MARKUP}"]
+    assert not any(card["overlaps"] or card["images"] for card in cards)
 
 
 def test_tables_sort_flames_zoom_and_names_stay_text(rig, tmp_path):

@@ -1,10 +1,29 @@
 
 // The heat map and the time split: both have a strip for each process.
 /* global report, blamed, tableOf, formatTime, formatCell, addTip, addChoices, addHint */
+/* global addLegend */
 /* exported drawHeatMap, drawTimeSplit */
 
 const AXIS_HEIGHT = 22;
 const LABEL_HEIGHT = 12;
+const MAX_STRIPS = 256;
+const MAX_BLAMED_STRIPS = 16;
+
+/** Cuts items that have a `process` into runs, one for each strip. The blamed stay alone. */
+function foldStrips(items) {
+  const alone = new Set(
+    items.filter(({ process }) => blamed.has(process)).slice(0, MAX_BLAMED_STRIPS));
+  const size = Math.ceil(items.length / MAX_STRIPS);
+  const runs = [];
+  for (const item of items) {
+    const last = runs.at(-1);
+    if (last && last.length < size && !alone.has(item) && !alone.has(last[0])) last.push(item);
+    else runs.push([item]);
+  }
+  return runs;
+}
+
+const nameOfRun = (run) => run[0].process + (run.length > 1 ? ` to ${run.at(-1).process}` : "");
 
 /** Draws the labels. Where strips are too thin for all, those that a finding names come first. */
 function addStrips(parent, processes) {
@@ -29,14 +48,20 @@ function addStrips(parent, processes) {
 }
 
 function drawHeatCells(plot, legend, field) {
-  const { strips, first_steps: first, last_steps: last } = report;
+  const { first_steps: first, last_steps: last } = report;
+  const strips = foldStrips(report.strips).map((run) => {
+    const longest = (key) => first.map((_, i) => d3.max(run, (strip) => strip[key][i]) ?? null);
+    const [step, work] = ["step", "work"].map(longest);
+    return { process: run[0].process, name: nameOfRun(run), step, work };
+  });
   const values = strips.flatMap((strip) => strip[field]).filter((value) => value !== null);
   values.sort(d3.ascending);
   // One outlier must not wash out the rest, nor must small differences look large.
   const median = d3.quantile(values, 0.5);
   const low = values[0];
   const high = Math.max(Math.min(values.at(-1), 4 * median), 1.3 * median, 1);
-  const shades = ["#eef3f9", "#f6c667", "#b3261e"];
+  const style = getComputedStyle(document.body);
+  const shades = ["--cold", "--warm", "--hot"].map((name) => style.getPropertyValue(name).trim());
   const color = d3.scale.linear().domain([low, (low + high) / 2, high]).range(shades).clamp(true);
   legend.text(formatTime(low));
   legend.append("i").attr("class", "ramp").style("background", `linear-gradient(90deg,${shades})`);
@@ -61,7 +86,7 @@ function drawHeatCells(plot, legend, field) {
     const strip = strips[within(Math.floor(top / frame.stripHeight), strips)];
     const steps = first[i] === last[i] ? `step ${first[i]}` : `steps ${first[i]} to ${last[i]}`;
     const [step, work] = [strip.step[i], strip.work[i]].map((ns) => formatCell(ns, "time"));
-    return `${strip.process}, ${steps}\nstep time ${step}\nwork ${work}`;
+    return `${strip.name}, ${steps}\nstep time ${step}\nwork ${work}`;
   });
 }
 
@@ -74,7 +99,8 @@ function drawHeatMap(section) {
   const legend = controls.append("span").attr("class", "legend");
   const isBinned = report.first_steps.some((first, i) => first !== report.last_steps[i]);
   addHint(section, "Work is the part of a step outside collectives, so a slow rank stands out. " +
-    (isBinned ? "A column shows the longest of its steps." : ""));
+    (isBinned ? "A column shows the longest of its steps. " : "") +
+    (report.strips.length > MAX_STRIPS ? "A row shows the longest of its ranks." : ""));
   start();
 }
 
@@ -85,10 +111,10 @@ function partsOfTime() {
       records: withGpus,
       hint: "GPU time. Communication and copies count only where compute does not hide them.",
       parts: [
-        ["gpu_compute", "compute", "#3b76c0"],
-        ["gpu_communication", "communication", "#e8a33d"],
-        ["gpu_copy", "copies", "#4aa58a"],
-        ["gpu_idle", "idle", "#d5dae1"],
+        ["gpu_compute", "compute", "var(--work)"],
+        ["gpu_communication", "communication", "var(--wait)"],
+        ["gpu_copy", "copies", "var(--loading)"],
+        ["gpu_idle", "idle", "var(--rest)"],
       ],
     };
   }
@@ -98,28 +124,33 @@ function partsOfTime() {
       records,
       hint: "The mean step of each process, by phase. A phase includes its waits for other ranks.",
       parts: [
-        ["mean_loading", "loading", "#4aa58a"],
-        ["mean_forward", "forward", "#3b76c0"],
-        ["mean_backward", "backward", "#8f6cc4"],
-        ["mean_optimizer", "optimizer", "#e8a33d"],
-        ["mean_other", "other", "#d5dae1"],
+        ["mean_loading", "loading", "var(--loading)"],
+        ["mean_forward", "forward", "var(--work)"],
+        ["mean_backward", "backward", "var(--backward)"],
+        ["mean_optimizer", "optimizer", "var(--optimizer)"],
+        ["mean_other", "other", "var(--rest)"],
       ],
     };
   }
   return {
     records,
     hint: "The mean step of each process. No GPU work was recorded.",
-    parts: [["mean_work", "work", "#3b76c0"], ["mean_in_collectives", "in collectives", "#e8a33d"]],
+    parts: [
+      ["mean_work", "work", "var(--work)"],
+      ["mean_in_collectives", "in collectives", "var(--wait)"],
+    ],
   };
 }
 
 function drawTimeSplit(section) {
-  const { records, parts, hint } = partsOfTime();
-  if (records.length === 0) return addHint(section, "Neither GPU work nor steps were recorded.");
-  const keys = section.append("div").attr("class", "controls").selectAll("span").data(parts)
-    .enter().append("span").attr("class", "legend");
-  keys.append("i").style("background", ([, , color]) => color);
-  keys.append("span").text(([, label]) => label);
+  const { records: all, parts, hint } = partsOfTime();
+  if (all.length === 0) return addHint(section, "Neither GPU work nor steps were recorded.");
+  addLegend(section.append("div").attr("class", "controls"), parts.map(([, ...key]) => key));
+  const records = foldStrips(all).map((run) => ({
+    process: run[0].process,
+    name: run.length > 1 ? `the mean of ${nameOfRun(run)}` : `${run[0].process} on ${run[0].host}`,
+    ...Object.fromEntries(parts.map(([field]) => [field, d3.mean(run, (one) => one[field]) ?? 0])),
+  }));
 
   const frame = addStrips(section.append("div"), records.map((record) => record.process));
   const layers = d3.layout.stack()(
@@ -127,7 +158,7 @@ function drawTimeSplit(section) {
   const longest = d3.max(layers.at(-1), (bar) => bar.y0 + bar.y);
   const x = d3.scale.linear().domain([0, longest || 1]).range([0, frame.width]);
   const bars = frame.svg.selectAll("g").data(layers).enter().append("g")
-    .attr("fill", (_, i) => parts[i][2])
+    .style("fill", (_, i) => parts[i][2])
     .selectAll("rect").data((layer) => layer).enter().append("rect")
     .attr({
       x: (bar) => frame.left + x(bar.y0),
@@ -135,7 +166,7 @@ function drawTimeSplit(section) {
       width: (bar) => x(bar.y),
       height: frame.stripHeight - (frame.stripHeight > 6 ? 2 : 0),
     });
-  addTip(bars, ({ record }) => [`${record.process} on ${record.host}`,
+  addTip(bars, ({ record }) => [record.name,
     ...parts.map(([field, label]) => `${label} ${formatTime(record[field])}`)].join("\n"));
   frame.addAxis(d3.svg.axis().scale(x).ticks(4).tickFormat(formatTime));
   addHint(section, hint);

@@ -2,14 +2,16 @@
 // Names come from the job: they reach the page only through text(), never as markup.
 // The scripts are joined into one, so each says what it takes from the others and gives them.
 /* exported report, blamed, tableOf, formatTime, formatCell, estimateMark */
-/* exported addTip, addChoices, addSearch, addHint, addList */
+/* exported addTip, addChoices, addSearch, addHint, addList, addLegend, fitText, LETTER_WIDTH */
 
 const report = JSON.parse(document.getElementById("data").textContent);
-const blamed = new Set(report.findings.map((finding) => finding.process));
+const blamed = findBlamed();
+const LETTER_WIDTH = 6.6; // Of the text in a picture, on average.
 
-/** The table of that key, with each row as an object by column name. */
+/** The table of that key, with each row as an object by column name. It may be empty. */
 function tableOf(key) {
-  const table = report.tables.find((candidate) => candidate.key === key);
+  const table = report.tables.find((candidate) => candidate.key === key) ||
+    { columns: [], rows: [] };
   if (table.records) return table;
   table.records = table.rows.map((cells, id) => ({
     ...Object.fromEntries(table.columns.map((column, i) => [column.name, cells[i]])),
@@ -17,6 +19,21 @@ function tableOf(key) {
     parent: table.parents ? table.parents[id] : -1,
   }));
   return table;
+}
+
+/** The labels of the processes that a finding puts the fault on. */
+function findBlamed() {
+  const ranks = new Set(report.findings.flatMap(
+    ({ job = "", ranks: list }) => list.map((rank) => `${rank} ${job}`)));
+  const processes = tableOf("processes").records.filter(
+    ({ rank, job, role }) => role === "rank" && ranks.has(`${rank} ${job}`));
+  return new Set([...report.findings, ...processes].map(({ process }) => process));
+}
+
+/** As much of the text as fits into that many pixels. */
+function fitText(text, width) {
+  const letters = Math.round(width / LETTER_WIDTH);
+  return text.length <= letters ? text : letters < 5 ? "" : `${text.slice(0, letters - 1)}…`;
 }
 
 function formatTime(ns) {
@@ -86,6 +103,13 @@ function addSearch(parent, label, search) {
 
 function addHint(parent, text) {
   return parent.append("p").attr("class", "hint").text(text);
+}
+
+/** `keys` are pairs of a label and a colour. */
+function addLegend(parent, keys) {
+  const spans = parent.selectAll("span").data(keys).enter().append("span").attr("class", "legend");
+  spans.append("i").style("background", ([, color]) => color);
+  spans.append("span").text(([label]) => label);
 }
 
 function addList(parent, lines) {

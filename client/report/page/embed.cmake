@@ -1,8 +1,9 @@
 # Puts the report's page, and the charting library that it uses, into a header.
 find_file(D3_SCRIPT d3.min.js PATHS /usr/share/javascript/d3 REQUIRED DOC "D3 version 3")
 set(page ${CMAKE_CURRENT_LIST_DIR})
-set(own_scripts ${page}/common.js ${page}/charts.js ${page}/flame.js ${page}/tables.js
-                ${page}/main.js)
+set(own_scripts common.js charts.js flame.js tables.js step_parts.js timeline.js waits.js
+                comparison.js findings.js main.js)
+list(TRANSFORM own_scripts PREPEND ${page}/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${D3_SCRIPT} ${own_scripts}
                                        ${page}/page.html ${page}/page.css)
 

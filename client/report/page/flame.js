@@ -3,7 +3,7 @@
 // survive; here a row always follows its parent, so one loop places them all.
 /* global tableOf, formatTime, formatCell, estimateMark */
 /* global addTip, addChoices, addSearch, addHint */
-/* exported drawFlameGraph */
+/* exported drawFlameGraph, placeFrames, FRAME_HEIGHT */
 
 const FRAME_HEIGHT = 18;
 const MIN_FRAME_SHARE = 0.001;

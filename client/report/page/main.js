@@ -1,23 +1,6 @@
 
 /* global report, tableOf, formatTime, addList */
-/* global drawHeatMap, drawTimeSplit, drawFlameGraph, drawTables */
-
-function drawFindings(section) {
-  if (report.findings.length === 0) {
-    section.append("p").attr("id", "verdict").text(report.verdict);
-    for (const [id, title] of [["checked", "Checked"], ["not_checked", "Not checked"]]) {
-      if (report[id].length === 0) continue;
-      const box = section.append("div").attr({ id, class: "checks" });
-      box.append("h3").text(title);
-      addList(box, report[id]);
-    }
-  }
-  for (const finding of report.findings) {
-    const box = section.append("div").attr("class", "finding");
-    box.classed("about-rank", "process" in finding).append("h3").text(finding.summary);
-    addList(box, finding.evidence);
-  }
-}
+/* global drawFindings, drawStepParts, drawHeatMap, drawTimeSplit, drawFlameGraph, drawTables */
 
 function drawHeader() {
   document.title = `${report.name} – planetrace report`;
@@ -31,6 +14,7 @@ function drawHeader() {
 }
 
 function drawCharts() {
+  for (const draw of pictures) draw();
   d3.selectAll("#heat > :not(h2), #split > :not(h2)").remove();
   drawHeatMap(d3.select("#heat"));
   drawTimeSplit(d3.select("#split"));
@@ -40,8 +24,10 @@ drawHeader();
 for (const key of ["missing", "notes"]) {
   d3.select(`#${key}`).property("hidden", report[key].length === 0).call(addList, report[key]);
 }
-drawFindings(d3.select("#findings"));
+drawStepParts(d3.select("#step"));
+const pictures = drawFindings(d3.select("#findings"));
 drawFlameGraph(d3.select("#flame"));
 drawTables(d3.select("#tables"));
 drawCharts();
 addEventListener("resize", drawCharts);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);

@@ -1,12 +1,12 @@
 
 // Sortable tables. A tree is sorted among siblings, so that it stays a tree.
-/* global tableOf, formatCell, estimateMark, addChoices, addSearch, addHint */
+/* global report, tableOf, formatCell, estimateMark, addChoices, addSearch, addHint */
 /* exported drawTables */
 
 const ROWS_AT_FIRST = 100;
 const MAX_INDENT = 30;
-const TABS = ["stragglers", "steps", "kernels", "ops", "scopes", "code", "processes", "hosts",
-  "faults"];
+const VIEWS = ["stragglers", "steps", "kernels", "ops", "scopes", "code"];
+const TABLES_SHOWN_ELSEWHERE = ["step_time", "gpu_time"];
 
 const isName = (column) => column.unit === "name" || column.unit === "frame";
 const isText = (column) => column.unit === "text" || isName(column);
@@ -46,7 +46,7 @@ function drawTable(parent, state, update) {
   parent.text("");
   const isUsed = (column) => table.records.some((record) => record[column.name]);
   const columns = table.columns.filter((column) => isUsed(column) || column.name === "rank");
-  const rows = orderRows(table.records, state).filter(({ record }) => columns.some(
+  const rows = orderRows(table.records, state).filter(({ record }) => !search || columns.some(
     (column) => isText(column) && record[column.name].toLowerCase().includes(search)));
   const classOf = (column) =>
     (isName(column) ? "name" : isText(column) || isParts(column) ? "text" : null);
@@ -77,13 +77,17 @@ function drawTable(parent, state, update) {
       .on("click", () => update({ limit: Infinity }));
   }
   if (table.omitted > 0) {
+    const flags = VIEWS.includes(table.key) ? `--view ${table.key} --format csv`
+      : "--format json --top 0";
     addHint(parent, `${formatCell(table.omitted, "count")} lesser rows are not in this page: ` +
-      `planetrace report --view ${table.key} --format csv has them all.`);
+      `planetrace report ${flags} has them all.`);
   }
 }
 
 function drawTables(section) {
-  const choices = TABS.map((key) => ({ label: key, table: tableOf(key) }))
+  const keys = new Set([...VIEWS, ...report.tables.map((table) => table.key)]);
+  const choices = [...keys].filter((key) => !TABLES_SHOWN_ELSEWHERE.includes(key))
+    .map((key) => ({ label: key.replaceAll("_", " "), table: tableOf(key) }))
     .filter(({ table }) => table.rows.length > 0);
   if (choices.length === 0) return;
   const controls = section.append("div").attr("class", "controls");
