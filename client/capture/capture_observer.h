@@ -27,6 +27,7 @@ class CaptureObserver {
     // For a capture of steps: how many are wanted, and how many of them every job has.
     size_t steps_wanted = 0;
     size_t steps_so_far = 0;
+    int64_t least_ns = 0;  // ClusterPlan::least_duration.
   };
 
   virtual ~CaptureObserver() = default;

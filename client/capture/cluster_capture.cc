@@ -135,7 +135,7 @@ class ClusterCapture {
     ForEachInParallel(hosts_.size(),
                       [&](size_t i) { has_begun ? hosts_[i].Release() : hosts_[i].Discard(); });
     RETURN_IF_ERROR(status);
-    if (has_begun && steps_) RETURN_IF_ERROR(KeepOnlySteps(manifest));
+    if (has_begun && steps_ && LeastNs() == 0) RETURN_IF_ERROR(KeepOnlySteps(manifest));
     return manifest;
   }
 
@@ -167,7 +167,10 @@ class ClusterCapture {
     // A host's clock is known only to within a round trip, so its window may open that much later.
     const int64_t open_ns = window_.start_ns + SlowestTripNs();
     if (plan.last) ExtendWindowIntoPast();
-    context_.schedule.Update([&](Schedule::State& state) { state.window = window_; });
+    context_.schedule.Update([&](Schedule::State& state) {
+      state.window = window_;
+      state.history_until_ns = history_until_ns_;
+    });
     RETURN_IF_ERROR(Await(Phase::kPreparing, [&] {
       return time_.NowNs() >= open_ns && (Any(Stage::kRecording) || !Any(Stage::kPrepared));
     }));
@@ -193,7 +196,9 @@ class ClusterCapture {
     if (!context_.plan.duration) window_.stop_ns = window_.start_ns;
     int64_t reach_ns = history_until_ns_;
     for (const HostCapture& host : hosts_) {
-      if (host.stage() == Stage::kPrepared) reach_ns = std::min(reach_ns, host.history_since_ns());
+      if (host.stage() == Stage::kPrepared && host.history_since_ns() != 0) {
+        reach_ns = std::min(reach_ns, host.history_since_ns());
+      }
     }
     window_.start_ns = std::max(reach_ns, history_until_ns_ - context_.prepare.history_ns());
   }
@@ -264,11 +269,19 @@ class ClusterCapture {
 
   void FollowSteps(int64_t now_ns) {
     if (now_ns < next_follow_ns_) return;
-    const bool has_enough = steps_->Follow(Snapshot(), StepStatuses(), now_ns);
+    const int64_t open_ns = now_ns - std::max(window_.start_ns, history_until_ns_);
+    const bool has_enough =
+        LeastNs() == 0
+            ? steps_->Follow(Snapshot(), StepStatuses(), now_ns)
+            : steps_->HasSeenEnough(Snapshot(), StepStatuses(), now_ns) && open_ns >= LeastNs();
     const int64_t after_ns = time_.NowNs();
     if (has_enough) CloseWindowAt(after_ns + LinkLeadNs());
     // It leaves at least half of the time to the rest of this thread's work.
     next_follow_ns_ = after_ns + std::max(kFollowStepsPeriodNs, after_ns - now_ns);
+  }
+
+  int64_t LeastNs() const {
+    return absl::ToInt64Nanoseconds(context_.plan.least_duration.value_or(absl::ZeroDuration()));
   }
 
   // The whole session is saved by now, and each stream is replaced only once all are trimmed.
@@ -320,7 +333,7 @@ class ClusterCapture {
   Action Tick(Phase phase) {
     const Action action =
         observer_.OnTick({phase, window_, [this] { return Progress(); }, history_until_ns_,
-                          context_.plan.steps, steps_ ? steps_->steps_so_far() : 0});
+                          context_.plan.steps, steps_ ? steps_->steps_so_far() : 0, LeastNs()});
     time_.SleepFor(kTick);
     if (time_.NowNs() >= next_recheck_ns_) {
       context_.schedule.RecheckDeadlines();

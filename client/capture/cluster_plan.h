@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -21,6 +22,13 @@ struct ClusterPlan {
   std::optional<absl::Duration> last;
   // If not 0, the session holds that many whole steps of each job. `duration` limits the wait.
   uint32_t steps = 0;
+  // If set, the window stays open for this long, and from then on only until `steps` have been
+  // seen, or the jobs stand still. Nothing is cut away, and too few steps are no shortfall.
+  std::optional<absl::Duration> least_duration;
+  // With `last` and a `duration`: a host that keeps no history gives the part from now on.
+  bool is_history_optional = false;
+  // Hosts that have just failed to answer are not waited for again. It maps address to reason.
+  std::map<std::string, std::string> lost_hosts;
   int64_t not_before_ns = 0;  // The earliest start, by ClientNowNs.
   absl::Duration prepare_timeout = absl::Seconds(10);
   absl::Duration timeout = absl::Seconds(10);  // How long a silent host is waited for.

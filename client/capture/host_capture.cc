@@ -27,6 +27,7 @@ HostCapture::HostCapture(CaptureContext& context, size_t index, LinkedHost host)
     : context_(context),
       index_(index),
       link_(std::move(host.link)),
+      address_(host.target.address),
       keeps_name_(!host.target.name.empty()),
       prober_(context, index, *link_) {
   host_.set_name(FallbackName(host.target));
@@ -57,8 +58,16 @@ void HostCapture::Fail(const absl::Status& status) {
 // A daemon's refusal, such as for a user who has too many captures running, is worded for the user
 // and becomes the host's reason as it is.
 absl::Status HostCapture::Prepare() {
-  const auto response =
-      link_->Prepare(context_.prepare, context_.plan.prepare_timeout + kPrepareAllowance);
+  const ClusterPlan& plan = context_.plan;
+  if (const auto lost = plan.lost_hosts.find(address_); lost != plan.lost_hosts.end()) {
+    return absl::UnavailableError(lost->second);
+  }
+  auto response = link_->Prepare(context_.prepare, plan.prepare_timeout + kPrepareAllowance);
+  if (plan.last && plan.is_history_optional && absl::IsFailedPrecondition(response.status())) {
+    v1::PrepareRequest from_now_on = context_.prepare;
+    from_now_on.clear_history_ns();
+    response = link_->Prepare(from_now_on, plan.prepare_timeout + kPrepareAllowance);
+  }
   is_duplicate_ = absl::IsAlreadyExists(response.status());
   RETURN_IF_ERROR(response.status());
   capture_id_ = response->capture_id();
@@ -70,7 +79,7 @@ absl::Status HostCapture::Prepare() {
     host_.clear_stream();  // It names a file on this disk, which a daemon must not choose.
     peer_ = response->peer();
   }
-  if (context_.plan.last) {
+  if (plan.last && (response->has_history_reach_ns() || !plan.is_history_optional)) {
     if (!response->has_history_reach_ns()) {
       return absl::UnimplementedError(link_->IsDaemon()
                                           ? "its daemon is too old to keep a history: upgrade it, "
@@ -81,7 +90,7 @@ absl::Status HostCapture::Prepare() {
         context_.time.NowNs() -
         std::clamp<int64_t>(response->history_reach_ns(), 0, 2 * context_.prepare.history_ns());
   }
-  if (context_.plan.steps != 0) {
+  if (plan.steps != 0 && !plan.least_duration) {
     if (response->steps() == 0) {
       return absl::UnimplementedError(
           link_->IsDaemon()
@@ -130,11 +139,13 @@ absl::Status HostCapture::AwaitWindow() {
 absl::Status HostCapture::Start() {
   TimeSource& time = context_.time;
   const int64_t deadline_ns = time.NowNs() + absl::ToInt64Nanoseconds(context_.plan.timeout);
-  const CommonWindow window = context_.schedule.Get().window;
+  const Schedule::State state = context_.schedule.Get();
+  const CommonWindow& window = state.window;
+  const bool lacks_past = state.history_until_ns != 0 && history_since_ns_ == 0;
   const v1::HostClock clock = prober_.Fit(window);
   v1::StartRequest request;
   request.set_capture_id(capture_id_);
-  request.set_start_ns(ToHostNs(clock, window.start_ns));
+  request.set_start_ns(ToHostNs(clock, lacks_past ? state.history_until_ns : window.start_ns));
   if (window.stop_ns != 0) request.set_stop_ns(ToHostNs(clock, window.stop_ns));
   absl::Status status;
   while (absl::IsUnavailable(status = link_->Start(request, context_.ShortTimeout()))) {

@@ -35,7 +35,7 @@ class HostCapture {
   // Whether the daemon is in this capture under another address. Known once the stage is kDone.
   bool is_duplicate() const { return is_duplicate_; }
   // For a capture of the past, once it is prepared: where its history begins, by the client's
-  // clock.
+  // clock. 0 if it keeps none.
   int64_t history_since_ns() const { return history_since_ns_; }
   // Where other hosts can probe this one's clock. It has no addresses if they cannot.
   v1::PeerEndpoint peer() const;
@@ -68,6 +68,7 @@ class HostCapture {
   CaptureContext& context_;
   const size_t index_;
   const std::shared_ptr<HostLink> link_;
+  const std::string address_;
   const bool keeps_name_;  // The target names the host, so the daemon's own name is not used.
   ClockProber prober_;
   std::atomic<Stage> stage_ = Stage::kPreparing;

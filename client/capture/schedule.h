@@ -19,7 +19,8 @@ class Schedule {
     std::optional<size_t> reference;
     v1::PeerEndpoint peer;
     CommonWindow window;
-    bool is_abandoned = false;  // The hosts' threads must end at once.
+    int64_t history_until_ns = 0;  // Where a host that keeps no history begins. 0 if none is read.
+    bool is_abandoned = false;     // The hosts' threads must end at once.
 
     bool IsWindowOver(int64_t now_ns) const {
       return window.stop_ns != 0 && now_ns >= window.stop_ns;

@@ -104,6 +104,15 @@ void ClusterFlags::AddTo(Command& command) {
   connection.AddTo(command);
 }
 
+ClusterPlan PlanFor(const Cluster& cluster, const ConnectionFlags& connection) {
+  return {.filter = cluster.filter,
+          .prepare_timeout = connection.timeout(),
+          .timeout = connection.timeout(),
+          .lease = std::max(3 * connection.timeout(), absl::Seconds(3)),
+          .via = connection.dial.via,
+          .outlives_client = cluster.private_daemon == nullptr};
+}
+
 absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_daemon) {
   RaiseDescriptorLimit();
   Cluster cluster;
@@ -120,8 +129,8 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_da
   targets.insert(targets.end(), pods.begin(), pods.end());
   if (flags.no_daemon && !(may_start_daemon && targets.empty())) {
     return absl::InvalidArgumentError(
-        "--no-daemon is for stacks and capture with --pid or --command, and for ps --all, on this "
-        "machine");
+        "--no-daemon is for why, stacks and capture with --pid or --command, and for ps --all, on "
+        "this machine");
   }
   if (targets.empty()) {
     Target& local = targets.emplace_back(LocalTarget());

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "client/capture/cluster_plan.h"
 #include "client/commands/command.h"
 #include "client/commands/private_daemon.h"
 #include "client/discovery/discovery.h"
@@ -45,6 +46,9 @@ struct Cluster {
 // Reading a process from outside needs no lasting daemon. So with `may_start_daemon`, this machine
 // gets a private one if the flags name no host and none is running.
 absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_daemon = false);
+
+// A capture of the cluster's processes, whose window is yet to be set.
+ClusterPlan PlanFor(const Cluster& cluster, const ConnectionFlags& connection);
 
 // Prints the message. The exit code is "wrong usage" for a fault in what the user typed.
 int UsageErrorOrFailure(const absl::Status& status);

@@ -72,6 +72,7 @@ int RunProgram(int argc, char** argv, void (*add_commands)(Program&), const std:
 
 void AddRunCommand(Program& program);
 void AddRecordCommand(Program& program);
+void AddWhyCommand(Program& program);
 void AddPsCommand(Program& program);
 void AddStacksCommand(Program& program);
 void AddCaptureCommand(Program& program);

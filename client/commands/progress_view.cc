@@ -66,8 +66,8 @@ HostProgress TotalOf(const std::vector<HostProgress>& hosts) {
 
 }  // namespace
 
-ProgressView::ProgressView(int64_t not_before_ns)
-    : not_before_ns_(not_before_ns), is_live_(IsTerminalLive()) {
+ProgressView::ProgressView(int64_t not_before_ns, bool is_kept)
+    : not_before_ns_(not_before_ns), is_kept_(is_kept), is_live_(IsTerminalLive()) {
   for (const int number : kStopSignals) {
     struct sigaction action {};
     sigaction(number, nullptr, &action);
@@ -91,7 +91,9 @@ CaptureObserver::Action ProgressView::OnTick(const State& state) {
   if (announced_.insert(state.phase).second) Announce(state);
   const int caught = stop_signals_caught;
   if (std::exchange(signals_seen_, caught) == 0 && caught == 1 && state.window.start_ns != 0) {
-    Say("Stopping, and keeping what was captured. Ctrl-C again leaves the rest to `fetch`.");
+    Say(is_kept_
+            ? "Stopping, and keeping what was captured. Ctrl-C again leaves the rest to `fetch`."
+            : "Stopping, to judge what was seen. Ctrl-C again gives up.");
   }
   if (ClientNowNs() >= next_draw_ns_) {
     Draw(state);
@@ -119,11 +121,15 @@ void ProgressView::Announce(const State& state) {
   const int64_t start_ns = std::max(state.window.start_ns, state.history_until_ns);
   if (start_ns == state.window.stop_ns) return;
   const uint64_t processes = TotalOf(hosts).processes;
+  const std::string whole = FormatNanoseconds(state.window.stop_ns - start_ns);
+  const std::string steps = Plural(state.steps_wanted, "step");
+  const std::string length =
+      state.least_ns != 0
+          ? absl::StrCat(FormatNanoseconds(state.least_ns), ", or up to ", whole, " to see ", steps)
+      : state.steps_wanted != 0 ? steps
+                                : whole;
   Say(absl::StrCat("Recording ", Plural(processes, "process", "processes"), " on ",
-                   Plural(hosts.size(), "host"), " for ",
-                   state.steps_wanted != 0 ? Plural(state.steps_wanted, "step")
-                                           : FormatNanoseconds(state.window.stop_ns - start_ns),
-                   "; Ctrl-C stops early"));
+                   Plural(hosts.size(), "host"), " for ", length, "; Ctrl-C stops early"));
   if (processes == 0) Say("A job that starts now under `planetrace run` will join the capture.");
 }
 

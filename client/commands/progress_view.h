@@ -14,11 +14,13 @@ namespace planetrace {
 // first Ctrl-C, SIGTERM or SIGHUP stops the capture, and a second abandons the download.
 class ProgressView final : public CaptureObserver {
  public:
-  explicit ProgressView(int64_t not_before_ns = 0);
+  // `is_kept` says whether the session outlives the command.
+  explicit ProgressView(int64_t not_before_ns = 0, bool is_kept = true);
   ~ProgressView() override;
 
   Action OnTick(const State& state) override;
   bool was_interrupted() const { return signals_seen_ > 0; }
+  bool was_abandoned() const { return signals_seen_ > 1; }
 
  private:
   void Announce(const State& state);
@@ -27,6 +29,7 @@ class ProgressView final : public CaptureObserver {
   void Erase();
 
   const int64_t not_before_ns_;
+  const bool is_kept_;
   const bool is_live_;
   std::map<int, struct sigaction> earlier_actions_;
   std::set<Phase> announced_;

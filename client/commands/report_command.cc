@@ -1,15 +1,14 @@
 #include <memory>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "client/commands/command.h"
+#include "client/commands/reporting.h"
 #include "client/commands/terminal.h"
 #include "client/export/timeline.h"
 #include "client/import/inputs.h"
-#include "client/report/formats.h"
 #include "client/scan/scan.h"
 #include "proto/base/status.h"
-#include "re2/re2.h"
 
 namespace planetrace {
 namespace {
@@ -39,20 +38,8 @@ struct ReportFlags {
 report::Format ReportFormatOf(const ReportFlags& flags) {
   std::filesystem::path path = absl::AsciiStrToLower(flags.output);
   if (path.extension() == ".gz") path.replace_extension();
-  const std::string name = flags.format.empty() ? path.extension().string() : "." + flags.format;
-  if (name == ".json") return report::Format::kJson;
-  if (name == ".csv") return report::Format::kCsv;
-  return name == ".html" || name == ".htm" ? report::Format::kHtml : report::Format::kText;
-}
-
-std::vector<std::string> ItemsOfLists(const std::vector<std::string>& lists) {
-  std::vector<std::string> items;
-  for (const std::string& list : lists) {
-    for (const absl::string_view item : absl::StrSplit(list, ',')) {
-      items.emplace_back(absl::StripAsciiWhitespace(item));
-    }
-  }
-  return items;
+  const std::string extension = path.extension().string();
+  return FormatNamed(flags.format.empty() ? absl::StripPrefix(extension, ".") : flags.format);
 }
 
 absl::StatusOr<report::Selection> SelectionOf(const ReportFlags& flags) {
@@ -60,17 +47,7 @@ absl::StatusOr<report::Selection> SelectionOf(const ReportFlags& flags) {
                               .from = flags.from,
                               .to = flags.to,
                               .idle_threads = flags.idle};
-  for (const std::string& item : ItemsOfLists(flags.ranks)) {
-    int first = 0;
-    int last = 0;
-    if (RE2::FullMatch(item, R"((\d+))", &first)) {
-      last = first;
-    } else if (!RE2::FullMatch(item, R"((\d+)-(\d+))", &first, &last) || last < first) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--rank: '", item, "' is not a rank or a range: write it like 3 or 0,8-15"));
-    }
-    selection.ranks.emplace_back(first, last);
-  }
+  ASSIGN_OR_RETURN(selection.ranks, ParseRankRanges(flags.ranks));
   if (flags.to && *flags.to <= flags.from.value_or(absl::ZeroDuration())) {
     return absl::InvalidArgumentError("--to must be later than --from");
   }
@@ -123,17 +100,7 @@ absl::StatusOr<int> WriteReport(const ReportFlags& flags, const report::Selectio
   report::Finish(request, baseline ? &*baseline : nullptr, result);
 
   const std::vector<std::string> missing = result.missing;
-  if (request.format == report::Format::kText) {
-    report::WriteText(result, *output);
-  } else if (request.format == report::Format::kJson) {
-    report::WriteJson(result, *output);
-  } else if (request.format == report::Format::kCsv) {
-    report::WriteCsv(result, *output);
-    if (result.tables[0].rows.empty()) PrintDiagnostic(result.tables[0].why_empty);
-    for (const std::string& note : result.notes) PrintDiagnostic(note);
-  } else {
-    report::WriteHtml(std::move(result), *output);
-  }
+  WriteAs(request.format, std::move(result), *output);
   RETURN_IF_ERROR(output->Commit());
   if (!IsStandardOutput(flags.output)) PrintDiagnostic("Wrote " + flags.output);
   for (const std::string& line : missing) PrintDiagnostic("planetrace: warning: " + line);

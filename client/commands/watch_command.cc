@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "client/capture/cluster_capture.h"
 #include "client/commands/cluster_flags.h"
+#include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "client/report/report.h"
 #include "client/scan/scan.h"
@@ -54,13 +55,21 @@ class QuietObserver : public CaptureObserver {
   }
 };
 
-absl::StatusOr<std::string> FirstFinding(const Incident& incident) {
+// Fills in what the report on the incident's session finds first. Returns its gain and its advice,
+// as lines to print.
+absl::StatusOr<std::vector<std::string>> AddFirstFinding(Incident& incident) {
   ASSIGN_OR_RETURN(Session session, Session::Open(incident.session));
   ASSIGN_OR_RETURN(const auto profile, report::Scan(session, {}));
-  for (const report::Finding& finding : report::Draft(*profile, {}).findings) {
-    if (finding.job.empty() || finding.job == incident.job) return finding.summary;
+  const report::Report result = report::Draft(*profile, {});
+  std::vector<std::string> lines;
+  for (const report::Finding& finding : result.findings) {
+    if (!finding.job.empty() && finding.job != incident.job) continue;
+    incident.finding = finding.summary;
+    if (finding.speedup) lines.push_back(result.GainOf(finding));
+    if (!finding.advice.empty()) lines.push_back("Advice: " + finding.advice);
+    break;
   }
-  return "";
+  return lines;
 }
 
 class Watcher {
@@ -147,14 +156,9 @@ class Watcher {
   }
 
   absl::Status Save(Incident& incident) {
-    const absl::Duration timeout = flags_.cluster.connection.timeout();
-    ClusterPlan plan{.filter = cluster_.filter,
-                     .last = Now() - absl::FromUnixNanos(incident.time_ns) +
-                             flags_.before.value_or(kDefaultBefore),
-                     .prepare_timeout = timeout,
-                     .timeout = timeout,
-                     .lease = std::max(3 * timeout, absl::Seconds(3)),
-                     .via = flags_.cluster.connection.dial.via};
+    ClusterPlan plan = PlanFor(cluster_, flags_.cluster.connection);
+    plan.last =
+        Now() - absl::FromUnixNanos(incident.time_ns) + flags_.before.value_or(kDefaultBefore);
     plan.options.set_arguments(flags_.arguments);
     ASSIGN_OR_RETURN(const SessionFolder folder, folder_.NewSession(incident));
     QuietObserver observer;
@@ -172,16 +176,17 @@ class Watcher {
       absl::SleepFor(kLeastPollPeriod);
       saved = Save(incident);
     }
+    std::vector<std::string> gain_and_advice;
     if (saved.ok()) {
-      const absl::StatusOr<std::string> finding = FirstFinding(incident);
-      incident.finding = finding.value_or("");
-      saved.Update(finding.status());
+      const absl::StatusOr<std::vector<std::string>> lines = AddFirstFinding(incident);
+      if (lines.ok()) gain_and_advice = *lines;
+      saved.Update(lines.status());
       saved.Update(IncidentFolder::Describe(incident));
       for (const std::filesystem::path& removed : folder_.MakeRoom(incident.session)) {
         PrintDiagnostic(absl::StrCat("Removed ", removed.string(), " to stay within --max-size"));
       }
     }
-    Print(incident);
+    Print(incident, gain_and_advice);
     if (!saved.ok()) Warn("this incident was not saved in full: " + MessageOf(saved));
     if (!flags_.exec.empty()) {
       if (const absl::Status run = hook_.Start(incident, ClientNowNs()); !run.ok())
@@ -208,7 +213,7 @@ class Watcher {
     }
   }
 
-  void Print(const Incident& incident) const {
+  void Print(const Incident& incident, const std::vector<std::string>& gain_and_advice) const {
     if (flags_.json) {
       PrintVerbatim(IncidentAsJson(incident) + "\n");
     } else {
@@ -217,6 +222,7 @@ class Watcher {
       PrintResult(absl::StrCat(time, "  ", NameOf(incident.kind), " in job ", incident.job, ": ",
                                incident.summary));
       if (!incident.finding.empty()) PrintResult("  " + incident.finding);
+      for (const std::string& line : gain_and_advice) PrintResult("  " + line);
       if (!incident.session.empty())
         PrintResult("  planetrace report " + ShellWord(incident.session));
     }

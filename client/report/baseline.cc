@@ -21,8 +21,9 @@ int AddVanishedRow(const Table& baseline, const TableRow& old, int parent, Table
   for (size_t i = 0; i < table.columns.size(); ++i) {
     const Column& column = table.columns[i];
     row.cells.push_back(IsText(column.unit) ? table.AddText(baseline.TextOf(old.cells[i]))
-                        : column.unit == Unit::kNumber ? old.cells[i]
-                                                       : AbsentValue(column, old.cells[i]));
+                        : column.unit == Unit::kNumber || column.unit == Unit::kBytes
+                            ? old.cells[i]
+                            : AbsentValue(column, old.cells[i]));
   }
   table.rows.push_back(std::move(row));
   return static_cast<int>(table.rows.size() - 1);
@@ -108,7 +109,8 @@ std::vector<int> PairRows(const Table& baseline, Table& table) {
 std::vector<Column> ColumnsWithBaseline(const std::vector<Column>& own, bool per_step) {
   std::vector<Column> columns;
   for (const Column& column : own) {
-    const bool is_amount = !IsText(column.unit) && column.unit != Unit::kNumber;
+    const bool is_amount =
+        !IsText(column.unit) && column.unit != Unit::kNumber && column.unit != Unit::kBytes;
     columns.push_back(column);
     if (column.use != Column::kCompared) {
       if (is_amount) columns.back().use = Column::kDetail;

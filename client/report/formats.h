@@ -8,6 +8,8 @@
 namespace planetrace::report {
 
 void WriteText(const Report& report, OutputFile& output);
+// What `why` prints: the findings of a summary on one screen, in lines of at most `width`.
+void WriteBrief(const Report& report, size_t width, OutputFile& output);
 void WriteCsv(const Report& report, OutputFile& output);
 void WriteJson(const Report& report, OutputFile& output);
 // Drops the smallest rows until the page is under 5 MB.

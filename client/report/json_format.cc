@@ -14,8 +14,9 @@ constexpr size_t kMaxPageTextBytes = 600;
 constexpr size_t kFlushBytes = 1 << 16;
 
 const char* UnitName(Unit unit) {
-  constexpr const char* kNames[] = {"text", "name",        "frame", "number",       "count",
-                                    "time", "time_change", "share", "share_change", "time_parts"};
+  constexpr const char* kNames[] = {"text",         "name",       "frame",       "number",
+                                    "count",        "time",       "time_change", "share",
+                                    "share_change", "time_parts", "bytes",       "byte_rate"};
   return kNames[static_cast<int>(unit)];
 }
 

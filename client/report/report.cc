@@ -1,6 +1,7 @@
 #include "client/report/report.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/diagnose/diagnosis.h"
 #include "client/diagnose/number_text.h"
@@ -42,8 +43,31 @@ std::vector<Table> TablesOf(const Profile& profile, const std::vector<Stragglers
   if (wants("ops") || IsSummary(request)) tables.push_back(OpsTable(profile));
   if (wants("scopes")) tables.push_back(ScopesTable(profile));
   if (wants("code")) tables.push_back(CodeTable(profile));
-  if (IsSummary(request)) tables.push_back(FaultsTable(profile));
+  if (wants("collectives")) tables.push_back(CollectivesTable(profile));
+  if (IsSummary(request)) {
+    tables.push_back(StepPartsTable(profile));
+    tables.push_back(FaultsTable(profile));
+  }
   return tables;
+}
+
+// A first step that is start-up is left out, as it is from the findings.
+std::map<std::string, double> MeanStepsOf(const Profile& profile) {
+  std::map<std::string, double> means;
+  for (const Job& job : profile.jobs) {
+    double total_ns = 0;
+    double count = 0;
+    for (const int i : job.members.empty() ? job.processes : job.members) {
+      const ProcessProfile& process = profile.processes[i];
+      total_ns += process.step_times.total_ns();
+      count += static_cast<double>(process.step_times.count());
+      if (!process.first_step_is_start_up || process.steps.empty()) continue;
+      total_ns -= ToNs(process.steps.front().ps());
+      --count;
+    }
+    if (count > 0) means[job.name] = total_ns / count;
+  }
+  return means;
 }
 
 bool HasAmounts(const Table& table) { return table.Find("self") >= 0; }
@@ -54,7 +78,7 @@ Arrangement ArrangementOf(const Table& table, const Request& request) {
   how.top = request.format == Format::kText   ? kTerminalRows
             : request.format == Format::kHtml ? kPageRows
                                               : 0;
-  if (IsSummary(request) && !HasAmounts(table)) {
+  if (IsSummary(request) && !HasAmounts(table) && table.key != "collectives") {
     if (request.format == Format::kText) return {.top = request.top.value_or(kSummaryHosts)};
     if (request.format != Format::kCsv) return {};
   } else if (request.view == "summary" && request.format != Format::kHtml) {
@@ -75,9 +99,20 @@ std::string Report::Headline() const {
       TimeText(duration_ns), from, ", ", dropped == 0 ? "none" : FormatCount(dropped), " dropped");
 }
 
+std::string Report::GainOf(const Finding& finding) const {
+  if (!finding.speedup) return "";
+  const double speedup = *finding.speedup;
+  const auto step =
+      finding.job.empty() && step_ns.size() == 1 ? step_ns.begin() : step_ns.find(finding.job);
+  const std::string factor = absl::StrFormat("%.*f times as fast", speedup < 1.5 ? 2 : 1, speedup);
+  if (step == step_ns.end()) return absl::StrCat("Mending it makes the job ", factor, ".");
+  return absl::StrCat("Mending it makes steps ", factor, ": ", TimeText(step->second), " to ",
+                      TimeText(step->second / speedup), ".");
+}
+
 const std::vector<std::string>& ViewNames() {
   static const auto& names = *new std::vector<std::string>{
-      "summary", "ops", "kernels", "scopes", "code", "steps", "stragglers"};
+      "summary", "ops", "kernels", "scopes", "code", "steps", "stragglers", "collectives"};
   return names;
 }
 
@@ -107,7 +142,8 @@ Report Draft(const Profile& profile, const Request& request) {
                 .steps = CountSteps(profile),
                 .missing = profile.missing,
                 .notes = profile.notes,
-                .jobs = profile.jobs};
+                .jobs = profile.jobs,
+                .step_ns = MeanStepsOf(profile)};
   for (const ProcessProfile& process : profile.processes) {
     report.events += process.events;
     report.dropped += process.dropped;
@@ -125,6 +161,7 @@ Report Draft(const Profile& profile, const Request& request) {
   report.findings = std::move(diagnosis.findings);
   report.verdict = std::move(diagnosis.verdict);
   report.notes.insert(report.notes.end(), diagnosis.notes.begin(), diagnosis.notes.end());
+  report.notes_on_findings = std::move(diagnosis.notes);
   if (request.format == Format::kHtml) {
     report.heat_map = MakeHeatMap(profile);
     report.pictures = MakePictures(profile, report.findings);

@@ -1,6 +1,7 @@
 // A view of a profile, ready for any format.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -40,8 +41,10 @@ struct Report {
   double steps = 0;
   std::vector<std::string> missing;
   std::vector<std::string> notes;
+  std::vector<std::string> notes_on_findings;  // Those of `notes` that the checks have made.
   std::vector<Job> jobs;
-  std::vector<Table> tables;  // CSV takes the first.
+  std::map<std::string, double> step_ns;  // The mean of each job that has steps, by its name.
+  std::vector<Table> tables;              // CSV takes the first.
   std::vector<Finding> findings;
   Verdict verdict;
   HeatMap heat_map;
@@ -49,6 +52,8 @@ struct Report {
 
   // "4 hosts, 32 processes, 1,234 events in 5 s, none dropped".
   std::string Headline() const;
+  // "Mending it makes steps 1.9 times as fast: 85 ms to 45 ms." Empty if it has no speedup.
+  std::string GainOf(const Finding& finding) const;
 };
 
 const std::vector<std::string>& ViewNames();

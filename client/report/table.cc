@@ -8,8 +8,20 @@
 #include "proto/base/units.h"
 
 namespace planetrace::report {
+namespace {
+
+// In powers of ten, as links are rated.
+std::string ByteRateText(double rate) {
+  constexpr const char* kUnits[] = {"B/s", "kB/s", "MB/s", "GB/s", "TB/s"};
+  size_t unit = 0;
+  for (; rate >= 999.5 && unit + 1 < std::size(kUnits); ++unit) rate /= 1000;
+  return absl::StrFormat("%.3g %s", rate, kUnits[unit]);
+}
+
+}  // namespace
 
 std::string Column::Key() const {
+  if (unit == Unit::kByteRate) return name + "_bytes_per_s";
   return unit == Unit::kTime || unit == Unit::kTimeChange || unit == Unit::kTimeParts ? name + "_ns"
                                                                                       : name;
 }
@@ -78,6 +90,10 @@ std::string FormatNumber(double value, Unit unit) {
       return absl::StrFormat("%.1f%%", 100 * value);
     case Unit::kShareChange:
       return absl::StrFormat("%+.1f%%", 100 * value);
+    case Unit::kBytes:
+      return FormatBytes(static_cast<uint64_t>(value));
+    case Unit::kByteRate:
+      return ByteRateText(value);
     default:
       return absl::StrFormat("%.0f", value);
   }

@@ -23,6 +23,8 @@ enum class Unit {
   kShare,  // 1 is all.
   kShareChange,
   kTimeParts,  // Times by name, such as a function's by line.
+  kBytes,
+  kByteRate,  // Bytes a second.
 };
 
 constexpr bool IsName(Unit unit) { return unit == Unit::kName || unit == Unit::kFrame; }

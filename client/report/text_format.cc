@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "client/diagnose/kernel_names.h"
 #include "client/report/code_text.h"
 #include "client/report/formats.h"
 #include "proto/base/columns.h"
@@ -89,18 +90,70 @@ std::vector<std::string> LinesOfFindings(const Report& report) {
   int number = 0;
   for (const Finding& finding : report.findings) {
     lines.push_back(absl::StrCat(++number, ". ", Abridge(finding.summary, kMaxSentenceBytes)));
-    for (const std::string& line : finding.evidence) {
+    std::vector<std::string> details = finding.evidence;
+    if (finding.speedup) details.push_back(report.GainOf(finding));
+    if (!finding.advice.empty()) details.push_back("Advice: " + finding.advice);
+    for (const std::string& line : details)
       lines.push_back("   " + Abridge(line, kMaxSentenceBytes));
-    }
   }
   const Verdict& verdict = report.verdict;
-  if (!lines.empty() || verdict.without_findings.empty()) return lines;
-  lines.push_back(verdict.without_findings);
-  if (!verdict.checked.empty()) lines.emplace_back("Checked:");
-  for (const std::string& line : verdict.checked) lines.push_back("  " + line);
+  if (lines.empty()) {
+    if (verdict.without_findings.empty()) return lines;
+    lines.push_back(verdict.without_findings);
+    if (!verdict.checked.empty()) lines.emplace_back("Checked:");
+    for (const std::string& line : verdict.checked) lines.push_back("  " + line);
+  }
   if (!verdict.not_checked.empty()) lines.emplace_back("Not checked:");
   for (const std::string& line : verdict.not_checked) lines.push_back("  " + line);
   return lines;
+}
+
+// The kernels' names are shortened together, so that each keeps what tells it from the others.
+Table WithShortKernelNames(Table table) {
+  const int side = table.Find("on");  // Operators run on the host too.
+  std::vector<size_t> places;
+  std::vector<std::string> names;
+  for (const TableRow& row : table.rows) {
+    if (side >= 0 && table.TextOf(row.cells[side]) == "host") continue;
+    places.push_back(static_cast<size_t>(row.cells[table.Find("name")]));
+    names.push_back(table.texts[places.back()]);
+  }
+  names = ShortKernelNames(names);
+  for (size_t i = 0; i < places.size(); ++i) table.texts[places[i]] = std::move(names[i]);
+  return table;
+}
+
+void WriteAnyTable(const Table& table, OutputFile& output) {
+  if (table.key == "code") {
+    const CodeText code = CodeTextOf(table);
+    WriteTextTable(code.table, code.remarks, output);
+    for (const std::string& line : code.legend) WriteLine(output, "  " + line);
+  } else if (table.key == "kernels" || table.key == "ops") {
+    WriteTextTable(WithShortKernelNames(table), {}, output);
+  } else {
+    WriteTextTable(table, {}, output);
+  }
+}
+
+// The summary opens with where the time goes, and has the other tables after the findings.
+void WriteSummary(const Report& report, OutputFile& output) {
+  constexpr absl::string_view kOpening[] = {"step_parts", "step_time", "gpu_time", "kernels",
+                                            "host_while_idle"};
+  const auto write = [&](const Table& table) {
+    // These say why they are empty. The rest would only repeat it, or have nothing to say.
+    const bool is_always_shown =
+        table.key == "step_time" || table.key == "gpu_time" || table.key == "hosts";
+    if (is_always_shown || !table.rows.empty()) WriteAnyTable(table, output);
+  };
+  WriteList("Missing", report.missing, output);
+  for (const absl::string_view key : kOpening) {
+    const auto table = std::ranges::find(report.tables, key, &Table::key);
+    if (table != report.tables.end()) write(*table);
+  }
+  WriteList("Findings", LinesOfFindings(report), output);
+  for (const Table& table : report.tables) {
+    if (std::ranges::count(kOpening, table.key) == 0) write(table);
+  }
 }
 
 // A spreadsheet runs a cell that starts like a formula, quoted or not, unless an apostrophe leads.
@@ -142,20 +195,12 @@ std::string Abridge(const std::string& text, size_t max_bytes) {
 void WriteText(const Report& report, OutputFile& output) {
   WriteLine(output, absl::StrCat(report.name, ": ", report.Headline()));
   if (!report.baseline.empty()) WriteLine(output, "Baseline: " + report.baseline);
-  const bool is_summary = report.view == "summary";
-  if (is_summary) WriteList("Missing", report.missing, output);
-  for (const Table& table : report.tables) {
-    if (table.key == "faults" && table.rows.empty()) continue;
-    const bool is_extra = is_summary && (table.key == "ops" || table.key == "kernels");
-    if (table.key == "code") {
-      const CodeText code = CodeTextOf(table);
-      WriteTextTable(code.table, code.remarks, output);
-      for (const std::string& line : code.legend) WriteLine(output, "  " + line);
-    } else if (!is_extra || !table.rows.empty()) {
-      WriteTextTable(table, {}, output);
-    }
+  if (report.view == "summary") {
+    WriteSummary(report, output);
+  } else {
+    for (const Table& table : report.tables) WriteAnyTable(table, output);
+    WriteList("Findings", LinesOfFindings(report), output);
   }
-  WriteList("Findings", LinesOfFindings(report), output);
   WriteList("Notes", report.notes, output);
 }
 

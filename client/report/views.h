@@ -21,9 +21,13 @@ Table FaultsTable(const Profile& profile);
 Table ProcessesTable(const Profile& profile);
 Table StepTimeTable(const Profile& profile);  // One row, for all processes.
 Table GpuTimeTable(const Profile& profile);   // A row for each part of GpuSplit.
+// For each job, the parts that its mean step adds up from.
+Table StepPartsTable(const Profile& profile);
 Table StepsTable(const Profile& profile);
 Table EachStepTable(const Profile& profile);
 Table StragglersTable(const Profile& profile, const std::vector<Stragglers>& stragglers);
+// A row for each group, kind of collective and size.
+Table CollectivesTable(const Profile& profile);
 
 // Whole steps, and cut ones by their length.
 double CountSteps(const Profile& profile);

@@ -22,6 +22,10 @@ constexpr int64_t kStepsOfPatience = 5;
 // The same for a job that is inside a step of unknown length: without events, and at most.
 constexpr int64_t kQuietStepPatienceNs = 60 * kSecondNs;
 constexpr int64_t kLongStepPatienceNs = 1800 * kSecondNs;
+// For HasSeenEnough. A hung job and one in a long step look alike at first, and whoever asks why a
+// job hangs is waiting for the answer.
+constexpr int64_t kLookPatienceNs = 10 * kSecondNs;
+constexpr int64_t kStepsOfLookPatience = 3;
 constexpr int64_t kGpuPatienceNs = 5 * kSecondNs;
 // Ranks begin up to a step apart, and so may need this many more than were asked for.
 constexpr size_t kSpareSteps = 2;
@@ -232,6 +236,54 @@ bool StepFollower::Follow(const v1::Manifest& manifest, std::span<const HostStep
          (!followed_.empty() && absl::c_all_of(followed_, [&](const auto& entry) {
            return entry.second.finished_ns != 0 && now_ns - entry.second.finished_ns >= kDeliveryNs;
          }));
+}
+
+bool StepFollower::IsWorthWaitingFor(const Group& group, int64_t now_ns) const {
+  int64_t patience_ns = kLookPatienceNs;
+  int64_t sign_ns = 0;  // The last sign that a step is coming.
+  for (const Member& member : group) {
+    const Followed& followed = *member.followed;
+    if (followed.finished_ns != 0) return false;
+    for (const RecordedStep& step : followed.steps.list().steps) {
+      patience_ns = std::max(patience_ns, kStepsOfLookPatience * (step.end_ns - step.start_ns));
+    }
+    // A server is at work all the time, and will never make a step.
+    const bool trains =
+        followed.is_stepping || followed.progress > 0 || followed.steps.has_phases();
+    sign_ns = std::max(
+        sign_ns, trains ? std::max(followed.activity_ns, followed.progress_ns) : followed.seen_ns);
+  }
+  return now_ns - sign_ns < patience_ns;
+}
+
+bool StepFollower::HasSeenEnough(const v1::Manifest& manifest,
+                                 std::span<const HostStepStatus> statuses, int64_t now_ns) {
+  Read(manifest, statuses, now_ns, kMaxFramesAtOnce);
+  const std::vector<Group> groups = GroupsOf(manifest);
+  steps_so_far_ = groups.empty() ? 0 : count_;
+  bool must_wait = false;
+  for (const Group& group : groups) {
+    // A rank that makes no steps at all, such as a parameter server, is not waited for.
+    size_t fewest = 0;
+    for (const Member& member : group) {
+      const size_t steps = StepsOf(member, now_ns).steps.size();
+      if (steps > 0) fewest = fewest == 0 ? steps : std::min(fewest, steps);
+    }
+    steps_so_far_ = std::min(steps_so_far_, fewest);
+    must_wait = must_wait || (fewest < count_ && IsWorthWaitingFor(group, now_ns));
+  }
+  if (!groups.empty()) return !must_wait;
+  // A process that has been silent so far may be in a long step that began before the capture.
+  for (int i = 0; i < manifest.hosts_size(); ++i) {
+    for (const v1::Process& process : manifest.hosts(i).processes()) {
+      const Followed& followed = followed_.at({i, process.id()});
+      const bool is_silent = !process.no_agent() && followed.activity == 0;
+      if (is_silent && followed.finished_ns == 0 && now_ns - followed.seen_ns < kLookPatienceNs) {
+        return false;
+      }
+    }
+  }
+  return true;
 }
 
 std::string StepFollower::DescribeShortfall(const Group& group, size_t common) const {

@@ -35,6 +35,10 @@ class StepFollower {
   // the manifest's hosts, and `now_ns` is on the common clock.
   bool Follow(const v1::Manifest& manifest, std::span<const HostStepStatus> statuses,
               int64_t now_ns);
+  // In place of Follow, for a capture that only needs some steps to judge by, and keeps all that
+  // it records. True while no job that lacks steps shows that more are coming.
+  bool HasSeenEnough(const v1::Manifest& manifest, std::span<const HostStepStatus> statuses,
+                     int64_t now_ns);
   // How many of the steps the job that is furthest behind has.
   size_t steps_so_far() const { return steps_so_far_; }
 
@@ -71,6 +75,7 @@ class StepFollower {
   const StepList& StepsOf(const Member& member, int64_t now_ns) const;
   size_t Choose(const Group& group, int64_t now_ns);
   bool AwaitsGpu(const Group& group, int64_t now_ns) const;
+  bool IsWorthWaitingFor(const Group& group, int64_t now_ns) const;
   std::string WhyToGiveUp(const Group& group, int64_t now_ns) const;
   std::string DescribeShortfall(const Group& group, size_t common) const;
 

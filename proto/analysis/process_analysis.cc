@@ -238,7 +238,9 @@ void ProcessAnalysis::AddChunk(const Chunk& chunk) {
 }
 
 ProcessSummary ProcessAnalysis::Finish() {
-  ProcessSummary summary{steps_.Finish(main_thread_key_), collectives_.Finish()};
+  CollectiveSummary found = collectives_.Finish();
+  StepSummary steps = steps_.Finish(main_thread_key_, found.collectives);
+  ProcessSummary summary{std::move(steps), std::move(found)};
   // Which GPU was seen first is an accident of delivery, so they are numbered again by their ids.
   std::vector<int32_t> final_numbers(devices_.size());
   int32_t next_number = 0;

@@ -62,6 +62,9 @@ struct StepSummary {
   // Only this many of `steps`, from the first, have their `parts`. It is less than all if the list
   // of phases filled up, and 0 if no phase or pause was recorded.
   size_t steps_with_parts = 0;
+  // For how long a collective was under way in those steps, and in which phases that time fell.
+  int64_t ps_in_collectives = 0;
+  StepParts phases_in_collectives;
 
   StepOrigin step_origin = StepOrigin::kNone;
   bool steps_were_found = false;  // The job did not mark them.

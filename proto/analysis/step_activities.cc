@@ -122,4 +122,29 @@ void MeasureStepParts(const std::vector<StepActivity>& activities, std::span<Ste
   }
 }
 
+void MeasurePhasesInCollectives(const std::vector<StepActivity>& activities,
+                                std::span<const Collective> collectives, StepSummary& summary) {
+  if (collectives.empty()) return;
+  std::map<uint64_t, Stretches> phases;
+  for (const StepActivity& activity : activities) {
+    if (activity.is_phase()) phases[activity.thread].Add(activity);
+  }
+  for (auto& [thread, stretches] : phases) stretches.Finish();
+  auto next = collectives.begin();
+  int64_t counted_until_ps = INT64_MIN;  // Collectives may overlap, and no moment counts twice.
+  for (const Step& step : std::span(summary.steps).first(summary.steps_with_parts)) {
+    for (; next != collectives.end() && next->start_ps < step.end_ps; ++next) {
+      Step part{{std::max({next->start_ps, step.start_ps, counted_until_ps}),
+                 std::min(next->end_ps, step.end_ps)}};
+      if (part.end_ps > part.start_ps) {
+        phases[step.thread].AddTo(part);
+        summary.ps_in_collectives += part.ps();
+        summary.phases_in_collectives += part.parts;
+        counted_until_ps = part.end_ps;
+      }
+      if (next->end_ps > step.end_ps) break;  // It goes on in the next step.
+    }
+  }
+}
+
 }  // namespace planetrace::analysis

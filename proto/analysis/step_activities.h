@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "proto/analysis/collective.h"
 #include "proto/analysis/step.h"
 
 namespace planetrace::analysis {
@@ -39,5 +40,10 @@ struct ActivityBefore {
 
 // Fills in the `parts` of the steps. Both lists must be in the order of their starts.
 void MeasureStepParts(const std::vector<StepActivity>& activities, std::span<Step> steps);
+
+// Fills in `ps_in_collectives` and `phases_in_collectives`. All lists must be in the order of their
+// starts.
+void MeasurePhasesInCollectives(const std::vector<StepActivity>& activities,
+                                std::span<const Collective> collectives, StepSummary& summary);
 
 }  // namespace planetrace::analysis

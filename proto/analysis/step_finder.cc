@@ -142,7 +142,7 @@ void StepFinder::TakeRepeatedSteps(RepeatedSteps found, StepSummary& summary) {
   summary.steps = std::move(found.steps);
 }
 
-StepSummary StepFinder::Finish(uint64_t main_thread) {
+StepSummary StepFinder::Finish(uint64_t main_thread, std::span<const Collective> collectives) {
   DecideEarliest(pending_.size());
   StepSummary summary{.exits_after_steps = has_shutdown_};
   const std::vector<StepActivity> activities = activities_.Take();
@@ -159,6 +159,7 @@ StepSummary StepFinder::Finish(uint64_t main_thread) {
         steps.begin(), steps.end(), [&](const Step& step) { return step.end_ps > known_until_ps; });
     summary.steps_with_parts = static_cast<size_t>(unknown - steps.begin());
     MeasureStepParts(activities, std::span(steps).first(summary.steps_with_parts));
+    MeasurePhasesInCollectives(activities, collectives, summary);
   }
   const bool may_join = summary.step_origin == StepOrigin::kOptimizer && !has_several_lines_ &&
                         !summary.has_more_steps;

@@ -58,8 +58,8 @@ class StepFinder {
   // It must lie within the selected time.
   void AddActivity(const StepActivity& activity) { activities_.Add(activity); }
 
-  // `main_thread` is a number as for AddMarker.
-  StepSummary Finish(uint64_t main_thread);
+  // `main_thread` is a number as for AddMarker. `collectives` are in the order of their starts.
+  StepSummary Finish(uint64_t main_thread, std::span<const Collective> collectives);
 
  private:
   struct PendingMarker : StepMarker {

@@ -48,6 +48,7 @@ function formatCell(value, unit) {
   switch (unit) {
     case "frame":
       return value.replace(/^[^<]*?([^/]+\/__init__\.py|[^/]+)(:\d+ )/, "$1$2");
+    case "bytes":
     case "count":
       return d3.format(",")(value);
     case "time":
@@ -56,6 +57,8 @@ function formatCell(value, unit) {
       return (value > 0 ? "+" : "") + formatTime(value);
     case "share":
       return d3.format(".1%")(value);
+    case "byte_rate":
+      return `${d3.format(".3s")(value).replace(/[a-z]?$/i, " $&")}B/s`;
     case "time_parts":
       return Object.entries(value).sort(([, a], [, b]) => b - a).slice(0, 4)
         .map(([name, ns]) => `${name}: ${formatTime(ns)}`).join(", ");

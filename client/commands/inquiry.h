@@ -1,0 +1,35 @@
+// Gathers the evidence for `why`, and judges it.
+//
+//   1. It asks the hosts what runs there, and whether they keep a history.
+//   2. If any does, it reads the past and judges that. This is often all.
+//   3. Otherwise it records from now on, together with the past, and judges that in its place.
+//
+// So the answer always rests on one ordinary session, on which `report` finds the same.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "client/commands/cluster_flags.h"
+#include "client/report/report.h"
+#include "client/scan/scan.h"
+
+namespace planetrace {
+
+struct InquiryRequest {
+  std::filesystem::path folder;  // For the session. It must hold nothing yet.
+  bool is_kept = false;          // Whether that outlives the command.
+  // With either of these, the window is exactly that, as for `capture`.
+  std::optional<absl::Duration> last;
+  std::optional<absl::Duration> duration;
+  report::Format format = report::Format::kText;
+};
+
+// Says on standard error what it is doing. It fails if there is nothing to look at.
+absl::StatusOr<report::Report> Inquire(const ClusterFlags& flags, const Cluster& cluster,
+                                       const InquiryRequest& request);
+
+// The finished summary of a profile.
+report::Report SummaryOf(const report::Profile& profile, report::Format format);
+
+}  // namespace planetrace

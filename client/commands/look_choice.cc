@@ -1,0 +1,221 @@
+#include "client/commands/look_choice.h"
+
+#include <fcntl.h>
+
+#include <map>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "client/session/jobs.h"
+#include "proto/base/units.h"
+
+namespace planetrace {
+namespace {
+
+constexpr absl::Duration kUsualPast = absl::Minutes(5);
+constexpr absl::Duration kLongestPast = absl::Hours(7 * 24);
+constexpr int64_t kStepsOfPast = 3 * kStepsToJudge;
+// Samples at 10 Hz need about this long to name a function.
+constexpr absl::Duration kLeastHistory = absl::Seconds(5);
+// Ranks that have made no step yet are taken to be starting for this long.
+constexpr absl::Duration kLongestStartUp = absl::Minutes(1);
+constexpr absl::Duration kLeastGpuLook = absl::Seconds(3);
+constexpr absl::Duration kLongestGpuLook = absl::Minutes(1);
+constexpr int64_t kStepsOfGpuLook = 6;  // Five whole ones.
+
+// A process as a daemon's history lists it. That has those which run, and those which failed.
+struct ListedProcess {
+  const v1::Process* process;
+  const v1::Progress* progress;
+  absl::Duration age;
+  std::optional<absl::Duration> failed_ago;
+};
+
+std::vector<ListedProcess> ListedProcesses(std::span<const v1::ListProcessesResponse> answers) {
+  std::vector<ListedProcess> listed;
+  for (const v1::ListProcessesResponse& answer : answers) {
+    const auto ago = [&](int64_t ns) {
+      return absl::Nanoseconds(answer.history().now_ns()) - absl::Nanoseconds(ns);
+    };
+    std::map<uint32_t, const v1::Process*> processes;
+    for (const v1::Process& process : answer.host().processes()) processes[process.id()] = &process;
+    for (const v1::Progress& progress : answer.history().progress()) {
+      const auto process = processes.find(progress.process_id());
+      if (process == processes.end()) continue;
+      listed.push_back({process->second, &progress, ago(progress.since_ns())});
+      if (progress.ended_ns() != 0) listed.back().failed_ago = ago(progress.ended_ns());
+    }
+  }
+  return listed;
+}
+
+// A shell, a notebook or a viewer may run beside the job, and may fail without anybody caring.
+bool IsOfJob(const ListedProcess& one) { return IsRank(*one.process) || one.progress->steps() > 0; }
+
+// The CUDA driver names the threads that it starts, and a history has the counters of the cards
+// that a process holds.
+bool ShowsGpu(const Chunk& chunk) {
+  const auto is_of_card = [](const EventType& type) { return absl::StartsWith(type.name, "GPU "); };
+  return std::ranges::any_of(chunk.runs, [&](const Run& run) {
+    return run.line.kind == LineKind::kNccl || absl::StartsWith(run.line.name, "cuda") ||
+           (run.line.kind == LineKind::kCounters && std::ranges::any_of(chunk.types, is_of_card));
+  });
+}
+
+// The processes, by their host's name and their pid, whose last few chunks show a GPU.
+std::set<std::pair<std::string, int>> GpuUsersOf(const Session& session) {
+  constexpr size_t kChunksOfEach = 12;
+  std::set<std::pair<std::string, int>> users;
+  for (int i = 0; i < session.host_count(); ++i) {
+    const absl::StatusOr<File> file = File::Open(session.stream(i).path, O_RDONLY);
+    if (!file.ok()) continue;
+    std::map<uint32_t, std::vector<const FrameLocation*>> frames;
+    for (const FrameLocation& frame : session.stream(i).frames) {
+      frames[frame.header.process_id()].push_back(&frame);
+    }
+    for (const v1::Process& process : session.host(i).processes()) {
+      const std::span own(frames[process.id()]);
+      const auto shows_gpu = [&](const FrameLocation* frame) {
+        const absl::StatusOr<Chunk> chunk = ReadChunk(*file, *frame);
+        return chunk.ok() && ShowsGpu(*chunk);
+      };
+      if (std::ranges::any_of(own.last(std::min(own.size(), kChunksOfEach)), shows_gpu)) {
+        users.emplace(session.host(i).name(), process.pid());
+      }
+    }
+  }
+  return users;
+}
+
+bool IsHang(const report::Finding& finding) {
+  return finding.kind == "absent" || finding.kind == "mismatch" || finding.kind == "deadlock" ||
+         finding.kind == "stalled";
+}
+
+// What the history has of the processes of one job that still run.
+struct RunningJob {
+  bool has_ranks = false;
+  bool uses_gpu = false;
+  bool is_stopped = false;  // It hangs, or has lost a rank.
+  int64_t steps = 0;        // These three are of the process that has the most.
+  absl::Duration in_steps;
+  absl::Duration age;
+};
+
+std::vector<RunningJob> RunningJobsOf(const Session& past, const report::Profile& profile,
+                                      std::span<const report::Finding> findings) {
+  const std::set<std::pair<std::string, int>> gpu_users = GpuUsersOf(past);
+  std::vector<RunningJob> jobs;
+  for (const report::Job& job : profile.jobs) {
+    std::optional<RunningJob> running;
+    int64_t began_ps = INT64_MAX;
+    for (const int i : job.processes) {
+      const report::ProcessProfile& process = profile.processes[i];
+      if (process.ending || process.pid == 0 || process.seen.end_ps == 0) continue;
+      if (!running) running.emplace();
+      began_ps = std::min(began_ps, process.seen.start_ps);
+      running->has_ranks |= process.rank != kNoRank;
+      running->uses_gpu |= gpu_users.contains({profile.hosts[process.host].name, process.pid});
+      if (process.step_times.count() <= running->steps) continue;
+      running->steps = process.step_times.count();
+      running->in_steps = absl::Nanoseconds(process.step_times.total_ns());
+    }
+    if (!running) continue;
+    running->age = absl::Nanoseconds(report::ToNs(profile.window.end_ps - began_ps));
+    // A death from before these processes began is of an earlier life of the job.
+    const bool has_lost_rank = std::ranges::any_of(job.processes, [&](int i) {
+      const report::ProcessProfile& process = profile.processes[i];
+      const auto is_its_death = [&](const report::Finding& finding) {
+        return finding.kind == "died" && finding.pid == process.pid;
+      };
+      return process.ending && process.ending->time_ps > began_ps &&
+             std::ranges::any_of(findings, is_its_death);
+    });
+    const bool hangs = std::ranges::any_of(findings, [&](const report::Finding& finding) {
+      return IsHang(finding) && finding.job == job.name;
+    });
+    running->is_stopped = has_lost_rank || (hangs && running->age >= kLeastHistory);
+    jobs.push_back(*running);
+  }
+  return jobs;
+}
+
+// Empty if it has enough.
+std::string WhatHistoryLacks(const RunningJob& job) {
+  const auto only = [](absl::Duration length) {
+    return "The history holds only " + FormatNanoseconds(absl::ToDoubleNanoseconds(length));
+  };
+  if (job.age < kLeastHistory) return only(job.age) + " of the job";
+  if (job.steps == 0) {
+    return job.has_ranks && job.age < kLongestStartUp ? "The history holds no step yet" : "";
+  }
+  if (job.steps < kStepsToJudge) return "The history holds only " + Plural(job.steps, "step");
+  return job.in_steps < kLeastHistory / 2 ? only(job.in_steps) + " of steps" : "";
+}
+
+}  // namespace
+
+PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers) {
+  std::vector<ListedProcess> listed = ListedProcesses(answers);
+  if (std::ranges::any_of(listed, IsOfJob)) std::erase_if(listed, std::not_fn(IsOfJob));
+  PastChoice choice{kUsualPast};
+  const ListedProcess* latest = nullptr;  // The last to fail.
+  bool any_runs = false;
+  for (const ListedProcess& one : listed) {
+    if (!one.failed_ago) {
+      any_runs = true;
+      const absl::Duration step = absl::Nanoseconds(one.progress->usual_step_ns());
+      choice.last = std::max(choice.last, kStepsOfPast * step);
+    } else if (latest == nullptr || one.failed_ago < latest->failed_ago) {
+      latest = &one;
+    }
+  }
+  if (latest != nullptr) {
+    // The others of its run may have gone long before it, or may still be waiting for it.
+    absl::Duration first_ago = *latest->failed_ago;
+    bool has_survivors = false;
+    for (const ListedProcess& one : listed) {
+      if (one.process->job() != latest->process->job() || one.age < latest->failed_ago) continue;
+      if (!one.failed_ago) has_survivors = true;
+      if (one.failed_ago < latest->age)
+        first_ago = std::max(first_ago, one.failed_ago.value_or(first_ago));
+    }
+    if (!any_runs || has_survivors) {
+      choice.last = std::max(choice.last, first_ago + kUsualPast);
+    } else if (latest->failed_ago > choice.last) {
+      choice.older_failure = latest->failed_ago;
+    }
+  }
+  choice.last = std::min(choice.last, kLongestPast);
+  return choice;
+}
+
+bool IsIncident(const report::Finding& finding) {
+  if (IsHang(finding)) return false;  // It is still there.
+  return finding.when.ps() > 0 || finding.kind == "died" || finding.kind == "slow_steps" ||
+         finding.kind == "recompilation" || finding.kind == "memory_growth";
+}
+
+std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profile& profile,
+                                       std::span<const report::Finding> findings) {
+  std::vector<RunningJob> jobs = RunningJobsOf(past, profile, findings);
+  const auto is_bystander = [](const RunningJob& job) {
+    return !job.has_ranks && !job.uses_gpu && job.steps == 0;
+  };
+  if (!findings.empty() || !std::ranges::all_of(jobs, is_bystander)) {
+    std::erase_if(jobs, is_bystander);
+  }
+  std::optional<LiveLook> look;
+  for (const RunningJob& job : jobs) {
+    if (job.is_stopped) continue;
+    if (std::string lack = WhatHistoryLacks(job); !lack.empty()) return LiveLook{std::move(lack)};
+    if (!job.uses_gpu) continue;
+    if (!look) look = {"The job uses a GPU, and the history has no kernels", kLeastGpuLook};
+    const absl::Duration step = job.in_steps / std::max<int64_t>(job.steps, 1);
+    look->duration = std::clamp(kStepsOfGpuLook * step, *look->duration, kLongestGpuLook);
+  }
+  return look;
+}
+
+}  // namespace planetrace

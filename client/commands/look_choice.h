@@ -1,0 +1,41 @@
+// Decides what `why` looks at: how much of the past, and whether that is enough.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/time/time.h"
+#include "client/diagnose/findings.h"
+#include "client/session/session.h"
+#include "proto/profiler.pb.h"
+
+namespace planetrace {
+
+// It takes about this many steps to tell a fault from the job's noise.
+inline constexpr int64_t kStepsToJudge = 10;
+
+struct PastChoice {
+  absl::Duration last;
+  // How long ago the latest failure was that `last` leaves out, since other jobs run now.
+  std::optional<absl::Duration> older_failure;
+};
+
+// Five minutes, or longer if steps are long, or if a death that matters lies further back.
+// `answers` are those of ListProcesses with `progress`.
+PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers);
+
+// Whether the finding is about something that has happened, and that a look from now on could miss.
+bool IsIncident(const report::Finding& finding);
+
+struct LiveLook {
+  std::string reason;  // Why the history is not enough, like "The history holds only 3 steps".
+  // Set if the history shows the jobs' pace. Otherwise the look lasts until it has seen steps.
+  std::optional<absl::Duration> duration;
+};
+
+// Empty if the history says all that there is to say. `profile` and `findings` are of `past`.
+std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profile& profile,
+                                       std::span<const report::Finding> findings);
+
+}  // namespace planetrace

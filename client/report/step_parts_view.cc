@@ -1,0 +1,129 @@
+// Splits a job's mean step into parts that add up.
+//
+// A phase includes the time in which it waited for other ranks. That exposed communication is taken
+// out of the phases in proportion to how much of the collectives' time fell into each:
+//
+//   recorded   | forward 40 ms |       backward 50 ms       | other 10 ms |
+//   collectives                       |------ 36 ms --------|   | 4 ms |
+//   shown      forward 40, backward 14, exposed communication 40, other 6
+#include <array>
+
+#include "client/report/views.h"
+#include "client/scan/gpu_time.h"
+
+namespace planetrace::report {
+namespace {
+
+enum StepPart {
+  kInLoading,
+  kInForward,
+  kInBackward,
+  kInOptimizer,
+  kOutsidePhases,
+  kCommunicating,
+  kStepPartCount
+};
+using PartTimes = std::array<double, kStepPartCount>;  // In nanoseconds.
+
+PartTimes PartTimesOf(const analysis::StepParts& parts, int64_t whole_ps) {
+  return {ToNs(parts.loading_ps), ToNs(parts.forward_ps), ToNs(parts.backward_ps),
+          ToNs(parts.optimizer_ps), ToNs(std::max<int64_t>(0, whole_ps - parts.phases_ps()))};
+}
+
+double SumOfParts(const PartTimes& times) {
+  double sum = 0;
+  for (const double ns : times) sum += ns;
+  return sum;
+}
+
+// The share of the steps in which the process only waited for communication.
+double ExposedShare(const Profile& profile, const ProcessProfile& process) {
+  // A GPU's communication is exposed while it computes nothing, whatever the host does.
+  const GpuSplit gpu = SplitGpuTime(profile, {&process, 1});
+  if (gpu.communication_ns > 0) return gpu.communication_ns / gpu.total_ns();
+  SumPs exposed_ps = 0;
+  SumPs steps_ps = 0;
+  for (const Step& step : process.steps) {
+    exposed_ps += step.collective_ps;
+    steps_ps += step.ps();
+  }
+  return steps_ps > 0 ? ToNs(exposed_ps) / ToNs(steps_ps) : 0;
+}
+
+// Moves up to `share` to communication, from each part by its weight. Returns what is left to move.
+double MoveToCommunication(double share, PartTimes weights, PartTimes& shares) {
+  weights[kCommunicating] = 0;
+  const double sum = SumOfParts(weights);
+  double left = share;
+  for (size_t part = 0; part < kCommunicating && sum > 0; ++part) {
+    const double moved = std::min(shares[part], share * weights[part] / sum);
+    shares[part] -= moved;
+    shares[kCommunicating] += moved;
+    left -= moved;
+  }
+  return std::max(left, 0.0);
+}
+
+// They add up to 1.
+PartTimes PartSharesOf(const Profile& profile, const ProcessProfile& process) {
+  PartTimes shares{};
+  for (const Step& step : std::span(process.steps).first(process.steps_with_parts)) {
+    const PartTimes times = PartTimesOf(step.parts, step.ps());
+    for (size_t part = 0; part < kStepPartCount; ++part) shares[part] += times[part];
+  }
+  // The sum can be more than the steps took, if the host runs ahead of its GPU.
+  if (const double sum = SumOfParts(shares); sum > 0) {
+    for (double& share : shares) share /= sum;
+  } else {
+    const TimeUse& use = process.in_training;
+    if (use.wall_ps > 0)
+      shares[kInLoading] = std::min(1.0, ToNs(use.loader_ps) / ToNs(use.wall_ps));
+    shares[kOutsidePhases] = 1 - shares[kInLoading];
+  }
+  PartTimes weights = PartTimesOf(process.phases_in_collectives, process.ps_in_collectives);
+  if (SumOfParts(weights) == 0) weights[kOutsidePhases] = 1;
+  const double left = MoveToCommunication(ExposedShare(profile, process), weights, shares);
+  MoveToCommunication(left, shares, shares);
+  return shares;
+}
+
+}  // namespace
+
+Table StepPartsTable(const Profile& profile) {
+  constexpr std::pair<const char*, StepPart> kRows[] = {{"loading", kInLoading},
+                                                        {"forward", kInForward},
+                                                        {"backward", kInBackward},
+                                                        {"optimizer", kInOptimizer},
+                                                        {"exposed communication", kCommunicating},
+                                                        {"other", kOutsidePhases}};
+  Table table{.key = "step_parts",
+              .title = "Where a step goes",
+              .why_empty = "No whole step was recorded."};
+  table.columns = {{"job", Unit::kText, Column::kDetail},
+                   {"part"},
+                   {"time", Unit::kTime, Column::kCompared},
+                   {"share", Unit::kShare, Column::kCompared}};
+  for (const Job& job : profile.jobs) {
+    PartTimes totals{};
+    double steps = 0;
+    for (const int i : job.members.empty() ? job.processes : job.members) {
+      const ProcessProfile& process = profile.processes[i];
+      if (process.step_times.count() == 0) continue;
+      const PartTimes shares = PartSharesOf(profile, process);
+      for (size_t part = 0; part < kStepPartCount; ++part) {
+        totals[part] += shares[part] * process.step_times.total_ns();
+      }
+      steps += static_cast<double>(process.step_times.count());
+    }
+    const double total_ns = SumOfParts(totals);
+    if (total_ns == 0) continue;
+    if (!table.rows.empty()) table.columns[0].use = Column::kPlain;
+    for (const auto& [name, part] : kRows) {
+      table.AddRow(job.label + name,
+                   {job.name, name, totals[part] / steps, totals[part] / total_ns});
+    }
+  }
+  return table;
+}
+
+}  // namespace planetrace::report
