@@ -1,6 +1,7 @@
 #include "client/import/torch_join.h"
 
 #include "client/import/staged_stream.h"
+#include "client/import/torch_collective.h"
 #include "client/import/torch_frames.h"
 #include "client/import/torch_launches.h"
 #include "client/import/torch_step_writer.h"
@@ -27,7 +28,8 @@ class TorchJoiner {
         writer_(window, advance, output),
         steps_(window, output.process(), writer_),
         host_(window, /*on_device=*/false),
-        devices_(window, /*on_device=*/true) {}
+        devices_(window, /*on_device=*/true),
+        groups_(window.rank, trace_.world_size) {}
 
   absl::Status Join() {
     next_host_ = host_.Next();
@@ -136,6 +138,7 @@ class TorchJoiner {
     } else if (needs_launch) {
       writer_.Count("device events with no known launch");
     }
+    if (kind == LineKind::kStream) groups_.Complete(stats_);
     return Write(writer_.TargetOf(event, kind), event, event.name());
   }
 
@@ -170,6 +173,7 @@ class TorchJoiner {
   TorchStepWriter steps_;
   StagedStream host_;
   StagedStream devices_;
+  TorchGroups groups_;
   const Item* next_host_ = nullptr;
   TorchFrames frames_;
   TorchLaunches launches_;

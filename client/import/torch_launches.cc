@@ -33,13 +33,17 @@ void TorchLaunches::AddScope(const Event& scope, int64_t thread) {
   std::vector<OpenScope>& scopes = ScopesAt(scope, thread);
   OpenScope open{scope.name(), scope.end_ps(), scopes.empty() ? nullptr : scopes.back().collective};
   if (scope.name() == "record_param_comms" || absl::StartsWith(scope.name(), "nccl:")) {
-    Collective collective;
-    AddCollectiveStats([&](absl::string_view key) { return scope.FindStat(key); },
-                       collective.numbers);
-    if (!collective.numbers.empty() && collective.numbers[0].key == stat::kCollective) {
-      collective.name = collective.numbers[0].value.ToString();
-      collective.numbers.erase(collective.numbers.begin());
-      open.collective = std::make_shared<const Collective>(std::move(collective));
+    const auto collective = std::make_shared<Collective>();
+    std::vector<NamedStat>& stats = collective->stats;
+    AddCollectiveStats([&](absl::string_view key) { return scope.FindStat(key); }, stats);
+    if (!stats.empty() && stats[0].key == stat::kCollective) {
+      for (const absl::string_view key : kGroupArguments) {
+        if (const auto value = scope.FindStat(key)) stats.push_back({key, *value});
+      }
+      for (NamedStat& stat : stats) {
+        if (stat.value.is_text()) stat.value.text = collective->texts.emplace_back(stat.value.text);
+      }
+      open.collective = collective;
     }
   }
   scopes.push_back(std::move(open));
@@ -72,8 +76,7 @@ void TorchLaunches::Annotate(const Event& event, uint64_t correlation,
   // Kineto copies only some of a collective's arguments to its kernel, and before 2023 none.
   if (launch.collective != nullptr &&
       (event.FindStat(stat::kCollective) || absl::StrContains(event.name(), "ccl"))) {
-    add_if_absent({stat::kCollective, StatValue::Text(launch.collective->name)});
-    for (const NamedStat& stat : launch.collective->numbers) add_if_absent(stat);
+    for (const NamedStat& stat : launch.collective->stats) add_if_absent(stat);
   }
   // A trace that planetrace exported has the rest already.
   if (event.FindStat(level_keys_[0]) || event.FindStat(stat::kStepNumber)) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -29,8 +30,8 @@ class TorchLaunches {
 
  private:
   struct Collective {
-    std::string name;
-    std::vector<NamedStat> numbers;
+    std::vector<NamedStat> stats;
+    std::list<std::string> texts;  // Of those stats.
   };
   struct OpenScope {
     std::string name;
