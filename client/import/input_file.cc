@@ -8,9 +8,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "client/import/pickle_reader.h"
 #include "client/session/opened_inputs.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
+#include "re2/re2.h"
 
 namespace planetrace {
 namespace {
@@ -19,6 +21,8 @@ namespace fs = std::filesystem;
 
 // Twice what protobuf can write.
 constexpr uint64_t kMaxUnpackedBytes = uint64_t{4} << 30;
+
+constexpr size_t kHeadBytes = 4096;
 
 constexpr std::pair<absl::string_view, absl::string_view> kForeignMagics[] = {
     {"PTFR", "one host's stream of a session: name the folder that holds it"},
@@ -48,6 +52,22 @@ bool StartsAsText(absl::string_view head) {
                       [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); });
 }
 
+// A trace has a "pg_config" too, but as a list.
+bool StartsAsFlightDump(absl::string_view head) {
+  static const LazyRE2 kPickled = {
+      "pg_config|profiling_name|time_created_|collective_seq_id|"
+      "(?s)entries.{1,20}frames",
+      RE2::Latin1};
+  static const LazyRE2 kOfDump = {
+      R"re("(pg_config|pg_status|nccl_comm_state)"\s*:\s*\{|"(profiling_name|collective_seq_id)"\s*:)re",
+      RE2::Latin1};
+  static const LazyRE2 kOfTrace = {R"re("(traceEvents|distributedInfo|ph)"\s*:)re", RE2::Latin1};
+  const re2::StringPiece text(head.data(), head.size());
+  if (StartsAsPickle(head)) return RE2::PartialMatch(text, *kPickled);
+  return absl::StartsWith(absl::StripLeadingAsciiWhitespace(head), "{") &&
+         RE2::PartialMatch(text, *kOfDump) && !RE2::PartialMatch(text, *kOfTrace);
+}
+
 absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_view head) {
   for (const auto& [magic, what] : kForeignMagics) {
     if (absl::StartsWith(head, magic)) return ForeignFileError(path, what);
@@ -56,6 +76,7 @@ absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_vi
   if (head.size() > kTarMagicAt && absl::StartsWith(head.substr(kTarMagicAt), "ustar")) {
     return ForeignFileError(path, "a tar archive: unpack it first");
   }
+  if (StartsAsPickle(head) || StartsAsFlightDump(head)) return InputFile::Kind::kFlightDump;
   if (!StartsAsText(head)) return InputFile::Kind::kXSpace;
   head = absl::StripLeadingAsciiWhitespace(head);
   if (head.empty()) return absl::DataLossError(path.string() + " is empty");
@@ -74,7 +95,7 @@ absl::StatusOr<InputFile> InputFile::Open(const fs::path& path) {
   if (std::error_code ignored; fs::is_regular_file(path, ignored)) RememberOpenedInput(path);
   // Where it finds damage, zlib discards a buffer of what it has unpacked, so that stays small.
   gzbuffer(file, 1 << 14);
-  std::string head(4096, '\0');
+  std::string head(kHeadBytes, '\0');
   ASSIGN_OR_RETURN(const size_t size, input.Read(head.data(), head.size()));
   if (size == 0) RETURN_IF_ERROR(input.damage_);
   input.head_ = std::string(absl::StripPrefix({head.data(), size}, kByteOrderMark));
@@ -124,15 +145,26 @@ absl::StatusOr<File> InputFile::ForRandomAccess(const fs::path& scratch_folder) 
                                             FormatBytes(kMaxUnpackedBytes)));
 }
 
+bool HoldsFlightDump(const fs::path& path) {
+  gzFile file = gzopen(path.c_str(), "rbe");
+  if (file == nullptr) return false;
+  std::string head(kHeadBytes, '\0');
+  head.resize(gzfread(head.data(), 1, head.size(), file));
+  gzclose(file);
+  return StartsAsFlightDump(absl::StripPrefix(head, kByteOrderMark));
+}
+
 absl::Status ForeignFileError(const fs::path& path, absl::string_view what) {
   return absl::InvalidArgumentError(absl::StrCat(
-      path.string(), " is no session, XSpace or PyTorch trace: it seems to be ", what));
+      path.string(),
+      " is no session, XSpace, PyTorch trace or flight-recorder dump: it seems to be ", what));
 }
 
 std::string ProfileStem(const fs::path& path) {
   const std::string name = path.filename();
   absl::string_view stem = name;
-  for (const char* suffix : {".tmp", ".gz", ".pb", ".xplane", ".json", ".trace", ".pt"}) {
+  for (const char* suffix :
+       {".tmp", ".gz", ".pb", ".xplane", ".json", ".pkl", ".pickle", ".trace", ".pt"}) {
     if (stem != suffix) absl::ConsumeSuffix(&stem, suffix);
   }
   return std::string(stem);

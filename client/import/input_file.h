@@ -18,7 +18,7 @@ inline constexpr absl::string_view kByteOrderMark = "\uFEFF";
 // it is.
 class InputFile {
  public:
-  enum class Kind { kXSpace, kJson };
+  enum class Kind { kXSpace, kJson, kFlightDump };
 
   // Refuses an empty or foreign file, and says what it seems to be.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
@@ -43,6 +43,10 @@ class InputFile {
   std::unique_ptr<Progress> progress_;
   Kind kind_ = Kind::kXSpace;
 };
+
+// Whether a file that is not named like a profile starts like a flight recorder's dump. Other
+// pickles do not.
+bool HoldsFlightDump(const std::filesystem::path& path);
 
 // "`path` is not a profile that planetrace reads: it seems to be `what`".
 absl::Status ForeignFileError(const std::filesystem::path& path, absl::string_view what);

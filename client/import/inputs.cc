@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "client/import/flight_import.h"
 #include "client/import/imported_host.h"
 #include "client/import/profile_search.h"
 #include "client/import/torch_import.h"
@@ -29,17 +30,28 @@ struct NamedInput {
   bool is_other_json = false;
   OpenedInputs sessions;
   std::vector<ImportedHost> hosts;  // These become sessions once their jobs are known.
+
+  void Take(absl::StatusOr<ImportedHost> host) {
+    if (host.ok()) {
+      hosts.push_back(*std::move(host));
+    } else {
+      sessions.emplace_back(host.status());
+    }
+  }
 };
 
 using InputsByTrace = std::map<const StagedTrace*, NamedInput*>;
 
-// A JSON trace is only staged, since other files may hold more windows of its process.
-absl::Status Import(NamedInput& input, std::vector<TraceWindow>& windows, InputsByTrace& origins) {
+// A JSON trace is only staged, since other files may hold more windows of its process. So is a
+// dump, with `index` as its origin.
+absl::Status Import(NamedInput& input, size_t index, std::vector<TraceWindow>& windows,
+                    InputsByTrace& origins, FlightImport& dumps) {
   std::vector<InputFile> parts;
   for (const fs::path& path : input.paths) {
     ASSIGN_OR_RETURN(InputFile part, InputFile::Open(path));
     parts.push_back(std::move(part));
   }
+  if (parts[0].kind() == InputFile::Kind::kFlightDump) return dumps.Add(parts[0], index);
   if (parts[0].kind() == InputFile::Kind::kJson && parts.size() == 1) {
     absl::StatusOr<std::vector<TraceWindow>> staged = StageTraceFile(parts[0]);
     input.is_other_json = absl::IsNotFound(staged.status());
@@ -60,19 +72,17 @@ absl::Status Import(NamedInput& input, std::vector<TraceWindow>& windows, Inputs
 void ImportAll(std::deque<NamedInput>& inputs) {
   std::vector<TraceWindow> windows;
   InputsByTrace origins;
-  for (NamedInput& input : inputs) {
-    if (input.paths.empty()) continue;
-    const absl::Status status = Import(input, windows, origins);
-    if (!status.ok()) input.sessions.emplace_back(status);
+  FlightImport dumps;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].paths.empty()) continue;
+    const absl::Status status = Import(inputs[i], i, windows, origins, dumps);
+    if (!status.ok()) inputs[i].sessions.emplace_back(status);
   }
+  dumps.Convert([&](size_t origin, absl::StatusOr<ImportedHost> host) {
+    inputs[origin].Take(std::move(host));
+  });
   for (std::vector<TraceWindow>& process : GroupWindowsByProcess(std::move(windows))) {
-    NamedInput& input = *origins[process[0].trace.get()];
-    absl::StatusOr<ImportedHost> host = ConvertWindows(process);
-    if (host.ok()) {
-      input.hosts.push_back(*std::move(host));
-    } else {
-      input.sessions.emplace_back(host.status());
-    }
+    origins[process[0].trace.get()]->Take(ConvertWindows(process));
     process.clear();  // Frees its scratch files.
   }
   for (NamedInput& input : inputs) {

@@ -32,6 +32,30 @@ bool IsJsonFile(const fs::path& path) {
          (HasExtension(path, ".json") || HasExtension(path, ".json.tmp"));
 }
 
+// PyTorch names a dump by a prefix and the rank, with no extension.
+bool MayBeFlightDump(const fs::path& path) {
+  static const LazyRE2 kName = {R"((?s)[^.].*(\d|\.pkl|\.pickle)(\.gz)?|[^.]+(\.gz)?)",
+                                RE2::Latin1};
+  return RE2::FullMatch(path.filename().string(), *kName);
+}
+
+// An empty or damaged file that is named like the dumps beside it is one too, and is reported.
+void AddFlightDumps(const std::set<fs::path>& candidates, FoundProfiles& found) {
+  const auto pattern_of = [](const fs::path& path) {
+    std::string name = path.filename();
+    RE2::GlobalReplace(&name, R"(\d+)", "0");
+    return path.parent_path() / name;
+  };
+  std::set<fs::path> patterns;
+  for (const fs::path& path : candidates) {
+    if (!patterns.contains(pattern_of(path)) && HoldsFlightDump(path))
+      patterns.insert(pattern_of(path));
+  }
+  for (const fs::path& path : candidates) {
+    if (patterns.contains(pattern_of(path))) found.hosts.push_back({path});
+  }
+}
+
 // The profiles in one folder, by stem, so that a gzipped copy counts once.
 struct RunFolder {
   fs::file_time_type written = fs::file_time_type::min();
@@ -124,6 +148,7 @@ void AddNewestRuns(const std::map<fs::path, RunFolder>& runs, FoundProfiles& fou
 
 absl::StatusOr<FoundProfiles> FindProfiles(const fs::path& folder) {
   std::map<fs::path, RunFolder> runs;
+  std::set<fs::path> dumps;
   std::error_code error;
   std::error_code ignored;
   size_t count = 0;
@@ -140,6 +165,7 @@ absl::StatusOr<FoundProfiles> FindProfiles(const fs::path& folder) {
     if (entry.depth() >= kMaxSearchDepth || absl::StartsWith(path.filename().string(), ".")) {
       entry.disable_recursion_pending();
     }
+    if (MayBeFlightDump(path) && entry->is_regular_file(ignored)) dumps.insert(path);
     const bool is_xspace = HasExtension(path, ".xplane.pb");
     if ((!is_xspace && !IsJsonFile(path)) || entry->is_directory(ignored)) continue;
     RunFolder& run = runs[path.parent_path()];
@@ -155,10 +181,11 @@ absl::StatusOr<FoundProfiles> FindProfiles(const fs::path& folder) {
 
   FoundProfiles found;
   AddNewestRuns(runs, found);
+  AddFlightDumps(dumps, found);
   if (found.hosts.empty()) {
-    return absl::NotFoundError(
-        absl::StrCat(folder.string(), count == 0 ? " is an empty folder" : " is a folder",
-                     " with no session.json, no .xplane.pb file and no .json trace"));
+    return absl::NotFoundError(absl::StrCat(
+        folder.string(), count == 0 ? " is an empty folder" : " is a folder",
+        " with no session.json, no .xplane.pb file, no .json trace and no flight-recorder dump"));
   }
   return found;
 }

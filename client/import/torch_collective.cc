@@ -141,8 +141,9 @@ void TorchGroups::Complete(std::vector<NamedStat>& stats) {
   const int64_t rank_argument = NumberIn(stats, stat::kCommunicatorRank);
   int64_t own_index = members.own_index;
   if (is_transfer) {
-    const int64_t peer = PeerOfTransfer(rank_argument, NumberIn(stats, is_send ? "Dst Rank" : "Src Rank"),
-                                        members.ranks, members.own_index);
+    const int64_t peer =
+        PeerOfTransfer(rank_argument, NumberIn(stats, is_send ? "Dst Rank" : "Src Rank"),
+                       members.ranks, members.own_index);
     if (peer >= 0) stats.push_back({kPeerStatName, StatValue::Int(peer)});
     if (own_index < 0 && peer != rank_argument) own_index = rank_argument;
     // It counts a process's transfers with all peers together, so a send's is not its receive's.

@@ -20,8 +20,8 @@ void AddCollectiveStats(absl::FunctionRef<std::optional<StatValue>(absl::string_
 
 // The arguments that TorchGroups reads, which a kernel takes from its operator if it lacks them.
 inline constexpr absl::string_view kGroupArguments[] = {
-    "Process Group Name", "Process Group Ranks", "Global rank stride", "Dst Rank", "Src Rank",
-    stat::kCollectiveType};
+    "Process Group Name", "Process Group Ranks", "Global rank stride", "Dst Rank",
+    "Src Rank",           stat::kCollectiveType};
 
 // Adds the stats that depend on the process's own rank, which a trace may give after its events.
 class TorchGroups {
