@@ -21,8 +21,8 @@ struct FlightEntry {
     kOpen,
     kFinished,
     kFailed,
-    // PyTorch stopped following it without seeing it finish. That is all that gloo says of a
-    // collective that ended, well or not, before 2.15, and of any transfer once it is issued.
+    // PyTorch stopped following it without seeing it finish. Older versions of gloo say only that
+    // of a collective that ended, well or not. A backend that reports no ends says it at once.
     kRetired,
   };
 
@@ -87,7 +87,8 @@ struct FlightGroup {
   std::map<std::pair<int32_t, FlightEntry::Kind>, FlightChannel> channels;  // By peer.
 };
 
-// Whichever came last, a collective or a transfer, each by its own count.
+// NCCL gives the number of whichever came last, a collective or a transfer, each by its own count.
+// Backends that are recorded through PyTorch's hooks count both together, from 0.
 struct FlightStatus {
   int64_t enqueued = 0;
   int64_t completed = 0;
@@ -108,7 +109,6 @@ struct FlightDump {
   int64_t start_ns = 0;
   int64_t stop_ns = 0;
   bool was_written_at_stop = false;
-  int64_t first_open_ns = INT64_MAX;
   int64_t deadline_ns = INT64_MAX;  // When the first of its open entries times out.
   bool has_failure = false;
   int64_t usual_pause_ns = 0;  // A time between two entries that the ring shows again and again.

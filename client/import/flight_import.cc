@@ -117,12 +117,11 @@ absl::StatusOr<FlightDump> FlightImport::Restore(const Staged& staged) const {
 void FlightImport::Convert(absl::FunctionRef<void(size_t, absl::StatusOr<ImportedHost>)> take) {
   std::vector<FlightDump*> all;
   // A dump that is named twice, or is there both as a pickle and as JSON, counts once.
-  std::set<std::tuple<int32_t, int64_t, size_t, std::string>> seen;
+  std::set<std::tuple<int32_t, int64_t, int64_t, size_t, std::string>> seen;
   for (Staged& dump : dumps_) {
     const bool has_identity = dump.rank != kNoRank && dump.entry_count > 0;
     const std::string file = has_identity ? "" : (dump.path.parent_path() / ProfileStem(dump.path));
-    if (seen.emplace(dump.rank, dump.start_ns ^ dump.first_open_ns, dump.entry_count, file)
-            .second) {
+    if (seen.emplace(dump.rank, dump.start_ns, dump.deadline_ns, dump.entry_count, file).second) {
       all.push_back(&dump);
     }
   }

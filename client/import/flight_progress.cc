@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
+#include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/numbers.h"
@@ -96,6 +98,14 @@ struct SharedProgress {
   int64_t highest = kNotInDump;
   bool has_transfers = false;
   bool counts_transfers = false;
+  std::set<int64_t> status_lags;  // How far a member's status is behind its last entry's number.
+
+  // If members differ in it, or it is any other, statuses count transfers that no dump shows.
+  std::optional<int64_t> StatusLag() const {
+    const bool is_clear = !has_transfers && status_lags.size() == 1 && *status_lags.begin() >= 0 &&
+                          *status_lags.begin() <= 1;
+    return is_clear ? std::optional(*status_lags.begin()) : std::nullopt;
+  }
 };
 
 void TakeProgressFromStatuses(FlightRun run) {
@@ -108,24 +118,29 @@ void TakeProgressFromStatuses(FlightRun run) {
       all.has_transfers = all.has_transfers || group.has_transfers;
       all.counts_transfers = all.counts_transfers || group.counts_transfers;
       job_has_transfers = job_has_transfers || group.has_transfers;
+      const auto status = dump->statuses.find(group.local_id);
+      if (status != dump->statuses.end() && group.last_entered != kNotInDump) {
+        all.status_lags.insert(group.last_entered - status->second.enqueued);
+      }
     }
   }
   for (FlightDump* dump : run) {
     for (FlightGroup& group : dump->groups) {
       const SharedProgress& all = shown[group.communicator];
       const auto status = dump->statuses.find(group.local_id);
+      const std::optional<int64_t> lag = all.StatusLag();
       group.counts_transfers = all.counts_transfers;
       if (group.counts_transfers) {
         group.last_entered = group.last_finished = group.last_finished_by_all = kNotInDump;
       } else if (dump->is_whole) {
         group.last_entered = std::max<int64_t>(group.last_entered, 0);
         group.last_finished = std::max<int64_t>(group.last_finished, 0);
-      } else if (status != dump->statuses.end() && !all.has_transfers &&
+      } else if (status != dump->statuses.end() && lag &&
                  // A higher number than any entry has may count transfers that no dump shows.
-                 (!job_has_transfers || status->second.enqueued <= all.highest)) {
-        if (group.last_entered == kNotInDump) group.last_entered = status->second.enqueued;
+                 (!job_has_transfers || status->second.enqueued + *lag <= all.highest)) {
+        if (group.last_entered == kNotInDump) group.last_entered = status->second.enqueued + *lag;
         if (group.last_finished == kNotInDump && !dump->has_failure) {
-          group.last_finished = std::min(status->second.completed, group.last_entered);
+          group.last_finished = std::min(status->second.completed + *lag, group.last_entered);
         }
       }
     }
@@ -162,14 +177,14 @@ void FindTimedOutCollectives(FlightRun run) {
       group.last_finished = entered;
       group.last_finished_by_all = std::min(group.last_finished_by_all, entered);
       dump->has_failure = true;
-      dump->first_open_ns = std::min(dump->first_open_ns, dump->stop_ns);
       dump->deadline_ns = std::min(dump->deadline_ns, deadline->second);
     }
   }
 }
 
-// Neither half of a transfer on gloo ends before the other is issued. Whole rings can be counted.
-// Otherwise the peer's last is the other half if it came after the transfer before was over.
+// Neither half of a transfer is taken to end before the other is issued. Whole rings can be
+// counted. Otherwise the peer's last is the other half if it came after the transfer before was
+// over.
 bool HasOtherHalf(const FlightChannel& own, const FlightGroup& peer, bool are_whole,
                   std::pair<int32_t, FlightEntry::Kind> key) {
   // A receive from any source may have taken the send.
@@ -200,7 +215,6 @@ void FindOpenTransfers(FlightRun run) {
             !HasOtherHalf(channel, *peer->second.first, dump->is_whole && peer->second.second,
                           {group.own_index, opposite});
         if (!channel.is_open) continue;
-        dump->first_open_ns = std::min(dump->first_open_ns, channel.last_ns);
         dump->deadline_ns = std::min(dump->deadline_ns, channel.last_ns + channel.timeout_ns);
       }
     }

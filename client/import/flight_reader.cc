@@ -142,8 +142,8 @@ class FlightReader {
     const std::span<const Id> items = tree_.KeysAndValues(statuses);
     for (size_t i = 0; i + 1 < std::min(items.size(), 2 * kMaxFlightGroups); i += 2) {
       dump_.statuses[tree_.Integer(items[i]).value_or(kNotInDump)] = {
-          std::max<int64_t>(Count(items[i + 1], "last_enqueued_collective"), 0),
-          std::max<int64_t>(Count(items[i + 1], "last_completed_collective"), 0)};
+          Count(items[i + 1], "last_enqueued_collective"),
+          Count(items[i + 1], "last_completed_collective")};
     }
     dump_.statuses.erase(kNotInDump);
   }

@@ -16,6 +16,7 @@ using FlightDumps = std::vector<FlightDump*>;
 
 // How far a file server's clock may be off, and how long PyTorch may take to write a dump.
 constexpr int64_t kFileTimeSlackNs = int64_t{60} * 1'000'000'000;
+constexpr int64_t kShortestStandstillNs = 1'000'000'000;
 // The root of a few small broadcasts can finish them into buffers before the others come.
 constexpr int64_t kMostFinishedAlone = 8;
 
@@ -160,7 +161,7 @@ std::vector<FlightDumps> DivideFlightRuns(FlightRun dumps) {
 FlightEnding EndingOfFlightRun(FlightRun run) {
   FlightEnding ending{.start_ns = INT64_MAX};
   FlightFront front;
-  int64_t first_open_ns = INT64_MAX;
+  int64_t still_ns = 0;
   int64_t deadline_ns = INT64_MAX;
   int64_t written_ns = 0;
   int64_t usual_pause_ns = 0;
@@ -171,15 +172,15 @@ FlightEnding EndingOfFlightRun(FlightRun run) {
     ending.stop_ns = std::max(ending.stop_ns, dump->stop_ns);
     usual_pause_ns = std::max(usual_pause_ns, dump->usual_pause_ns);
     front.Add(*dump, /*is_exact=*/true);
-    if (dump->first_open_ns == INT64_MAX) continue;
-    first_open_ns = std::min(first_open_ns, dump->first_open_ns);
+    if (dump->deadline_ns == INT64_MAX) continue;
     deadline_ns = std::min(deadline_ns, dump->deadline_ns);
     has_failure = has_failure || dump->has_failure;
     const std::optional<int64_t> time_ns = TimeOfWriting(*dump);
     written_ns = std::max(written_ns, time_ns.value_or(0));
+    still_ns = std::max(still_ns, time_ns.value_or(0) - dump->stop_ns);
     dated_less_undated += time_ns ? 1 : -1;
   }
-  if (first_open_ns == INT64_MAX) return ending;
+  if (deadline_ns == INT64_MAX) return ending;
   if (!has_failure && front.Contradicts(front)) {
     ending.note =
         "the job ran on between its dumps, since one has finished a collective that another has "
@@ -187,11 +188,10 @@ FlightEnding EndingOfFlightRun(FlightRun run) {
     return ending;
   }
   const bool is_dated = dated_less_undated > 0;
-  const int64_t stop_ns = std::max(is_dated ? written_ns : deadline_ns, ending.stop_ns);
-  if (!has_failure && is_dated && stop_ns - first_open_ns <= 2 * usual_pause_ns) {
-    ending.note = absl::StrCat("the job was running: its open entries are at most ",
-                               FormatNanoseconds(stop_ns - first_open_ns),
-                               " old, and it often pauses for ", FormatNanoseconds(usual_pause_ns));
+  if (!has_failure && is_dated && still_ns <= std::max(2 * usual_pause_ns, kShortestStandstillNs)) {
+    ending.note = absl::StrCat(
+        "the job was running: no rank with an open entry had been still for over ",
+        FormatNanoseconds(static_cast<double>(still_ns)), " when its dump was written");
     return ending;
   }
   if (!has_failure && !is_dated) {
@@ -200,7 +200,7 @@ FlightEnding EndingOfFlightRun(FlightRun run) {
         "entries are taken to have lasted until their timeout: if the job was running, copy the "
         "files with their times (cp -p)";
   }
-  ending.stop_ns = stop_ns;
+  ending.stop_ns = std::max(is_dated ? written_ns : deadline_ns, ending.stop_ns);
   ending.stands_still = true;
   return ending;
 }

@@ -8,7 +8,7 @@
 //   2. A dump was written at the time of its file, if that lies between its last entry and the
 //      timeout of its open ones. A later time is that of a copy.
 //   3. If most dumps have no such time, they were written at the timeout, as PyTorch does itself.
-//   4. A wait that is no longer than twice the job's own usual pause is no hang.
+//   4. If no rank had been still for a second, and for twice the job's usual pause, it is no hang.
 #pragma once
 
 #include <optional>

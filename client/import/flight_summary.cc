@@ -80,8 +80,10 @@ void FoldBatches(FlightDump& dump, bool has_only_open) {
   };
   for (FlightEntry entry : dump.entries) {
     std::vector<size_t>& batch = parts[entry.group];
-    if (!batch.empty() && (kept[batch[0]].sequence != entry.sequence ||
-                           kept[batch[0]].transfer_sequence != entry.transfer_sequence)) {
+    if (!batch.empty() &&
+        ((entry.kind != EntryKind::kEndOfBatch && kept[batch[0]].is_p2p != entry.is_p2p) ||
+         kept[batch[0]].sequence != entry.sequence ||
+         kept[batch[0]].transfer_sequence != entry.transfer_sequence)) {
       close_without_end(batch);
     }
     if (entry.kind != EntryKind::kEndOfBatch) {
@@ -200,7 +202,6 @@ void MeasureTimes(FlightDump& dump) {
     const int64_t deadline_ns = entry.created_ns + entry.timeout_ns;
     // A receive may be posted long before the job needs it, and nothing times out until then.
     if (entry.state == EntryState::kOpen && entry.is_p2p && deadline_ns < last_ns) continue;
-    dump.first_open_ns = std::min(dump.first_open_ns, entry.created_ns);
     dump.deadline_ns = std::min(dump.deadline_ns, deadline_ns);
   }
 }

@@ -74,9 +74,13 @@ class FlightWriter {
       stats_.push_back({"duration_ms", StatValue::Double(entry.duration_ms)});
     // A dump says when PyTorch noticed an end, which may be long after it. So only what never ended
     // has a length.
-    const bool never_ended = state == State::kOpen || state == State::kFailed;
-    if (never_ended) AddText(stat::kCut, state == State::kOpen ? kCutAtStop : kCutByAbort);
-    const int64_t end_ns = never_ended && ending_.stands_still ? ending_.stop_ns : entry.created_ns;
+    int64_t end_ns = entry.created_ns;
+    if (state == State::kOpen && !ending_.stands_still) {
+      AddText(stat::kCut, kCutByLoss);
+    } else if (state == State::kOpen || state == State::kFailed) {
+      AddText(stat::kCut, state == State::kOpen ? kCutAtStop : kCutByAbort);
+      end_ns = ending_.stop_ns;
+    }
     return WriteEvent(entry.thread, entry.created_ns, end_ns, dump_.texts[entry.name]);
   }
 

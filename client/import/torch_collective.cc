@@ -120,6 +120,10 @@ void TorchGroups::Complete(std::vector<NamedStat>& stats) {
   if (name == nullptr) return;
   const bool is_send = name->value.text == "send";
   const bool is_transfer = is_send || name->value.text == "recv";
+  // "Seq" counts a process's transfers with all peers together, so a send's is not its receive's.
+  std::erase_if(stats, [&](const NamedStat& stat) {
+    return is_transfer && stat.key == stat::kCollectiveSequence;
+  });
   if (NamedStat* type = FindIn(stats, stat::kCollectiveType); type != nullptr) {
     type_ = ElementTypeOf(type->value.text).name;
     type->value = StatValue::Text(type_);
@@ -146,8 +150,6 @@ void TorchGroups::Complete(std::vector<NamedStat>& stats) {
                        members.ranks, members.own_index);
     if (peer >= 0) stats.push_back({kPeerStatName, StatValue::Int(peer)});
     if (own_index < 0 && peer != rank_argument) own_index = rank_argument;
-    // It counts a process's transfers with all peers together, so a send's is not its receive's.
-    if (NamedStat* number = FindIn(stats, stat::kCollectiveSequence)) number->key = "Seq";
   } else if (rank_argument >= 0) {
     own_index = rank_argument;
   }
