@@ -78,12 +78,21 @@ std::vector<Wait> WaitsBehind(const Mending& mending, std::span<const int> lanes
     NameId name = kNoName;
   };
   std::vector<absl::flat_hash_map<int, Waiting>> waits(graph.lanes.size());  // By the awaited lane.
+  std::vector<int64_t> counted_ps(graph.lanes.size());
   for (const Call& call : graph.calls) {
-    if (call.meeting == kNone || call.wait_ps == 0) continue;
+    if (call.meeting == kNone || call.wait_ps == 0 || call.is_hidden) continue;
     const int last = graph.calls[graph.meetings[call.meeting].calls[call.awaited - 1]].lane;
+    const int64_t start_ps = call.end_ps - call.blocked_ps;
+    // A send and a receive that wait side by side count once.
+    const int64_t from_ps =
+        call.event->name == kNoName
+            ? start_ps
+            : std::max(start_ps, std::exchange(counted_ps[call.lane], call.end_ps));
+    const int64_t ps = std::min(call.event->start_ps + call.wait_ps, call.end_ps) - from_ps;
+    if (ps <= 0) continue;
     Waiting& waiting = waits[call.lane][last];
-    waiting.ps += std::min(call.wait_ps, call.blocked_ps);
-    waiting.name = call.event->name;
+    if (ps > waiting.ps) waiting.name = call.event->name;
+    waiting.ps += ps;
   }
   std::vector<size_t> levels(graph.lanes.size(), SIZE_MAX);
   std::vector<int> awaited(lanes.begin(), lanes.end());
@@ -109,7 +118,8 @@ std::vector<Wait> WaitsBehind(const Mending& mending, std::span<const int> lanes
     }
     if (waiting.empty()) break;
     arrows.push_back({mending.ProcessesOf(waiting), mending.ProcessesOf(awaited),
-                      mending.profile().names[longest.name],
+                      longest.name == kNoName ? "a call that was not recorded"
+                                              : mending.profile().names[longest.name],
                       sum_ns / static_cast<double>(waiting.size())});
     for (const int lane : waiting) levels[lane] = arrows.size();
     awaited = std::move(waiting);

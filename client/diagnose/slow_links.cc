@@ -17,7 +17,8 @@ constexpr double kMinTimesOwnBest = 2;
 constexpr size_t kMinTransfers = 3;
 // The time of a smaller transfer between hosts' CPUs says more of their load than of the link.
 constexpr int64_t kMinHostBytes = 1 << 20;
-constexpr size_t kPeriods = 4;
+// A slow spell holds at least one in this many of a group's transfers.
+constexpr size_t kMostSpells = 16;
 
 // Meetings that should all take the same time.
 struct TransferKind {
@@ -39,7 +40,7 @@ struct Series {
 struct SlowSeries {
   TransferKind kind;
   const std::vector<int>* lanes = nullptr;
-  std::span<const int> meetings;  // Those that are slow.
+  std::vector<int> meetings;  // Those that are slow.
   double ns = 0;
   double usual_ns = 0;
   bool is_recent = false;  // It is compared with its own earlier transfers.
@@ -80,6 +81,26 @@ std::map<TransferKind, SeriesByGroup> SortMeetings(const Mending& mending) {
   return kinds;
 }
 
+// The meetings in long runs that are all far slower than the series at its best.
+SlowSeries SlowSpellsOf(const Series& series) {
+  std::vector<double> sorted_ns = series.ns;
+  std::ranges::sort(sorted_ns);
+  SlowSeries spells{.usual_ns = sorted_ns[sorted_ns.size() / 4], .is_recent = true};
+  const auto is_slow = [&](double ns) { return ns >= kMinTimesOwnBest * spells.usual_ns; };
+  std::vector<double> slow_ns;
+  for (auto end = series.ns.begin(); end != series.ns.end();) {
+    const auto first = std::find_if(end, series.ns.end(), is_slow);
+    end = std::find_if_not(first, series.ns.end(), is_slow);
+    if (static_cast<size_t>(end - first) < std::max(kMinTransfers, series.ns.size() / kMostSpells))
+      continue;
+    slow_ns.insert(slow_ns.end(), first, end);
+    for (auto at = first; at != end; ++at)
+      spells.meetings.push_back(series.meetings[at - series.ns.begin()]);
+  }
+  spells.ns = Median(std::move(slow_ns));
+  return spells;
+}
+
 void FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups,
                     std::vector<SlowSeries>& slow, std::set<int>& cleared) {
   std::vector<double> medians_ns;
@@ -96,19 +117,11 @@ void FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups,
       slow.push_back({kind, &lanes, series.meetings, own_ns, usual_ns});
       continue;
     }
-    const size_t period = series.ns.size() / kPeriods;
-    if (period >= kMinTransfers) {
-      const std::span<const double> all_ns = series.ns;
-      const auto median = [](std::span<const double> ns) { return Median({ns.begin(), ns.end()}); };
-      const double early_ns = median(all_ns.first(period));
-      const double late_ns = median(all_ns.last(period));
-      if (late_ns >= kMinTimesOwnBest * early_ns) {
-        const auto slower =
-            std::ranges::count_if(all_ns, [&](double ns) { return ns > (early_ns + late_ns) / 2; });
-        slow.push_back(
-            {kind, &lanes, std::span(series.meetings).last(slower), late_ns, early_ns, true});
-        continue;
-      }
+    if (SlowSeries spells = SlowSpellsOf(series); !spells.meetings.empty()) {
+      spells.kind = kind;
+      spells.lanes = &lanes;
+      slow.push_back(std::move(spells));
+      continue;
     }
     if (kind.hosts > 1 && groups.size() > 1 && kind.bytes >= kMinHostBytes)
       cleared.insert(lanes.begin(), lanes.end());
@@ -154,7 +167,7 @@ Finding DescribeSlowLink(const Mending& mending, const std::vector<SlowSeries>& 
   finding.evidence.push_back(absl::StrCat(
       "Once all of ", NamesOf(profile, members), " have entered, ", name, " of ",
       FormatBytes(worst.kind.bytes), " takes ", text(worst.ns), ", against ", text(worst.usual_ns),
-      worst.is_recent ? " earlier in the capture." : " in like groups."));
+      worst.is_recent ? " at other times." : " in like groups."));
   std::set<std::vector<int>> groups;
   for (const SlowSeries& series : slow) groups.insert(*series.lanes);
   if (groups.size() > 1) {

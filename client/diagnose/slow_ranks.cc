@@ -17,6 +17,7 @@ constexpr size_t kMaxGroups = 8;
 struct SlowGroup {
   std::vector<Suspect> suspects;
   Finding explained;  // What is known of the first.
+  Spread spread = Spread::kWhereLonger;
 
   std::vector<int> lanes() const {
     std::vector<int> lanes;
@@ -65,14 +66,17 @@ class Peers {
   }
 
   void Mend(std::span<const SlowGroup* const> groups, Times& times) const {
-    std::vector<const Suspect*> of_lane(is_suspect_.size());
-    for (const SlowGroup* group : groups) {
-      for (const Suspect& suspect : group->suspects) of_lane[suspect.lane] = &suspect;
+    for (const Spread spread : {Spread::kWhereLonger, Spread::kEvenly}) {
+      std::vector<const Suspect*> of_lane(is_suspect_.size());
+      for (const SlowGroup* group : groups) {
+        if (group->spread != spread) continue;
+        for (const Suspect& suspect : group->suspects) of_lane[suspect.lane] = &suspect;
+      }
+      const auto excess_ns = [&](const RankStep& step) {
+        return of_lane[step.lane] == nullptr ? 0 : ExcessNs(*of_lane[step.lane], step);
+      };
+      TakeOutWork(mending_.graph(), excess_ns, times, spread);
     }
-    const auto excess_ns = [&](const RankStep& step) {
-      return of_lane[step.lane] == nullptr ? 0 : ExcessNs(*of_lane[step.lane], step);
-    };
-    TakeOutWork(mending_.graph(), excess_ns, times);
   }
 
  private:
@@ -183,7 +187,7 @@ void FindSlowRanks(Mending& mending, std::vector<Finding>& findings) {
   const std::vector<Suspect> suspects = FindSuspects(mending);
   if (suspects.empty()) return;
   const Peers peers(mending, suspects);
-  const std::vector<SlowGroup> groups = GroupSuspects(mending, peers, suspects);
+  std::vector<SlowGroup> groups = GroupSuspects(mending, peers, suspects);
   const auto step_ns_without = [&](const SlowGroup* spared, int from) {
     std::vector<const SlowGroup*> mended;
     for (const SlowGroup& group : groups) {
@@ -193,6 +197,13 @@ void FindSlowRanks(Mending& mending, std::vector<Finding>& findings) {
     peers.Mend(mended, times);
     return ReplayStepNs(mending.graph(), times, from);
   };
+  // Calls that overlap work fall at other places in a slow rank's step than in its victims'. So a
+  // rank that is slow all through a step is brought into line better by scaling it.
+  for (SlowGroup& group : groups) {
+    const double where_longer_ns = step_ns_without(nullptr, 0);
+    group.spread = Spread::kEvenly;
+    if (step_ns_without(nullptr, 0) >= where_longer_ns) group.spread = Spread::kWhereLonger;
+  }
   // Slow ranks hide each other, so each group is judged in a job that has no other.
   std::vector<const SlowGroup*> guilty;
   for (const SlowGroup& group : groups) {

@@ -23,6 +23,7 @@ constexpr double kNoticedNs = 1e9;
 constexpr double kMinOwnShare = 0.8;
 // Stalls of changing ranks in more of the steps than this are how the job is: its work is uneven.
 constexpr double kMaxRareShare = 0.25;
+constexpr double kMaxTimesCommon = 1.5;
 constexpr size_t kMaxStallsExplained = 256;
 
 struct LongStep {
@@ -55,6 +56,34 @@ LongSteps FindOutliers(const JobGraph& graph, Value value, IsLong is_long) {
   for (auto& [index, steps] : found)
     std::ranges::stable_sort(steps, std::greater(), &LongStep::lost_ns);
   return found;
+}
+
+// The steps in which most ranks work longer than they usually do.
+LongSteps FindCommonStalls(const Mending& mending) {
+  LongSteps all = FindOutliers(
+      mending.graph(), [&](const RankStep& step) { return mending.times().TotalOf(step); },
+      [](double, double) { return true; });
+  const auto of_most = [](const std::vector<LongStep>& steps) {
+    return steps[steps.size() / 2].lost_ns;
+  };
+  std::vector<double> values_ns;
+  values_ns.reserve(all.size());
+  for (const auto& [index, steps] : all) values_ns.push_back(of_most(steps));
+  const double usual_ns = Median(values_ns);
+  for (double& ns : values_ns) ns = std::abs(ns - usual_ns);
+  const double min_ns =
+      std::max(kMinStallShare * mending.usual_step_ns(), kMinTimesVariation * Median(values_ns));
+  std::erase_if(all, [&](const auto& entry) {
+    return 2 * entry.second.size() <= mending.graph().lanes.size() ||
+           !(of_most(entry.second) - usual_ns > min_ns);
+  });
+  for (auto& [index, steps] : all) {
+    // What a rank loses beyond the others is its own fault.
+    const double common_ns = of_most(steps);
+    for (LongStep& entry : steps)
+      entry.lost_ns = std::clamp(entry.lost_ns, 0.0, kMaxTimesCommon * common_ns);
+  }
+  return all;
 }
 
 Mending::Trial TryWithout(const Mending& mending, const LongSteps& all) {
@@ -279,15 +308,13 @@ void FindSlowSteps(Mending& mending, std::vector<Finding>& findings) {
   std::set<int> explained;
   for (const auto& [index, steps] : find_stalls(graph.measured)) explained.insert(index);
   FindGcPauses(mending, findings);
-  LongSteps of_all;
-  LongSteps of_some;
-  for (auto& [index, steps] : find_stalls(mending.times())) {
-    const auto leading = std::ranges::count_if(
-        steps, [&steps = steps](const LongStep& entry) { return Leads(entry, steps); });
-    (2 * leading > std::ssize(graph.lanes) ? of_all : of_some)[index] = steps;
-  }
+  JudgeStalls(mending, FindCommonStalls(mending), /*are_of_all=*/true, findings);
+  LongSteps of_some = find_stalls(mending.times());
+  std::erase_if(of_some, [&](const auto& entry) {
+    const auto leads = [&](const LongStep& step) { return Leads(step, entry.second); };
+    return 2 * std::ranges::count_if(entry.second, leads) > std::ssize(graph.lanes);
+  });
   JudgeStalls(mending, of_some, /*are_of_all=*/false, findings);
-  JudgeStalls(mending, of_all, /*are_of_all=*/true, findings);
   const auto is_link = [](const Finding& finding) { return finding.kind == "slow_link"; };
   if (std::ranges::none_of(findings, is_link)) FindSlowMeetings(mending, explained, findings);
 }

@@ -56,12 +56,11 @@ void FindUnevenStages(Mending& mending, std::vector<Finding>& findings) {
   const Role& heavy = graph.roles[heaviest];
   const std::vector<int> processes = mending.ProcessesOf(heavy.lanes);
   const std::string ranks = NamesOf(profile, processes);
-  Finding finding = mending.FindingOnJob(
-      "uneven_stages",
-      absl::StrCat(heavy.stage == kNone
-                       ? "The pipeline stage of " + ranks
-                       : absl::StrCat("Pipeline stage ", heavy.stage, " (", ranks, ")"),
-                   " has more work than the rest"));
+  const std::string subject = absl::StrCat(
+      heavy.stage == kNone ? "The pipeline stage of " + ranks
+                           : absl::StrCat("Pipeline stage ", heavy.stage, " (", ranks, ")"),
+      " has more work than the rest");
+  Finding finding = mending.FindingOnJob("uneven_stages", subject);
   if (heavy.stage != kNone) finding.stage = heavy.stage;
   finding.evidence.push_back(absl::StrCat(
       "It works ", TimeText(work_ns[heaviest]), " a step, against ", TimeText(others_ns),
@@ -83,6 +82,19 @@ void FindUnevenStages(Mending& mending, std::vector<Finding>& findings) {
     finding.advice = absl::StrCat(
         "Move layers from that stage to the others",
         processes.size() == 1 ? ", or if it has no more than they do, check its hardware." : ".");
+  }
+  // Where work also varies from rank to rank, moving layers alone may give nothing. The two are
+  // then one fault, with one gain.
+  const auto uneven = std::ranges::find(findings, "uneven_work", &Finding::kind);
+  if (uneven != findings.end() && trial.speedup < kMinGain) {
+    const double alone = uneven->speedup.value_or(1);
+    uneven->evidence.push_back(
+        absl::StrFormat("%s: %s a step against %s. The gain is that of evening out both. Within "
+                        "each stage alone it is %.2f.",
+                        subject, TimeText(work_ns[heaviest]), TimeText(others_ns), alone));
+    absl::StrAppend(&uneven->advice, " Then move layers from that stage to the others.");
+    SetSpeedup(alone * trial.gain, *uneven);
+    return mending.Keep(std::move(trial));
   }
   SetSpeedup(trial.speedup, finding);
   findings.push_back(std::move(finding));

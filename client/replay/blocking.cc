@@ -11,6 +11,9 @@ namespace {
 constexpr double kMaxUnpairedShareOfWaits = 0.25;
 constexpr double kMaxUnpairedShareOfTime = 0.05;
 
+// A GPU that idled for more than one in this many parts of a call was waiting for it.
+constexpr int64_t kHiddenIdleParts = 10;
+
 // Where a call stands among its lane's.
 struct Place {
   int ordinal = 0;             // In its step.
@@ -30,7 +33,7 @@ std::vector<Place> PlaceCalls(JobGraph& graph) {
       step.calls = static_cast<int>(end - first);
       for (auto call = first; call != end; ++call) {
         const auto last =
-            std::ranges::lower_bound(call + 1, calls.end(), call->event->end_ps, {}, start_ps) - 1;
+            std::ranges::lower_bound(call + 1, calls.end(), call->end_ps, {}, start_ps) - 1;
         places[call - graph.calls.begin()] = {static_cast<int>(call - first), start_ps(*last),
                                               last != call, last + 1 >= end};
       }
@@ -41,14 +44,21 @@ std::vector<Place> PlaceCalls(JobGraph& graph) {
 }
 
 void BlockCalls(const Profile& profile, const std::vector<Place>& places, JobGraph& graph) {
-  // What was overtaken once is asynchronous always, as a gradient bucket is.
+  // A call that the next of its own kind overtook once is asynchronous always, as every gradient
+  // bucket but the last is.
   absl::flat_hash_set<std::tuple<int, int, NameId>> asynchronous;
   const auto kind_of = [&](size_t i) {
     const Call& call = graph.calls[i];
     return std::tuple(graph.lanes[call.lane].role, places[i].ordinal, call.event->name);
   };
+  absl::flat_hash_map<std::tuple<int, uint64_t, NameId>, size_t> latest;
   for (size_t i = 0; i < places.size(); ++i) {
-    if (places[i].is_overtaken && !places[i].outlasts_step) asynchronous.insert(kind_of(i));
+    const Call& call = graph.calls[i];
+    const auto [before, is_first] =
+        latest.try_emplace({call.lane, call.event->communicator, call.event->name}, i);
+    const size_t last = std::exchange(before->second, i);
+    if (!is_first && call.event->start_ps < graph.calls[last].end_ps)
+      asynchronous.insert(kind_of(last));
   }
   Directions directions(profile.names);
   for (size_t i = 0; i < places.size(); ++i) {
@@ -57,8 +67,11 @@ void BlockCalls(const Profile& profile, const std::vector<Place>& places, JobGra
     const Place& place = places[i];
     int64_t from_ps = place.last_entry_ps;
     if (event.device != Collective::kOnHost) {
-      from_ps = GpuWorkUntilPs(profile.processes[graph.lanes[call.lane].process], event);
-      call.is_hidden = from_ps > event.end_ps;
+      const Exposure exposure =
+          ExposureOf(profile.processes[graph.lanes[call.lane].process], event);
+      from_ps = event.end_ps - exposure.idle_ps;
+      call.is_hidden = exposure.work_until_ps > event.end_ps &&
+                       exposure.idle_ps <= event.ps() / kHiddenIdleParts;
     } else if (directions.Of(event) == Direction::kCollective) {
       call.is_hidden = !place.outlasts_step && asynchronous.contains(kind_of(i));
     } else if (place.is_overtaken && event.start_ps + call.wait_ps <= from_ps) {
@@ -66,7 +79,7 @@ void BlockCalls(const Profile& profile, const std::vector<Place>& places, JobGra
       call.is_hidden = true;
       graph.measured.transfer_ns[i] = 0;
     }
-    if (!call.is_hidden) call.blocked_ps = event.end_ps - std::max(from_ps, event.start_ps);
+    if (!call.is_hidden) call.blocked_ps = call.end_ps - std::max(from_ps, event.start_ps);
   }
 }
 
@@ -131,14 +144,6 @@ void MarkGaps(const Profile& profile, JobGraph& graph) {
 }
 
 }  // namespace
-
-int64_t GpuWorkUntilPs(const ProcessProfile& process, const Collective& event) {
-  int64_t until_ps = INT64_MIN;
-  for (const GpuUse& gpu : process.gpus) {
-    until_ps = std::max(until_ps, gpu.overlaps.WorkUntilPs(event.end_ps));
-  }
-  return until_ps;
-}
 
 void FindBlocking(const Profile& profile, JobGraph& graph) {
   const std::vector<Place> places = PlaceCalls(graph);

@@ -8,6 +8,8 @@
 #include "client/replay/meetings.h"
 #include "client/replay/replay.h"
 #include "client/replay/roles.h"
+#include "client/replay/unrecorded_meetings.h"
+#include "client/scan/matching.h"
 
 namespace planetrace::report {
 namespace {
@@ -65,24 +67,29 @@ class WorkMeter {
 class GraphBuilder {
  public:
   GraphBuilder(const Profile& profile, JobGraph& graph)
-      : profile_(profile), graph_(graph), directions_(profile.names), links_(graph.calls.size()) {}
+      : profile_(profile),
+        graph_(graph),
+        directions_(profile.names),
+        links_(graph.calls.size()),
+        recorded_(graph.calls.size() - graph.inferred.size()) {}
 
   void AddLane(int index) {
     Lane& lane = graph_.lanes[index];
-    const auto calls = std::ranges::equal_range(graph_.calls, index, {}, &Call::lane);
     std::vector<Interval> blocked;
-    for (const Call& call : calls) {
-      const Collective& event = *call.event;
-      blocked.push_back(event.ps() > 0 ? Interval{event.end_ps - call.blocked_ps, event.end_ps}
-                                       : Interval{event.start_ps, event.start_ps + call.wait_ps});
-    }
     std::vector<Point> points;
-    points.reserve(lane.steps.size() + 2 * calls.size());
     for (int i = 0; i < std::ssize(lane.steps); ++i) {
       points.push_back({lane.steps[i].end_ps, Point::kStepEnd, i});
     }
-    if (graph_.basis == JobGraph::Basis::kMeetings)
-      AddPointsOfCalls(lane, {calls.begin(), calls.end()}, points);
+    const std::span<const Call> all = graph_.calls;
+    for (const std::span<const Call> part : {all.first(recorded_), all.subspan(recorded_)}) {
+      const std::span<const Call> calls = std::ranges::equal_range(part, index, {}, &Call::lane);
+      for (const Call& call : calls) {
+        const Collective& event = *call.event;
+        blocked.push_back(event.ps() > 0 ? Interval{call.end_ps - call.blocked_ps, call.end_ps}
+                                         : Interval{event.start_ps, event.start_ps + call.wait_ps});
+      }
+      if (graph_.basis == JobGraph::Basis::kMeetings) AddPointsOfCalls(lane, calls, points);
+    }
     std::sort(points.begin(), points.end());
     AddNodes(points, WorkMeter(lane.steps, std::move(blocked)), lane);
   }
@@ -173,13 +180,14 @@ class GraphBuilder {
         last->second = {index, issued_ps};
       }
       points.push_back({issued_ps, Point::kEnter, index});
-      int64_t needed_ps = event.end_ps;
+      int64_t needed_ps = call.end_ps;
       if (call.is_hidden) {
         const auto step = std::ranges::lower_bound(lane.steps, needed_ps, {}, &RankStep::end_ps);
         if (step == lane.steps.end()) continue;
         needed_ps = step->end_ps;
         if (direction == Direction::kReceive && event.device != Collective::kOnHost) {
-          needed_ps = std::min(needed_ps, GpuWorkUntilPs(profile_.processes[lane.process], event));
+          needed_ps = std::min(needed_ps,
+                               ExposureOf(profile_.processes[lane.process], event).work_until_ps);
         }
       }
       points.push_back(
@@ -199,6 +207,11 @@ class GraphBuilder {
         graph_.nodes[last].call = point.index;
         continue;
       }
+      if (point.kind == Point::kEnter) {
+        links_[point.index].entered = last;
+        // Which ranks show an inferred call varies, and their segments must stay alike.
+        if (static_cast<size_t>(point.index) >= recorded_) continue;
+      }
       double sum_ns = 0;
       for (const auto& [node, ns] : in_segment) sum_ns += ns;
       for (const auto& [node, ns] : in_segment) {
@@ -209,10 +222,7 @@ class GraphBuilder {
       }
       in_segment.clear();
       work_ns.push_back(sum_ns);
-      if (point.kind == Point::kEnter) {
-        links_[point.index].entered = last;
-        continue;
-      }
+      if (point.kind == Point::kEnter) continue;
       RankStep& step = lane.steps[point.index];
       step.first_segment = std::exchange(step_start, static_cast<int>(work_ns.size()));
       step.segments = step_start - step.first_segment;
@@ -229,6 +239,7 @@ class GraphBuilder {
   JobGraph& graph_;
   Directions directions_;
   std::vector<Links> links_;  // By call.
+  size_t recorded_;           // How many of the calls were.
 };
 
 }  // namespace
@@ -245,6 +256,7 @@ JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& t
   FindMeetings(profile, job, graph);
   AssignRoles(profile, job, graph);
   FindBlocking(profile, graph);
+  InferMeetings(profile, graph);
   GraphBuilder builder(profile, graph);
   for (int i = 0; i < std::ssize(graph.lanes); ++i) builder.AddLane(i);
   if (graph.basis == JobGraph::Basis::kMeetings) {

@@ -25,6 +25,7 @@
 // end of each step. client/diagnose/slow_job.h says which parts are tried, and when a gain counts.
 #pragma once
 
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -71,6 +72,7 @@ struct Call {
   int meeting = kNone;     // Unless no partner was recorded.
   int awaited = 0;         // How many of the meeting's calls it waits for, from the first.
   int64_t wait_ps = 0;     // Until the last of those entered.
+  int64_t end_ps = 0;      // A host thread may notice that only later.
   int64_t blocked_ps = 0;  // For how long before its end the lane did no work.
   bool is_hidden = false;  // It ended while the lane was working.
 };
@@ -120,6 +122,7 @@ struct JobGraph {
   std::vector<Lane> lanes;
   std::vector<Role> roles;
   std::vector<Call> calls;
+  std::deque<Collective> inferred;  // The events of the last calls, which were not recorded.
   std::vector<Meeting> meetings;
   std::vector<ReplayNode> nodes;
   std::vector<int> order;  // Each node comes after those that it follows.

@@ -2,11 +2,10 @@
 
 #include <map>
 
+#include "client/scan/pipelines.h"
+
 namespace planetrace::report {
 namespace {
-
-// A collective sets the pace only if it comes this often.
-constexpr size_t kMinPaceCalls = 3;
 
 std::vector<RankStep> RecordedSteps(const ProcessProfile& process) {
   std::vector<RankStep> steps;
@@ -29,27 +28,10 @@ std::vector<RankStep> RecordedSteps(const ProcessProfile& process) {
 // From each end of the process's rarest collective to the next.
 std::vector<RankStep> StepsBetweenCollectives(const Profile& profile,
                                               const ProcessProfile& process) {
-  std::map<std::tuple<uint64_t, NameId, int>, std::vector<int64_t>> ends;
-  for (const Collective& item : process.collectives) {
-    ends[{item.communicator, item.name, item.device}].push_back(item.end_ps);
-  }
-  std::vector<int64_t>* rarest = nullptr;
-  for (auto& [key, times] : ends) {
-    if (times.size() < kMinPaceCalls) continue;
-    if (analysis::IsPointToPoint(profile.names[std::get<1>(key)])) continue;
-    // The window cuts off one call of some kinds and not of others.
-    const bool is_as_rare = rarest != nullptr && times.size() <= rarest->size() + 1 &&
-                            rarest->size() <= times.size() + 1;
-    if (rarest == nullptr ||
-        (is_as_rare ? times.front() > rarest->front() : times.size() < rarest->size())) {
-      rarest = &times;
-    }
-  }
+  const std::vector<int64_t> ends_ps = EndsOfRarestCollective(profile, process);
   std::vector<RankStep> steps;
-  if (rarest == nullptr) return steps;
-  std::ranges::sort(*rarest);
-  for (size_t i = 1; i < rarest->size(); ++i) {
-    if ((*rarest)[i] > (*rarest)[i - 1]) steps.push_back({{(*rarest)[i - 1], (*rarest)[i]}});
+  for (size_t i = 1; i < ends_ps.size(); ++i) {
+    if (ends_ps[i] > ends_ps[i - 1]) steps.push_back({{ends_ps[i - 1], ends_ps[i]}});
   }
   return steps;
 }

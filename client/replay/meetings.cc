@@ -16,7 +16,7 @@ void CollectCalls(const Profile& profile, JobGraph& graph) {
       while (step != steps.end() && step->end_ps <= event.start_ps) ++step;
       if (step == steps.end()) break;
       if (event.end_ps > step->start_ps || event.start_ps == step->start_ps) {
-        graph.calls.push_back({&event, i});
+        graph.calls.push_back({.event = &event, .lane = i, .end_ps = event.end_ps});
       }
     }
   }
@@ -62,6 +62,33 @@ void MeasureWait(const Profile& profile, const JobGraph& graph, const Meeting& m
   call.wait_ps = std::clamp<int64_t>(wait_ps, 0, own.ps());
 }
 
+// A call on the host is recorded until its thread notices the end. A send is over once it has been
+// received, and a collective once another member on the same host has left it. The rest is the
+// rank's own time: it may be working, or waiting for a core.
+void TrimHostCalls(const Profile& profile, const Meeting& meeting, bool is_rooted,
+                   Directions& directions, JobGraph& graph) {
+  const auto process_of = [&](const Call& call) { return graph.lanes[call.lane].process; };
+  absl::flat_hash_map<int, int64_t> first_end_ps;  // By host.
+  for (const int index : meeting.calls) {
+    const Call& call = graph.calls[index];
+    if (call.event->device != Collective::kOnHost || is_rooted) return;
+    int64_t& end_ps =
+        first_end_ps.try_emplace(profile.processes[process_of(call)].host, INT64_MAX).first->second;
+    end_ps = std::min(end_ps, call.event->end_ps);
+  }
+  for (const int index : meeting.calls) {
+    Call& call = graph.calls[index];
+    int64_t over_ps = first_end_ps[profile.processes[process_of(call)].host];
+    if (meeting.is_transfer) {
+      const Call& other = graph.calls[meeting.calls[0] + meeting.calls[1] - index];
+      const int64_t bound_ps = ClockBoundPs(profile, process_of(call), process_of(other));
+      if (directions.Of(*call.event) != Direction::kSend || bound_ps == kUnknownBound) continue;
+      over_ps = other.event->end_ps + bound_ps;
+    }
+    call.end_ps = std::clamp(over_ps, call.event->start_ps + call.wait_ps, call.end_ps);
+  }
+}
+
 }  // namespace
 
 Direction Directions::Of(const Collective& event) {
@@ -90,17 +117,18 @@ void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
     for (const int call : meeting.calls) {
       shortest_ps = std::min(shortest_ps, graph.calls[call].event->ps());
     }
+    const auto [rooted, is_new] = is_rooted.try_emplace(graph.calls[meeting.calls[0]].event->name);
+    if (is_new) rooted->second = HasRoot(profile.names[rooted->first]);
     for (const int index : meeting.calls) {
       Call& call = graph.calls[index];
-      const auto [rooted, is_new] = is_rooted.try_emplace(call.event->name);
-      if (is_new) rooted->second = HasRoot(profile.names[call.event->name]);
       const bool needs_all = !rooted->second && directions.Of(*call.event) != Direction::kSend;
       call.meeting = i;
       MeasureWait(profile, graph, meeting, shortest_ps, needs_all, call);
     }
+    TrimHostCalls(profile, meeting, rooted->second, directions, graph);
   }
   for (const Call& call : graph.calls) {
-    graph.measured.transfer_ns.push_back(ToNs(call.event->ps() - call.wait_ps));
+    graph.measured.transfer_ns.push_back(ToNs(call.end_ps - call.event->start_ps - call.wait_ps));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "client/replay/meetings.h"
+#include "client/scan/pipelines.h"
 
 namespace planetrace::report {
 namespace {
@@ -23,18 +24,24 @@ struct Habits {
 };
 
 // `calls` are the lane's.
-Habits HabitsOf(const JobGraph& graph, const Lane& lane, std::span<const Call> calls,
-                Directions& directions) {
+Habits HabitsOf(const JobGraph& graph, const std::vector<int64_t>& iteration_ends_ps,
+                std::span<const Call> calls, Directions& directions) {
   Habits habits;
   std::map<int, int> upstream_votes;
   std::map<std::pair<int, NameId>, int> shape_votes;
   std::map<uint64_t, double> bytes;
+  // A stage may begin to wait for its first receive before the last iteration is over.
+  const auto is_before = [&](const Call& call, int64_t time_ps) {
+    const bool receives = directions.Of(*call.event) == Direction::kReceive;
+    return (receives ? call.end_ps : call.event->start_ps) < time_ps;
+  };
   auto call = calls.begin();
-  for (const RankStep& step : lane.steps) {
+  for (const int64_t end_ps : iteration_ends_ps) {
+    const bool is_whole = call != calls.begin() || iteration_ends_ps.size() < 3;
     const Call* first_receive = nullptr;
     int64_t first_send_ps = INT64_MAX;
     std::pair<int, NameId> shape;
-    for (; call != calls.end() && call->event->start_ps < step.end_ps; ++call) {
+    for (; call != calls.end() && is_before(*call, end_ps); ++call) {
       const Collective& event = *call->event;
       const Direction direction = directions.Of(event);
       if (direction == Direction::kCollective) {
@@ -50,6 +57,7 @@ Habits HabitsOf(const JobGraph& graph, const Lane& lane, std::span<const Call> c
         first_receive = &*call;
       }
     }
+    if (!is_whole || shape.first == 0) continue;
     ++shape_votes[shape];
     if (first_receive == nullptr || first_receive->event->end_ps > first_send_ps) {
       if (first_send_ps != INT64_MAX) ++upstream_votes[kNone];
@@ -89,7 +97,9 @@ void AssignRoles(const Profile& profile, const Job& job, JobGraph& graph) {
   habits.reserve(graph.lanes.size());
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
     const auto calls = std::ranges::equal_range(graph.calls, i, {}, &Call::lane);
-    habits.push_back(HabitsOf(graph, graph.lanes[i], {calls.begin(), calls.end()}, directions));
+    const ProcessProfile& process = profile.processes[graph.lanes[i].process];
+    habits.push_back(
+        HabitsOf(graph, IterationEnds(profile, process), {calls.begin(), calls.end()}, directions));
   }
   const std::vector<int> stages = StagesOf(habits);
   const bool has_stages = !stages.empty() && std::ranges::max(stages) > 0;
@@ -98,7 +108,7 @@ void AssignRoles(const Profile& profile, const Job& job, JobGraph& graph) {
     const Habits& own = habits[i];
     if (has_stages) {
       roles[{stages[i], 0, 0, kNoName}].push_back(i);
-    } else if (job.is_pipeline && stages.empty()) {
+    } else if (job.is_pipeline) {
       // The replicas of a stage share their gradients, and make the same transfers.
       roles[{kNone, own.main_communicator, own.transfers_in_step, own.first_transfer}].push_back(i);
     } else {

@@ -52,14 +52,14 @@ std::vector<std::vector<const RankStep*>> StepsOfRole(const JobGraph& graph, con
 }
 
 void TakeOutWork(const JobGraph& graph, absl::FunctionRef<double(const RankStep&)> ns_of,
-                 Times& times) {
+                 Times& times, Spread spread) {
   for (const Role& role : graph.roles) {
     MeanSegments usual;
     std::vector<std::pair<const RankStep*, double>> cuts;
     ForEachStep(graph, role, [&](const RankStep& step) {
       if (const double ns = ns_of(step); ns > 0) {
         cuts.emplace_back(&step, ns);
-      } else {
+      } else if (spread == Spread::kWhereLonger) {
         usual.Add(times.WorkOf(step));
       }
     });

@@ -25,10 +25,14 @@ class MeanSegments {
 // A role's steps, by their index. Those with gaps are left out.
 std::vector<std::vector<const RankStep*>> StepsOfRole(const JobGraph& graph, const Role& role);
 
-// Takes `ns_of(step)` of work out of each step. It comes out of the segments that are longer than
-// they are in the steps from which nothing is taken.
+// Where in a step some work is taken from.
+enum class Spread {
+  kWhereLonger,  // The segments that are longer than in the steps from which nothing is taken.
+  kEvenly,
+};
+
 void TakeOutWork(const JobGraph& graph, absl::FunctionRef<double(const RankStep&)> ns_of,
-                 Times& times);
+                 Times& times, Spread spread = Spread::kWhereLonger);
 
 // Gives every step of each role the role's mean work, segment by segment.
 void EvenOutWork(const JobGraph& graph, Times& times);

@@ -187,8 +187,26 @@ void MeasureCollectivesInSteps(ProcessProfile& process) {
 
 }  // namespace
 
+Exposure ExposureOf(const ProcessProfile& process, const Collective& event) {
+  if (event.device != Collective::kOnHost) {
+    for (const GpuUse& gpu : process.gpus) {
+      if (const std::optional<Exposure> found = gpu.overlaps.Find(event.end_ps)) {
+        return {event.end_ps, std::min(found->idle_ps, event.ps()), found->work_until_ps};
+      }
+    }
+  }
+  return {event.end_ps, event.ps()};
+}
+
 TimeInCollectives::TimeInCollectives(const ProcessProfile& process) {
+  std::vector<Interval> exposed;
+  exposed.reserve(process.collectives.size());
   for (const Collective& item : process.collectives) {
+    const int64_t from_ps = item.end_ps - ExposureOf(process, item).idle_ps;
+    if (from_ps < item.end_ps) exposed.push_back({from_ps, item.end_ps});
+  }
+  std::ranges::sort(exposed, {}, &Interval::start_ps);
+  for (const Interval& item : exposed) {
     if (stretches_.empty() || item.start_ps > stretches_.back().end_ps) {
       stretches_.push_back(
           {item, stretches_.empty() ? 0 : stretches_.back().earlier_ps + stretches_.back().ps()});

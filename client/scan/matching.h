@@ -14,7 +14,11 @@ struct Arrival : Interval {
   const Collective* event = nullptr;  // Null where steps are matched.
 };
 
-// Tells for how much of any interval at least one of a process's collectives was under way.
+// A collective that ran on the host counts as idle throughout.
+Exposure ExposureOf(const ProcessProfile& process, const Collective& event);
+
+// Tells for how much of any interval one of a process's collectives was under way, and no kernel
+// of its own hid that.
 class TimeInCollectives {
  public:
   explicit TimeInCollectives(const ProcessProfile& process);

@@ -4,15 +4,29 @@
 
 namespace planetrace::report {
 
+void Overlaps::AddCommunication(const analysis::Interval& kernel, size_t max_kept) {
+  NoteGap(kernel, max_kept);
+  if (closed_.size() + open_.size() >= max_kept) return;
+  open_.push({kernel.end_ps, kernel.start_ps, IdleUntil(kernel.start_ps)});
+}
+
 void Overlaps::CloseUntil(int64_t now_ps) {
-  for (; !open_.empty() && open_.top() <= now_ps; open_.pop()) {
-    ends_.emplace_back(open_.top(), work_until_ps_);
+  for (; !open_.empty() && open_.top().end_ps <= now_ps; open_.pop()) {
+    const Open& kernel = open_.top();
+    const int64_t tail_ps =
+        kernel.end_ps - std::clamp(work_until_ps_, kernel.start_ps, kernel.end_ps);
+    closed_.push_back({kernel.end_ps,
+                       std::max(tail_ps, IdleUntil(kernel.end_ps) - kernel.idle_before_ps),
+                       work_until_ps_});
   }
 }
 
-int64_t Overlaps::WorkUntilPs(int64_t end_ps) const {
-  const auto found = std::ranges::lower_bound(ends_, std::pair(end_ps, INT64_MIN));
-  return found != ends_.end() && found->first == end_ps ? found->second : INT64_MIN;
+std::optional<Exposure> Overlaps::Find(int64_t end_ps) const {
+  std::optional<Exposure> longest;
+  for (const Exposure& found : std::ranges::equal_range(closed_, end_ps, {}, &Exposure::end_ps)) {
+    if (!longest || found.idle_ps > longest->idle_ps) longest = found;
+  }
+  return longest;
 }
 
 }  // namespace planetrace::report

@@ -1,6 +1,7 @@
 #include "client/scan/pipelines.h"
 
 #include <cmath>
+#include <map>
 
 #include "client/scan/matching.h"
 
@@ -34,9 +35,10 @@ Transfers TransfersOf(Profile& profile, int index) {
     return std::partition_point(transfers.all.begin(), transfers.all.end(),
                                 [&](const Collective* item) { return item->start_ps < time_ps; });
   };
-  for (const Step& step : process.steps) {
-    const auto begin = first_from(step.start_ps);
-    const auto end = first_from(step.end_ps);
+  const std::vector<int64_t> ends_ps = IterationEnds(profile, process);
+  for (size_t i = 1; i < ends_ps.size(); ++i) {
+    const auto begin = first_from(ends_ps[i - 1]);
+    const auto end = first_from(ends_ps[i]);
     if (begin == end) continue;
     counts.push_back(static_cast<double>(end - begin));
     first_stays.push_back(static_cast<double>((*begin)->ps()));
@@ -44,7 +46,8 @@ Transfers TransfersOf(Profile& profile, int index) {
     transfers.first_name = (*begin)->name;
   }
   transfers.per_step = Median(std::move(counts));
-  transfers.spacing_ps = 1000 * process.step_times.PercentileNs(50) / transfers.per_step;
+  transfers.spacing_ps = static_cast<double>(ends_ps.back() - ends_ps.front()) /
+                         static_cast<double>(ends_ps.size() - 1) / transfers.per_step;
   transfers.first_stay_ps = Median(std::move(first_stays));
   transfers.last_stay_ps = Median(std::move(last_stays));
   return transfers;
@@ -92,6 +95,41 @@ bool FillsAndDrains(const std::vector<Transfers>& ranks) {
 }
 
 }  // namespace
+
+std::vector<int64_t> EndsOfRarestCollective(const Profile& profile, const ProcessProfile& process) {
+  constexpr size_t kMinRepeats = 3;
+  std::map<std::tuple<uint64_t, NameId, int>, std::vector<int64_t>> ends;
+  for (const Collective& item : process.collectives) {
+    ends[{item.communicator, item.name, item.device}].push_back(item.end_ps);
+  }
+  std::vector<int64_t>* rarest = nullptr;
+  for (auto& [key, times] : ends) {
+    if (times.size() < kMinRepeats) continue;
+    if (analysis::IsPointToPoint(profile.names[std::get<1>(key)])) continue;
+    // The window cuts off one call of some kinds and not of others.
+    const bool is_as_rare = rarest != nullptr && times.size() <= rarest->size() + 1 &&
+                            rarest->size() <= times.size() + 1;
+    if (rarest == nullptr ||
+        (is_as_rare ? times.front() > rarest->front() : times.size() < rarest->size())) {
+      rarest = &times;
+    }
+  }
+  if (rarest == nullptr) return {};
+  std::ranges::sort(*rarest);
+  return std::move(*rarest);
+}
+
+std::vector<int64_t> IterationEnds(const Profile& profile, const ProcessProfile& process) {
+  constexpr size_t kCutAtEnds = 2;
+  std::vector<int64_t> ends_ps = EndsOfRarestCollective(profile, process);
+  if (process.steps.empty() ||
+      (!ends_ps.empty() && ends_ps.size() <= process.steps.size() + kCutAtEnds)) {
+    return ends_ps;
+  }
+  ends_ps = {process.steps[0].start_ps};
+  for (const Step& step : process.steps) ends_ps.push_back(std::max(ends_ps.back(), step.end_ps));
+  return ends_ps;
+}
 
 void InterpretTransfers(Profile& profile, Job& job) {
   std::vector<Transfers> ranks;

@@ -250,9 +250,9 @@ void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& ev
   if (kind != DeviceWorkKind::kCopy) gpu.compute_or_communication.Add(work.start_ps, work.end_ps);
   // A collective's kernel lasts as long as it waits for other ranks, so it explains no lateness.
   if (kind == DeviceWorkKind::kCommunication) {
-    return gpu.overlaps.AddCommunication(event.end_ps, max_kept_);
+    return gpu.overlaps.AddCommunication(event, max_kept_);
   }
-  gpu.overlaps.AddWork(event.start_ps, event.end_ps);
+  if (kind == DeviceWorkKind::kCompute) gpu.overlaps.AddCompute(event, max_kept_);
   if (kind == DeviceWorkKind::kCompute) {
     gpu.compute.Add(work.start_ps, work.end_ps);
     CountLaunch(event, launch);
