@@ -44,7 +44,12 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
                                       .max_kept = max_kept_,
                                       .max_pending_steps = kMaxPendingSteps},
                                      profile_.names, profile_.step_budget);
-  stream.OnChunk([&](const LoadedChunk& loaded) { analysis.AddChunk(loaded.chunk); });
+  stream.OnChunk([&](const LoadedChunk& loaded) {
+    analysis.AddChunk(loaded.chunk);
+    if (!analysis::IsDevicePlaneName(loaded.chunk.plane_name)) return;
+    idle_.Start();
+    memory_.AddCard(loaded.chunk);
+  });
   ReadEvents(stream);
   stream.OnChunk(nullptr);
   attribution_.FinishProcess();
@@ -68,6 +73,9 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   }
   code_.EndProcess(record, process_, threads);
   process_.kernel_times = Largest(kernel_ps_);
+  compilations_.Finish();
+  process_.signs.memory = memory_.Finish();
+  idle_.Finish();
 }
 
 void ProcessScan::ReadEvents(EventStream& stream) {
@@ -106,6 +114,7 @@ void ProcessScan::ReadEvents(EventStream& stream) {
     seen = {std::min(seen.start_ps, event.start_ps), std::max(seen.end_ps, end_ps)};
     if (track.thread != nullptr)
       own_cost_.Add(track.kind, track.thread->drives_job, event.start_ps);
+    idle_.Advance(event.start_ps);
     switch (track.role) {
       case LineRole::kFrames:
         AddFrame(*track.thread, event, event.name);
@@ -126,13 +135,18 @@ void ProcessScan::ReadEvents(EventStream& stream) {
         // Where no collectives show, the ranks may be seen to wait for each other in this phase.
         if (profile_.names[event.name] == kBackwardPhase) AddPhase(event);
         break;
+      case LineRole::kPauses:
+        AddPause(event);
+        break;
       case LineRole::kRanges:
         attribution_.AddRange(event);
         break;
       default:
+        if (track.kind == LineKind::kCounters) memory_.AddCounter(*next);
         break;
     }
   }
+  idle_.Advance(seen.end_ps);
   process_.events = events;
   process_.samples = std::llround(samples);
   process_.seen = seen;
@@ -165,6 +179,7 @@ Thread& ProcessScan::ThreadOf(const Track& track, int64_t now_ps) {
   if (track.line.kind != LineKind::kSamples && followed_.size() < kThreadsFollowedInCase) {
     Follow(thread, now_ps);
   }
+  idle_.AddThread(thread, /*is_main=*/track.line.id == process_.pid);
   if (track.line.id == process_.pid) {
     thread.drives_job = true;
     Follow(thread, now_ps);
@@ -198,6 +213,7 @@ inline void ProcessScan::AddScope(const TrackState& track, const DecodedEvent& s
     return AddFrame(*track.thread, scope, profile_.names.Intern(name.substr(1)));
   }
   if (!analysis::IsLaunch(scope)) TrackProgress(track, scope, traits);
+  idle_.AddScope(*track.thread, scope);
   attribution_.AddScope(*track.thread, scope, traits, /*is_op=*/!is_imported,
                         training_.IsInStep(scope.start_ps));
 }
@@ -207,6 +223,10 @@ inline void ProcessScan::TrackProgress(const TrackState& track, const DecodedEve
                                        const NameTraits& traits) {
   Thread& thread = *track.thread;
   if (traits.loads_batch) AddLoaderCall(thread, scope, traits);
+  if (compilations_.MayBeCompilation(scope) &&
+      compilations_.AddScope(scope, thread.scopes.ParentOf(scope).node)) [[unlikely]] {
+    idle_.AddSpan(HostWork::kCompiling, scope.end_ps);
+  }
   const ScopeRole role = analysis::RoleOfScope(scope, traits);
   if (role == ScopeRole::kStep) return AddStep(track, scope);
   if (role == ScopeRole::kBackendCollective) return;  // Its thread is the backend's own.
@@ -223,6 +243,7 @@ void ProcessScan::AddLoaderCall(const Thread& thread, const DecodedEvent& call,
   if (!call.is_selected || !(thread.drives_job || traits.is_loader_op)) return;
   process_.loader = traits.is_loader_op ? traits.op_type : traits.label;
   training_.AddLoaderCall(decoder_.SelectedPartOf(call));
+  idle_.AddSpan(HostWork::kLoading, call.end_ps);
 }
 
 void ProcessScan::AddLoadingPhase(const Thread& thread, const DecodedEvent& phase) {
@@ -230,6 +251,15 @@ void ProcessScan::AddLoadingPhase(const Thread& thread, const DecodedEvent& phas
   // PyTorch's own range, which --torch records, names the kind of loader too.
   if (process_.loader == kNoName) process_.loader = profile_.names.Intern("DataLoader");
   training_.AddLoaderCall(decoder_.SelectedPartOf(phase));
+  idle_.AddSpan(HostWork::kLoading, phase.end_ps);
+}
+
+void ProcessScan::AddPause(const DecodedEvent& pause) {
+  const std::string& name = profile_.names[pause.name];
+  if (name == kGarbageCollection) idle_.AddSpan(HostWork::kCollectingGarbage, pause.end_ps);
+  if (name != kCompilation) return;
+  idle_.AddSpan(HostWork::kCompiling, pause.end_ps);
+  compilations_.AddPause(pause);
 }
 
 void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& event) {
@@ -245,6 +275,7 @@ void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& ev
   const DeviceWorkKind kind = event.device_kind();
   GpuUse& gpu = process_.gpus[track.gpu];
   gpu.busy.Add(work.start_ps, work.end_ps);
+  idle_.AddGpuWork(work.end_ps);
   gpu.active = {std::min(gpu.active.start_ps, work.start_ps),
                 std::max(gpu.active.end_ps, work.end_ps)};
   if (kind != DeviceWorkKind::kCopy) gpu.compute_or_communication.Add(work.start_ps, work.end_ps);
@@ -289,8 +320,9 @@ void ProcessScan::AddStep(const TrackState& track, const DecodedEvent& step) {
   }
   thread.step_start_ps = step.start_ps;
   thread.step_end_ps = step.end_ps;
-  training_.AddStep(analysis::ReadStepMarker(decoder_, step, track.kind),
-                    decoder_.SelectedPartOf(step));
+  const analysis::StepMarker marker = analysis::ReadStepMarker(decoder_, step, track.kind);
+  training_.AddStep(marker, decoder_.SelectedPartOf(step));
+  if (!marker.is_shutdown) idle_.AddStep(thread, step);
 }
 
 void ProcessScan::AddPhase(const DecodedEvent& event) {

@@ -5,6 +5,9 @@
 
 #include "client/scan/attribution.h"
 #include "client/scan/code_scan.h"
+#include "client/scan/compilations.h"
+#include "client/scan/idle_tally.h"
+#include "client/scan/memory_use.h"
 #include "client/scan/own_cost.h"
 #include "client/scan/profile.h"
 #include "client/scan/training_time.h"
@@ -45,6 +48,7 @@ class ProcessScan {
   void TrackProgress(const TrackState& track, const DecodedEvent& scope, const NameTraits& traits);
   void AddLoaderCall(const Thread& thread, const DecodedEvent& call, const NameTraits& traits);
   void AddLoadingPhase(const Thread& thread, const DecodedEvent& phase);
+  void AddPause(const DecodedEvent& pause);
   void AddDeviceEvent(const TrackState& track, const DecodedEvent& event);
   void CountLaunch(const DecodedEvent& kernel, const Attribution::Origin* launch);
   void AddStep(const TrackState& track, const DecodedEvent& step);
@@ -61,6 +65,9 @@ class ProcessScan {
   size_t max_kept_;
   TrainingTime training_{process_};
   OwnCostMeter own_cost_;
+  CompilationList compilations_{profile_, process_.signs, decoder_.selected(), max_kept_};
+  MemoryUse memory_{decoder_.selected()};
+  IdleTally idle_{profile_, process_, decoder_.selected(), max_kept_};
   std::vector<TrackState> tracks_;                     // By Track::index.
   std::map<std::pair<int, int64_t>, Thread> threads_;  // By plane and line id.
   std::vector<Thread*> followed_;                      // The threads whose own self times are kept.

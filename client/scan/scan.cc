@@ -6,6 +6,7 @@
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
 #include "client/scan/matching.h"
+#include "client/scan/memory_use.h"
 #include "client/scan/own_cost.h"
 #include "client/scan/process_scan.h"
 #include "client/session/import_marks.h"
@@ -233,19 +234,25 @@ void NoteHistory(Profile& profile) {
                    "Those, and GPU time, count only from there on."));
 }
 
-// The faults that belong to no process. Those of cgroups are met while their processes are read.
-void ScanHostFaults(Session& session, const std::vector<SelectedProcess>& chosen,
-                    const Interval& selected, Profile& profile) {
+// The faults and the cards' counters, which belong to no process. The faults of cgroups are met
+// while their processes are read.
+void ScanHosts(Session& session, const std::vector<SelectedProcess>& chosen,
+               const Interval& selected, Profile& profile) {
   absl::flat_hash_set<int> scanned;
+  std::vector<std::vector<MemorySeries>> cards(profile.hosts.size());
   for (size_t i = 0; i < chosen.size(); ++i) {
     const ProcessProfile& process = profile.processes[i];
     if (chosen[i].id == 0 || process.is_imported || !scanned.insert(process.host).second) continue;
     profile.faults.BeginStream(process.host, "", selected);
     EventStream stream(session, chosen[i].host, 0, profile.skipped_ns);
+    MemoryUse memory(selected);
     while (const Event* event = stream.Next()) {
       if (event->track->line.kind == LineKind::kFaults) profile.faults.Add(*event);
+      if (event->track->line.kind == LineKind::kCounters) memory.AddCounter(*event);
     }
+    cards[process.host] = memory.Finish();
   }
+  ShareOutCardMemory(cards, profile);
   if (profile.faults.overflowed()) {
     profile.notes.emplace_back("There are too many kinds of fault to list: --host chooses fewer.");
   }
@@ -337,7 +344,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
                                               FormatNanoseconds(profile->SinceOriginNs(end_ps))));
   }
   profile->window = {selected.start_ps, std::clamp(end_ps, selected.start_ps, selected.end_ps)};
-  ScanHostFaults(session, chosen, selected, *profile);
+  ScanHosts(session, chosen, selected, *profile);
   profile->missing = session.Shortfalls();
   if (hit_limit) {
     profile->notes.push_back(absl::StrCat(
