@@ -1,6 +1,20 @@
-// Estimates by how much planetrace's own tracers stretched a job's steps.
+// Estimates by how much planetrace's own tracers, --python and --torch, stretched a job's steps.
+//
+// The cost is a count of events times a price for each. Most of that price is what CPython or
+// PyTorch spends on calling a hook, which the hook cannot time, and running a benchmark inside the
+// job could disturb it. But the events show it: where they follow each other closely, the job does
+// little between them, so their spacing is mostly the price. That measures it on the job's own
+// machine and interpreter. docs/python.md has the errors of this.
+//
+// For example, half of a loader worker's calls begin within 160 ns of the one before, so each
+// is priced at 200 ns. It makes 3 million a second, so 60% of its time is ours. Its rank waits 40
+// ms for a batch in each step of 90 ms. Without us the worker would be 54 ms faster a step, so all
+// 40 are ours. Had the rank waited 70 ms, 16 would be the loader's own.
 #pragma once
 
+#include <vector>
+
+#include "client/scan/own_cost_tally.h"
 #include "client/scan/profile.h"
 
 namespace planetrace::report {
@@ -9,12 +23,37 @@ namespace planetrace::report {
 class OwnCostMeter {
  public:
   // For each event on a line of a host thread, in the order of their starts.
-  void Add(LineKind /*kind*/, bool /*drives_job*/, int64_t /*start_ps*/) {}
-  // Sets ProcessProfile::own_cost. The process's steps must be final.
-  void Finish(const v1::Process& /*record*/, ProcessProfile& /*process*/) {}
+  void Add(LineKind kind, bool drives_job, int64_t start_ps) {
+    if (kind == LineKind::kPython) {
+      call_spacing_.Add(start_ps);
+      (drives_job ? driver_calls_ : background_calls_).Add(start_ps);
+    } else if (kind == LineKind::kTorch) {
+      operator_spacing_.Add(start_ps);
+      // Operators on any thread count, since on a GPU the backward pass has a thread of its own.
+      operators_.Add(start_ps);
+    } else if (kind == LineKind::kPhases && drives_job && phase_starts_.size() < kMaxPhases) {
+      phase_starts_.push_back(start_ps);
+    }
+  }
+  // Sets ProcessProfile::own_cost, in CPU time. The process's steps must be final.
+  void Finish(const v1::Process& record, ProcessProfile& process) const;
+
+ private:
+  static constexpr size_t kMaxPhases = 1 << 20;
+
+  Interval LoadingOf(const Step& step) const;
+
+  EventTally driver_calls_;
+  EventTally background_calls_;
+  EventTally operators_;
+  EventSpacing call_spacing_;
+  EventSpacing operator_spacing_;
+  std::vector<int64_t> phase_starts_;
 };
 
-// Completes a scan, once its jobs are known: charges each rank with what its workers cost it.
-inline void SettleOwnCost(Profile& /*profile*/) {}
+// Completes a scan, once its jobs are known and their collectives matched. It turns each process's
+// CPU time into the stretch of its steps, with what its workers and other threads cost it, and adds
+// the note that says how much that is.
+void SettleOwnCost(Profile& profile);
 
 }  // namespace planetrace::report
