@@ -10,6 +10,7 @@ constexpr size_t kMaxUnlaunched = 4096;
 // A thread that makes more calls than this is taken to be at work.
 constexpr size_t kMaxHeldCallsOfThread = 1 << 16;
 constexpr size_t kMaxHeldCallsOfProcess = 1 << 20;
+constexpr size_t kMaxLongCallsOfProcess = 1 << 19;
 
 // Each thread numbers its ops from zero, so the threads' keys are set far apart from each other.
 uint64_t AutogradKey(uint64_t thread, uint64_t sequence) {
@@ -57,6 +58,10 @@ void Attribution::AddFrame(Thread& thread, const DecodedEvent& frame, NameId lab
       profile_.code.AddCall(node, call.selected_ps);
     }
   }
+  if (thread.long_calls.Wants(call.selected_ps) && node != caller.node) [[unlikely]] {
+    KeepLongCall(thread,
+                 {decoder_.SelectedPartOf(call), node, false, profile_.code[node].self_ps == 0});
+  }
   if (caller.node == kRoot) thread.samples.AddTimedCall(call);
   thread.code.Push({{call.start_ps, call.end_ps}, node}, call.selected_ps);
   if (call.selected_ps >= LongCall::kMinPs) {
@@ -64,6 +69,13 @@ void Attribution::AddFrame(Thread& thread, const DecodedEvent& frame, NameId lab
                               std::min(call.end_ps, decoder_.selected().end_ps)},
                              node};
   }
+}
+
+void Attribution::KeepLongCall(Thread& thread, const TimedCall& call) {
+  if (long_call_count_ >= kMaxLongCallsOfProcess) return;
+  long_call_count_ -= thread.long_calls.size();
+  thread.long_calls.Add(call);
+  long_call_count_ += thread.long_calls.size();
 }
 
 void Attribution::HoldCall(Thread& thread, const HeldCall& call) {
@@ -96,6 +108,11 @@ void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const Name
   const NodeId op =
       type == kNoName ? parent.op : EnterChild(profile_.ops, kRoot, type, scope, Kind::kHost);
   const bool is_step = scope.Has(kStepField) && scope.Has(kRootField);
+  if (thread.long_calls.Wants(scope.selected_ps) && type == kNoName && !is_step &&
+      !scope.Has(kCorrelationField) && node != parent.node) [[unlikely]] {
+    KeepLongCall(thread,
+                 {decoder_.SelectedPartOf(scope), node, true, profile_.scopes[node].self_ps == 0});
+  }
   thread.scopes.Push({{scope.start_ps, scope.end_ps}, node, op, is_step}, scope.selected_ps);
   if (type != kNoName) {
     const int64_t taken_ps = thread.scopes.EnterOperator(scope.selected_ps);
@@ -236,7 +253,7 @@ void Attribution::ChargeUnlaunched() {
 
 void Attribution::FinishProcess() {
   ChargeUnlaunched();
-  held_count_ = 0;
+  held_count_ = long_call_count_ = 0;
   launches_.Clear();
   forward_ops_.Clear();
   for (Tree* tree : profile_.trees()) tree->Flush();

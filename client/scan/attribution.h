@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "client/scan/call_stack.h"
 #include "client/scan/thread_samples.h"
+#include "client/scan/thread_timeline.h"
 #include "proto/analysis/decoded_event.h"
 #include "proto/analysis/idle_threads.h"
 
@@ -43,6 +44,7 @@ struct Thread {
   const LineInfo* line = nullptr;  // For its id and name.
   ThreadSamples samples;
   std::vector<SampleRow> rows;
+  LongestCalls long_calls;
   analysis::ThreadHabits habits;
 };
 
@@ -113,6 +115,7 @@ class Attribution {
         kRoot;  // The scope that its `level N` stats name, in case its launch is missing.
   };
 
+  void KeepLongCall(Thread& thread, const TimedCall& call);
   void HoldCall(Thread& thread, const HeldCall& call);
   void ReleaseCalls(Thread& thread);
   void LinkAutograd(Thread& thread, const DecodedEvent& op);
@@ -132,7 +135,8 @@ class Attribution {
   // A GPU's clock can put a kernel a little before its launch, so it waits here for that.
   absl::flat_hash_map<uint64_t, std::vector<DeviceWork>> unlaunched_;
   size_t unlaunched_count_ = 0;
-  size_t held_count_ = 0;  // Of all threads of the process.
+  size_t held_count_ = 0;  // These two are of all threads of the process.
+  size_t long_call_count_ = 0;
 };
 
 }  // namespace planetrace::report

@@ -13,6 +13,9 @@ namespace {
 
 constexpr size_t kMaxCallsSetAside = 1 << 21;
 constexpr size_t kMaxThreadNameBytes = 64;
+// While a process is read, its timelines are thinned whenever they pass this.
+constexpr size_t kMaxRowsHeld = 1 << 19;
+constexpr size_t kMinRowsThinned = 16;
 
 // Adds the self times of calls to the tree, or with a `sign` of -1 takes them out again.
 void AddSelfTimes(const std::vector<HeldCall>& calls, int sign, Tree& code) {
@@ -59,7 +62,7 @@ CodeScan::CodeScan(Profile& profile, const Interval& selected, bool keeps_idle_t
     : profile_(profile),
       selected_(selected),
       keeps_idle_threads_(keeps_idle_threads),
-      max_kept_(max_kept) {}
+      max_rows_(2 * max_kept) {}
 
 StackId CodeScan::StackOf(const Event& row, uint32_t stack) {
   if (stack == 0) {
@@ -101,9 +104,35 @@ double CodeScan::AddSamples(Thread& thread, const Event& row) {
                    (static_cast<double>(time.ps()) / static_cast<double>(row.duration_ps)),
                ToNs(time.ps()) / 1000);
   thread.samples.AddRow(profile_.samples, key, time, count, LongCall::kMinPs);
-  if (thread.rows.size() < max_kept_) thread.rows.push_back({time, key});
+  KeepRow(thread, {time, key, static_cast<float>(ToNs(time.ps()) / std::max(count, 1e-9))});
   thread.habits.Add(row.source->chunk.stacks, *sample, time.ps() / 1000);
   return count;
+}
+
+void CodeScan::KeepRow(Thread& thread, SampleRow row) {
+  std::vector<SampleRow>& rows = thread.rows;
+  // Rows overlap only in a damaged session.
+  if (!rows.empty()) row.start_ps = std::max(row.start_ps, rows.back().end_ps);
+  if (row.ps() <= 0) return;
+  sampled_threads_ += rows.empty() ? 1 : 0;
+  rows.push_back(row);
+  if (++rows_held_ <= kMaxRowsHeld) return;
+  const size_t fair_share = std::max(kMaxRowsHeld / sampled_threads_, kMinRowsThinned);
+  if (rows.size() <= fair_share) return;
+  rows_held_ -= rows.size();
+  ThinRows(rows, rows.size() / 2);
+  rows_held_ += rows.size();
+}
+
+void CodeScan::KeepTimelines(const std::vector<Thread*>& threads, ProcessProfile& process) {
+  for (Thread* thread : threads) {
+    if (thread->rows.empty() && thread->long_calls.size() == 0) continue;
+    process.threads.push_back({thread->line->id, thread->line->name.substr(0, kMaxThreadNameBytes),
+                               thread->drives_job, std::move(thread->rows),
+                               thread->long_calls.Take()});
+  }
+  FitTimelines(process.threads, max_rows_);
+  rows_held_ = sampled_threads_ = 0;
 }
 
 void CodeScan::CompareBySamples(const std::vector<Thread*>& threads, ProcessProfile& process) {
@@ -211,11 +240,7 @@ void CodeScan::EndProcess(const v1::Process& record, ProcessProfile& process,
                           const std::vector<Thread*>& threads) {
   for (Thread* thread : threads) thread->samples.Finish(process.history_until_ps != 0);
   CompareBySamples(threads, process);
-  for (Thread* thread : threads) {
-    if (thread->rows.empty()) continue;
-    process.threads.push_back(
-        {thread->line->id, thread->line->name, thread->drives_job, std::move(thread->rows)});
-  }
+  KeepTimelines(threads, process);
   NameGilHolders(threads);
   for (Thread* thread : threads) Settle(record, process, *thread);
   profile_.code.Flush();

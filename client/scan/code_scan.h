@@ -37,6 +37,8 @@ class CodeScan {
   };
 
   StackId StackOf(const Event& row, uint32_t stack);
+  void KeepRow(Thread& thread, SampleRow row);
+  void KeepTimelines(const std::vector<Thread*>& threads, ProcessProfile& process);
   void CompareBySamples(const std::vector<Thread*>& threads, ProcessProfile& process);
   void NameGilHolders(const std::vector<Thread*>& threads);
   void Settle(const v1::Process& record, const ProcessProfile& process, Thread& thread);
@@ -44,7 +46,9 @@ class CodeScan {
   Profile& profile_;
   const Interval selected_;
   const bool keeps_idle_threads_;
-  const size_t max_kept_;  // Rows in the timeline of one thread.
+  const size_t max_rows_;  // In the timelines of one process.
+  size_t rows_held_ = 0;   // These two are of the process that is being read.
+  size_t sampled_threads_ = 0;
   std::vector<analysis::ObservedThread> observed_;
   std::vector<SetAside> set_aside_;
   size_t calls_set_aside_ = 0;
