@@ -5,8 +5,9 @@
 //   2. garbage collection or compilation
 //   3. the largest of: waits for the GIL, waits for a core, and one function's extra work
 //   4. where that function only waits, the worker or thread that it waits for
-//   5. the loader, or page faults, with no one function
+//   5. page faults, or a crowded machine, with no one function
 //   6. timed calls and scopes
+//   7. the loader
 #include "client/diagnose/explain.h"
 
 #include <functional>
@@ -47,6 +48,8 @@ class Explainer {
     if (total_.Excess(State::kMemory) >= kMostOfLoss * lost_ns_ && total_.WorksLonger()) {
       return writer_.PageFaults(total_);
     }
+    // Where all wait for cores, which of them comes last is chance, and samples may not show why.
+    if (!is_loading && IsCrowded()) return writer_.Contention(total_, nullptr);
     if (!is_loading && function_ && function_->is_like_the_rest &&
         total_.work_excess_ns() >= kSomeOfLoss * lost_ns_) {
       return writer_.SlowerEverywhere(total_);
@@ -57,13 +60,18 @@ class Explainer {
       std::vector<Cause> causes = find_timed_calls();
       if (!causes.empty()) return writer_.Calls(std::move(causes), is_loading);
     }
-    if (is_loading) return writer_.Loader();
+    if (is_loading) return IsCrowded() ? writer_.Contention(total_, nullptr) : writer_.Loader();
     writer_.Unknown(!drivers_.own.stacks.empty());
   }
 
  private:
   double Excess(double TimeSpent::*part) const {
     return drivers_.own.*part - drivers_.UsualNs(part);
+  }
+
+  bool IsCrowded() const {
+    const double core_ns = total_.own[State::kCore];
+    return core_ns >= kMostOfLoss * lost_ns_ && core_ns >= total_.own[State::kRunning] / 2;
   }
 
   static bool Explains(const std::optional<FunctionExcess>& found, double ns) {

@@ -11,7 +11,7 @@ namespace {
 constexpr double kMostOfExcess = 0.6;
 constexpr double kLoopShare = 0.9;  // A function that is on the stack this often is the loop.
 constexpr double kMinNativeShare = 0.15;
-constexpr size_t kMaxNativeNamed = 3;
+constexpr size_t kMaxNativeNamed = 2;
 constexpr size_t kMaxFramesWalked = 512;
 // The same code may take this much longer by chance. It may take half as long again if it runs on
 // a crowded machine, whose cores share their caches and clocks, or if nothing else shows the pace.
@@ -70,15 +70,34 @@ std::pair<Key, double> LargestOf(const std::map<Key, double>& amounts) {
   return largest;
 }
 
-// The native function that the innermost Python frame has called, or kNoName.
+// The innermost native frame below the Python ones, outside the C library and the interpreter.
 NameId NativeCalleeOf(StackTraits& traits, StackId stack) {
   const SampledStacks& stacks = traits.profile().samples;
-  NameId callee = kNoName;
   for (; stacks[stack].is_native && stacks[stack].has_python; stack = stacks[stack].caller) {
-    const NameId name = stacks[stack].name;
-    if (traits.OwnerOf(name) == Owner::kNative) callee = name;
+    if (traits.OwnerOf(stacks[stack].name) == Owner::kNative) return stacks[stack].name;
   }
-  return callee;
+  return kNoName;
+}
+
+// The busiest function of each library that has a good part of the excess.
+std::vector<std::string> BusiestOfEachLibrary(const Names& names,
+                                              const std::map<NameId, double>& native,
+                                              double excess_ns) {
+  std::map<absl::string_view, double> libraries;
+  std::map<absl::string_view, std::map<NameId, double>> functions;
+  for (const auto& [name, ns] : native) {
+    const absl::string_view library = SplitNativeName(names[name]).library;
+    libraries[library] += ns;
+    functions[library][name] = ns;
+  }
+  std::vector<std::string> busiest;
+  while (busiest.size() < kMaxNativeNamed) {
+    const auto [library, ns] = LargestOf(libraries);
+    if (ns < kMinNativeShare * excess_ns) break;
+    busiest.push_back(names[LargestOf(functions[library]).first]);
+    libraries.erase(library);
+  }
+  return busiest;
 }
 
 // Fills in where in the function the excess is.
@@ -104,12 +123,7 @@ void Locate(StackTraits& traits, const Contrast& contrast, FunctionExcess& found
   const double excess_ns = found.times.work_excess_ns();
   if (const auto [line, ns] = LargestOf(lines); ns >= kMostOfExcess * excess_ns) found.line = line;
   found.stack = LargestOf(leaves).first;
-  while (found.native.size() < kMaxNativeNamed) {
-    const auto [name, ns] = LargestOf(native);
-    if (ns < kMinNativeShare * excess_ns) break;
-    found.native.push_back(traits.profile().names[name]);
-    native.erase(name);
-  }
+  found.native = BusiestOfEachLibrary(traits.profile().names, native, excess_ns);
 
   const auto largest_within =
       [&]<typename Key>(const absl::btree_map<std::pair<StackId, Key>, double>& all) {

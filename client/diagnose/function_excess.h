@@ -29,7 +29,7 @@ struct FunctionExcess {
   StackId stack = kNoStack;       // Likewise.
   std::string system_call;        // The one that it is blocked in longest, if any.
   std::string thread;             // Empty for the threads that drive the job.
-  // The outermost native functions below it with a good part of the excess, the largest first.
+  // The native functions below it with a good part of the excess, the largest first.
   std::vector<std::string> native;
 
   // The waits for a core that it is charged with.

@@ -10,4 +10,7 @@ namespace planetrace::report {
 // kind.
 std::vector<Finding> FindingsOnSlowCalls(const Profile& profile, const Job& job);
 
+// Whether the job has no steps, and has Python samples, timed calls or scopes to go by.
+bool CanShowSlowCalls(const Profile& profile, const Job& job);
+
 }  // namespace planetrace::report
