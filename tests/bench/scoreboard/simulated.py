@@ -1,9 +1,9 @@
 """Scores `planetrace report` on the sessions of simulated jobs."""
 
-import itertools
 import json
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rig import BUILD, PLANETRACE
@@ -31,12 +31,22 @@ def findings_in(session):
     return json.loads(report.stdout)["findings"]
 
 
-def score_seeds(first_seed, most_ranks):
-    """Yields a result for each seed from the first on whose job is small enough."""
-    for seed in itertools.count(first_seed):
-        with tempfile.TemporaryDirectory() as scratch:
-            session = Path(scratch) / f"seed-{seed}"
-            if truth := write_session(seed, session, most_ranks):
-                name = f"seed {seed}: {truth['size']} ranks, {truth['layout']}"
-                labels = [Label(**label) for label in truth["labels"]]
-                yield Result(name, labels, findings_in(session))
+def score_seed(seed, most_ranks):
+    with tempfile.TemporaryDirectory() as scratch:
+        session = Path(scratch) / f"seed-{seed}"
+        truth = write_session(seed, session, most_ranks)
+        if truth is None:
+            return None
+        name = f"seed {seed}: {truth['size']} ranks, {truth['layout']}"
+        return Result(name, [Label(**label) for label in truth["labels"]], findings_in(session))
+
+
+def score_jobs(count, most_ranks, first_seed=1):
+    """Yields the results of the first `count` jobs that are small enough, two at a time."""
+    with ThreadPoolExecutor(2) as pool:
+        while count > 0:
+            seeds = range(first_seed, first_seed + count)
+            first_seed += count
+            for result in filter(None, pool.map(score_seed, seeds, [most_ranks] * len(seeds))):
+                count -= 1
+                yield result
