@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from .running import PYTHON, RunningJob, free_port
 PACKAGES = BUILD / "peers"
 REQUIREMENTS = ROOT / "tests/requirements-peers.txt"
 IN_NAMESPACE = "SCOREBOARD_IN_NAMESPACE"
+FR_TRACE_VERDICT = re.compile("sequence number|group info|collective: |missing ranks|Culprit|Error")
 
 ASK_HTA = """
 import sys
@@ -44,15 +46,15 @@ def leave_the_network():
     os.execvpe(command[0], command, {**os.environ, IN_NAMESPACE: "1"})
 
 
-def last_words(command, count):
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    lines = [line.strip() for line in result.stdout.splitlines() if line.strip()]
-    return lines[-count:]
+def output_of(command):
+    return subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ).stdout
 
 
 def ask_traceml(rig, scenario):
     launcher = [PYTHON, PACKAGES / "bin/traceml", "run"]
-    flags = ["--mode=summary", f"--nproc-per-node={scenario.ranks}", f"--master-port={free_port()}"]
+    flags = ["--mode=summary", f"--nproc-per-node={scenario.size}", f"--master-port={free_port()}"]
     environment = {"SCOREBOARD_PEER": "traceml", "PYTHONPATH": str(PACKAGES)}
     job = RunningJob(rig, scenario, launcher, environment, [*flags, "--args"])
     job.wait_until_training()
@@ -60,16 +62,19 @@ def ask_traceml(rig, scenario):
     summaries = list(job.folder.glob("logs/*/final_summary.json"))
     assert summaries, job.log.read_text()
     summary = json.loads(summaries[0].read_text())
-    parts = {"verdict": summary["primary_diagnosis"]}
-    parts.update({name: summary[name]["diagnosis"] for name in ("step_memory", "process")})
-    return [f"{name}: {part['status']}. {part['summary']}" for name, part in parts.items()]
+    verdict, process = summary["primary_diagnosis"], summary["process"]["diagnosis"]
+    culprit = (summary["step_time"]["diagnosis"].get("evidence") or {}).get("culprit_rank")
+    return [
+        f"{verdict['status']}, culprit {culprit}: {verdict['summary']}",
+        f"processes {process['status']}: {process['summary']}",
+    ]
 
 
 def ask_hta(rig, scenario):
     job = RunningJob(rig, scenario, [PYTHON], {"SCOREBOARD_PEER": "hta"})
     job.process.wait(timeout=300)
-    assert len(list(job.folder.glob("traces/*"))) == scenario.ranks, job.log.read_text()
-    return last_words([PYTHON, "-c", ASK_HTA, job.folder / "traces"], 2)
+    assert len(list(job.folder.glob("traces/*"))) == scenario.size, job.log.read_text()
+    return output_of([PYTHON, "-c", ASK_HTA, job.folder / "traces"]).splitlines()[-1:]
 
 
 def ask_fr_trace(rig, scenario):
@@ -79,10 +84,12 @@ def ask_fr_trace(rig, scenario):
     time.sleep(HANG_SECONDS)
     job.tell("dump")
     traces = job.folder / "traces"
-    wait_for(lambda: len(list(traces.iterdir())) == scenario.ranks, "the flight recorders' dumps")
+    wait_for(lambda: len(list(traces.iterdir())) == scenario.size, "the flight recorders' dumps")
     tool = "torch.distributed.flight_recorder.fr_trace"
-    lines = last_words([PYTHON, "-m", tool, traces, "--prefix", "rank_"], 200)
-    return [line[:160] for line in lines if not line.startswith(("File ", "Collective stack"))][:24]
+    lines = output_of([PYTHON, "-m", tool, traces, "--prefix", "rank_"]).splitlines()
+    # One line for each collective that it complains of, without its sizes and stack.
+    kept = "; ".join(line.strip() for line in lines if FR_TRACE_VERDICT.search(line))
+    return re.split(r"; (?=Not all ranks|Collective sequence)", kept) if kept else lines[-1:]
 
 
 def peers_for(scenario):
@@ -90,7 +97,7 @@ def peers_for(scenario):
     if scenario.script != "data_parallel.py" or scenario.kind == "died":
         return {}
     if scenario.is_fatal:
-        return {"fr_trace": ask_fr_trace} if scenario.ranks > 1 else {}
+        return {"fr_trace": ask_fr_trace} if scenario.size > 1 else {}
     # HTA looks for stragglers in NCCL's kernels, so one job is enough to show what it says of gloo.
     return {"traceml": ask_traceml, **({"hta": ask_hta} if scenario.fault == "slow_code" else {})}
 

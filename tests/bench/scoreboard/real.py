@@ -32,7 +32,7 @@ class WatchedJob(RunningJob):
         super().__init__(rig, scenario, [PLANETRACE, "run", "--", PYTHON], self.daemon.environment)
 
     def forget_history(self):
-        """Puts a daemon that keeps none in the place of the first, and waits for the job to join."""
+        """Replaces the daemon by one that keeps none, and waits for the job to join it."""
         pids = [process["pid"] for process in self.daemon.processes()]
         self.daemon.process.terminate()
         self.daemon.process.wait()
@@ -82,7 +82,7 @@ def blames_code(finding):
 
 
 def look_at_healthy_jobs(looks, is_busy, keep=None):
-    """Several healthy jobs run at once, and each is asked about again and again, with no history."""
+    """Healthy jobs run side by side with no history, and each is asked about many times."""
     with new_rig() as rig:
         jobs = [WatchedJob(rig, scenario, has_history=False) for scenario in HEALTHY]
         for job in jobs:

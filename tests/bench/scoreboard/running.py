@@ -52,7 +52,7 @@ class RunningJob:
             "PYTHONDONTWRITEBYTECODE": "",
             **environment,
         }
-        arguments = [*before_arguments, self.folder, scenario.fault, scenario.ranks]
+        arguments = [*before_arguments, self.folder, scenario.fault, scenario.size]
         command = [*launcher, JOBS / scenario.script, *arguments]
         self.process, self.log = rig.start(
             "job", command, environment, start_new_session=True, cwd=self.folder

@@ -10,7 +10,7 @@ class Scenario:
     fault: str
     label: Label | None = None
     script: str = "data_parallel.py"
-    ranks: int = 4
+    size: int = 4  # Its ranks.
     seconds: float = 5  # It runs for this long before it is asked about.
     is_mendable: bool = False  # Its speedup is measured.
     is_over: bool = False  # Only a history can show it.
@@ -38,11 +38,11 @@ def fatal(*arguments, **options):
 
 
 DEADLOCK = Label("deadlock", "deadlock", [0], involved=[0, 1, 2], exact=False)
-PIPELINE = {"script": "pipeline.py", "ranks": 6}
+PIPELINE = {"script": "pipeline.py", "size": 6}
 HEALTHY = [
     Scenario("with_workers"),
-    Scenario("computing", ranks=2),
-    Scenario("three_ranks", ranks=3),
+    Scenario("computing", size=2),
+    Scenario("three_ranks", size=3),
     Scenario("even_stages", **PIPELINE),
 ]
 FAULTY = [
@@ -59,15 +59,17 @@ FAULTY = [
     Scenario(
         "heavy_stage", Label("heavy_stage", "uneven_stages", stage=2), is_mendable=True, **PIPELINE
     ),
-    slow("slow_loaders", "data_loading", [], "loader", "decode_record", ranks=1),
-    slow("new_shapes", "recompilation", [], "compile", "update", script="jax_loop.py", ranks=1),
+    slow("slow_loaders", "data_loading", [], "loader", "decode_record", size=1),
+    slow(
+        "new_shapes", "recompilation", [], "compile", "apply_update", script="jax_loop.py", size=1
+    ),
     faulty(
-        "cold_index", "slow_calls", function="rebuild_index", script="threaded_server.py", ranks=1
+        "cold_index", "slow_calls", function="rebuild_index", script="threaded_server.py", size=1
     ),
     fatal("absent", "absent", [0], function="await_upload"),
     fatal("mismatch", "mismatch", [3]),
     Scenario("deadlock", DEADLOCK, seconds=1.5),
-    fatal("standstill", "stalled", function="await_upload", ranks=1),
+    fatal("standstill", "stalled", function="await_upload", size=1),
     fatal("exception", "died", [1], function="look_up_label"),
     fatal("crash", "died", [3]),
 ]
