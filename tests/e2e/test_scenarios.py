@@ -28,6 +28,7 @@ CIRCLE = Label("deadlock", "deadlock", [0], involved=[0, 1], exact=False)
         ([SLOW], [said("straggler", 3, speedup=1.6)], []),
         ([SLOW], [said("straggler", 3, speedup=1.7)], ["speedup"]),
         ([SLOW], [said("straggler", 3)], ["speedup"]),
+        ([SLOW], [said("straggler", 3, speedup=1.5), said("straggler", 3)], ["extra"]),
         ([SLOW], [], ["first", "unfound"]),
         ([SLOW], [said("gpu_idle"), said("straggler", 3, speedup=1.5)], ["first"]),
         ([SLOW], [said("straggler", 3, 4)], ["first", "innocent", "unfound", "extra"]),

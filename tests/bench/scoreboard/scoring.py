@@ -93,6 +93,10 @@ class Result:
     def finding_for(self, label):
         return next((f for f in self.findings if label in labels_met_by(f, self.labels)), None)
 
+    def is_right(self, finding):
+        """A second finding about the same fault is not."""
+        return any(self.finding_for(label) is finding for label in self.labels)
+
     def speedup_errors(self):
         """Of the findings that are right. One that gives no speedup counts as saying 1."""
         for label in self.labels:
@@ -114,7 +118,7 @@ class Result:
             "first": self.first_is_right,
             "innocent": not self.innocents,
             "unfound": all(self.finding_for(label) for label in needed),
-            "extra": all(labels_met_by(finding, self.labels) for finding in self.claims),
+            "extra": all(map(self.is_right, self.claims)),
             "speedup": all(error <= SPEEDUP_TOLERANCE for error in self.speedup_errors()),
         }
         wrong_details = {what for what, is_right in self.details() if not is_right}
@@ -143,7 +147,7 @@ def print_kinds(results):
     for result in results:
         for finding in result.claims:
             said[finding["kind"]] += 1
-            right[finding["kind"]] += bool(labels_met_by(finding, result.labels))
+            right[finding["kind"]] += result.is_right(finding)
         for label in result.labels:
             if not label.is_masked:
                 planted[label.kind] += 1

@@ -15,8 +15,8 @@ struct Site {
 
 Site SiteOf(Work work) {
   constexpr FrameKind kPython = FrameKind::kPython;
-  constexpr char kLoader[] = "/venv/site-packages/torch/utils/data/dataloader.py";
-  constexpr char kC10d[] = "/venv/site-packages/torch/distributed/distributed_c10d.py";
+  constexpr absl::string_view kLoader = "/venv/site-packages/torch/utils/data/dataloader.py";
+  constexpr absl::string_view kC10d = "/venv/site-packages/torch/distributed/distributed_c10d.py";
   const StackFrame backward{kPython, "Tensor.backward", "/venv/site-packages/torch/_tensor.py", 570,
                             625};
   switch (work) {
