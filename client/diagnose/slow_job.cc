@@ -50,17 +50,17 @@ void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
   for (Finding& finding : losses) {
     const bool is_loading = finding.kind == "data_loading";
     if (!is_loading && finding.kind != "recompilation") continue;
-    double taken_ns = 0;
+    bool has_parts = false;
     const auto ns_of = [&](const RankStep& step) {
       const analysis::StepParts parts = mending.PartsOf(step);
       const double ns = ToNs(is_loading ? parts.loading_ps : parts.compilation_ps);
-      taken_ns += ns;
+      has_parts = has_parts || ns > 0;
       return ns;
     };
     const double speedup =
         mending.Try([&](Times& times) { TakeOutWork(mending.graph(), ns_of, times); }).speedup;
     // Another tool's trace has these times in all, but not step by step.
-    if (taken_ns > 0) {
+    if (has_parts) {
       SetSpeedup(speedup, finding);
     } else if (finding.cost < 1) {
       finding.speedup = 1 / (1 - finding.cost);

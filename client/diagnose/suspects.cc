@@ -63,6 +63,12 @@ double SteadyPartOf(std::vector<double> values) {
   return MeanOf(values);
 }
 
+double SteadyDelayOf(const Comparisons& lane) {
+  std::vector<double> delays_ns = lane.excess_ns;
+  for (double& ns : delays_ns) ns = std::max(ns, 0.0);
+  return SteadyPartOf(std::move(delays_ns));
+}
+
 // The furthest that a step's work lies from its lane's mean.
 double SwingOf(const Mending& mending, const Comparisons& lane) {
   std::vector<double> work_ns;
@@ -107,12 +113,19 @@ std::vector<Suspect> SuspectsAmong(const Mending& mending, const Role& role, int
   std::vector<double> others_ns;
   std::vector<double> own_costs_ns;
   double swing_ns = 0;
+  // Being early gives the job nothing back, so a rank whose pace is erratic costs more than its mean.
+  std::vector<double> delays_ns;
+  delays_ns.reserve(lanes.size());
+  for (const auto& [index, lane] : lanes) delays_ns.push_back(SteadyDelayOf(lane));
+  if (lanes.empty()) return {};
+  std::ranges::sort(delays_ns);
+  const double usual_delay_ns = delays_ns[(delays_ns.size() - 1) / 2];
   for (const auto& [index, lane] : lanes) {
-    const double excess_ns = SteadyPartOf(lane.excess_ns);
+    const double excess_ns = std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_delay_ns);
     if (excess_ns >= min_ns && lane.steps.size() > 1) {
       suspects.push_back({index, from, excess_ns});
     } else {
-      others_ns.push_back(excess_ns);
+      others_ns.push_back(SteadyPartOf(lane.excess_ns));
       own_costs_ns.push_back(MeanOverSteps(lane, own_cost));
       swing_ns = std::max(swing_ns, SwingOf(mending, lane));
     }

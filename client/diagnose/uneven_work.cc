@@ -12,25 +12,21 @@ namespace {
 
 // The slowest of many ranks is always a little behind, so this takes a higher gain than other
 // faults, and work that varies by this share of itself.
-constexpr double kMinGainOfEvenWork = 1.12;
+constexpr double kMinGainOfEvenWork = 1.1;
 constexpr double kMinVariationShare = 0.08;
 constexpr int kMinUnevenSteps = 3;
 constexpr size_t kMaxStepsExplained = 256;
 
-// How far a segment of work lies from its own rank's mean, as a share of all work.
+// How far a stretch of work lies from its own rank's mean, as a share of all work.
 double VariationShareOf(const JobGraph& graph, const Times& times) {
   double all_ns = 0;
   double deviation_ns = 0;
   for (const Lane& lane : graph.lanes) {
-    MeanSegments means;
-    for (const RankStep& step : lane.steps) means.Add(times.WorkOf(step));
-    for (const RankStep& step : lane.steps) {
-      const std::vector<double> usual_ns = means.OfSize(step.segments);
-      const std::span<const double> work_ns = times.WorkOf(step);
-      for (size_t i = 0; i < work_ns.size(); ++i) {
-        all_ns += work_ns[i];
-        deviation_ns += std::abs(work_ns[i] - usual_ns[i]);
-      }
+    UsualWork usual;
+    usual.Add(lane, times, [](const RankStep&) { return false; });
+    for (const Stretch& stretch : lane.stretches) {
+      all_ns += times.TotalOf(stretch);
+      deviation_ns += std::abs(times.TotalOf(stretch) - usual.NsAt(stretch));
     }
   }
   return deviation_ns / all_ns;

@@ -136,8 +136,13 @@ void MarkGaps(const Profile& profile, JobGraph& graph) {
       // A rank may have fewer calls than its peers in every step, by design.
       const double own_usual =
           profile.processes[lane.process].dropped > 0 ? INFINITY : Median(std::move(own));
-      for (RankStep& step : lane.steps) {
-        step.has_gaps = step.calls < std::min(usual[step.index], own_usual);
+      const auto surplus = [&](size_t i) {
+        return i < lane.steps.size() ? lane.steps[i].calls - usual[lane.steps[i].index] : 0;
+      };
+      for (size_t i = 0; i < lane.steps.size(); ++i) {
+        // A host that runs ahead of its GPU only moves calls from one step into the next.
+        const double moved = std::max(0.0, surplus(i - 1)) + std::max(0.0, surplus(i + 1));
+        lane.steps[i].has_gaps = surplus(i) + moved < 0 && lane.steps[i].calls < own_usual;
       }
     }
   }

@@ -8,6 +8,7 @@
 #include "client/replay/meetings.h"
 #include "client/replay/replay.h"
 #include "client/replay/roles.h"
+#include "client/replay/stretches.h"
 #include "client/replay/unrecorded_meetings.h"
 #include "client/scan/matching.h"
 
@@ -71,7 +72,7 @@ class GraphBuilder {
         graph_(graph),
         directions_(profile.names),
         links_(graph.calls.size()),
-        recorded_(graph.calls.size() - graph.inferred.size()) {}
+        recorded_(graph.calls.size() - graph.inferred.size()), closed_segments_(recorded_, kNone) {}
 
   void AddLane(int index) {
     Lane& lane = graph_.lanes[index];
@@ -92,6 +93,7 @@ class GraphBuilder {
     }
     std::sort(points.begin(), points.end());
     AddNodes(points, WorkMeter(lane.steps, std::move(blocked)), lane);
+    FindStretches(profile_, graph_, std::ranges::equal_range(all.first(recorded_), index, {}, &Call::lane), closed_segments_, lane);
   }
 
   // Ties the lanes together. A chain of nodes for each meeting says when its first k have entered.
@@ -221,6 +223,7 @@ class GraphBuilder {
                                                                      : 0);
       }
       in_segment.clear();
+      if (point.kind == Point::kEnter) closed_segments_[point.index] = static_cast<int>(work_ns.size());
       work_ns.push_back(sum_ns);
       if (point.kind == Point::kEnter) continue;
       RankStep& step = lane.steps[point.index];
@@ -240,12 +243,13 @@ class GraphBuilder {
   Directions directions_;
   std::vector<Links> links_;  // By call.
   size_t recorded_;           // How many of the calls were.
+  std::vector<int> closed_segments_;  // By call: the segment that ends where it is entered.
 };
 
 }  // namespace
 
-double Times::TotalOf(const RankStep& step) const {
-  const std::span<const double> segments = WorkOf(step);
+double Times::TotalOf(const Segments& part) const {
+  const std::span<const double> segments = WorkOf(part);
   return std::accumulate(segments.begin(), segments.end(), 0.0);
 }
 
@@ -264,7 +268,7 @@ JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& t
   } else {
     builder.JoinAtStepEnds();
   }
-  OrderNodes(profile, graph);
+  OrderNodes(graph);
   return graph;
 }
 

@@ -29,22 +29,36 @@
 #include <span>
 #include <vector>
 
+#include "client/replay/lane_clocks.h"
 #include "client/scan/profile.h"
 
 namespace planetrace::report {
 
 inline constexpr int kNone = -1;
 
+// A lane's work is cut into segments wherever it enters a call or ends a step. This locates some
+// that follow each other in Times::work_ns.
+struct Segments {
+  int first_segment = 0;
+  int segments = 0;
+};
+
+// The work between entering one call and entering the next.
+struct Stretch : Segments {
+  // The name of the second call, and how many of that name came before it in its iteration. Peers
+  // do the same work at the same place, even if their hosts end steps at other moments.
+  using Place = std::pair<NameId, int>;
+
+  Place place;
+};
+
 // One rank's part in one step. It takes in the time since the step before, if that was recorded.
-struct RankStep : Interval {
+struct RankStep : Interval, Segments {
   int lane = 0;
   int index = 0;  // Counts the job's steps from 0, alike on all ranks.
   int step =
       kNone;  // In the process's steps. Without any, a collective that repeats sets the pace.
   int64_t number = 0;  // As the user knows it.
-  // Its work is cut into segments wherever it enters a call. These locate them in Times::work_ns.
-  int first_segment = 0;
-  int segments = 0;
   int calls = 0;
   // Calls seem to be missing from it, so some of what looks like work may be waiting.
   bool has_gaps = false;
@@ -56,6 +70,7 @@ struct Lane {
   int process = 0;
   int role = 0;  // In JobGraph::roles.
   std::vector<RankStep> steps;
+  std::vector<Stretch> stretches;  // The whole ones.
   int start_node = kNone;
 };
 
@@ -87,13 +102,13 @@ struct Times {
   std::vector<double> work_ns;      // By segment.
   std::vector<double> transfer_ns;  // By call.
 
-  std::span<double> WorkOf(const RankStep& step) {
-    return std::span(work_ns).subspan(step.first_segment, step.segments);
+  std::span<double> WorkOf(const Segments& part) {
+    return std::span(work_ns).subspan(part.first_segment, part.segments);
   }
-  std::span<const double> WorkOf(const RankStep& step) const {
-    return std::span(work_ns).subspan(step.first_segment, step.segments);
+  std::span<const double> WorkOf(const Segments& part) const {
+    return std::span(work_ns).subspan(part.first_segment, part.segments);
   }
-  double TotalOf(const RankStep& step) const;
+  double TotalOf(const Segments& part) const;
 };
 
 // A moment of the replay. It comes when both of the nodes before it allow.
@@ -126,7 +141,11 @@ struct JobGraph {
   std::vector<Meeting> meetings;
   std::vector<ReplayNode> nodes;
   std::vector<int> order;  // Each node comes after those that it follows.
+  LaneClocks clocks;
   Times measured;
+
+  // When a call began and ended, on the common clock.
+  Interval AlignedOf(int call) const { return clocks.Align(calls[call].lane, *calls[call].event); }
 };
 
 // Of the job's steps that lie in `time`. It has no lanes if there are none.

@@ -38,18 +38,15 @@ void MeetInCollectives(const Profile& profile, const Job& job, JobGraph& graph) 
 }
 
 // `needs_all` says that this member cannot leave before everyone has entered.
-void MeasureWait(const Profile& profile, const JobGraph& graph, const Meeting& meeting,
-                 int64_t shortest_ps, bool needs_all, Call& call) {
-  const Collective& own = *call.event;
-  const Call& last = graph.calls[meeting.calls.back()];
-  const int64_t bound_ps =
-      ClockBoundPs(profile, graph.lanes[call.lane].process, graph.lanes[last.lane].process);
-  const auto entered_ps = [&](int index) { return graph.calls[index].event->start_ps; };
+void MeasureWait(const Meeting& meeting, int index, int64_t shortest_ps, bool needs_all, JobGraph& graph) {
+  Call& call = graph.calls[index];
+  const Interval own = graph.AlignedOf(index);
+  const int64_t bound_ps = graph.clocks.BoundPs(call.lane, graph.calls[meeting.calls.back()].lane);
+  const auto entered_ps = [&](int other) { return graph.AlignedOf(other).start_ps; };
   const auto in_time = std::ranges::upper_bound(
       meeting.calls, own.end_ps + std::max<int64_t>(bound_ps, 0), {}, entered_ps);
   const bool waits_for_all = in_time == meeting.calls.end() || (needs_all && bound_ps != 0);
-  call.awaited =
-      static_cast<int>(waits_for_all ? meeting.calls.size() : in_time - meeting.calls.begin());
+  call.awaited = static_cast<int>(waits_for_all ? meeting.calls.size() : in_time - meeting.calls.begin());
   int64_t wait_ps = entered_ps(meeting.calls[call.awaited - 1]) - own.start_ps;
   if (waits_for_all && bound_ps != 0) {
     // All leave together, so the last to enter is the one that stays for the shortest time. That
@@ -80,10 +77,10 @@ void TrimHostCalls(const Profile& profile, const Meeting& meeting, bool is_roote
     Call& call = graph.calls[index];
     int64_t over_ps = first_end_ps[profile.processes[process_of(call)].host];
     if (meeting.is_transfer) {
-      const Call& other = graph.calls[meeting.calls[0] + meeting.calls[1] - index];
-      const int64_t bound_ps = ClockBoundPs(profile, process_of(call), process_of(other));
+      const int other = meeting.calls[0] + meeting.calls[1] - index;
+      const int64_t bound_ps = graph.clocks.BoundPs(call.lane, graph.calls[other].lane);
       if (directions.Of(*call.event) != Direction::kSend || bound_ps == kUnknownBound) continue;
-      over_ps = other.event->end_ps + bound_ps;
+      over_ps = call.end_ps + graph.AlignedOf(other).end_ps + bound_ps - graph.AlignedOf(index).end_ps;
     }
     call.end_ps = std::clamp(over_ps, call.event->start_ps + call.wait_ps, call.end_ps);
   }
@@ -106,13 +103,14 @@ Direction Directions::Of(const Collective& event) {
 void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
   CollectCalls(profile, graph);
   MeetInCollectives(profile, job, graph);
+  graph.clocks = LaneClocks(profile, graph);
   MeetInTransfers(profile, graph);
   Directions directions(profile.names);
   absl::flat_hash_map<NameId, bool> is_rooted;
   for (int i = 0; i < std::ssize(graph.meetings); ++i) {
     Meeting& meeting = graph.meetings[i];
     std::ranges::stable_sort(meeting.calls, {},
-                             [&](int call) { return graph.calls[call].event->start_ps; });
+                             [&](int call) { return graph.AlignedOf(call).start_ps; });
     int64_t shortest_ps = INT64_MAX;
     for (const int call : meeting.calls) {
       shortest_ps = std::min(shortest_ps, graph.calls[call].event->ps());
@@ -123,7 +121,7 @@ void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
       Call& call = graph.calls[index];
       const bool needs_all = !rooted->second && directions.Of(*call.event) != Direction::kSend;
       call.meeting = i;
-      MeasureWait(profile, graph, meeting, shortest_ps, needs_all, call);
+      MeasureWait(meeting, index, shortest_ps, needs_all, graph);
     }
     TrimHostCalls(profile, meeting, rooted->second, directions, graph);
   }

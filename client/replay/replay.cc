@@ -7,17 +7,16 @@ namespace planetrace::report {
 namespace {
 
 // Lanes start as far apart as they were seen to, if their clocks can be trusted with that.
-void SetStarts(const Profile& profile, JobGraph& graph) {
+void SetStarts(JobGraph& graph) {
+  const auto start_ps = [&](const Lane& lane) { return graph.clocks.Align(lane.steps[0].lane, lane.steps[0]).start_ps; };
   int64_t first_ps = INT64_MAX;
   bool starts_together = graph.basis != JobGraph::Basis::kMeetings;
   for (const Lane& lane : graph.lanes) {
-    first_ps = std::min(first_ps, lane.steps[0].start_ps);
-    const HostProfile& host = profile.hosts[profile.processes[lane.process].host];
-    starts_together |= profile.hosts.size() > 1 && host.clock_bound_ns == kUnknownBound;
+    first_ps = std::min(first_ps, start_ps(lane));
+    starts_together = starts_together || graph.clocks.BoundPs(0, lane.steps[0].lane) == kUnknownBound;
   }
   for (const Lane& lane : graph.lanes) {
-    graph.nodes[lane.start_node].measured_ps =
-        starts_together ? 0 : lane.steps[0].start_ps - first_ps;
+    graph.nodes[lane.start_node].measured_ps = starts_together ? 0 : start_ps(lane) - first_ps;
   }
 }
 
@@ -49,8 +48,8 @@ class Followers {
 
 }  // namespace
 
-void OrderNodes(const Profile& profile, JobGraph& graph) {
-  SetStarts(profile, graph);
+void OrderNodes(JobGraph& graph) {
+  SetStarts(graph);
   std::vector<ReplayNode>& nodes = graph.nodes;
   const Followers followers(nodes);
   std::vector<bool> is_placed(nodes.size());

@@ -3,7 +3,6 @@
 #include <map>
 
 #include "client/replay/meetings.h"
-#include "client/scan/matching.h"
 #include "proto/analysis/rank_list.h"
 
 namespace planetrace::report {
@@ -74,9 +73,14 @@ void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
         bound_ps == kUnknownBound && channel.sends.size() == channel.receives.size();
     if (!has_numbers && !by_order) {
       const int64_t slack_ps = std::max<int64_t>(bound_ps, 0);
-      receive_is_alone = receive.end_ps + slack_ps < send.start_ps;
-      send_is_alone = send.end_ps + slack_ps < receive.start_ps && s + 1 < channel.sends.size() &&
-                      event(channel.sends[s + 1]).start_ps <= receive.end_ps;
+      const Interval sent = graph.AlignedOf(channel.sends[s]);
+      const Interval received = graph.AlignedOf(channel.receives[r]);
+      receive_is_alone = received.end_ps + slack_ps < sent.start_ps;
+      if (s + 1 < channel.sends.size() && sent.end_ps < received.start_ps + slack_ps) {
+        const Interval next = graph.AlignedOf(channel.sends[s + 1]);
+        send_is_alone = !receive_is_alone && next.start_ps <= received.end_ps + slack_ps &&
+                        std::abs(next.end_ps - received.end_ps) < std::abs(sent.end_ps - received.end_ps);
+      }
     }
     if (!send_is_alone && !receive_is_alone) AddPair(channel.sends[s], channel.receives[r], graph);
     if (!receive_is_alone) ++s;
@@ -87,15 +91,14 @@ void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
 // NCCL runs a send and a receive that are issued together as one kernel, which is labelled with
 // only one of them, or with neither. Two such kernels of one communicator that end together are
 // taken to be each other's partners.
-void PairByEnds(const Profile& profile, std::vector<int>& calls, JobGraph& graph) {
+void PairByEnds(std::vector<int>& calls, JobGraph& graph) {
   constexpr int64_t kPartOfLength = 4;
-  std::ranges::sort(calls, {}, [&](int call) { return graph.calls[call].event->end_ps; });
+  std::ranges::sort(calls, {}, [&](int call) { return graph.AlignedOf(call).end_ps; });
   for (size_t i = 0; i + 1 < calls.size(); ++i) {
     const Call& first = graph.calls[calls[i]];
     const Call& second = graph.calls[calls[i + 1]];
-    const int64_t bound_ps =
-        ClockBoundPs(profile, graph.lanes[first.lane].process, graph.lanes[second.lane].process);
-    const int64_t apart_ps = second.event->end_ps - first.event->end_ps;
+    const int64_t bound_ps = graph.clocks.BoundPs(first.lane, second.lane);
+    const int64_t apart_ps = graph.AlignedOf(calls[i + 1]).end_ps - graph.AlignedOf(calls[i]).end_ps;
     const int64_t shorter_ps = std::min(first.event->ps(), second.event->ps());
     if (first.lane != second.lane &&
         apart_ps <= std::max<int64_t>(bound_ps, 0) + shorter_ps / kPartOfLength) {
@@ -126,19 +129,18 @@ void MeetInTransfers(const Profile& profile, JobGraph& graph) {
     }
   }
   for (const auto& [key, channel] : channels) {
-    PairChannel(channel,
-                ClockBoundPs(profile, graph.lanes[std::get<0>(key)].process,
-                             graph.lanes[std::get<1>(key)].process),
-                graph);
+    PairChannel(channel, graph.clocks.BoundPs(std::get<0>(key), std::get<1>(key)), graph);
   }
-  std::map<uint64_t, std::vector<int>> left;
+  // By communicator, and by the two lanes if the call names its peer.
+  std::map<std::tuple<uint64_t, int, int>, std::vector<int>> left;
   for (const int i : transfers) {
-    const Collective& event = *graph.calls[i].event;
-    if (graph.calls[i].meeting == kNone && event.communicator != 0 && event.device >= 0) {
-      left[event.communicator].push_back(i);
-    }
+    const Call& call = graph.calls[i];
+    if (call.meeting != kNone || call.event->communicator == 0 || call.event->device < 0) continue;
+    const int peer = peers.LaneOf(*call.event);
+    const int own = peer == kNone ? kNone : call.lane;
+    left[{call.event->communicator, std::min(own, peer), std::max(own, peer)}].push_back(i);
   }
-  for (auto& [communicator, calls] : left) PairByEnds(profile, calls, graph);
+  for (auto& [key, calls] : left) PairByEnds(calls, graph);
 }
 
 }  // namespace planetrace::report

@@ -15,6 +15,7 @@ constexpr int64_t kMinTimesCloser = 10;
 // A lane must be in such a meeting in one of this many steps, or it is chance.
 constexpr size_t kMostStepsForEach = 4;
 
+// Its times are on the common clock.
 struct IdleGap : Interval {
   int lane = 0;
   int meeting = kNone;
@@ -31,7 +32,7 @@ std::vector<IdleGap> UnexplainedGaps(const Profile& profile, const JobGraph& gra
     for (const Interval& gap : process.gpus[0].overlaps.gaps()) {
       const auto step = std::ranges::lower_bound(lane.steps, gap.end_ps, {}, &RankStep::end_ps);
       if (step != lane.steps.end() && step->start_ps <= gap.start_ps && in_calls.Within(gap) == 0) {
-        gaps.push_back({gap, i});
+        gaps.push_back({graph.clocks.Align(i, gap), i});
       }
     }
   }
@@ -105,22 +106,24 @@ void InferMeetings(const Profile& profile, JobGraph& graph) {
   std::ranges::sort(parts, {},
                     [](const IdleGap& part) { return std::pair(part.lane, part.start_ps); });
   for (const IdleGap& part : parts) {
+    const int64_t shift_ps = graph.clocks.Align(part.lane, {}).start_ps;
+    const Interval own{part.start_ps - shift_ps, part.end_ps - shift_ps};
     graph.meetings[part.meeting].calls.push_back(static_cast<int>(graph.calls.size()));
-    graph.calls.push_back({.event = &graph.inferred.emplace_back(Collective{part}),
+    graph.calls.push_back({.event = &graph.inferred.emplace_back(Collective{own}),
                            .lane = part.lane,
                            .meeting = part.meeting,
-                           .end_ps = part.end_ps,
+                           .end_ps = own.end_ps,
                            .blocked_ps = part.ps()});
   }
   graph.measured.transfer_ns.resize(graph.calls.size());
   for (Meeting& meeting : std::span(graph.meetings).subspan(first_meeting)) {
     std::ranges::sort(meeting.calls, {},
-                      [&](int call) { return graph.calls[call].event->start_ps; });
-    const int64_t last_ps = graph.calls[meeting.calls.back()].event->start_ps;
+                      [&](int call) { return graph.AlignedOf(call).start_ps; });
+    const int64_t last_ps = graph.AlignedOf(meeting.calls.back()).start_ps;
     for (const int index : meeting.calls) {
       Call& call = graph.calls[index];
       call.awaited = static_cast<int>(meeting.calls.size());
-      call.wait_ps = std::min(last_ps, call.end_ps) - call.event->start_ps;
+      call.wait_ps = std::min(last_ps - graph.AlignedOf(index).start_ps, call.blocked_ps);
       graph.measured.transfer_ns[index] = ToNs(call.blocked_ps - call.wait_ps);
     }
   }

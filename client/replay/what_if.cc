@@ -1,88 +1,110 @@
 #include "client/replay/what_if.h"
 
+#include <cmath>
+
 namespace planetrace::report {
 namespace {
 
-void TakeOut(double ns, const std::vector<double>& usual_ns, std::span<double> work_ns) {
-  // First from where there is more than usual. What is still owed then comes from everywhere.
-  for (const bool only_excess : {true, false}) {
-    if (only_excess && usual_ns.empty()) continue;
-    const auto spare = [&](size_t i) {
-      return std::max(0.0, work_ns[i] - (only_excess ? usual_ns[i] : 0));
-    };
-    double spare_ns = 0;
-    for (size_t i = 0; i < work_ns.size(); ++i) spare_ns += spare(i);
-    if (spare_ns <= 0) continue;
-    const double share = std::min(1.0, ns / spare_ns);
-    for (size_t i = 0; i < work_ns.size(); ++i) work_ns[i] -= share * spare(i);
-    ns -= share * spare_ns;
-  }
+// Takes up to `ns` out of `work_ns`, in proportion to `spare_ns`. Returns what is still owed.
+double TakeOut(double ns, std::span<const double> spare_ns, std::span<double> work_ns) {
+  double sum_ns = 0;
+  for (const double spare : spare_ns) sum_ns += spare;
+  if (sum_ns <= 0) return ns;
+  const double share = std::min(1.0, ns / sum_ns);
+  for (size_t i = 0; i < work_ns.size(); ++i) work_ns[i] -= share * spare_ns[i];
+  return ns - share * sum_ns;
 }
 
-template <typename Visit>
-void ForEachStep(const JobGraph& graph, const Role& role, Visit visit) {
-  for (const int lane : role.lanes) {
-    for (const RankStep& step : graph.lanes[lane].steps) visit(step);
+// Sets how much of each of the lane's segments is beyond the usual.
+void MeasureExcess(const Lane& lane, const UsualWork& usual, const Times& times, Times& excess) {
+  for (const Stretch& stretch : lane.stretches) {
+    const double own_ns = times.TotalOf(stretch);
+    const double beyond_ns = own_ns - usual.NsAt(stretch);
+    if (!(beyond_ns > 0)) continue;
+    // A stretch that a step's end cuts in two may have its excess on either side.
+    for (int i = stretch.first_segment; i < stretch.first_segment + stretch.segments; ++i) {
+      excess.work_ns[i] = std::min(times.work_ns[i], beyond_ns);
+    }
   }
 }
 
 }  // namespace
 
-void MeanSegments::Add(std::span<const double> work_ns) {
-  Sums& sums = by_size_[work_ns.size()];
-  sums.ns.resize(work_ns.size());
-  for (size_t i = 0; i < work_ns.size(); ++i) sums.ns[i] += work_ns[i];
-  ++sums.count;
+void UsualWork::Add(const Lane& lane, const Times& times,
+                    absl::FunctionRef<bool(const RankStep&)> skips) {
+  auto step = lane.steps.begin();
+  for (const Stretch& stretch : lane.stretches) {
+    while (step + 1 != lane.steps.end() && (step + 1)->first_segment <= stretch.first_segment) ++step;
+    bool is_skipped = false;
+    for (auto at = step; at != lane.steps.end() && at->first_segment < stretch.first_segment + stretch.segments; ++at) {
+      is_skipped = is_skipped || skips(*at);
+    }
+    if (is_skipped) continue;
+    auto& [sum_ns, count] = sums_[stretch.place];
+    sum_ns += times.TotalOf(stretch);
+    ++count;
+  }
 }
 
-std::vector<double> MeanSegments::OfSize(size_t size) const {
-  const auto found = by_size_.find(size);
-  if (found == by_size_.end()) return {};
-  std::vector<double> means = found->second.ns;
-  for (double& ns : means) ns /= found->second.count;
-  return means;
+double UsualWork::NsAt(const Stretch& stretch) const {
+  const auto found = sums_.find(stretch.place);
+  return found == sums_.end() ? NAN : found->second.first / found->second.second;
 }
 
 std::vector<std::vector<const RankStep*>> StepsOfRole(const JobGraph& graph, const Role& role) {
   std::vector<std::vector<const RankStep*>> steps(graph.step_count);
-  ForEachStep(graph, role, [&](const RankStep& step) {
-    if (!step.has_gaps) steps[step.index].push_back(&step);
-  });
+  for (const int lane : role.lanes) {
+    for (const RankStep& step : graph.lanes[lane].steps) {
+      if (!step.has_gaps) steps[step.index].push_back(&step);
+    }
+  }
   return steps;
 }
 
 void TakeOutWork(const JobGraph& graph, absl::FunctionRef<double(const RankStep&)> ns_of,
                  Times& times, Spread spread) {
+  const auto is_cut = [&](const RankStep& step) { return ns_of(step) > 0; };
+  Times excess{.work_ns = std::vector<double>(times.work_ns.size())};
   for (const Role& role : graph.roles) {
-    MeanSegments usual;
-    std::vector<std::pair<const RankStep*, double>> cuts;
-    ForEachStep(graph, role, [&](const RankStep& step) {
-      if (const double ns = ns_of(step); ns > 0) {
-        cuts.emplace_back(&step, ns);
-      } else if (spread == Spread::kWhereLonger) {
-        usual.Add(times.WorkOf(step));
+    const auto has_cuts = [&](int lane) { return std::ranges::any_of(graph.lanes[lane].steps, is_cut); };
+    if (std::ranges::none_of(role.lanes, has_cuts)) continue;
+    UsualWork usual;
+    if (spread == Spread::kWhereLonger) {
+      for (const int lane : role.lanes) usual.Add(graph.lanes[lane], times, is_cut);
+    }
+    for (const int lane : role.lanes) {
+      if (!has_cuts(lane)) continue;
+      MeasureExcess(graph.lanes[lane], usual, times, excess);
+      for (const RankStep& step : graph.lanes[lane].steps) {
+        const std::span<double> work_ns = times.WorkOf(step);
+        if (is_cut(step)) TakeOut(TakeOut(ns_of(step), excess.WorkOf(step), work_ns), work_ns, work_ns);
       }
-    });
-    for (const auto& [step, ns] : cuts)
-      TakeOut(ns, usual.OfSize(step->segments), times.WorkOf(*step));
+    }
   }
 }
 
 void EvenOutWork(const JobGraph& graph, Times& times) {
   for (const Role& role : graph.roles) {
-    MeanSegments means;
-    ForEachStep(graph, role, [&](const RankStep& step) { means.Add(times.WorkOf(step)); });
-    ForEachStep(graph, role, [&](const RankStep& step) {
-      std::ranges::copy(means.OfSize(step.segments), times.WorkOf(step).begin());
-    });
+    UsualWork usual;
+    for (const int lane : role.lanes) {
+      usual.Add(graph.lanes[lane], times, [](const RankStep& step) { return step.has_gaps; });
+    }
+    for (const int lane : role.lanes) {
+      for (const Stretch& stretch : graph.lanes[lane].stretches) {
+        const double own_ns = times.TotalOf(stretch);
+        const double usual_ns = usual.NsAt(stretch);
+        if (std::isnan(usual_ns)) continue;
+        for (double& ns : times.WorkOf(stretch)) ns = usual_ns * (own_ns > 0 ? ns / own_ns : 1.0 / stretch.segments);
+      }
+    }
   }
 }
 
 void ScaleRoles(const JobGraph& graph, std::span<const double> factors, Times& times) {
-  for (size_t i = 0; i < graph.roles.size(); ++i) {
-    ForEachStep(graph, graph.roles[i], [&](const RankStep& step) {
-      for (double& ns : times.WorkOf(step)) ns *= factors[i];
-    });
+  for (const Lane& lane : graph.lanes) {
+    for (const RankStep& step : lane.steps) {
+      for (double& ns : times.WorkOf(step)) ns *= factors[lane.role];
+    }
   }
 }
 

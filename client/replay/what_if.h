@@ -6,20 +6,17 @@
 
 namespace planetrace::report {
 
-// The mean work in each segment, over steps that have as many segments.
-class MeanSegments {
+// The mean work at each place of a step, over some lanes or some of their steps.
+class UsualWork {
  public:
-  void Add(std::span<const double> work_ns);
-  // Empty if no step had that many.
-  std::vector<double> OfSize(size_t size) const;
+  // Leaves out the stretches that touch a step for which `skips` holds.
+  void Add(const Lane& lane, const Times& times,
+           absl::FunctionRef<bool(const RankStep&)> skips);
+  // NaN if nothing was added for that place.
+  double NsAt(const Stretch& stretch) const;
 
  private:
-  struct Sums {
-    std::vector<double> ns;
-    double count = 0;
-  };
-
-  absl::flat_hash_map<size_t, Sums> by_size_;
+  absl::flat_hash_map<Stretch::Place, std::pair<double, double>> sums_;  // With their counts.
 };
 
 // A role's steps, by their index. Those with gaps are left out.
@@ -27,14 +24,14 @@ std::vector<std::vector<const RankStep*>> StepsOfRole(const JobGraph& graph, con
 
 // Where in a step some work is taken from.
 enum class Spread {
-  kWhereLonger,  // The segments that are longer than in the steps from which nothing is taken.
+  kWhereLonger,  // The places that take longer than in the steps from which nothing is taken.
   kEvenly,
 };
 
 void TakeOutWork(const JobGraph& graph, absl::FunctionRef<double(const RankStep&)> ns_of,
                  Times& times, Spread spread = Spread::kWhereLonger);
 
-// Gives every step of each role the role's mean work, segment by segment.
+// Gives every step of each role the role's mean work, place by place.
 void EvenOutWork(const JobGraph& graph, Times& times);
 
 // Multiplies the work of each role.

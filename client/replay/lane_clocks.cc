@@ -1,0 +1,92 @@
+#include "client/replay/lane_clocks.h"
+
+#include <cmath>
+#include <map>
+
+#include "client/replay/job_graph.h"
+#include "client/scan/matching.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr size_t kMinEnds = 3;
+constexpr size_t kMaxEnds = 64;
+// Members do not leave at quite the same moment, and some are always first.
+constexpr int64_t kLeastErrorPs = 25'000'000;
+constexpr double kErrorsPerMad = 3;
+
+struct Offset {
+  int host = 0;
+  int64_t ps = 0;  // What to add to its times.
+  int64_t error_ps = 0;
+};
+
+// For each host, the offsets of others from it.
+std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile, const JobGraph& graph) {
+  const auto host_of = [&](int call) { return profile.processes[graph.lanes[graph.calls[call].lane].process].host; };
+  std::map<std::pair<int, int>, std::vector<double>> differences_ps;
+  absl::flat_hash_map<NameId, bool> is_rooted;
+  for (const Meeting& meeting : graph.meetings) {
+    const int first = std::ranges::min(meeting.calls, {}, host_of);
+    const Collective& event = *graph.calls[first].event;
+    const auto [rooted, is_new] = is_rooted.try_emplace(event.name);
+    if (is_new) rooted->second = HasRoot(profile.names[event.name]);
+    if (rooted->second || event.ps() == 0) continue;
+    int last_host = host_of(first);
+    for (const int call : meeting.calls) {
+      if (std::exchange(last_host, host_of(call)) == host_of(call) || host_of(call) == host_of(first)) continue;
+      std::vector<double>& values = differences_ps[{host_of(first), host_of(call)}];
+      if (values.size() < kMaxEnds) values.push_back(static_cast<double>(event.end_ps - graph.calls[call].event->end_ps));
+    }
+  }
+  std::vector<std::vector<Offset>> offsets(profile.hosts.size());
+  for (auto& [hosts, values] : differences_ps) {
+    if (values.size() < kMinEnds) continue;
+    const double middle = Median(values);
+    for (double& value : values) value = std::abs(value - middle);
+    const int64_t error_ps = kLeastErrorPs + std::llround(kErrorsPerMad * Median(values));
+    offsets[hosts.first].push_back({hosts.second, std::llround(middle), error_ps});
+    offsets[hosts.second].push_back({hosts.first, -std::llround(middle), error_ps});
+  }
+  return offsets;
+}
+
+}  // namespace
+
+LaneClocks::LaneClocks(const Profile& profile, const JobGraph& graph) : profile_(&profile) {
+  const std::vector<std::vector<Offset>> offsets = OffsetsBetweenHosts(profile, graph);
+  std::vector<Clock> hosts(profile.hosts.size());
+  const auto bound_ns = [&](int host) { return profile.hosts[host].clock_bound_ns; };
+  for (const Lane& lane : graph.lanes) {
+    const int root = profile.processes[lane.process].host;
+    std::vector<int> reached;
+    if (hosts[root].root < 0) reached.push_back(hosts[root].root = root);
+    for (size_t at = 0; at < reached.size(); ++at) {
+      const Clock from = hosts[reached[at]];
+      for (const Offset& offset : offsets[reached[at]]) {
+        const Clock next{0, root, from.shift_ps + offset.ps, from.error_ps + offset.error_ps};
+        const bool is_bound = bound_ns(root) >= 0 && bound_ns(offset.host) >= 0;
+        const double known_ns = static_cast<double>(bound_ns(root)) + static_cast<double>(bound_ns(offset.host));
+        // What the capture measured stands, if it is the closer or says that this cannot be.
+        if (hosts[offset.host].root >= 0 || (is_bound && ToNs(std::max(next.error_ps, std::abs(next.shift_ps) - next.error_ps)) > known_ns)) {
+          continue;
+        }
+        hosts[offset.host] = next;
+        reached.push_back(offset.host);
+      }
+    }
+    lanes_.push_back(hosts[root]);
+    lanes_.back().process = lane.process;
+  }
+}
+
+int64_t LaneClocks::BoundPs(int lane, int other) const {
+  const Clock& a = lanes_[lane];
+  const Clock& b = lanes_[other];
+  const int64_t bound_ps = ClockBoundPs(*profile_, a.process, b.process);
+  if (bound_ps == 0) return 0;
+  if (a.root == b.root) return a.error_ps + b.error_ps;
+  return bound_ps == kUnknownBound ? bound_ps : bound_ps + std::abs(a.shift_ps - b.shift_ps);
+}
+
+}  // namespace planetrace::report
