@@ -46,8 +46,26 @@ void NoteDoubts(const Job& job, const JobGraph& graph, SlowJob& result) {
   }
 }
 
+// Only the transfers are the network's doing. The rest of the time in collectives is waiting.
+void SplitCommunication(const Mending& mending, Finding& finding) {
+  const JobGraph& graph = mending.graph();
+  if (graph.basis != JobGraph::Basis::kMeetings || graph.has_unseen_ranks) return;
+  const double share = finding.cost;
+  SetSpeedup(mending.Try([](Times& times) { std::ranges::fill(times.transfer_ns, 0); }).speedup,
+             finding);
+  finding.evidence.push_back(absl::StrCat(
+      "Transfers cost ", PercentText(finding.cost),
+      " of the step time, and the gain is theirs. The rest is waiting for other ranks."));
+  if (2 * finding.cost >= share) return;
+  finding.cause = RootCause::kUnknown;
+  finding.advice = graph.roles.size() > 1 ? "Stages wait while the pipeline fills and drains: use "
+                                            "more microbatches, or an interleaved schedule."
+                                          : "See --view stragglers for who comes last.";
+}
+
 void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
   for (Finding& finding : losses) {
+    if (finding.kind == "exposed_communication") SplitCommunication(mending, finding);
     const bool is_loading = finding.kind == "data_loading";
     if (!is_loading && finding.kind != "recompilation") continue;
     bool has_parts = false;

@@ -234,8 +234,9 @@ void JudgeStalls(Mending& mending, const LongSteps& stalls, bool are_of_all,
   const double share = static_cast<double>(stalls.size()) / mending.graph().step_count;
   if (!are_of_all) {
     // Where lengths vary widely, the longest of them look like stalls, and may all be one rank's.
-    const bool is_far_out =
-        LongestOf(stalls).lost_ns >= kMinTimesVariation * mending.usual_step_ns();
+    const double times_usual = LongestOf(stalls).lost_ns / mending.usual_step_ns();
+    const bool is_one_ranks = !at_fault.empty() && mending.graph().step_count >= 3 * kEnoughSteps;
+    const bool is_far_out = times_usual >= (is_one_ranks ? 2 : kMinTimesVariation);
     if (!is_far_out && IsWorkUneven(mending.graph(), trial.times)) return;
     if (at_fault.empty() && share > kMaxRareShare && IsWorkUneven(mending.graph(), mending.times()))
       return;

@@ -113,7 +113,8 @@ std::vector<Suspect> SuspectsAmong(const Mending& mending, const Role& role, int
   std::vector<double> others_ns;
   std::vector<double> own_costs_ns;
   double swing_ns = 0;
-  // Being early gives the job nothing back, so a rank whose pace is erratic costs more than its mean.
+  // Being early gives the job nothing back, so a rank whose pace is erratic costs more than its
+  // mean.
   std::vector<double> delays_ns;
   delays_ns.reserve(lanes.size());
   for (const auto& [index, lane] : lanes) delays_ns.push_back(SteadyDelayOf(lane));
@@ -121,7 +122,8 @@ std::vector<Suspect> SuspectsAmong(const Mending& mending, const Role& role, int
   std::ranges::sort(delays_ns);
   const double usual_delay_ns = delays_ns[(delays_ns.size() - 1) / 2];
   for (const auto& [index, lane] : lanes) {
-    const double excess_ns = std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_delay_ns);
+    const double excess_ns =
+        std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_delay_ns);
     if (excess_ns >= min_ns && lane.steps.size() > 1) {
       suspects.push_back({index, from, excess_ns});
     } else {

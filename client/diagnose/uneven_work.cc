@@ -75,6 +75,8 @@ void FindUnevenWork(Mending& mending, std::vector<Finding>& findings) {
   std::vector<Stall> longest = LongestInEachStep(mending);
   if (longest.empty()) return;
   Mending::Trial trial = mending.Try([&](Times& times) { EvenOutWork(graph, times); });
+  // Beside a worse fault it would only distract, as mending it alone gives nothing.
+  if (trial.speedup < kMinGain && !findings.empty()) return;
   Finding finding =
       mending.FindingOnJob("uneven_work", "Work is uneven: a different rank is last each time");
   std::map<int, size_t> times_last;

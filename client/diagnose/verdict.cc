@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/hangs.h"
-#include "client/scan/gpu_time.h"
+#include "client/diagnose/time_findings.h"
 #include "client/scan/jobs.h"
 #include "proto/base/units.h"
 
@@ -80,25 +80,14 @@ void AddHangCheck(const Profile& profile, Verdict& verdict) {
 }
 
 void AddTimeChecks(const Profile& profile, Verdict& verdict) {
-  const auto add = [&](const char* subject, uint64_t processes, const char* why_not) {
-    if (processes > 0) {
-      verdict.checked.push_back(absl::StrCat(subject, ": ", ProcessesText(processes), "."));
-    } else {
-      verdict.not_checked.push_back(absl::StrCat(subject, ": ", why_not));
-    }
-  };
-  const auto uses_gpu = [&](const ProcessProfile& process) {
-    return SplitWorkingGpuTime(profile, {&process, 1}).gpus > 0;
-  };
-  add("Idle GPUs, and exposed communication and copies", CountProcesses(profile, uses_gpu),
-      profile.is_all_history ? "the history holds no GPU work." : "no GPU work was recorded.");
-  add("Data loading",
-      CountProcesses(profile, [](auto& process) { return process.in_training.loader_calls > 0; }),
-      "no step shows a call of PyTorch's DataLoader or of TensorFlow's IteratorGetNext.");
-  add("Slow steps",
-      CountProcesses(profile,
-                     [](auto& process) { return process.step_times.count() >= kEnoughSteps; }),
-      "that takes five whole steps.");
+  ListTimeChecks(profile, verdict.checked, verdict.not_checked);
+  const uint64_t with_steps = CountProcesses(
+      profile, [](auto& process) { return process.step_times.count() >= kEnoughSteps; });
+  if (with_steps > 0) {
+    verdict.checked.push_back(absl::StrCat("Slow steps: ", ProcessesText(with_steps), "."));
+  } else {
+    verdict.not_checked.emplace_back("Slow steps: that takes five whole steps.");
+  }
 }
 
 void AddLinkCheck(const std::vector<SlowJob>& replays, Verdict& verdict) {

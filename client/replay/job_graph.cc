@@ -72,7 +72,8 @@ class GraphBuilder {
         graph_(graph),
         directions_(profile.names),
         links_(graph.calls.size()),
-        recorded_(graph.calls.size() - graph.inferred.size()), closed_segments_(recorded_, kNone) {}
+        recorded_(graph.calls.size() - graph.inferred.size()),
+        closed_segments_(recorded_, kNone) {}
 
   void AddLane(int index) {
     Lane& lane = graph_.lanes[index];
@@ -93,7 +94,9 @@ class GraphBuilder {
     }
     std::sort(points.begin(), points.end());
     AddNodes(points, WorkMeter(lane.steps, std::move(blocked)), lane);
-    FindStretches(profile_, graph_, std::ranges::equal_range(all.first(recorded_), index, {}, &Call::lane), closed_segments_, lane);
+    FindStretches(profile_, graph_,
+                  std::ranges::equal_range(all.first(recorded_), index, {}, &Call::lane),
+                  closed_segments_, lane);
   }
 
   // Ties the lanes together. A chain of nodes for each meeting says when its first k have entered.
@@ -223,7 +226,8 @@ class GraphBuilder {
                                                                      : 0);
       }
       in_segment.clear();
-      if (point.kind == Point::kEnter) closed_segments_[point.index] = static_cast<int>(work_ns.size());
+      if (point.kind == Point::kEnter)
+        closed_segments_[point.index] = static_cast<int>(work_ns.size());
       work_ns.push_back(sum_ns);
       if (point.kind == Point::kEnter) continue;
       RankStep& step = lane.steps[point.index];
@@ -241,8 +245,8 @@ class GraphBuilder {
   const Profile& profile_;
   JobGraph& graph_;
   Directions directions_;
-  std::vector<Links> links_;  // By call.
-  size_t recorded_;           // How many of the calls were.
+  std::vector<Links> links_;          // By call.
+  size_t recorded_;                   // How many of the calls were.
   std::vector<int> closed_segments_;  // By call: the segment that ends where it is entered.
 };
 

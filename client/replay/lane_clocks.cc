@@ -10,10 +10,19 @@ namespace planetrace::report {
 namespace {
 
 constexpr size_t kMinEnds = 3;
-constexpr size_t kMaxEnds = 64;
+constexpr size_t kMaxEnds = 128;
 // Members do not leave at quite the same moment, and some are always first.
 constexpr int64_t kLeastErrorPs = 25'000'000;
 constexpr double kErrorsPerMad = 3;
+
+// The members of a long transfer leave further apart than those of a short one.
+constexpr int64_t kErrorsPerStay = 10;
+
+// Two hosts' ends of one collective.
+struct EndPair {
+  int64_t stay_ps = 0;  // The shorter of the two.
+  int64_t difference_ps = 0;
+};
 
 struct Offset {
   int host = 0;
@@ -22,9 +31,12 @@ struct Offset {
 };
 
 // For each host, the offsets of others from it.
-std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile, const JobGraph& graph) {
-  const auto host_of = [&](int call) { return profile.processes[graph.lanes[graph.calls[call].lane].process].host; };
-  std::map<std::pair<int, int>, std::vector<double>> differences_ps;
+std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile,
+                                                     const JobGraph& graph) {
+  const auto host_of = [&](int call) {
+    return profile.processes[graph.lanes[graph.calls[call].lane].process].host;
+  };
+  std::map<std::pair<int, int>, std::vector<EndPair>> pairs;
   absl::flat_hash_map<NameId, bool> is_rooted;
   for (const Meeting& meeting : graph.meetings) {
     const int first = std::ranges::min(meeting.calls, {}, host_of);
@@ -34,17 +46,27 @@ std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile, con
     if (rooted->second || event.ps() == 0) continue;
     int last_host = host_of(first);
     for (const int call : meeting.calls) {
-      if (std::exchange(last_host, host_of(call)) == host_of(call) || host_of(call) == host_of(first)) continue;
-      std::vector<double>& values = differences_ps[{host_of(first), host_of(call)}];
-      if (values.size() < kMaxEnds) values.push_back(static_cast<double>(event.end_ps - graph.calls[call].event->end_ps));
+      if (std::exchange(last_host, host_of(call)) == host_of(call) ||
+          host_of(call) == host_of(first))
+        continue;
+      const Collective& other = *graph.calls[call].event;
+      std::vector<EndPair>& ends = pairs[{host_of(first), host_of(call)}];
+      if (ends.size() < kMaxEnds)
+        ends.push_back({std::min(event.ps(), other.ps()), event.end_ps - other.end_ps});
     }
   }
   std::vector<std::vector<Offset>> offsets(profile.hosts.size());
-  for (auto& [hosts, values] : differences_ps) {
-    if (values.size() < kMinEnds) continue;
+  for (auto& [hosts, ends] : pairs) {
+    if (ends.size() < kMinEnds) continue;
+    std::ranges::sort(ends, {}, &EndPair::stay_ps);
+    ends.resize(std::max(kMinEnds, ends.size() / 4));
+    std::vector<double> values;
+    values.reserve(ends.size());
+    for (const EndPair& pair : ends) values.push_back(static_cast<double>(pair.difference_ps));
     const double middle = Median(values);
     for (double& value : values) value = std::abs(value - middle);
-    const int64_t error_ps = kLeastErrorPs + std::llround(kErrorsPerMad * Median(values));
+    const int64_t error_ps = kLeastErrorPs + ends.back().stay_ps / kErrorsPerStay +
+                             std::llround(kErrorsPerMad * Median(values));
     offsets[hosts.first].push_back({hosts.second, std::llround(middle), error_ps});
     offsets[hosts.second].push_back({hosts.first, -std::llround(middle), error_ps});
   }
@@ -66,9 +88,12 @@ LaneClocks::LaneClocks(const Profile& profile, const JobGraph& graph) : profile_
       for (const Offset& offset : offsets[reached[at]]) {
         const Clock next{0, root, from.shift_ps + offset.ps, from.error_ps + offset.error_ps};
         const bool is_bound = bound_ns(root) >= 0 && bound_ns(offset.host) >= 0;
-        const double known_ns = static_cast<double>(bound_ns(root)) + static_cast<double>(bound_ns(offset.host));
+        const double known_ns =
+            static_cast<double>(bound_ns(root)) + static_cast<double>(bound_ns(offset.host));
         // What the capture measured stands, if it is the closer or says that this cannot be.
-        if (hosts[offset.host].root >= 0 || (is_bound && ToNs(std::max(next.error_ps, std::abs(next.shift_ps) - next.error_ps)) > known_ns)) {
+        if (hosts[offset.host].root >= 0 ||
+            (is_bound &&
+             ToNs(std::max(next.error_ps, std::abs(next.shift_ps) - next.error_ps)) > known_ns)) {
           continue;
         }
         hosts[offset.host] = next;

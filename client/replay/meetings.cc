@@ -38,15 +38,19 @@ void MeetInCollectives(const Profile& profile, const Job& job, JobGraph& graph) 
 }
 
 // `needs_all` says that this member cannot leave before everyone has entered.
-void MeasureWait(const Meeting& meeting, int index, int64_t shortest_ps, bool needs_all, JobGraph& graph) {
+void MeasureWait(const Meeting& meeting, int index, int64_t shortest_ps, bool needs_all,
+                 JobGraph& graph) {
   Call& call = graph.calls[index];
   const Interval own = graph.AlignedOf(index);
   const int64_t bound_ps = graph.clocks.BoundPs(call.lane, graph.calls[meeting.calls.back()].lane);
   const auto entered_ps = [&](int other) { return graph.AlignedOf(other).start_ps; };
-  const auto in_time = std::ranges::upper_bound(
-      meeting.calls, own.end_ps + std::max<int64_t>(bound_ps, 0), {}, entered_ps);
+  // One that stayed long, until about when another entered, waited for it whatever the clocks say.
+  const int64_t slack_ps = bound_ps == 0 ? 0 : std::max(bound_ps, own.ps() / 4);
+  const auto in_time =
+      std::ranges::upper_bound(meeting.calls, own.end_ps + slack_ps, {}, entered_ps);
   const bool waits_for_all = in_time == meeting.calls.end() || (needs_all && bound_ps != 0);
-  call.awaited = static_cast<int>(waits_for_all ? meeting.calls.size() : in_time - meeting.calls.begin());
+  call.awaited =
+      static_cast<int>(waits_for_all ? meeting.calls.size() : in_time - meeting.calls.begin());
   int64_t wait_ps = entered_ps(meeting.calls[call.awaited - 1]) - own.start_ps;
   if (waits_for_all && bound_ps != 0) {
     // All leave together, so the last to enter is the one that stays for the shortest time. That
@@ -80,7 +84,8 @@ void TrimHostCalls(const Profile& profile, const Meeting& meeting, bool is_roote
       const int other = meeting.calls[0] + meeting.calls[1] - index;
       const int64_t bound_ps = graph.clocks.BoundPs(call.lane, graph.calls[other].lane);
       if (directions.Of(*call.event) != Direction::kSend || bound_ps == kUnknownBound) continue;
-      over_ps = call.end_ps + graph.AlignedOf(other).end_ps + bound_ps - graph.AlignedOf(index).end_ps;
+      over_ps =
+          call.end_ps + graph.AlignedOf(other).end_ps + bound_ps - graph.AlignedOf(index).end_ps;
     }
     call.end_ps = std::clamp(over_ps, call.event->start_ps + call.wait_ps, call.end_ps);
   }

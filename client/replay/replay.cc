@@ -8,12 +8,15 @@ namespace {
 
 // Lanes start as far apart as they were seen to, if their clocks can be trusted with that.
 void SetStarts(JobGraph& graph) {
-  const auto start_ps = [&](const Lane& lane) { return graph.clocks.Align(lane.steps[0].lane, lane.steps[0]).start_ps; };
+  const auto start_ps = [&](const Lane& lane) {
+    return graph.clocks.Align(lane.steps[0].lane, lane.steps[0]).start_ps;
+  };
   int64_t first_ps = INT64_MAX;
   bool starts_together = graph.basis != JobGraph::Basis::kMeetings;
   for (const Lane& lane : graph.lanes) {
     first_ps = std::min(first_ps, start_ps(lane));
-    starts_together = starts_together || graph.clocks.BoundPs(0, lane.steps[0].lane) == kUnknownBound;
+    starts_together =
+        starts_together || graph.clocks.BoundPs(0, lane.steps[0].lane) == kUnknownBound;
   }
   for (const Lane& lane : graph.lanes) {
     graph.nodes[lane.start_node].measured_ps = starts_together ? 0 : start_ps(lane) - first_ps;

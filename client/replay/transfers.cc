@@ -55,8 +55,27 @@ void AddPair(int first, int second, JobGraph& graph) {
   graph.meetings.push_back({{first, second}, /*is_transfer=*/true});
 }
 
+// Whether the nth receive is that of the nth send. Lists of one length may still lack one at
+// opposite ends of the window, and each receive then ends nearer to another send.
+bool IsInOrder(const Channel& channel, int64_t bound_ps, const JobGraph& graph) {
+  const size_t count = channel.sends.size();
+  if (count != channel.receives.size()) return false;
+  if (bound_ps == kUnknownBound) return true;
+  size_t nearest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const auto apart_ps = [&](size_t send) {
+      return send < count ? std::abs(graph.AlignedOf(channel.sends[send]).end_ps -
+                                     graph.AlignedOf(channel.receives[i]).end_ps)
+                          : INT64_MAX;
+    };
+    if (apart_ps(i) <= std::min(apart_ps(i - 1), apart_ps(i + 1))) ++nearest;
+  }
+  return 4 * nearest >= 3 * count;
+}
+
 void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
   const auto event = [&](int call) -> const Collective& { return *graph.calls[call].event; };
+  const bool by_order = IsInOrder(channel, bound_ps, graph);
   size_t s = 0;
   size_t r = 0;
   while (s < channel.sends.size() && r < channel.receives.size()) {
@@ -68,9 +87,6 @@ void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
                              receive.sequence != Collective::kNoSequence;
     bool send_is_alone = has_numbers && send.sequence < receive.sequence;
     bool receive_is_alone = has_numbers && receive.sequence < send.sequence;
-    // With no clock to trust, lists of one length are paired by order alone.
-    const bool by_order =
-        bound_ps == kUnknownBound && channel.sends.size() == channel.receives.size();
     if (!has_numbers && !by_order) {
       const int64_t slack_ps = std::max<int64_t>(bound_ps, 0);
       const Interval sent = graph.AlignedOf(channel.sends[s]);
@@ -78,8 +94,9 @@ void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
       receive_is_alone = received.end_ps + slack_ps < sent.start_ps;
       if (s + 1 < channel.sends.size() && sent.end_ps < received.start_ps + slack_ps) {
         const Interval next = graph.AlignedOf(channel.sends[s + 1]);
-        send_is_alone = !receive_is_alone && next.start_ps <= received.end_ps + slack_ps &&
-                        std::abs(next.end_ps - received.end_ps) < std::abs(sent.end_ps - received.end_ps);
+        send_is_alone =
+            !receive_is_alone && next.start_ps <= received.end_ps + slack_ps &&
+            std::abs(next.end_ps - received.end_ps) < std::abs(sent.end_ps - received.end_ps);
       }
     }
     if (!send_is_alone && !receive_is_alone) AddPair(channel.sends[s], channel.receives[r], graph);
@@ -98,7 +115,8 @@ void PairByEnds(std::vector<int>& calls, JobGraph& graph) {
     const Call& first = graph.calls[calls[i]];
     const Call& second = graph.calls[calls[i + 1]];
     const int64_t bound_ps = graph.clocks.BoundPs(first.lane, second.lane);
-    const int64_t apart_ps = graph.AlignedOf(calls[i + 1]).end_ps - graph.AlignedOf(calls[i]).end_ps;
+    const int64_t apart_ps =
+        graph.AlignedOf(calls[i + 1]).end_ps - graph.AlignedOf(calls[i]).end_ps;
     const int64_t shorter_ps = std::min(first.event->ps(), second.event->ps());
     if (first.lane != second.lane &&
         apart_ps <= std::max<int64_t>(bound_ps, 0) + shorter_ps / kPartOfLength) {

@@ -56,10 +56,11 @@ std::vector<std::vector<size_t>> GapsThatEndTogether(const JobGraph& graph,
     const auto [earliest, latest] =
         std::ranges::minmax(set, {}, [&](size_t i) { return gaps[i].start_ps; });
     const int64_t ends_ps = gaps[set.back()].end_ps - gaps[set.front()].end_ps;
-    if (gaps[latest].start_ps - gaps[earliest].start_ps <=
-        std::max(together_ps, kMinTimesCloser * ends_ps))
-      continue;
-    for (const size_t i : set) ++counts[gaps[i].lane];
+    // Once lanes are known to meet like this, they also do in a step in which they come together.
+    if (gaps[latest].start_ps - gaps[earliest].start_ps >
+        std::max(together_ps, kMinTimesCloser * ends_ps)) {
+      for (const size_t i : set) ++counts[gaps[i].lane];
+    }
     sets.push_back(std::move(set));
   }
   for (std::vector<size_t>& set : sets) {
@@ -117,8 +118,7 @@ void InferMeetings(const Profile& profile, JobGraph& graph) {
   }
   graph.measured.transfer_ns.resize(graph.calls.size());
   for (Meeting& meeting : std::span(graph.meetings).subspan(first_meeting)) {
-    std::ranges::sort(meeting.calls, {},
-                      [&](int call) { return graph.AlignedOf(call).start_ps; });
+    std::ranges::sort(meeting.calls, {}, [&](int call) { return graph.AlignedOf(call).start_ps; });
     const int64_t last_ps = graph.AlignedOf(meeting.calls.back()).start_ps;
     for (const int index : meeting.calls) {
       Call& call = graph.calls[index];

@@ -34,9 +34,12 @@ void UsualWork::Add(const Lane& lane, const Times& times,
                     absl::FunctionRef<bool(const RankStep&)> skips) {
   auto step = lane.steps.begin();
   for (const Stretch& stretch : lane.stretches) {
-    while (step + 1 != lane.steps.end() && (step + 1)->first_segment <= stretch.first_segment) ++step;
+    while (step + 1 != lane.steps.end() && (step + 1)->first_segment <= stretch.first_segment)
+      ++step;
     bool is_skipped = false;
-    for (auto at = step; at != lane.steps.end() && at->first_segment < stretch.first_segment + stretch.segments; ++at) {
+    for (auto at = step;
+         at != lane.steps.end() && at->first_segment < stretch.first_segment + stretch.segments;
+         ++at) {
       is_skipped = is_skipped || skips(*at);
     }
     if (is_skipped) continue;
@@ -66,7 +69,9 @@ void TakeOutWork(const JobGraph& graph, absl::FunctionRef<double(const RankStep&
   const auto is_cut = [&](const RankStep& step) { return ns_of(step) > 0; };
   Times excess{.work_ns = std::vector<double>(times.work_ns.size())};
   for (const Role& role : graph.roles) {
-    const auto has_cuts = [&](int lane) { return std::ranges::any_of(graph.lanes[lane].steps, is_cut); };
+    const auto has_cuts = [&](int lane) {
+      return std::ranges::any_of(graph.lanes[lane].steps, is_cut);
+    };
     if (std::ranges::none_of(role.lanes, has_cuts)) continue;
     UsualWork usual;
     if (spread == Spread::kWhereLonger) {
@@ -77,7 +82,8 @@ void TakeOutWork(const JobGraph& graph, absl::FunctionRef<double(const RankStep&
       MeasureExcess(graph.lanes[lane], usual, times, excess);
       for (const RankStep& step : graph.lanes[lane].steps) {
         const std::span<double> work_ns = times.WorkOf(step);
-        if (is_cut(step)) TakeOut(TakeOut(ns_of(step), excess.WorkOf(step), work_ns), work_ns, work_ns);
+        if (is_cut(step))
+          TakeOut(TakeOut(ns_of(step), excess.WorkOf(step), work_ns), work_ns, work_ns);
       }
     }
   }
@@ -94,7 +100,8 @@ void EvenOutWork(const JobGraph& graph, Times& times) {
         const double own_ns = times.TotalOf(stretch);
         const double usual_ns = usual.NsAt(stretch);
         if (std::isnan(usual_ns)) continue;
-        for (double& ns : times.WorkOf(stretch)) ns = usual_ns * (own_ns > 0 ? ns / own_ns : 1.0 / stretch.segments);
+        for (double& ns : times.WorkOf(stretch))
+          ns = usual_ns * (own_ns > 0 ? ns / own_ns : 1.0 / stretch.segments);
       }
     }
   }

@@ -10,8 +10,7 @@ namespace planetrace::report {
 class UsualWork {
  public:
   // Leaves out the stretches that touch a step for which `skips` holds.
-  void Add(const Lane& lane, const Times& times,
-           absl::FunctionRef<bool(const RankStep&)> skips);
+  void Add(const Lane& lane, const Times& times, absl::FunctionRef<bool(const RankStep&)> skips);
   // NaN if nothing was added for that place.
   double NsAt(const Stretch& stretch) const;
 
