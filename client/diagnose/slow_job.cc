@@ -86,6 +86,21 @@ void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
   }
 }
 
+// For a job whose processes cannot be compared, as when it has only one.
+SlowJob ReplayEachAlone(const Profile& profile, const Job& job, std::span<Finding> losses) {
+  std::vector<int> stepping = job.processes;
+  std::erase_if(stepping, [&](int i) { return profile.processes[i].steps.empty(); });
+  SlowJob all;
+  for (const int i : stepping) {
+    const Job alone{.name = job.name,
+                    .label = stepping.size() > 1 ? profile.processes[i].label : job.label,
+                    .members = {i}};
+    SlowJob own = ReplayJob(profile, alone, stepping.size() == 1 ? losses : std::span<Finding>());
+    std::ranges::move(own.findings, std::back_inserter(all.findings));
+  }
+  return all;
+}
+
 }  // namespace
 
 std::vector<Wait> WaitsBehind(const Mending& mending, std::span<const int> lanes) {
@@ -146,6 +161,7 @@ std::vector<Wait> WaitsBehind(const Mending& mending, std::span<const int> lanes
 }
 
 SlowJob ReplayJob(const Profile& profile, const Job& job, std::span<Finding> losses) {
+  if (job.members.empty()) return ReplayEachAlone(profile, job, losses);
   SlowJob result;
   const int64_t gpu_from_ps = GpuSeenFromPs(profile, job);
   if (gpu_from_ps != INT64_MIN) {

@@ -18,6 +18,8 @@ constexpr double kMinTimesVariation = 8;
 // they come again and again from one source, or one is long enough for a person to notice.
 constexpr double kMinGainOfStalls = 1.1;
 constexpr size_t kMinRepeats = 3;
+// Collections that keep coming are certain and easily mended, so they count from a lower gain.
+constexpr double kMinGainOfGc = 1.02;
 constexpr double kNoticedNs = 1e9;
 // Ranks are at fault if they stall in the steps that hold this much of the loss.
 constexpr double kMinOwnShare = 0.8;
@@ -204,13 +206,14 @@ void FindGcPauses(Mending& mending, std::vector<Finding>& findings) {
       [&](double excess_ns, double) { return excess_ns > min_ns; });
   if (pauses.empty()) return;
   Mending::Trial trial = TryWithout(mending, pauses);
-  if (trial.gain < kMinGain) return;
+  if (trial.gain < (pauses.size() < kMinRepeats ? kMinGain : kMinGainOfGc)) return;
   // Any rank's turn can come, so it takes several pauses to blame one.
   const bool may_blame = pauses.size() >= 2 * kMinRepeats && mending.graph().lanes.size() > 1;
   std::vector<int> at_fault = may_blame ? LanesAtFault(pauses) : std::vector<int>();
   if (2 * at_fault.size() > mending.graph().lanes.size()) at_fault.clear();
-  Finding finding =
-      DescribeStalls(mending, pauses, at_fault, CostText("Garbage collections", trial.speedup));
+  const std::string what = CostText("Garbage collections", trial.speedup);
+  Finding finding = DescribeStalls(mending, pauses, at_fault, what);
+  if (at_fault.empty()) finding.summary = mending.FindingOnJob("slow_steps", what).summary;
   SetSpeedup(trial.speedup, finding);
   findings.push_back(std::move(finding));
   mending.Keep(std::move(trial));

@@ -119,6 +119,17 @@ void BlockEarlyEntries(const Profile& profile, const std::vector<Place>& places,
   }
 }
 
+// A GPU's call that the window cuts is not in the list, though it may reach into a whole step.
+void MarkCutEnds(const ProcessProfile& process, Lane& lane) {
+  const std::vector<Collective>& calls = process.collectives;
+  if (process.is_imported || calls.empty() || calls[0].device == Collective::kOnHost ||
+      std::ssize(lane.steps) <= kEnoughSteps) {
+    return;
+  }
+  if (calls.front().start_ps > lane.steps.front().start_ps) lane.steps.front().has_gaps = true;
+  if (calls.back().end_ps < lane.steps.back().end_ps) lane.steps.back().has_gaps = true;
+}
+
 void MarkGaps(const Profile& profile, JobGraph& graph) {
   for (const Role& role : graph.roles) {
     std::vector<std::vector<double>> counts(graph.step_count);
@@ -144,6 +155,7 @@ void MarkGaps(const Profile& profile, JobGraph& graph) {
         const double moved = std::max(0.0, surplus(i - 1)) + std::max(0.0, surplus(i + 1));
         lane.steps[i].has_gaps = surplus(i) + moved < 0 && lane.steps[i].calls < own_usual;
       }
+      MarkCutEnds(profile.processes[lane.process], lane);
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "client/replay/transfers.h"
 
 #include <map>
+#include <optional>
 
 #include "client/replay/meetings.h"
 #include "proto/analysis/rank_list.h"
@@ -55,29 +56,44 @@ void AddPair(int first, int second, JobGraph& graph) {
   graph.meetings.push_back({{first, second}, /*is_transfer=*/true});
 }
 
-// Whether the nth receive is that of the nth send. Lists of one length may still lack one at
-// opposite ends of the window, and each receive then ends nearer to another send.
-bool IsInOrder(const Channel& channel, int64_t bound_ps, const JobGraph& graph) {
-  const size_t count = channel.sends.size();
-  if (count != channel.receives.size()) return false;
-  if (bound_ps == kUnknownBound) return true;
-  size_t nearest = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const auto apart_ps = [&](size_t send) {
-      return send < count ? std::abs(graph.AlignedOf(channel.sends[send]).end_ps -
-                                     graph.AlignedOf(channel.receives[i]).end_ps)
-                          : INT64_MAX;
-    };
-    if (apart_ps(i) <= std::min(apart_ps(i - 1), apart_ps(i + 1))) ++nearest;
+// The nth receive is that of send n + lead, since the window cuts off a few at either end. The two
+// ends of a transfer finish together, so the right lead is the one with which they are always
+// equally far apart, whatever the clocks' error. There is none if no lead stands out.
+std::optional<int> LeadOfSends(const Channel& channel, const JobGraph& graph) {
+  constexpr int kMaxLead = 8;
+  constexpr int kMaxTried = 64;
+  constexpr int kMinTried = 3;
+  constexpr double kMinTimesCloser = 4;
+  const auto sends = static_cast<int>(channel.sends.size());
+  const auto receives = static_cast<int>(channel.receives.size());
+  std::vector<std::pair<double, int>> spreads_ps;
+  for (int lead = -kMaxLead; lead <= kMaxLead; ++lead) {
+    const int first = std::max(0, -lead);
+    const int end = std::min(receives, sends - lead);
+    if (end - first < std::max(kMinTried, std::max(sends, receives) / 2)) continue;
+    std::vector<double> apart_ps;
+    for (int i = first; i < end; i += 1 + (end - first) / kMaxTried) {
+      apart_ps.push_back(static_cast<double>(graph.calls[channel.receives[i]].event->end_ps -
+                                             graph.calls[channel.sends[i + lead]].event->end_ps));
+    }
+    std::ranges::sort(apart_ps);
+    const size_t outliers = apart_ps.size() / 20;
+    spreads_ps.emplace_back(apart_ps[apart_ps.size() - 1 - outliers] - apart_ps[outliers], lead);
   }
-  return 4 * nearest >= 3 * count;
+  std::ranges::sort(spreads_ps);
+  if (spreads_ps.size() < 2 || kMinTimesCloser * spreads_ps[0].first >= spreads_ps[1].first)
+    return std::nullopt;
+  return spreads_ps[0].second;
 }
 
 void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
   const auto event = [&](int call) -> const Collective& { return *graph.calls[call].event; };
-  const bool by_order = IsInOrder(channel, bound_ps, graph);
-  size_t s = 0;
-  size_t r = 0;
+  const std::optional<int> lead = LeadOfSends(channel, graph);
+  // With no clock to trust either, lists of one length are paired as they are.
+  const bool by_order =
+      lead || (bound_ps == kUnknownBound && channel.sends.size() == channel.receives.size());
+  size_t s = std::max(0, lead.value_or(0));
+  size_t r = std::max(0, -lead.value_or(0));
   while (s < channel.sends.size() && r < channel.receives.size()) {
     const Collective& send = event(channel.sends[s]);
     const Collective& receive = event(channel.receives[r]);

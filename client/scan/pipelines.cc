@@ -102,9 +102,12 @@ std::vector<int64_t> EndsOfRarestCollective(const Profile& profile, const Proces
   for (const Collective& item : process.collectives) {
     ends[{item.communicator, item.name, item.device}].push_back(item.end_ps);
   }
+  if (ends.empty()) return {};
+  const int64_t middle_ps = process.collectives[process.collectives.size() / 2].start_ps;
   std::vector<int64_t>* rarest = nullptr;
   for (auto& [key, times] : ends) {
-    if (times.size() < kMinRepeats) continue;
+    // Some collectives repeat only while the job starts up.
+    if (times.size() < kMinRepeats || times.back() < middle_ps) continue;
     if (analysis::IsPointToPoint(profile.names[std::get<1>(key)])) continue;
     // The window cuts off one call of some kinds and not of others.
     const bool is_as_rare = rarest != nullptr && times.size() <= rarest->size() + 1 &&
@@ -122,10 +125,18 @@ std::vector<int64_t> EndsOfRarestCollective(const Profile& profile, const Proces
 std::vector<int64_t> IterationEnds(const Profile& profile, const ProcessProfile& process) {
   constexpr size_t kCutAtEnds = 2;
   std::vector<int64_t> ends_ps = EndsOfRarestCollective(profile, process);
-  if (process.steps.empty() ||
-      (!ends_ps.empty() && ends_ps.size() <= process.steps.size() + kCutAtEnds)) {
-    return ends_ps;
+  if (process.steps.empty()) return ends_ps;
+  if (ends_ps.size() > process.steps.size() + kCutAtEnds) {
+    // Gradient buckets come in a burst, and the last of each ends the iteration.
+    const double usual_ns = process.step_times.PercentileNs(50);
+    std::vector<int64_t> lasts_ps;
+    for (size_t i = 1; i < ends_ps.size(); ++i) {
+      if (2 * ToNs(ends_ps[i] - ends_ps[i - 1]) > usual_ns) lasts_ps.push_back(ends_ps[i - 1]);
+    }
+    ends_ps =
+        2 * lasts_ps.size() > process.steps.size() ? std::move(lasts_ps) : std::vector<int64_t>();
   }
+  if (!ends_ps.empty()) return ends_ps;
   ends_ps = {process.steps[0].start_ps};
   for (const Step& step : process.steps) ends_ps.push_back(std::max(ends_ps.back(), step.end_ps));
   return ends_ps;

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/report/report.h"
 #include "client/scan/scan.h"
@@ -113,6 +114,15 @@ inline std::vector<int> Blamed(const Report& report) {
   std::vector<int> ranks;
   for (const Finding& finding : report.findings) ranks.push_back(finding.rank);
   return ranks;
+}
+
+// Each finding as its kind and the ranks at fault: "straggler 6,7".
+inline std::vector<std::string> Verdicts(const Report& report) {
+  std::vector<std::string> verdicts;
+  for (const Finding& finding : report.findings) {
+    verdicts.push_back(absl::StrCat(finding.kind, " ", absl::StrJoin(finding.ranks, ",")));
+  }
+  return verdicts;
 }
 
 inline std::vector<std::string> Summaries(const Report& report) {

@@ -124,21 +124,26 @@ TEST(Stragglers, ABarrierAfterTrainingDoesNotCountThoughOneRankEntersItEarly) {
 
 TEST(Stragglers, FindsOneOfTwoSeveralAtOnceAndASingleStall) {
   const auto run = [](int ranks, std::function<int64_t(int, int)> delay_us) {
-    return Blamed(Simulation{.ranks = ranks, .delay_us = std::move(delay_us)}.Run());
+    return Verdicts(Simulation{.ranks = ranks, .delay_us = std::move(delay_us)}.Run());
   };
-  EXPECT_THAT(run(2, [](int rank, int) { return rank == 0 ? 6000 : 0; }), ElementsAre(0));
+  EXPECT_THAT(run(2, [](int rank, int) { return rank == 0 ? 6000 : 0; }),
+              ElementsAre("straggler 0"));
   EXPECT_THAT(run(8, [](int rank, int) { return rank >= 6 ? 6000 : 0; }),
-              testing::UnorderedElementsAre(6, 7));
+              ElementsAre("straggler 6,7"));
   EXPECT_THAT(run(4, [](int rank, int step) { return rank == 3 && step == 9 ? 300'000 : 0; }),
-              ElementsAre(3));
-  EXPECT_THAT(run(4, [](int rank, int step) { return rank == step % 4 ? 9000 : 0; }), IsEmpty());
+              ElementsAre("slow_steps 3"));
+  EXPECT_THAT(run(4, [](int rank, int step) { return rank == step % 4 ? 9000 : 0; }),
+              ElementsAre("uneven_work "));
 }
 
-TEST(Stragglers, AGapWithinTheClockBoundIsNoFinding) {
-  Simulation simulation{.meet = Meet::kNccl, .delay_us = SlowRank2, .clock_bound_ns = 5'000'000};
-  EXPECT_THAT(Blamed(simulation.Run()), IsEmpty());
-  simulation.clock_bound_ns = 1'000'000;
-  EXPECT_THAT(simulation.Run().findings.at(0).evidence, Contains(HasSubstr("bound of 2 ms")));
+TEST(Stragglers, AClockThatIsOffWithinItsBoundNeitherMakesNorHidesOne) {
+  Simulation simulation{
+      .meet = Meet::kNccl, .clock_bound_ns = 5'000'000, .skew_of_rank_1_us = 9000};
+  const Report healthy = simulation.Run();
+  EXPECT_THAT(Blamed(healthy), IsEmpty());
+  EXPECT_THAT(Rows(healthy, {"late"}), testing::Each("0"));
+  simulation.delay_us = SlowRank2;
+  EXPECT_THAT(Blamed(simulation.Run()), ElementsAre(2));
 }
 
 TEST(Stragglers, AnUnmeasuredClockThatIsOffBlamesNobody) {

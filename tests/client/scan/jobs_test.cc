@@ -177,8 +177,9 @@ TEST(Verdict, ListsWhatWasCheckedAndNeedsSomethingToJudge) {
   EXPECT_THAT(verdict.without_findings, StartsWith("Nothing stands out."));
   EXPECT_THAT(verdict.checked, ElementsAre("Stragglers: 4 processes at 20 collectives.",
                                            "Slow steps: 4 processes."));
-  EXPECT_THAT(verdict.not_checked, ElementsAre(HasSubstr("no GPU work"), StartsWith("Data loading"),
-                                               StartsWith("Hangs")));
+  EXPECT_THAT(verdict.not_checked, testing::IsSupersetOf<testing::Matcher<std::string>>(
+                                       {StartsWith("Slow links"), HasSubstr("no GPU work"),
+                                        StartsWith("Data loading"), StartsWith("Hangs")}));
 
   MadeJob bare;
   for (int rank = 0; rank < 2; ++rank) {
