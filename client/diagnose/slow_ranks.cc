@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/diagnose/explain.h"
@@ -49,6 +51,7 @@ class Peers {
   double ExcessNs(const Suspect& suspect, const RankStep& step) const {
     constexpr double kMaxTimesUsual = 8;
     if (step.index < suspect.from) return 0;
+    if (step.has_gaps || std::isinf(WorkNs(step))) return suspect.excess_ns;
     const double ns = mending_.times().TotalOf(step) - WorkNs(step);
     const bool is_stall = ns > kMaxTimesUsual * suspect.excess_ns && ns > mending_.usual_step_ns();
     return is_stall ? suspect.excess_ns : std::max(ns, 0.0);

@@ -15,8 +15,8 @@ constexpr double kMaxChance = 0.005;
 constexpr double kMinTimesSwing = 3;
 // Healthy GPUs differ a little, steadily. A suspect is this many standard deviations beyond them.
 constexpr double kMinTimesSpread = 4;
-// A rank may have become slow only lately. The last quarter, and the last quarter of that, are
-// tried too if they have this many steps. They must show this share of the step time.
+// A rank may have become slow only lately. The last half is tried too, then the last half of that,
+// down to this many steps. There its excess must be this share of the step time.
 constexpr int kMinRecentSteps = 10;
 constexpr double kMinRecentShare = 0.2;
 
@@ -188,8 +188,8 @@ std::vector<Suspect> FindSuspects(const Mending& mending) {
   for (const Role& role : graph.roles) {
     if (role.lanes.size() < 2) continue;
     std::vector<Suspect> suspects = SuspectsAmong(mending, role, 0);
-    for (int steps = graph.step_count / 4; suspects.empty() && steps >= kMinRecentSteps;
-         steps /= 4) {
+    for (int steps = graph.step_count / 2; suspects.empty() && steps >= kMinRecentSteps;
+         steps /= 2) {
       suspects = SuspectsAmong(mending, role, graph.step_count - steps);
     }
     if (suspects.empty()) continue;

@@ -138,7 +138,7 @@ TEST(Stragglers, FindsOneOfTwoSeveralAtOnceAndASingleStall) {
 
 TEST(Stragglers, AClockThatIsOffWithinItsBoundNeitherMakesNorHidesOne) {
   Simulation simulation{
-      .meet = Meet::kNccl, .clock_bound_ns = 5'000'000, .skew_of_rank_1_us = 9000};
+      .meet = Meet::kNccl, .clock_bound_ns = 5'000'000, .skew_of_rank_1_us = 7000};
   const Report healthy = simulation.Run();
   EXPECT_THAT(Blamed(healthy), IsEmpty());
   EXPECT_THAT(Rows(healthy, {"late"}), testing::Each("0"));

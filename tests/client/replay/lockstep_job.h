@@ -62,7 +62,7 @@ struct LockstepJob {
   void AddStep(MadeJob& job, int rank, int step, int64_t now) const {
     job.AddStep(100 + step, now, StepUs(step));
     if (gc_us(rank, step) > 0)
-      job.Add(LineKind::kPauses, now, gc_us(rank, step), std::string(kGcPause));
+      job.Add(LineKind::kPauses, now, gc_us(rank, step), std::string(kGarbageCollection));
     const std::vector<NamedStat> stats = {Int(stat::kCollectiveSequence, step),
                                           Int(stat::kCollectiveBytes, 8 << 20)};
     const int64_t ready = now + ReadyUs(rank, step);

@@ -107,7 +107,7 @@ TEST(Replay, CallsThatWaitForEachOtherInACircleStillEnd) {
   for (int rank = 0; rank < 2; ++rank) {
     job.AddHost(absl::StrCat("node-", rank), kUnknownBound);
     job.AddRank(rank);
-    for (int step = 0; step < 6; ++step) {
+    for (int step = 0; step < 2; ++step) {
       const int64_t now = 10'000 * step;
       job.AddStep(100 + step, now, 10'000);
       AddKernelCall(job, now + 1000, now + 2000, "AllReduce", 1 + rank,

@@ -1,3 +1,4 @@
+#include <numeric>
 #include <random>
 
 #include "client/diagnose/suspects.h"
