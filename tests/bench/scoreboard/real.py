@@ -61,6 +61,9 @@ def run_scenario(scenario, keep=None):
         if scenario.is_fatal:
             job.tell("strike")
             time.sleep(2 if scenario.kind == "died" else HANG_SECONDS)
+        elif scenario.is_over:
+            job.tell("strike")
+            time.sleep(scenario.seconds + 2)
         ask(job, "history")
         if scenario.kind != "died" and not scenario.is_over:
             job.forget_history()

@@ -53,7 +53,7 @@ FAULTY = [
     slow("uneven_lengths", "uneven_work"),
     slow("gc", "slow_steps", [], "gc", involved=range(4), seconds=8),
     slow("periodic_stall", "slow_steps", [2], function="export_weights"),
-    faulty("past_stall", "slow_steps", [1], function="renew_lease", seconds=8, is_over=True),
+    faulty("past_stall", "slow_steps", [1], function="renew_lease", seconds=4, is_over=True),
     faulty("leak", "memory_growth", [2], "memory", seconds=8),
     slow("slow_rank", "straggler", [2], function="verify_checksums", **PIPELINE),
     Scenario(

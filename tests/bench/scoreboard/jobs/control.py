@@ -19,7 +19,7 @@ def has(fault):
 
 
 def strikes(fault):
-    """For a fault that ends the job, which waits until it is told to."""
+    """For a fault that comes once, when the job is told to strike."""
     return fault == FAULT and (FOLDER / "strike").exists()
 
 

@@ -11,7 +11,7 @@ import time
 import torch
 import torch._dynamo  # An optimizer imports it, and here that happens once for all ranks.
 import torch.distributed as dist
-from control import FAULT, RANKS, burn, has, note_step, run, strikes
+from control import FAULT, FOLDER, RANKS, burn, has, note_step, run, strikes
 from peer_hooks import PeerHooks
 from torch import nn
 
@@ -100,7 +100,8 @@ def misbehave(rank, step, dice):
         gc.collect()
     if rank == 2 and step % 12 == 11 and has("periodic_stall"):
         export_weights()
-    if rank == 1 and step == 35 and has("past_stall"):
+    if rank == 1 and strikes("past_stall"):
+        (FOLDER / "strike").unlink()
         renew_lease()
     if rank == 2 and has("leak"):
         keep_activations()
