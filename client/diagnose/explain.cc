@@ -122,6 +122,8 @@ class Explainer {
 
   bool TryFunction(bool is_loading) {
     const bool has_function = Explains(function_, lost_ns_);
+    is_loading =
+        is_loading || (has_function && (traits_.MarksOf(function_->stack) & kInLoader) != 0);
     const bool waits = has_function ? function_->state == State::kLock : is_loading;
     const bool may_be_stretched =
         has_function && function_->state == State::kRunning &&
@@ -149,10 +151,14 @@ class Explainer {
       writer_.Contention(total_, &others);
       return true;
     }
-    // That the loop waits in its loader is known already.
-    if (!has_function ||
-        (waits && is_loading && traits_.OwnerOf(function_->function) != Owner::kJob)) {
-      return false;
+    if (!has_function) return false;
+    if (waits) {
+      // Such a wait only shows that something else is late.
+      const bool is_in_library = traits_.OwnerOf(function_->function) != Owner::kJob;
+      if ((traits_.MarksOf(function_->stack) & (kInEngine | kInLoader)) != 0 ||
+          (is_in_library && IsCrowded())) {
+        return false;
+      }
     }
     writer_.Function(*function_, Threads::kDrivers, is_loading);
     return true;

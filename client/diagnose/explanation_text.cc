@@ -1,5 +1,6 @@
 #include "client/diagnose/explanation_text.h"
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -11,6 +12,7 @@ namespace planetrace::report::explain {
 namespace {
 
 constexpr size_t kMaxFaultsShown = 2;
+constexpr double kSpillShare = 0.01;
 constexpr size_t kMaxNativeNameBytes = 60;
 
 std::string About(double ns) { return absl::StrCat("about ", TimeText(ns)); }
@@ -107,15 +109,20 @@ bool Writer::AddFaults(std::initializer_list<absl::string_view> kinds) {
 }
 
 Cause Writer::CauseOf(const FunctionExcess& found, const char* view) {
+  const double own_ns = found.times.own.work_ns() + found.times.own[State::kCore];
+  const double usual_ns = found.times.usual.work_ns() + found.times.usual[State::kCore];
+  // The first sample of a stall reaches back into the step before, which is no time spent there.
+  const bool is_spill =
+      usual_ns < kSpillShare * own_ns && usual_ns * usual_ns <= 2 * found.times.usual.work_variance;
   return {.view = view,
           .name = profile_.names[found.function],
           .stack = traits_.LabelsOf(found.stack),
-          .own_ns = found.times.own.work_ns() + found.times.own[State::kCore],
-          .peers_ns = found.times.usual.work_ns() + found.times.usual[State::kCore],
+          .own_ns = own_ns,
+          .peers_ns = is_spill ? 0 : usual_ns,
           .is_sampled = true};
 }
 
-// "Most of that is at line 5, in queue.py:154 Queue.get, blocked in futex."
+// "The extra time is mostly at line 5, in queue.py:154 Queue.get, blocked in futex."
 std::string Writer::PlaceOf(const FunctionExcess& found) {
   std::vector<std::string> parts;
   const std::string& name = profile_.names[found.function];
@@ -179,7 +186,8 @@ void Writer::Pause(RootCause cause, double own_ns, double usual_ns) {
   finding_.evidence.push_back(
       absl::StrCat(Says("spend"), " ", TimeText(own_ns), " in ", name, Against(usual_ns)));
   finding_.causes = {{"pauses", name, {name}, own_ns, usual_ns}};
-  Conclude(cause, absl::StrCat(", in ", name), AdviceOn(cause, ""));
+  const bool is_said = absl::StrContains(absl::AsciiStrToLower(finding_.summary), name);
+  Conclude(cause, is_said ? "" : absl::StrCat(", in ", name), AdviceOn(cause, ""));
 }
 
 void Writer::AlsoIn(const FunctionExcess& found) {

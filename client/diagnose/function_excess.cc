@@ -19,6 +19,7 @@ constexpr double kChanceRatio = 1.1;
 constexpr double kCrowdedRatio = 1.5;
 constexpr double kCrowdedShare = 0.2;  // Of the time that it is ready to run, it has no core.
 constexpr double kMinRestShare = 0.1;  // Of the usual running time, for the rest to show the pace.
+constexpr double kPaceErrors = 2;      // Standard errors.
 
 struct FunctionTimes {
   StateTimes times;
@@ -145,11 +146,36 @@ bool IsLoop(const Difference& function, const Difference& total) {
   return total.usual.all_ns() > 0 && function.usual.all_ns() >= kLoopShare * total.usual.all_ns();
 }
 
-bool IsLikeTheRest(const FunctionExcess& found, const Difference& total) {
-  const Difference& times = found.times;
+// The times of the line that has most of the function's excess.
+Difference TimesOfLine(const SampledStacks& stacks, const Contrast& contrast,
+                       const FunctionExcess& found) {
+  const auto times_in = [&](const TimeSpent& spent) {
+    StateTimes sum;
+    for (const auto& [stack, times] : spent.stacks) {
+      const StackId frame = FrameOf(stacks, stack, found.function);
+      if (frame != kNoStack && stacks[frame].line == found.line) sum.Add(times);
+    }
+    return sum;
+  };
+  std::vector<StateTimes> usual;
+  usual.reserve(contrast.usual.size());
+  for (const TimeSpent& spent : contrast.usual) usual.push_back(times_in(spent));
+  return {times_in(contrast.own), MedianOf(usual)};
+}
+
+// Whether the excess is in the function's own lines, or in the standard library below them.
+bool IsInline(StackTraits& traits, const FunctionExcess& found) {
+  const SampledStacks& stacks = traits.profile().samples;
+  for (const StackId frame : ComparedFrames(stacks, found.stack)) {
+    if (stacks[frame].name == found.function) return true;
+    if (traits.OwnerOf(stacks[frame].name) >= Owner::kPackage) return false;
+  }
+  return false;
+}
+
+bool IsLikeTheRest(const Difference& times, State state, const Difference& total) {
   if (times.own.work_ns() < kChanceRatio * times.usual_work_ns()) return true;
-  if (IsLoop(times, total) && found.line == 0) return true;
-  if (found.state != State::kRunning) return false;
+  if (state != State::kRunning) return false;
 
   const double own_ns = times.own[State::kRunning];
   const double usual_ns = times.usual[State::kRunning];
@@ -159,8 +185,11 @@ bool IsLikeTheRest(const FunctionExcess& found, const Difference& total) {
   const bool is_crowded =
       times.own[State::kCore] > kCrowdedShare * (own_ns + times.own[State::kCore]);
   if ((is_crowded || !rest_shows_pace) && own_ns < kCrowdedRatio * usual_ns) return true;
-  // Would it have taken half of its excess just by keeping pace with the rest?
-  return rest_shows_pace && usual_ns * (own_rest_ns / usual_rest_ns - 1) >= (own_ns - usual_ns) / 2;
+  if (!rest_shows_pace) return false;
+  // Would it have taken half of its excess just by keeping pace with the rest? In doubt it would.
+  const double rest_variance = std::max(total.own.work_variance - times.own.work_variance, 0.0);
+  const double pace = (own_rest_ns + kPaceErrors * std::sqrt(rest_variance)) / usual_rest_ns;
+  return usual_ns * (pace - 1) >= (own_ns - usual_ns) / 2;
 }
 
 }  // namespace
@@ -208,7 +237,12 @@ std::optional<FunctionExcess> FindFunctionExcess(StackTraits& traits, const Cont
       found.times.Excess(State::kRunning) / std::max(times[State::kRunning], 1.0), 0.0, 1.0);
   found.charged_ns = found.times.work_excess_ns() + extra_share * times[State::kCore];
   Locate(traits, contrast, found);
-  found.is_like_the_rest = IsLikeTheRest(found, total);
+  // The loop leaves no rest to compare it with, so its lines are compared with each other.
+  found.is_like_the_rest =
+      IsLoop(found.times, total)
+          ? found.line == 0 || !IsInline(traits, found) ||
+                IsLikeTheRest(TimesOfLine(stacks, contrast, found), found.state, total)
+          : IsLikeTheRest(found.times, found.state, total);
   return found;
 }
 

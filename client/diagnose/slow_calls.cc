@@ -122,6 +122,14 @@ std::optional<SlowCalls> FindTimedSlowCalls(StackTraits& traits, const Job& job)
                     .longest = *longest.call,
                     .handler_calls = all.count(),
                     .median_ns = all.PercentileNs(50)};
+    // The working time is that of the outermost caller that is no loop.
+    for (NodeId at = kind.second; at != kRoot; at = tree[at].parent) {
+      const Durations& outer = tree[at].calls;
+      if (outer.count() < kMinHandlerCalls ||
+          (!kind.first && traits.OwnerOf(tree[at].name) != Owner::kJob))
+        continue;
+      found.handler_ns = std::max(found.handler_ns, outer.total_ns());
+    }
     for (const SlowCall& slow : calls) found.slow_ns += ToNs(slow.call->ps()) - found.median_ns;
     const auto callers =
         static_cast<std::ptrdiff_t>(StackOf(profile, tree, kind.second).size()) - 1;
@@ -160,7 +168,7 @@ Finding DescribeSlowCalls(StackTraits& traits, const Job& job, const SlowCalls& 
                                  : absl::StrCat("That is ", FormatCount(handler.count), " of ",
                                                 Plural(handler.handler_calls, "call"),
                                                 ", whose median is ", TimeText(handler.median_ns)),
-      ", with ", PercentText(finding.cost), " of its working time."));
+      ", with ", PercentText(finding.cost), " of the working time."));
   finding.cause = RootCause::kCode;
   std::string state;
   if (is_sampled) {

@@ -25,6 +25,18 @@ struct Stay : Interval {
   StackAndState longest_row;
 };
 
+struct StayTotals {
+  double count = 0;
+  double work_ns = 0;
+  double samples = 0;
+
+  void Add(const Stay& stay) {
+    ++count;
+    work_ns += stay.work_ns;
+    samples += stay.samples;
+  }
+};
+
 // A function under its callers, or one line of such a function. The two alternate along a path.
 struct Place {
   uint32_t parent = 0;
@@ -35,7 +47,7 @@ struct Place {
   bool is_on_other_thread = false;
   Durations visits;
   double work_ns = 0;
-  double samples = 0;
+  StayTotals short_stays;
   Interval seen{INT64_MAX, 0};
   int64_t first_visit_end_ps = INT64_MAX;
   std::vector<Stay> long_stays;
@@ -159,18 +171,20 @@ class StayFinder {
       const bool is_long = stay.work_ns >= kMinSlowStayNs;
       place.visits.Add(stay.ps(), budget_);
       place.work_ns += stay.work_ns;
-      place.samples += stay.samples;
       place.seen = {std::min(place.seen.start_ps, stay.start_ps),
                     std::max(place.seen.end_ps, stay.end_ps)};
       place.first_visit_end_ps = std::min(place.first_visit_end_ps, stay.end_ps);
-      if (is_long && have_ended && ++long_stays_ <= kMaxLongStays) place.long_stays.push_back(stay);
-      // Nor does such a call show that the place is a usual one.
-      if (is_long && !have_ended) place.work_ns -= stay.work_ns;
+      if (!is_long || long_stays_ == kMaxLongStays) {
+        place.short_stays.Add(stay);
+      } else if (have_ended) {
+        place.long_stays.push_back(stay);
+        ++long_stays_;
+      }
     }
   }
 
-  // `slow` are stays of `place`, the longest first.
-  bool StandOut(std::span<const Stay> slow, const Place& place, const Place& handler) const {
+  // `slow` are stays of one place, the longest first, and `usual` are its others.
+  static bool StandOut(std::span<const Stay> slow, const StayTotals& usual, const Place& handler) {
     double slow_ns = 0;
     for (const Stay& stay : slow) slow_ns += stay.work_ns;
     const Stay& middle = slow[slow.size() / 2];
@@ -184,13 +198,11 @@ class StayFinder {
       return false;
     }
     const double period_ns = middle.work_ns / middle.samples;
-    const double usual_ns = std::max(place.work_ns - slow_ns, 0.0);
-    const auto usual_visits = static_cast<double>(place.visits.count() - count);
     // How likely a usual stay is to go on for one more sample, by the place's share and by how long
     // its other stays are.
-    const double by_share = (usual_ns + period_ns) / (other_ns + period_ns);
-    const double by_length = usual_ns > 0 ? 1 - usual_visits * period_ns / usual_ns : 0;
-    return (usual_visits + 1) * std::pow(std::max(by_share, by_length), middle.samples - 1) <
+    const double by_share = (usual.work_ns + period_ns) / (other_ns + period_ns);
+    const double by_length = usual.samples > 0 ? 1 - usual.count / usual.samples : 0;
+    return (usual.count + 1) * std::pow(std::max(by_share, by_length), middle.samples - 1) <
            kMaxChance;
   }
 
@@ -221,9 +233,12 @@ class StayFinder {
       std::erase_if(slow, [&](const Stay& stay) {
         return has_start_up_ && stay.start_ps < handler.first_visit_end_ps;
       });
-      while (!slow.empty() && !StandOut(slow, place, handler)) {
+      StayTotals usual = place.short_stays;
+      while (!slow.empty() && !StandOut(slow, usual, handler)) {
         const double too_short_ns = 2 * slow.back().work_ns;
-        while (!slow.empty() && slow.back().work_ns < too_short_ns) slow.pop_back();
+        for (; !slow.empty() && slow.back().work_ns < too_short_ns; slow.pop_back()) {
+          usual.Add(slow.back());
+        }
       }
       if (slow.empty()) continue;
       best = Describe(slow, id, above);

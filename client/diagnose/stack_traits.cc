@@ -24,6 +24,7 @@ const MarkPattern kPythonMarks[] = {
     {kInImport, {R"(^<frozen importlib\._bootstrap|/importlib/_bootstrap)"}},
     {kInClient, {R"(/http/client\.py:|/(urllib3?|httpcore|grpc|redis|botocore)/)"}},
     {kInDistributed, {R"(/torch/distributed/(distributed_c10d|_functional_collectives)\.py:)"}},
+    {kInEngine, {R"(/torch/(autograd|distributed|nn/parallel)/)"}},
     {kInSocket, {R"(/lib(64)?/python3[^/]*/(socket|ssl)\.py:)"}},
     {kInHandOver,
      {R"(/lib(64)?/python3[^/]*/(threading\.py:\d+ \S*(wait|join)|selectors\.py:|queue\.py:)"

@@ -44,7 +44,8 @@ enum Mark : uint16_t {
   kInDistributed = 1 << 6,
   kInAllocator = 1 << 7,
   kInSocket = 1 << 8,
-  kInHandOver = 1 << 9,  // The standard library waits to be handed something.
+  kInEngine = 1 << 9,     // PyTorch code that may wait for its own threads, which wait for ranks.
+  kInHandOver = 1 << 10,  // The standard library waits to be handed something.
 };
 
 // It remembers its answers, so keep one for many samples.

@@ -108,7 +108,7 @@ void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const Name
   const NodeId op =
       type == kNoName ? parent.op : EnterChild(profile_.ops, kRoot, type, scope, Kind::kHost);
   const bool is_step = scope.Has(kStepField) && scope.Has(kRootField);
-  if (thread.long_calls.Wants(scope.selected_ps) && type == kNoName && !is_step &&
+  if (thread.long_calls.Wants(scope.selected_ps) && traits.op_type == kNoName && !is_step &&
       !scope.Has(kCorrelationField) && node != parent.node) [[unlikely]] {
     KeepLongCall(thread,
                  {decoder_.SelectedPartOf(scope), node, true, profile_.scopes[node].self_ps == 0});
