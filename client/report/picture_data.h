@@ -11,8 +11,8 @@ namespace planetrace::report {
 
 // Ranks against time. Its times are on the profile's timeline.
 struct RankTimeline {
-  // One collective, or several that overlap or are too short to draw apart.
-  struct Wait : Interval {
+  // One collective or compilation, or several that overlap or are too short to draw apart.
+  struct Span : Interval {
     int64_t covered_ps = 0;  // Less than its length if there are gaps between them.
     int count = 1;
     int name = 0;  // Of the first, in `names`.
@@ -35,7 +35,8 @@ struct RankTimeline {
     int64_t most_waited_ps = 0;
     Interval seen;
     std::vector<Steps> steps;
-    std::vector<Wait> waits;
+    std::vector<Span> waits;
+    std::vector<Span> compilations;
     Interval open;  // The collective that it never left. It has no length if there is none.
     std::string open_name;
     int64_t end_ps = 0;

@@ -226,8 +226,9 @@ bool ShowsCause(const FlameSource& source, const Finding& finding) {
 }  // namespace
 
 std::vector<FlameComparison> CompareFlames(const Profile& profile, const Finding& finding) {
-  // Where time went does not explain a death.
-  if (finding.culprits.empty() || finding.kind == "died") return {};
+  // Where time went explains neither a death nor where memory went.
+  if (finding.culprits.empty() || finding.kind == "died" || finding.kind == "memory_growth")
+    return {};
   const ProcessProfile& culprit = profile.processes[finding.culprits[0]];
   const std::vector<int> peers = PeersToDraw(finding);
   std::vector<FlameComparison> all;
@@ -235,13 +236,17 @@ std::vector<FlameComparison> CompareFlames(const Profile& profile, const Finding
     if (!comparison.frames.empty()) all.push_back(std::move(comparison));
   };
   if (finding.when.ps() > 0) add(CompareIncident(profile, culprit, peers, finding.when));
-  if (!all.empty()) return all;
+  const bool has_incident = !all.empty();
   for (const FlameSource& source : kFlameSources) {
     const absl::string_view view = source.view;
-    if (ShowsCause(source, finding) || view == "code" || (view == "scopes" && all.empty())) {
-      add(CompareWholeRuns(profile, culprit, peers, source));
-    }
+    // The incident's samples are of the same threads as the last two sources.
+    const bool is_wanted = view == "code"     ? !has_incident
+                           : view == "scopes" ? all.empty()
+                                              : ShowsCause(source, finding);
+    if (is_wanted) add(CompareWholeRuns(profile, culprit, peers, source));
   }
+  // A lasting fault shows in the whole run, and its main thread only waits for the cause.
+  if (has_incident && finding.kind == "straggler") std::ranges::rotate(all, all.begin() + 1);
   return all;
 }
 

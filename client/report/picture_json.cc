@@ -5,12 +5,15 @@ namespace {
 
 double WholeNs(int64_t ps) { return std::round(ToNs(ps)); }
 
-// Times count from the start of the window. The many waits and steps are tuples, to save room.
+// Times count from the start of the window. The many spans and steps are tuples, to save room.
 void WriteRankTimeline(const RankTimeline& timeline, JsonWriter& json) {
   const auto at = [&](int64_t time_ps) { return WholeNs(time_ps - timeline.window.start_ps); };
   const auto put_ends = [&](const Interval& time) {
     json.Put("start", at(time.start_ps));
     json.Put("end", at(time.end_ps));
+  };
+  const auto put_span = [&](const RankTimeline::Span& span) {
+    json.Tuple(at(span.start_ps), at(span.end_ps), WholeNs(span.covered_ps), span.count, span.name);
   };
   json.Put("from", std::round(timeline.window_start_ns));
   json.Put("length", WholeNs(timeline.window.ps()));
@@ -32,10 +35,8 @@ void WriteRankTimeline(const RankTimeline& timeline, JsonWriter& json) {
                  WholeNs(steps.work_ps), WholeNs(steps.parts.loading_ps),
                  WholeNs(steps.parts.gc_ps), WholeNs(steps.parts.compilation_ps));
     });
-    json.List("waits", lane.waits, [&](const RankTimeline::Wait& wait) {
-      json.Tuple(at(wait.start_ps), at(wait.end_ps), WholeNs(wait.covered_ps), wait.count,
-                 wait.name);
-    });
+    json.List("waits", lane.waits, put_span);
+    json.List("compilations", lane.compilations, put_span);
     if (lane.open.ps() > 0) {
       json.Object("open", [&] {
         put_ends(lane.open);

@@ -68,14 +68,14 @@ std::optional<Interval> IncidentOf(const Profile& profile, const Finding& findin
   return deaths;
 }
 
-// The incident with some usual steps before it, and fewer after it.
+// The incident with some usual steps on either side.
 Interval WindowAround(const Profile& profile, const Interval& incident, int64_t typical_ps) {
   int64_t lead_ps = std::max(typical_ps, incident.ps() / 5);
   if (lead_ps == 0) lead_ps = profile.window.ps();
   const int64_t before_ps = std::max<int64_t>(incident.start_ps - profile.window.start_ps, 0);
   const int64_t after_ps = std::max<int64_t>(profile.window.end_ps - incident.end_ps, 0);
   return {incident.start_ps - std::min(lead_ps, before_ps),
-          incident.end_ps + std::min(lead_ps / 2, after_ps)};
+          incident.end_ps + std::min(lead_ps, after_ps)};
 }
 
 class TimelineMaker {
@@ -160,7 +160,8 @@ class TimelineMaker {
         .most_waited_ps = waited_ps_[group.back()],
         .seen = {process.seen.start_ps, std::max(process.seen.end_ps, process.last_sample_ps)},
         .steps = StepsOf(process, grain_ps * kWaitsPerStepDrawn),
-        .waits = WaitsOf(process, grain_ps)};
+        .waits = SpansOf(process.collectives, &Collective::name, grain_ps),
+        .compilations = SpansOf(process.signs.compilations, &Compilation::function, grain_ps)};
     if (lane.seen.start_ps > lane.seen.end_ps) lane.seen = {};
     if (const Collective& open = process.unfinished; InWindow(open) > 0) {
       lane.open = open;
@@ -193,21 +194,23 @@ class TimelineMaker {
     return all;
   }
 
-  std::vector<RankTimeline::Wait> WaitsOf(const ProcessProfile& process, int64_t grain_ps) {
-    std::vector<RankTimeline::Wait> all;
-    for (const Collective& item : process.collectives) {
+  template <typename Item>
+  std::vector<RankTimeline::Span> SpansOf(const std::vector<Item>& items, NameId Item::*name_of,
+                                          int64_t grain_ps) {
+    std::vector<RankTimeline::Span> all;
+    for (const Item& item : items) {
       if (InWindow(item) == 0) continue;
       if (all.empty() ||
           item.start_ps >= std::max(all.back().end_ps, all.back().start_ps + grain_ps)) {
-        const auto [name, is_new] = names_.emplace(item.name, timeline_.names.size());
-        if (is_new) timeline_.names.push_back(profile_.names[item.name]);
+        const auto [name, is_new] = names_.emplace(item.*name_of, timeline_.names.size());
+        if (is_new) timeline_.names.push_back(profile_.names[item.*name_of]);
         all.push_back({item, item.ps(), 1, name->second});
         continue;
       }
-      RankTimeline::Wait& wait = all.back();
-      wait.covered_ps += item.OverlapPs(wait.end_ps, INT64_MAX);
-      wait.end_ps = std::max(wait.end_ps, item.end_ps);
-      ++wait.count;
+      RankTimeline::Span& span = all.back();
+      span.covered_ps += item.OverlapPs(span.end_ps, INT64_MAX);
+      span.end_ps = std::max(span.end_ps, item.end_ps);
+      ++span.count;
     }
     return all;
   }
@@ -247,8 +250,8 @@ std::optional<RankTimeline> MakeRankTimeline(const Profile& profile, const Findi
   timeline.window_start_ns = profile.SinceOriginNs(timeline.window.start_ps);
   TimelineMaker(profile, finding, timeline).AddLanes(processes, finding.culprits.size());
   const auto shows_something = [&](const RankTimeline::Lane& lane) {
-    return !lane.steps.empty() || !lane.waits.empty() || lane.open.ps() > 0 ||
-           (!lane.ending.empty() && processes.size() > 1);
+    return !lane.steps.empty() || !lane.waits.empty() || !lane.compilations.empty() ||
+           lane.open.ps() > 0 || (!lane.ending.empty() && processes.size() > 1);
   };
   if (std::ranges::none_of(timeline.lanes, shows_something)) return std::nullopt;
   return timeline;

@@ -132,7 +132,7 @@ def test_cards_draw_chains_circles_hangs_and_deaths_with_names_as_text(rig, tmp_
         const node = (label, is_at_fault) => ({label, is_at_fault, processes: 1});
         const arrow = (from, to) => ({from, to, where: name, time: 2e9, waits: 1});
         const lane = {label: name, process: name, host: name, processes: 1, steps: [], waits: [],
-                      seen: {start: 0, end: 9e9}};
+                      compilations: [], seen: {start: 0, end: 9e9}};
         const draw = (more) => {
           const finding = {kind: "absent", summary: name, evidence: [name], advice: name,
                            cause: "gil", speedup: 1.5, ...more};

@@ -7,7 +7,7 @@ const TIMELINE_TOP = 16;
 const TIMELINE_AXIS = 22;
 const MIN_STEP_WIDTH = 6;
 const MIN_PAUSE_SHARE = 0.1;
-const PAUSES = [["loading", "loading"], ["gc", "garbage collection"], ["compile", "compilation"]];
+const PAUSES = [["loading", "loading"], ["gc", "garbage collection"]];
 
 /** How much of a pause is drawn. Every step has a little, which would only be clutter. */
 const drawnTime = (step, key) =>
@@ -18,9 +18,9 @@ const hasPause = (lanes, key) =>
 function unpackLane(lane, names) {
   const steps = lane.steps.map(([start, end, first, last, work, loading, gc, compile]) =>
     ({ start, end, first, last, work, loading, gc, compile }));
-  const waits = lane.waits.map(([start, end, covered, count, name]) =>
+  const unpack = (spans) => spans.map(([start, end, covered, count, name]) =>
     ({ start, end, covered, count, name: names[name] }));
-  return { ...lane, steps, waits };
+  return { ...lane, steps, waits: unpack(lane.waits), compilations: unpack(lane.compilations) };
 }
 
 const describeOpen = ({ name, start, end }) =>
@@ -38,14 +38,15 @@ function describeMoment(lane, time, slack) {
   if (step) {
     const name = step.first === step.last ? `step ${step.first}`
       : `steps ${step.first} to ${step.last}`;
-    const parts = [["work", "work"], ...PAUSES].filter(([key]) => step[key] > 0)
-      .map(([key, label]) => `${label} ${formatTime(step[key])}`);
+    const parts = [["work", "work"], ...PAUSES, ["compile", "compilation"]]
+      .filter(([key]) => step[key] > 0).map(([key, label]) => `${label} ${formatTime(step[key])}`);
     lines.push([`${name}: ${formatTime(step.end - step.start)}`, ...parts].join(", "));
   }
-  const wait = lane.waits.find(holds);
-  if (wait) {
-    const more = wait.count > 1 ? ` and ${formatCell(wait.count - 1, "count")} more` : "";
-    lines.push(`${wait.name}${more}: ${formatTime(wait.covered)}`);
+  for (const [verb, spans] of [["", lane.waits], ["compiling ", lane.compilations]]) {
+    const span = spans.find(holds);
+    if (!span) continue;
+    const more = span.count > 1 ? ` and ${formatCell(span.count - 1, "count")} more` : "";
+    lines.push(`${verb}${span.name}${more}: ${formatTime(span.covered)}`);
   }
   if (lane.open && holds(lane.open)) {
     lines.push(describeOpen(lane.open));
@@ -65,8 +66,10 @@ function drawLane(group, lane, x, height) {
 
   const lastSeen = lane.ending ? lane.ending.time : lane.seen.end;
   addBars("work", [{ start: lane.seen.start, end: lastSeen }]);
-  // Collectives that are drawn as one are paler by the share of the gaps between them.
-  addBars("wait", lane.waits).attr("opacity", ({ start, end, covered }) => covered / (end - start));
+  // Spans that are drawn as one are paler by the share of the gaps between them.
+  const opacity = ({ start, end, covered }) => covered / (end - start);
+  addBars("wait", lane.waits).attr("opacity", opacity);
+  addBars("compile", lane.compilations).attr("opacity", opacity);
   let used = lane.steps.map(({ start }) => start);
   for (const [key] of PAUSES) {
     const spans = lane.steps.map((step, i) =>
@@ -100,6 +103,7 @@ function legendOfLanes(lanes) {
     ["work", "outside collectives"],
     has((lane) => lane.waits.length > 0) && ["wait", "in a collective"],
     has((lane) => lane.open) && ["open", "in one that never finished"],
+    has((lane) => lane.compilations.length > 0) && ["compile", "compiling"],
     ...PAUSES.filter(([key]) => hasPause(lanes, key)),
   ].filter(Boolean).map(([key, label]) => [label, `var(--${key})`]);
 }

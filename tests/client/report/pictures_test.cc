@@ -13,6 +13,7 @@ namespace {
 
 using testing::Contains;
 using testing::ElementsAre;
+using testing::Field;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
@@ -132,6 +133,17 @@ TEST(TimelinePicture, ShowsEachDeathAndBlamesNoExample) {
               ElementsAre("rank 0", "rank 1", "rank 2"));
 }
 
+TEST(TimelinePicture, ShowsWhenOneProcessCompiles) {
+  const auto profile = ProfileToDraw(1);
+  Finding finding{.kind = "recompilation", .when = {1010 * kPictureMs, 1025 * kPictureMs}};
+  profile->processes[0].signs.compilations = {{{0, kPictureMs}}, {finding.when}};
+  profile->processes[0].signs.compilations[1].function = profile->names.Intern("forward");
+  const RankTimeline timeline = MakeRankTimeline(*profile, finding).value();
+  ASSERT_EQ(timeline.lanes.at(0).compilations.size(), 1);
+  EXPECT_EQ(timeline.lanes[0].compilations[0].start_ps, finding.when.start_ps);
+  EXPECT_EQ(timeline.names.at(timeline.lanes[0].compilations[0].name), "forward");
+}
+
 TEST(TimelinePicture, FoldsOnlyRanksThatAreAlike) {
   const auto profile = ProfileToDraw(1024, /*slow_rank=*/300, /*steps=*/5);
   const RankTimeline timeline =
@@ -166,7 +178,7 @@ TEST(TimelinePicture, StaysSmallAndLosesNoRankAndNoWaiting) {
       at_fault += lane.is_at_fault ? lane.processes : 0;
       waits += lane.waits.size();
       int64_t covered_ps = 0;
-      for (const RankTimeline::Wait& wait : lane.waits) covered_ps += wait.covered_ps;
+      for (const RankTimeline::Span& wait : lane.waits) covered_ps += wait.covered_ps;
       EXPECT_GE(covered_ps, lane.least_waited_ps);
       EXPECT_LE(covered_ps, lane.most_waited_ps);
     }
@@ -246,6 +258,10 @@ TEST(FlamePicture, ComparesTheCulpritWithTheMeanOfItsPeers) {
   finding.cause = RootCause::kLoader;
   for (ProcessProfile& process : profile->processes) process.worker_times = process.code_times;
   EXPECT_EQ(CompareFlames(*profile, finding).at(0).title, "Worker processes");
+  finding.when = {200 * kPictureMs, 500 * kPictureMs};
+  EXPECT_THAT(CompareFlames(*profile, finding),
+              ElementsAre(Field(&FlameComparison::title, "Worker processes"),
+                          Field(&FlameComparison::title, "During the incident")));
 }
 
 TEST(FlamePicture, ShowsTheRunningLinesOfAnIncident) {
