@@ -137,12 +137,13 @@ def test_cards_draw_chains_circles_hangs_and_deaths_with_names_as_text(rig, tmp_
           const finding = {kind: "absent", summary: name, evidence: [name], advice: name,
                            cause: "gil", speedup: 1.5, ...more};
           for (const picture of drawCard(d3.select("#findings").text(""), finding)) picture();
-          const boxes = all(".node").map((element) => element.getBoundingClientRect());
+          const boxes = all(".node, .arrow text").map((one) => one.getBoundingClientRect());
           const meet = (a, b) => a !== b && a.left < b.right && b.left < a.right &&
             a.top < b.bottom && b.top < a.bottom;
           return {figures: texts("figcaption"), badges: texts(".badges span"),
                   advice: texts(".advice span"), red: all(".arrow.blamed").length,
-                  lefts: boxes.map((box) => box.left), images: all("img").length,
+                  lefts: all(".node").map((one) => one.getBoundingClientRect().left),
+                  images: all("img").length,
                   overlaps: boxes.some((a) => boxes.some((b) => meet(a, b))),
                   tips: all(".arrow, .area").map((element) => hover(element, 0.9))};
         };

@@ -5,8 +5,10 @@
 
 const NODE_HEIGHT = 30;
 const MAX_NODE_LETTERS = 26;
-const NODE_PITCH = 58;
+const NODE_PITCH = 90;
+const LABEL_PLACES = [0.5, 0.35, 0.65, 0.22, 0.78]; // Along its arrow, the best first.
 const MIN_ARROW_LENGTH = 170;
+const MAX_LABEL_WIDTH = 360;
 const ARROW_BEND = 46;
 
 /** Each node's distance from the end of its chain, or null if some arrow would skip a column. */
@@ -24,10 +26,10 @@ function placeInColumns(nodes, columns, width) {
   const margin = d3.max(nodes, (node) => node.width) / 2 + 2;
   const pitch = Math.min(480, (width - 2 * margin) / last);
   const stacks = d3.range(last + 1).map((column) => nodes.filter((_, i) => columns[i] === column));
-  const height = NODE_PITCH * d3.max(stacks, (stack) => stack.length);
+  const height = NODE_PITCH * (d3.max(stacks, (stack) => stack.length) - 0.5);
   stacks.forEach((stack, column) => stack.forEach((node, row) => Object.assign(node, {
     x: margin + (last - column) * pitch,
-    y: ((row + 0.5) * height) / stack.length,
+    y: height / 2 + (row - (stack.length - 1) / 2) * NODE_PITCH,
   })));
   return height;
 }
@@ -59,7 +61,16 @@ function edgeOf(node, point) {
   return { x: node.x + dx * share, y: node.y + dy * share };
 }
 
-function drawArrow(svg, arrow, [from, to], bend) {
+/** The first place on the curve where a label covers none of the `taken` boxes, if there is one. */
+function placeLabel([start, via, end], width, taken) {
+  const along = (axis, t) =>
+    (1 - t) ** 2 * start[axis] + 2 * t * (1 - t) * via[axis] + t ** 2 * end[axis];
+  const isFree = (box) => taken.every((other) => Math.abs(box.y - other.y) > NODE_HEIGHT + 2 ||
+    Math.abs(box.x - other.x) > (box.width + other.width) / 2);
+  return LABEL_PLACES.map((t) => ({ x: along("x", t), y: along("y", t), width })).find(isFree);
+}
+
+function drawArrow(svg, arrow, [from, to], bend, taken) {
   const length = Math.hypot(to.x - from.x, to.y - from.y);
   const via = {
     x: (from.x + to.x) / 2 + (bend * (to.y - from.y)) / length,
@@ -75,9 +86,13 @@ function drawArrow(svg, arrow, [from, to], bend) {
   const more = arrow.waits > 1 ? ` and ${formatCell(arrow.waits - 1, "count")} more` : "";
   const time = arrow.time > 0 ? formatTime(arrow.time) : "";
   const room = Math.max(MIN_ARROW_LENGTH, Math.abs(end.x - start.x)) - 24;
-  const [x, y] = ["x", "y"].map((axis) => (start[axis] + 2 * via[axis] + end[axis]) / 4);
-  group.append("text").attr({ x, y: y - 6 }).text(fitText(arrow.where + more, room));
-  group.append("text").attr({ x, y: y + 14 }).text(time);
+  const text = fitText(arrow.where + more, Math.min(room, MAX_LABEL_WIDTH));
+  const label = placeLabel([start, via, end], text.length * LETTER_WIDTH, taken);
+  if (label) {
+    taken.push(label);
+    group.append("text").attr({ x: label.x, y: label.y - 6 }).text(text);
+    group.append("text").attr({ x: label.x, y: label.y + 14 }).text(time);
+  }
   const verb = from.processes > 1 ? "wait" : "waits";
   addTip(group, () => `${from.label} ${verb} for ${to.label}\n${arrow.where}${more}\n${time}`);
 }
@@ -95,10 +110,11 @@ function drawWaitGraph(parent, graph) {
   const height = isChain ? placeInColumns(nodes, columns, width)
     : placeOnRing(nodes, graph.arrows, width);
   const svg = parent.append("svg").attr({ width, height });
+  const taken = [...nodes];
   for (const arrow of graph.arrows) {
     const isMutual = graph.arrows.some(({ from, to }) => from === arrow.to && to === arrow.from);
     const bend = isMutual ? ARROW_BEND * 1.4 : isChain ? 0 : ARROW_BEND / 2;
-    drawArrow(svg, arrow, [nodes[arrow.from], nodes[arrow.to]], bend);
+    drawArrow(svg, arrow, [nodes[arrow.from], nodes[arrow.to]], bend, taken);
   }
   const groups = svg.selectAll(".node").data(nodes).enter().append("g").attr("class", "node")
     .classed("blamed", (node) => node.is_at_fault)
