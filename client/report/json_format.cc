@@ -93,6 +93,7 @@ class JsonReport : JsonWriter {
     List("ranks", finding.ranks);
     Put("cause", std::string(NameOf(finding.cause)));
     if (finding.speedup) Put("speedup", *finding.speedup);
+    if (is_page()) Put("gain", report_.GainOf(finding));
     Put("advice", finding.advice);
     if (finding.stage) Put("stage", *finding.stage);
     if (!is_page()) List("causes", finding.causes, [&](auto& cause) { WriteCause(cause); });

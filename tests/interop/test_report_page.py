@@ -114,6 +114,8 @@ def test_a_straggler_has_a_card_with_pictures_in_the_dark_too(rig, tmp_path):
                 tips: [lanes[0], lanes[1]].map((lane) => hover(lane, 0.16)),
                 excess: texts(`${card} .own .excess`), tip: hover(all(".own .excess")[0], 0.5),
                 empty: all("figure").filter((f) => !f.querySelector("svg, .compared")).length,
+                gain: texts(`${card} .gain`)[0], tabs: texts("#tables .choices button"),
+                parts: all(".stack div").map((part) => [hover(part, 0.5), part.offsetWidth]),
                 checked: texts("#checked li").length,
                 isDark: brightness("backgroundColor") < 0.2 && brightness("color") > 0.8};"""
     page = browse(rig, [write_job(tmp_path / "job", 4, slow_rank=1)], script, dark=True)
@@ -123,6 +125,12 @@ def test_a_straggler_has_a_card_with_pictures_in_the_dark_too(rig, tmp_path):
     assert culprit.endswith("10 ms, work 9 ms")
     assert page["excess"] == ["data.py:7 load +80 ms"]
     assert "rank 1: 100 ms\nthe mean of 3 peers: 20 ms" in page["tip"]
+    assert page["gain"].startswith("Mending it makes steps")
+    assert {"step parts", "collectives"} <= set(page["tabs"])
+    whole = sum(width for _, width in page["parts"])
+    assert len(page["parts"]) > 1
+    for tip, width in page["parts"]:
+        assert float(re.search(r"([\d.]+)%$", tip)[1]) == pytest.approx(100 * width / whole, abs=1)
     assert page["empty"] == 0 and page["checked"] > 0 and page["isDark"]
 
 
@@ -135,7 +143,7 @@ def test_cards_draw_chains_circles_hangs_and_deaths_with_names_as_text(rig, tmp_
                       compilations: [], seen: {start: 0, end: 9e9}};
         const draw = (more) => {
           const finding = {kind: "absent", summary: name, evidence: [name], advice: name,
-                           cause: "gil", speedup: 1.5, ...more};
+                           cause: "gil", gain: name, ...more};
           for (const picture of drawCard(d3.select("#findings").text(""), finding)) picture();
           const boxes = all(".node, .arrow text").map((one) => one.getBoundingClientRect());
           const meet = (a, b) => a !== b && a.left < b.right && b.left < a.right &&
@@ -160,7 +168,7 @@ def test_cards_draw_chains_circles_hangs_and_deaths_with_names_as_text(rig, tmp_
         ].map(draw);"""
     plain, chain, circle, hang = cards = browse(rig, [write_trace(tmp_path / "t.json")], script)
     assert plain["figures"] == [] and plain["advice"] == [MARKUP]
-    assert plain["badges"] == ["absent", "cause: the GIL", "1.50× as fast if mended"]
+    assert plain["badges"] == ["absent", "cause: the GIL", MARKUP]
     assert chain["lefts"] == sorted(chain["lefts"], reverse=True) and chain["red"] == 0
     assert chain["tips"][0] == f"b waits for a\n{MARKUP}\n2 s"
     assert circle["figures"] == ["Who waits for whom"] and circle["red"] == 10

@@ -17,12 +17,12 @@ const CAUSES = {
 };
 const GRAVE_KINDS = ["died", "absent", "mismatch", "deadlock", "stalled"];
 
-function badgesOf({ kind, cause, speedup, stage }) {
+function badgesOf({ kind, cause, gain, stage }) {
   return [
     ["kind", kind.replaceAll("_", " ")],
     stage !== undefined && ["stage", `stage ${stage}`],
     cause !== "unknown" && ["cause", `cause: ${CAUSES[cause] || cause}`],
-    speedup > 1.005 && ["gain", `${speedup.toFixed(2)}× as fast if mended`],
+    gain && ["gain", gain],
   ].filter(Boolean);
 }
 

@@ -5,7 +5,7 @@
 
 const ROWS_AT_FIRST = 100;
 const MAX_INDENT = 30;
-const VIEWS = ["stragglers", "steps", "kernels", "ops", "scopes", "code"];
+const VIEWS = ["stragglers", "steps", "collectives", "kernels", "ops", "scopes", "code"];
 const TABLES_SHOWN_ELSEWHERE = ["step_time", "gpu_time"];
 
 const isName = (column) => column.unit === "name" || column.unit === "frame";
