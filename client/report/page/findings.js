@@ -34,6 +34,7 @@ function drawCard(section, finding) {
   card.append("p").attr("class", "badges").selectAll("span").data(badgesOf(finding)).enter()
     .append("span").attr("class", ([kind]) => kind).text(([, text]) => text);
   addList(card, finding.evidence);
+  card.selectAll("li").classed("indented", (line) => line.startsWith(" ")); // As in a traceback.
   if (finding.advice) {
     const advice = card.append("p").attr("class", "advice");
     advice.append("b").text("Advice ");
