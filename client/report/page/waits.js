@@ -1,5 +1,5 @@
 
-// Who waits for whom. A chain runs from left to right, and anything else lies on a ring.
+// Who waits for whom. A chain that fits runs from left to right. Anything else lies on a ring.
 /* global formatTime, formatCell, addTip, addHint, fitText, LETTER_WIDTH */
 /* exported drawWaitGraph */
 
