@@ -3,6 +3,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/host_while_idle.h"
+#include "client/diagnose/kernel_names.h"
 #include "client/diagnose/number_text.h"
 #include "client/scan/gpu_time.h"
 #include "proto/base/units.h"
@@ -27,7 +28,7 @@ const std::string& AddLargestKernel(const Profile& profile, Kind kind, Finding& 
     if (node.kind == kind && node.self_ps > largest->self_ps) largest = &node;
   }
   const std::string& name = profile.names[largest->name];
-  finding.evidence.push_back(absl::StrCat("The largest part is ", name, ": ",
+  finding.evidence.push_back(absl::StrCat("The largest part is ", ShortKernelName(name), ": ",
                                           Plural(largest->calls.count(), "call"), ", ",
                                           TimeText(largest->calls.total_ns()), " over all GPUs."));
   return name;
@@ -58,7 +59,7 @@ std::pair<RootCause, std::string> CureForIdling(const IdlePart& part, bool has_b
                               : "Record the host's stacks too, as `planetrace capture` does, to "
                                 "see what keeps it from launching work."};
   }
-  const std::string place = part.place ? ShortFrameName(part.place->name) : "the host's code";
+  const std::string place = part.place ? ShortFrameName(part.place->name) : "its own code";
   switch (*part.work) {
     case HostWork::kLoading:
       return {RootCause::kLoader,
@@ -78,8 +79,17 @@ std::pair<RootCause, std::string> CureForIdling(const IdlePart& part, bool has_b
               "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."};
     case HostWork::kLaunching:
       return {RootCause::kCode, kLaunchLess};
+    case HostWork::kAhead:
+      return {RootCause::kGpu,
+              "The gaps lie between kernels that were already queued: fuse kernels, and look for "
+              "streams that wait for each other."};
     case HostWork::kOwnCode:
       break;
+  }
+  if (place.ends_with(" start_trace") || place.ends_with(" stop_trace")) {
+    return {RootCause::kUnknown,
+            "That is JAX's profiler starting or stopping: choose the time in between with --from "
+            "and --to."};
   }
   if (has_brief_kernels) return {RootCause::kCode, kLaunchLess};
   return {

@@ -100,8 +100,8 @@ std::vector<IdlePart> SplitIdleTime(const Profile& profile,
 
 const char* PhraseFor(std::optional<HostWork> work) {
   constexpr std::array<const char*, kHostWorkCount> kPhrases = {
-      "loads batches",    "collects garbage", "compiles",         "synchronizes",
-      "allocates memory", "launches kernels", "runs its own code"};
+      "loads batches",    "collects garbage", "compiles",          "synchronizes",
+      "allocates memory", "launches kernels", "runs its own code", "is ahead of the GPU"};
   return work ? kPhrases[static_cast<size_t>(*work)] : "was not recorded";
 }
 

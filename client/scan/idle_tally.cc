@@ -12,9 +12,13 @@ namespace {
 // Samples are 10 ms apart or more, so finer spans than these would tell nothing.
 constexpr size_t kMaxCodeSpans = 1 << 16;
 
-// A key of IdleTally::Times is one of the works that count whatever they call, or else a node.
-constexpr uint32_t kSpanKeys = 3;
-uint32_t KeyOfNode(NodeId node, bool is_frame) { return kSpanKeys + 2 * node + (is_frame ? 1 : 0); }
+// A gap between kernels that are both queued is far too brief for the host to do this many things.
+constexpr size_t kMaxWaitingSlices = 1024;
+
+// A key of IdleTally::Times is a HostWork that has no place, or else a node.
+constexpr uint32_t kWorkKeys = kHostWorkCount;
+constexpr uint32_t kUnknownKey = UINT32_MAX;
+uint32_t KeyOfNode(NodeId node, bool is_frame) { return kWorkKeys + 2 * node + (is_frame ? 1 : 0); }
 
 std::optional<HostWork> WorkOfName(const std::string& name) {
   static const LazyRE2 kSynchronizing = {
@@ -29,6 +33,16 @@ std::optional<HostWork> WorkOfName(const std::string& name) {
   if (RE2::PartialMatch(name, *kAllocating)) return HostWork::kAllocating;
   if (RE2::PartialMatch(name, *kLaunching)) return HostWork::kLaunching;
   return std::nullopt;
+}
+
+// JAX's waits have no scope, and show only as these Python functions.
+bool WaitsForGpu(const Profile& profile, NodeId frame) {
+  constexpr int kFramesSearched = 3;
+  for (int i = 0; i < kFramesSearched; ++i, frame = profile.code[frame].parent) {
+    const std::string& name = profile.names[profile.code[frame].name];
+    if (name.ends_with("block_until_ready") || name.ends_with(" device_get")) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -56,44 +70,53 @@ IdleTally::IdleTally(Profile& profile, ProcessProfile& process, const Interval& 
 void IdleTally::ChargeUntil(int64_t now_ps) {
   const int64_t from_ps = std::exchange(idle_from_ps_, now_ps);
   if (from_ps == INT64_MIN) return;  // The stacks no longer show what came before the start.
+  if (!std::exchange(is_in_gap_, true)) {
+    launched_before_gap_ = latest_call_end_ps_ <= from_ps ? latest_call_ : earlier_call_;
+  }
   Interval idle{std::max(from_ps, counted_.start_ps), std::min(now_ps, counted_.end_ps)};
-  while (idle.start_ps < idle.end_ps) idle.start_ps = ChargeNext(idle);
+  while (idle.start_ps < idle.end_ps) {
+    idle.start_ps = gap_.emplace_back(FirstSliceOf(idle)).end_ps;
+    if (gap_.size() == kMaxWaitingSlices) EndGap(/*host_was_ahead=*/false);
+  }
 }
 
-// Charges the first part of `idle` in which the host does one thing, and returns its end.
-int64_t IdleTally::ChargeNext(Interval idle) {
+IdleTally::Slice IdleTally::FirstSliceOf(const Interval& idle) {
+  Slice slice{idle, kUnknownKey};
   const auto lasts = [&](int64_t end_ps) {
-    if (end_ps <= idle.start_ps) return false;
-    idle.end_ps = std::min(idle.end_ps, end_ps);
+    if (end_ps <= slice.start_ps) return false;
+    slice.end_ps = std::min(slice.end_ps, end_ps);
     return true;
   };
-  Times& times = lasts(steps_end_ps_) ? times_ : unsure_;
+  slice.is_in_step = lasts(steps_end_ps_);
   // A collection can interrupt the other two, and a loader can compile.
   for (const HostWork work :
        {HostWork::kCollectingGarbage, HostWork::kCompiling, HostWork::kLoading}) {
     if (!lasts(span_ends_ps_[static_cast<size_t>(work)])) continue;
-    times.Add(static_cast<uint32_t>(work), idle.ps());
-    return idle.end_ps;
+    slice.key = static_cast<uint32_t>(work);
+    return slice;
   }
   const bool launcher_works =
       launcher_ != nullptr && launcher_->scopes.At(idle.start_ps).node != kRoot;
   Thread* thread = launcher_works ? launcher_ : driver_;
-  if (thread == nullptr) return idle.end_ps;
+  if (thread == nullptr) return slice;
   const CallStack::Entry& scope = thread->scopes.At(idle.start_ps);
   lasts(scope.end_ps);
-  if (WorkOfScope(scope.node) != HostWork::kOwnCode) {
-    times.Add(KeyOfNode(scope.node, false), idle.ps());
-    return idle.end_ps;
-  }
+  if (scope.node != kRoot) slice.key = KeyOfNode(scope.node, false);
+  if (WorkOfScope(scope.node) != HostWork::kOwnCode) return slice;
   const CallStack::Entry& frame = thread->code.At(idle.start_ps);
   lasts(frame.end_ps);
-  if (frame.node != kRoot) {
-    times.Add(KeyOfNode(frame.node, true), idle.ps());
-    return idle.end_ps;
+  if (frame.node != kRoot) slice.key = KeyOfNode(frame.node, true);
+  slice.needs_samples = frame.node == kRoot && !process_.is_imported;
+  return slice;
+}
+
+void IdleTally::EndGap(bool host_was_ahead) {
+  for (const Slice& slice : gap_) {
+    const uint32_t key = host_was_ahead ? static_cast<uint32_t>(HostWork::kAhead) : slice.key;
+    if (key != kUnknownKey) (slice.is_in_step ? times_ : unsure_).Add(key, slice.ps());
+    if (slice.needs_samples && !host_was_ahead) AddCodeSpan({slice, slice.ps()});
   }
-  if (scope.node != kRoot) times.Add(KeyOfNode(scope.node, false), idle.ps());
-  if (!process_.is_imported) AddCodeSpan({idle, idle.ps()});
-  return idle.end_ps;
+  gap_.clear();
 }
 
 HostWork IdleTally::WorkOfScope(NodeId node) {
@@ -122,6 +145,7 @@ void IdleTally::ConsiderLauncher(Thread& thread, const DecodedEvent& scope) {
 }
 
 void IdleTally::AddStep(Thread& thread, const Interval& step) {
+  EndGap(/*host_was_ahead=*/false);
   driver_ = &thread;
   if (!std::exchange(has_steps_, true)) {
     times_.Clear();
@@ -189,20 +213,24 @@ std::vector<IdleTime> IdleTally::TimesFromSamples() {
 
 void IdleTally::Finish() {
   if (process_.gpus.empty()) return;
+  EndGap(/*host_was_ahead=*/false);
   if (!process_.first_step_is_start_up) of_first_step_.MoveTo(times_);
   if (!has_steps_ && process_.is_imported) unsure_.MoveTo(times_);
   std::vector<IdleTime> times = TimesFromSamples();
   const bool is_sampled = process_.signs.idle_code_is_sampled = !times.empty();
   for (const uint32_t key : times_.keys()) {
     IdleTime time{.ps = times_[key]};
-    if (key < kSpanKeys) {
+    if (key < kWorkKeys) {
       time.work = static_cast<HostWork>(key);
     } else {
-      time.node = (key - kSpanKeys) / 2;
-      time.is_frame = (key - kSpanKeys) % 2 == 1;
+      time.node = (key - kWorkKeys) / 2;
+      time.is_frame = (key - kWorkKeys) % 2 == 1;
       if (!time.is_frame) time.work = WorkOfScope(time.node);
     }
     if (!is_sampled || time.is_frame || time.work != HostWork::kOwnCode) times.push_back(time);
+  }
+  for (IdleTime& time : times) {
+    if (time.is_frame && WaitsForGpu(profile_, time.node)) time.work = HostWork::kSynchronizing;
   }
   // The shortest keep their time, but not their places.
   std::ranges::stable_sort(times, std::greater(), &IdleTime::ps);

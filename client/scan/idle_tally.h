@@ -8,6 +8,8 @@
 //   GPU  ==|                           |==== gemm ====|
 //   idle   |   loading   |code|launching              | code |
 //
+// A gap before work that was launched already is not the host's doing, whatever that does then.
+//
 // The host is the thread that last launched kernels while that has a scope open, as autograd's has
 // in a backward pass, and else the thread that runs the steps. While a GPU works, and in a process
 // that has none, an event costs a comparison or two.
@@ -36,12 +38,23 @@ class IdleTally {
     if (now_ps > idle_from_ps_) ChargeUntil(now_ps);
   }
 
-  void AddGpuWork(int64_t end_ps) {
+  void AddGpuWork(const DecodedEvent& work, int64_t end_ps) {
+    if (!gap_.empty()) {
+      EndGap(work.Has(kCorrelationField) && work.Bits(kCorrelationField) != 0 &&
+             work.Bits(kCorrelationField) <= launched_before_gap_);
+    }
+    is_in_gap_ = false;
     idle_from_ps_ = idle_from_ps_ == INT64_MAX ? end_ps : std::max(idle_from_ps_, end_ps);
     if (!has_steps_ && (!has_gpu_work_ || !unsure_.empty())) Settle();
   }
   void AddScope(Thread& thread, const DecodedEvent& scope) {
-    if (idle_from_ps_ != INT64_MAX && &thread != launcher_) ConsiderLauncher(thread, scope);
+    if (idle_from_ps_ == INT64_MAX) return;
+    if (&thread != launcher_) ConsiderLauncher(thread, scope);
+    if (&thread != launcher_ || !scope.Has(kCorrelationField) ||
+        scope.start_ps < latest_call_end_ps_)
+      return;
+    earlier_call_ = std::exchange(latest_call_, scope.Bits(kCorrelationField));
+    latest_call_end_ps_ = scope.end_ps;
   }
   // Until steps show which thread drives the job, it is the main one, or else the first.
   void AddThread(Thread& thread, bool is_main) {
@@ -81,8 +94,16 @@ class IdleTally {
     int64_t idle_ps = 0;
   };
 
+  // Some idle time in which the host does one thing.
+  struct Slice : Interval {
+    uint32_t key = 0;
+    bool is_in_step = false;
+    bool needs_samples = false;
+  };
+
   void ChargeUntil(int64_t now_ps);
-  int64_t ChargeNext(Interval idle);
+  Slice FirstSliceOf(const Interval& idle);
+  void EndGap(bool host_was_ahead);
   HostWork WorkOfScope(NodeId node);
   void ConsiderLauncher(Thread& thread, const DecodedEvent& scope);
   void Settle();
@@ -99,6 +120,14 @@ class IdleTally {
   absl::flat_hash_set<const Thread*> launchers_;
   std::array<int64_t, 3> span_ends_ps_{};            // By HostWork.
   std::vector<std::optional<HostWork>> scope_work_;  // By node.
+
+  // The correlation ids of the launcher's last two calls of the runtime. They count up.
+  uint64_t earlier_call_ = 0;
+  uint64_t latest_call_ = 0;
+  int64_t latest_call_end_ps_ = 0;
+  bool is_in_gap_ = false;
+  uint64_t launched_before_gap_ = 0;
+  std::vector<Slice> gap_;  // They wait for the work that ends the gap, unless they are many.
 
   bool has_steps_ = false;
   bool has_gpu_work_ = false;

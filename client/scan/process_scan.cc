@@ -275,7 +275,7 @@ void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& ev
   const DeviceWorkKind kind = event.device_kind();
   GpuUse& gpu = process_.gpus[track.gpu];
   gpu.busy.Add(work.start_ps, work.end_ps);
-  idle_.AddGpuWork(work.end_ps);
+  idle_.AddGpuWork(event, work.end_ps);
   gpu.active = {std::min(gpu.active.start_ps, work.start_ps),
                 std::max(gpu.active.end_ps, work.end_ps)};
   if (kind != DeviceWorkKind::kCopy) gpu.compute_or_communication.Add(work.start_ps, work.end_ps);

@@ -44,8 +44,9 @@ enum class HostWork : uint8_t {
   kAllocating,
   kLaunching,  // In a framework's operator, or in any other call of the GPU's runtime.
   kOwnCode,
+  kAhead,  // Anything, since it had launched the next work before the GPU ran dry.
 };
-inline constexpr size_t kHostWorkCount = 7;
+inline constexpr size_t kHostWorkCount = 8;
 
 struct IdleTime {
   HostWork work = HostWork::kOwnCode;

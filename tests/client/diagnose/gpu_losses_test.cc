@@ -69,6 +69,21 @@ TEST(GpuIdle, GoesByTheThreadThatLaunchesAndNotByAWatchdog) {
                                          "runs its own code|20000|t.py:1 backward"));
 }
 
+TEST(GpuIdle, AGapBeforeWorkThatIsQueuedIsNotTheHosts) {
+  MadeJob job;
+  job.AddRank(0);
+  job.Add(kCudaApi, 0, 10, "cudaLaunchKernel", {Int(stat::kCorrelationId, 1)});
+  job.Add(kCudaApi, 10, 10, "cudaGraphLaunch", {Int(stat::kCorrelationId, 2)});
+  job.Add(kCudaApi, 20, 375, "cudaDeviceSynchronize", {Int(stat::kCorrelationId, 3)});
+  job.Add(kCudaApi, 395, 10, "cudaLaunchKernel", {Int(stat::kCorrelationId, 4)});
+  job.Add(kStream, 0, 90, "first", {Int(stat::kCorrelationId, 1)});
+  for (int i = 1; i < 4; ++i) job.Add(kStream, 100 * i, 90, "node", {Int(stat::kCorrelationId, 2)});
+  job.Add(kStream, 405, 90, "last", {Int(stat::kCorrelationId, 4)});
+  EXPECT_THAT(IdleRows(job),
+              ElementsAre("is ahead of the GPU|30|", "launches kernels|10|cudaLaunchKernel",
+                          "synchronizes|5|cudaDeviceSynchronize"));
+}
+
 TEST(GpuIdle, LeavesOutStartUpAndShutdown) {
   MadeJob job;
   job.AddRank(0);
