@@ -77,7 +77,9 @@ std::string RoughTimeText(double seconds) {
 class GrowthJudge {
  public:
   GrowthJudge(const Profile& profile, const Job& job) : profile_(profile), job_(job) {
-    for (const int i : job.members) members_.try_emplace(PlaceOf(i), i);
+    for (const int i : job.processes) {
+      if (profile.processes[i].training.ps() > 0) pacers_.try_emplace(PlaceOf(i), i);
+    }
   }
 
   std::optional<Finding> Judge(bool of_gpus) const {
@@ -105,9 +107,9 @@ class GrowthJudge {
   // A loader worker has no steps, and goes by its rank's.
   const ProcessProfile& PacerOf(int i) const {
     const ProcessProfile& process = profile_.processes[i];
-    const auto member = members_.find(PlaceOf(i));
+    const auto pacer = pacers_.find(PlaceOf(i));
     const bool is_helper = process.role == kWorkerRole && process.training.ps() == 0;
-    return is_helper && member != members_.end() ? profile_.processes[member->second] : process;
+    return is_helper && pacer != pacers_.end() ? profile_.processes[pacer->second] : process;
   }
 
   // The like processes of other ranks. It is empty unless most of those do not grow.
@@ -219,7 +221,7 @@ class GrowthJudge {
 
   const Profile& profile_;
   const Job& job_;
-  std::map<std::pair<int, int>, int> members_;  // By host and rank.
+  std::map<std::pair<int, int>, int> pacers_;  // Those with steps, by host and rank.
 };
 
 }  // namespace

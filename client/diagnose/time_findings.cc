@@ -18,6 +18,9 @@ std::vector<Finding> FindingsOnTime(const Profile& profile, const Job& job) {
   };
   add(FindRecompilation(profile, job));
   add(FindSlowLoading(profile, job));
+  for (Finding& finding : findings) {
+    if (finding.cost < 1) finding.speedup = 1 / (1 - finding.cost);
+  }
   for (Finding& loss : FindGpuLosses(profile, processes)) add(std::move(loss));
   for (Finding& growth : FindMemoryGrowth(profile, job)) add(std::move(growth));
   std::ranges::stable_sort(findings, std::greater(), &Finding::cost);

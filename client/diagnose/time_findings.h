@@ -8,8 +8,8 @@
 
 namespace planetrace::report {
 
-// Each has its `cost`, and the costliest comes first. The replay gives data_loading and
-// recompilation their `speedup`.
+// Each has its `cost`, and the costliest comes first. The `speedup` of data_loading and
+// recompilation follows from that, and the replay refines it where the job can be replayed.
 std::vector<Finding> FindingsOnTime(const Profile& profile, const Job& job);
 
 // Adds a line for each of those checks to one of the lists.
