@@ -42,6 +42,27 @@ void FillInDropped(double dropped_ps, double limit_ps, std::span<int64_t> step_p
 
 }  // namespace
 
+std::vector<Step> StepsWithGaps(const ProcessProfile& process) {
+  std::vector<Step> steps = process.steps;
+  // The loading outside whole steps is known only as a sum, which is spread over that time.
+  double outside_ns = ToNs(process.in_training.wall_ps);
+  double loading_ns = ToNs(process.in_training.loader_ps);
+  for (size_t i = process.first_step_is_start_up ? 1 : 0; i < steps.size(); ++i) {
+    outside_ns -= ToNs(steps[i].ps());
+    loading_ns -= ToNs(steps[i].parts.loading_ps);
+  }
+  const double loading_share = outside_ns > 0 ? std::clamp(loading_ns / outside_ns, 0.0, 1.0) : 0;
+  for (size_t i = 1; i < steps.size(); ++i) {
+    Step& step = steps[i];
+    const Step& before = steps[i - 1];
+    const int64_t gap_ps = step.start_ps - before.end_ps;
+    if (gap_ps <= 0 || step.number <= before.number || step.number - 1 != before.number) continue;
+    step.start_ps = before.end_ps;
+    step.parts.loading_ps += std::llround(loading_share * static_cast<double>(gap_ps));
+  }
+  return steps;
+}
+
 // A step keeps only how long it loaded for. Loading is taken to be its first phase, as it is in a
 // loop over a DataLoader.
 Interval OwnCostMeter::LoadingOf(const Step& step) const {
@@ -80,7 +101,7 @@ void OwnCostMeter::Finish(const v1::Process& record, ProcessProfile& process) co
   double loading_ps = 0;
   int64_t most_ps = 0;
   size_t untraced = 0;
-  for (const Step& step : process.steps) {
+  for (const Step& step : StepsWithGaps(process)) {
     most_ps = std::max(most_ps, cost.step_ps.emplace_back(std::llround(driver_ps(step))));
     loading_ps += driver_ps(LoadingOf(step));
     untraced += step.start_ps < process.history_until_ps ? 1 : 0;

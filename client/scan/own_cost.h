@@ -19,6 +19,10 @@
 
 namespace planetrace::report {
 
+// The process's steps, each with the time since the one before it. A job that marks its steps often
+// loads its batches between them. OwnCost::step_ps is for these.
+std::vector<Step> StepsWithGaps(const ProcessProfile& process);
+
 // Counts the events of one process that cost its threads time.
 class OwnCostMeter {
  public:
@@ -53,7 +57,8 @@ class OwnCostMeter {
 
 // Completes a scan, once its jobs are known and their collectives matched. It turns each process's
 // CPU time into the stretch of its steps, with what its workers and other threads cost it, and adds
-// the note that says how much that is.
+// the note that says how much that is. OwnCost::loading_ps is then our part of the training time's
+// TimeUse::loader_ps, so it also covers the steps that the window cuts.
 void SettleOwnCost(Profile& profile);
 
 }  // namespace planetrace::report

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/scan/own_cost.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {
@@ -23,8 +24,9 @@ struct TracedStep {
 std::optional<TracedStep> MeanTracedStep(const ProcessProfile& process) {
   TracedStep sum{&process};
   double count = 0;
-  for (size_t i = process.first_step_is_start_up ? 1 : 0; i < process.steps.size(); ++i) {
-    const Step& step = process.steps[i];
+  const std::vector<Step> steps = StepsWithGaps(process);
+  for (size_t i = process.first_step_is_start_up ? 1 : 0; i < steps.size(); ++i) {
+    const Step& step = steps[i];
     if (step.start_ps < process.history_until_ps) continue;
     ++count;
     sum.ns += ToNs(step.ps());
@@ -89,7 +91,10 @@ std::optional<std::string> NoteWithoutSteps(const Profile& profile, const Job& j
 void NoteOwnCost(Profile& profile) {
   size_t noted = 0;
   for (const Job& job : profile.jobs) {
-    if (job.processes.empty() || noted == kMaxJobsWithCostNotes) continue;
+    const bool is_traced = std::any_of(job.processes.begin(), job.processes.end(), [&](int i) {
+      return profile.processes[i].own_cost.traced.ps() > 0;
+    });
+    if (!is_traced || noted == kMaxJobsWithCostNotes) continue;
     std::vector<TracedStep> means;
     for (const int i : job.processes) {
       if (const auto mean = MeanTracedStep(profile.processes[i])) means.push_back(*mean);

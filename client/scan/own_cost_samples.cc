@@ -5,11 +5,9 @@
 namespace planetrace::report {
 namespace {
 
-// A thread that samples hardly ever found running says little about how busy its cores are. It is
-// taken to have run for this much longer.
-constexpr double kAssumedRunningPs = 5e9;
-// Beyond this, the waits come from waking up often, and do not grow with the CPU time.
-constexpr double kMaxTimePerCpuTime = 10;
+// Samples may miss all of a thread's running time. It ran for at least this long, and for as long
+// as the tracers took.
+constexpr double kLeastRunningPs = 10e9;
 
 // For each stack, whether it has a frame from the library of CPython 3.11. A session does not hold
 // the interpreter's version, but every installation has it in the path of its packages.
@@ -35,7 +33,7 @@ bool ShowsRunningNativeCode(const Profile& profile, const ProcessProfile& proces
 DriverStates StatesOfDrivers(const Profile& profile, const ProcessProfile& process,
                              const std::vector<bool>& is_of_python_3_11) {
   DriverStates states;
-  double running_ps = kAssumedRunningPs;
+  double running_ps = 0;
   double no_core_ps = 0;
   for (const ThreadTimeline& thread : process.threads) {
     if (!thread.drives_job) continue;
@@ -60,7 +58,9 @@ DriverStates StatesOfDrivers(const Profile& profile, const ProcessProfile& proce
     states.in_interpreter = std::max(states.in_interpreter, interpreter_ps / all_ps);
     states.waiting_for_gil = std::max(states.waiting_for_gil, no_gil_ps / all_ps);
   }
-  states.time_per_cpu_time = std::min(1 + no_core_ps / running_ps, kMaxTimePerCpuTime);
+  states.time_per_cpu_time =
+      1 + no_core_ps / std::max({running_ps, kLeastRunningPs,
+                                 static_cast<double>(process.own_cost.driver_ps)});
   return states;
 }
 

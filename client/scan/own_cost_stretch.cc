@@ -20,6 +20,8 @@ constexpr double kLeastOwnShare = 0.002;
 constexpr size_t kMaxStepsBefore = 64;
 constexpr double kMaxCorrection = 3;
 
+using Steps = std::span<const Step>;  // From StepsWithGaps.
+
 double SumOfPs(std::span<const int64_t> times) {
   return std::accumulate(times.begin(), times.end(), 0.0,
                          [](double sum, int64_t ps) { return sum + static_cast<double>(ps); });
@@ -44,17 +46,15 @@ void ClipToWindow(const Interval& window, OwnCost& cost) {
 }
 
 // Adds to each step that share of its traced time.
-void AddShareOfSteps(double share, ProcessProfile& process) {
-  OwnCost& cost = process.own_cost;
+void AddShareOfSteps(double share, Steps steps, OwnCost& cost) {
   for (size_t i = 0; i < cost.step_ps.size(); ++i) {
-    const Step& step = process.steps[i];
+    const Step& step = steps[i];
     cost.step_ps[i] += ScaledPs(cost.traced.OverlapPs(step.start_ps, step.end_ps), share);
   }
 }
 
 // Adds the waits for a core that the tracers' CPU time brought with it, and slower bytecode.
-void AddWhatSamplesShow(const DriverStates& states, ProcessProfile& process) {
-  OwnCost& cost = process.own_cost;
+void AddWhatSamplesShow(const DriverStates& states, Steps steps, OwnCost& cost) {
   const double factor = std::min(
       states.time_per_cpu_time, kMaxOwnShare / std::max(ShareOfTraced(cost, cost.driver_ps), 1e-9));
   for (int64_t& ps : cost.step_ps) ps = ScaledPs(ps, factor);
@@ -67,30 +67,33 @@ void AddWhatSamplesShow(const DriverStates& states, ProcessProfile& process) {
   const double share =
       kBytecodeLoss * std::max(0.0, states.in_interpreter - ShareOfTraced(cost, cost.driver_ps));
   cost.driver_ps += ScaledPs(cost.traced.ps(), share);
-  AddShareOfSteps(share, process);
+  AddShareOfSteps(share, steps, cost);
 }
 
 // The share of a rank's workers' time that is ours. Each counts by its cost, since the idle workers
-// of another loader do not make up for the busy ones.
-struct WorkersShare {
+// of another loader do not make up for the busy ones. They also idle while the rank does not train.
+double ShareOfWorkers(std::span<const OwnCost* const> workers, const ProcessProfile& rank) {
+  const int64_t training_ps = rank.in_training.wall_ps - rank.in_training.history_ps;
   double weighted = 0;
   double weights = 0;
-
-  void Add(const OwnCost& cost) {
-    weighted += ShareOfTraced(cost, cost.driver_ps) * static_cast<double>(cost.driver_ps);
-    weights += static_cast<double>(cost.driver_ps);
+  for (const OwnCost* worker : workers) {
+    const auto own_ps = static_cast<double>(worker->driver_ps);
+    const int64_t busy_ps =
+        std::min(worker->traced.ps(), training_ps > 0 ? training_ps : INT64_MAX);
+    weighted += own_ps * std::min(own_ps / static_cast<double>(busy_ps), kMaxOwnShare);
+    weights += own_ps;
   }
-  double share() const { return weights > 0 ? weighted / weights : 0; }
-};
+  return weights > 0 ? weighted / weights : 0;
+}
 
 // Whoever makes the batches would be faster by `share` of the time without us, so that much of the
 // wait for them is ours. Several workers deliver in bursts, so this goes by sums and not by steps.
 // Returns the share of the time that it has added.
-double AddWaitsForBatches(double share, ProcessProfile& process) {
+double AddWaitsForBatches(double share, Steps steps, ProcessProfile& process) {
   OwnCost& cost = process.own_cost;
   double steps_ps = 0;
   double loading_ps = 0;
-  for (const Step& step : process.steps) {
+  for (const Step& step : steps) {
     if (step.start_ps < process.history_until_ps) continue;
     steps_ps += static_cast<double>(step.ps());
     loading_ps += static_cast<double>(step.parts.loading_ps);
@@ -99,7 +102,7 @@ double AddWaitsForBatches(double share, ProcessProfile& process) {
       std::min(loading_ps - static_cast<double>(cost.loading_ps), share * steps_ps);
   if (ours_ps <= 0) return 0;
   for (size_t i = 0; i < cost.step_ps.size(); ++i) {
-    const Step& step = process.steps[i];
+    const Step& step = steps[i];
     if (step.start_ps < process.history_until_ps) continue;
     cost.step_ps[i] += ScaledPs(step.parts.loading_ps, ours_ps / loading_ps);
   }
@@ -108,12 +111,15 @@ double AddWaitsForBatches(double share, ProcessProfile& process) {
 }
 
 // Other threads' calls hold up a step while it waits for their batches, or for the GIL.
-void AddWaitsForOthers(double workers_share, const DriverStates& states, ProcessProfile& process) {
+void AddWaitsForOthers(double workers_share, const DriverStates& states, Steps steps,
+                       ProcessProfile& process) {
   const double threads_share = ShareOfTraced(process.own_cost, process.own_cost.background_ps);
-  const double in_loading = AddWaitsForBatches(std::max(workers_share, threads_share), process);
+  const double in_loading =
+      AddWaitsForBatches(std::max(workers_share, threads_share), steps, process);
   const double rest =
       std::max(0.0, threads_share - (workers_share > threads_share ? 0 : in_loading));
-  AddShareOfSteps(states.is_sampled ? std::min(rest, states.waiting_for_gil) : rest, process);
+  AddShareOfSteps(states.is_sampled ? std::min(rest, states.waiting_for_gil) : rest, steps,
+                  process.own_cost);
 }
 
 void ScaleSteps(double factor, OwnCost& cost) {
@@ -121,7 +127,7 @@ void ScaleSteps(double factor, OwnCost& cost) {
   cost.loading_ps = ScaledPs(cost.loading_ps, factor);
 }
 
-double StepsPs(std::span<const Step> steps) {
+double StepsPs(Steps steps) {
   return std::accumulate(steps.begin(), steps.end(), 0.0, [](double sum, const Step& step) {
     return sum + static_cast<double>(step.ps());
   });
@@ -143,7 +149,7 @@ struct MeanWork {
   double variance = 0;  // Of that mean.
 };
 
-MeanWork MeanWorkOf(std::span<const Step> steps) {
+MeanWork MeanWorkOf(Steps steps) {
   const auto count = static_cast<double>(steps.size());
   MeanWork mean;
   for (const Step& step : steps) mean.ps += static_cast<double>(step.work_ps()) / count;
@@ -156,15 +162,14 @@ MeanWork MeanWorkOf(std::span<const Step> steps) {
 
 // Steps from the history show the true stretch, to within their noise. The estimate moves until it
 // is within two standard errors of that. It grows only so far, since a fault may have begun too.
-void CorrectByHistory(ProcessProfile& process) {
-  const std::span<const Step> steps = process.steps;
+void CorrectByHistory(Steps steps, ProcessProfile& process) {
   const auto first_traced = std::partition_point(steps.begin(), steps.end(), [&](const Step& step) {
     return step.start_ps < process.history_until_ps;
   });
-  const std::span<const Step> after(first_traced, steps.end());
+  const Steps after(first_traced, steps.end());
   // The tracers begin in the step before, and the very first one may be the job's start-up.
   if (std::min<int64_t>(first_traced - steps.begin() - 2, std::ssize(after)) < kEnoughSteps) return;
-  const std::span<const Step> before(steps.begin() + 1, first_traced - 1);
+  const Steps before(steps.begin() + 1, first_traced - 1);
   const MeanWork untraced = MeanWorkOf(before.last(std::min(before.size(), kMaxStepsBefore)));
   const MeanWork traced = MeanWorkOf(after);
   const double estimate_ps = SumOfPs(std::span(process.own_cost.step_ps).last(after.size())) /
@@ -176,43 +181,60 @@ void CorrectByHistory(ProcessProfile& process) {
   ScaleSteps(std::clamp(best_ps / estimate_ps, 0.0, kMaxCorrection), process.own_cost);
 }
 
-void LimitToSteps(ProcessProfile& process) {
-  OwnCost& cost = process.own_cost;
-  double loading_ps = 0;
-  for (size_t i = 0; i < cost.step_ps.size(); ++i) {
-    const Step& step = process.steps[i];
-    const int64_t work_ps = std::max<int64_t>(step.work_ps(), 0);
+void LimitToSteps(Steps steps, OwnCost& cost) {
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const int64_t work_ps = std::max<int64_t>(steps[i].work_ps(), 0);
     cost.step_ps[i] = std::clamp<int64_t>(cost.step_ps[i], 0, ScaledPs(work_ps, kMaxOwnShare));
-    loading_ps += static_cast<double>(step.parts.loading_ps);
   }
   const double own_ps = SumOfPs(cost.step_ps);
-  cost.loading_ps =
-      std::llround(std::min({static_cast<double>(cost.loading_ps), loading_ps, own_ps}));
-  if (own_ps > kLeastOwnShare * StepsPs(process.steps)) return;
+  cost.loading_ps = std::llround(std::min(static_cast<double>(cost.loading_ps), own_ps));
+  if (own_ps > kLeastOwnShare * StepsPs(steps)) return;
   cost.step_ps = {};
   cost.loading_ps = 0;
 }
 
+// Our share of the loading in whole steps is taken to hold for the rest of the traced training.
+void ExtendLoadingToTraining(Steps steps, ProcessProfile& process) {
+  int64_t in_training_ps = process.in_training.loader_ps;
+  double in_steps_ps = 0;
+  for (const Step& step : steps) {
+    if (step.start_ps < process.history_until_ps) {
+      in_training_ps = std::max<int64_t>(0, in_training_ps - step.parts.loading_ps);
+    } else {
+      in_steps_ps += static_cast<double>(step.parts.loading_ps);
+    }
+  }
+  const double share =
+      static_cast<double>(process.own_cost.loading_ps) / std::max(in_steps_ps, 1.0);
+  process.own_cost.loading_ps = ScaledPs(in_training_ps, std::min(share, 1.0));
+}
+
 void SettleJobsCost(const Job& job, const std::vector<DriverStates>& states, Profile& profile) {
-  std::map<std::pair<int, int>, WorkersShare> workers;  // By host and rank.
+  std::map<std::pair<int, int>, std::vector<const OwnCost*>> workers;  // By host and rank.
   for (const int i : job.processes) {
     ProcessProfile& process = profile.processes[i];
     ClipToWindow(profile.window, process.own_cost);
-    AddWhatSamplesShow(states[i], process);
+    AddWhatSamplesShow(states[i], StepsWithGaps(process), process.own_cost);
     // A job without ranks has no workers by name. Its loader's are the processes without steps.
-    if (process.role == kWorkerRole || (process.steps.empty() && process.role != kLauncherRole)) {
-      workers[{process.host, process.rank}].Add(process.own_cost);
+    const bool is_worker =
+        process.role == kWorkerRole || (process.steps.empty() && process.role != kLauncherRole);
+    if (is_worker && process.own_cost.driver_ps > 0) {
+      workers[{process.host, process.rank}].push_back(&process.own_cost);
     }
   }
   for (const int i : job.processes) {
     ProcessProfile& process = profile.processes[i];
     if (process.own_cost.step_ps.empty()) continue;
+    const std::vector<Step> steps = StepsWithGaps(process);
     const double workers_share =
-        process.role == kWorkerRole ? 0 : workers[{process.host, process.rank}].share();
-    AddWaitsForOthers(workers_share, states[i], process);
+        process.role == kWorkerRole
+            ? 0
+            : ShareOfWorkers(workers[{process.host, process.rank}], process);
+    AddWaitsForOthers(workers_share, states[i], steps, process);
     LimitToGpuIdleTime(process);
-    CorrectByHistory(process);
-    LimitToSteps(process);
+    CorrectByHistory(steps, process);
+    LimitToSteps(steps, process.own_cost);
+    ExtendLoadingToTraining(steps, process);
   }
 }
 

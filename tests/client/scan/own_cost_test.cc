@@ -40,8 +40,11 @@ class MeteredProcess {
     Step step;
     step.start_ps = process_.steps.empty() ? 0 : process_.steps.back().end_ps;
     step.end_ps = process_.seen.end_ps;
+    step.number = std::ssize(process_.steps);
     step.parts.loading_ps = loading_ms * kCostMs;
     step.collective_ps = collective_ms * kCostMs;
+    process_.in_training.wall_ps = step.end_ps;
+    process_.in_training.loader_ps += step.parts.loading_ps;
     return process_.steps.emplace_back(step);
   }
   // Each is 100 ms long.
@@ -173,6 +176,33 @@ TEST_F(OwnCostTest, AWaitForASlowedWorkerIsOursAsFarAsItWasSlowed) {
   }
 }
 
+TEST_F(OwnCostTest, WaitsBetweenMarkedStepsCountToo) {
+  MeteredProcess rank(0);
+  MeteredProcess worker(0, kWorkerRole);
+  rank.Run(70, 1);
+  rank.EndStep();
+  for (int i = 0; i < 2; ++i) {
+    rank.Run(100, 1);
+    rank.EndStep();
+  }
+  for (Step& step : std::span(rank->steps).subspan(1)) step.start_ps += 30 * kCostMs;
+  rank->in_training.loader_ps = 60 * kCostMs;
+  worker.Run(270, 600'000);
+  EXPECT_THAT(Settle(rank, worker), ElementsAre(AboutMs(0), AboutMs(30), AboutMs(30)));
+  EXPECT_THAT(LoadingMs(), AboutMs(60));
+}
+
+TEST_F(OwnCostTest, AStepThatTheWindowCutsHasItsShareOfLoading) {
+  MeteredProcess rank(0);
+  MeteredProcess worker(0, kWorkerRole);
+  rank.Run(100, 1);
+  rank.EndStep(/*loading_ms=*/80);
+  rank->in_training = {.wall_ps = 150 * kCostMs, .loader_ps = 130 * kCostMs};
+  worker.Run(150, 300'000);
+  EXPECT_THAT(Settle(rank, worker), AllAboutMs(40));
+  EXPECT_THAT(LoadingMs(), AboutMs(65));
+}
+
 TEST_F(OwnCostTest, ARankThatWaitsAnywayStretchesNoStep) {
   MeteredProcess rank(0);
   MeteredProcess straggler(1);
@@ -269,7 +299,7 @@ TEST(OwnCostInASession, CallsAndOperatorsReachTheReport) {
               testing::Contains(HasSubstr("--python and --torch stretched the steps by about 1.")));
 }
 
-TEST(OwnCostProperty, ItNeverExceedsTheWorkOrTheLoading) {
+TEST(OwnCostProperty, NeverExceedsTheWorkOrTheLoading) {
   for (int seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
     const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
@@ -300,9 +330,10 @@ TEST(OwnCostProperty, ItNeverExceedsTheWorkOrTheLoading) {
             << seed;
         loading_ps += step.parts.loading_ps;
       }
-      const int64_t all_ps = std::accumulate(cost.step_ps.begin(), cost.step_ps.end(), int64_t{0});
+      const double all_ps = std::accumulate(cost.step_ps.begin(), cost.step_ps.end(), 0.0);
       EXPECT_GE(cost.loading_ps, 0) << seed;
-      EXPECT_LE(cost.loading_ps, std::min(loading_ps, all_ps)) << seed;
+      EXPECT_LE(cost.loading_ps, loading_ps) << seed;
+      EXPECT_LE(static_cast<double>(cost.loading_ps), all_ps + 1) << seed;
     }
   }
 }
