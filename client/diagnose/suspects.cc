@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "client/replay/what_if.h"
 
@@ -121,10 +122,21 @@ std::vector<Suspect> SuspectsAmong(const Mending& mending, const Role& role, int
   if (lanes.empty()) return {};
   std::ranges::sort(delays_ns);
   const double usual_delay_ns = delays_ns[(delays_ns.size() - 1) / 2];
+  const auto excess_of = [&](const Comparisons& lane) {
+    return std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_delay_ns);
+  };
+  // The ranks of a slow host lose about as much each, so some may fall just short.
+  const auto host_of = [&](int lane) {
+    return mending.profile().processes[graph.lanes[lane].process].host;
+  };
+  std::set<int> slow_hosts;
   for (const auto& [index, lane] : lanes) {
-    const double excess_ns =
-        std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_delay_ns);
-    if (excess_ns >= min_ns && lane.steps.size() > 1) {
+    if (excess_of(lane) >= min_ns) slow_hosts.insert(host_of(index));
+  }
+  for (const auto& [index, lane] : lanes) {
+    const double excess_ns = excess_of(lane);
+    if (excess_ns >= (slow_hosts.contains(host_of(index)) ? min_ns / 2 : min_ns) &&
+        lane.steps.size() > 1) {
       suspects.push_back({index, from, excess_ns});
     } else {
       others_ns.push_back(SteadyPartOf(lane.excess_ns));

@@ -43,7 +43,9 @@ std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile,
     const Collective& event = *graph.calls[first].event;
     const auto [rooted, is_new] = is_rooted.try_emplace(event.name);
     if (is_new) rooted->second = HasRoot(profile.names[event.name]);
-    if (rooted->second || event.ps() == 0) continue;
+    // gloo's send lasts until the job asks for its end.
+    const bool is_lazy = meeting.is_transfer && event.device == Collective::kOnHost;
+    if (rooted->second || is_lazy || event.ps() == 0) continue;
     int last_host = host_of(first);
     for (const int call : meeting.calls) {
       if (std::exchange(last_host, host_of(call)) == host_of(call) ||

@@ -15,7 +15,7 @@ struct JobGraph;
 class LaneClocks {
  public:
   LaneClocks() = default;
-  // From the graph's meetings, which must all be collectives so far.
+  // From the meetings that the graph has so far.
   LaneClocks(const Profile& profile, const JobGraph& graph);
 
   // A lane's time on the common clock.

@@ -165,6 +165,8 @@ void MeetInTransfers(const Profile& profile, JobGraph& graph) {
   for (const auto& [key, channel] : channels) {
     PairChannel(channel, graph.clocks.BoundPs(std::get<0>(key), std::get<1>(key)), graph);
   }
+  // Only transfers may join the hosts of one stage with those of the next.
+  if (!channels.empty()) graph.clocks = LaneClocks(profile, graph);
   // By communicator, and by the two lanes if the call names its peer.
   std::map<std::tuple<uint64_t, int, int>, std::vector<int>> left;
   for (const int i : transfers) {
