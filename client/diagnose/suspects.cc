@@ -161,10 +161,27 @@ std::vector<Suspect> SuspectsAmong(const Mending& mending, const Role& role, int
       return ToNs(step.ps()) - graph.measured.TotalOf(step);
     };
     if (graph.has_unseen_ranks && MeanOverSteps(lane, waiting) > suspect.excess_ns) return true;
+    return false;
+  });
+  std::map<int, double> chances;  // By lane.
+  std::map<int, double> host_excess_ns;
+  for (const Suspect& suspect : suspects) {
+    const Comparisons& lane = lanes.at(suspect.lane);
     const bool stands_apart = std::ranges::min(lane.excess_ns) >=
                               std::max(kMinTimesSwing * swing_ns, MeanOf(lane.excess_ns) / 2);
-    return !stands_apart &&
-           ChanceOfPlacings(lane.placings) * static_cast<double>(graph.lanes.size()) > kMaxChance;
+    const double chance = chances[suspect.lane] =
+        stands_apart ? 0 : ChanceOfPlacings(lane.placings);
+    if (chance * static_cast<double>(graph.lanes.size()) > kMaxChance) continue;
+    double& ns = host_excess_ns[host_of(suspect.lane)];
+    ns = std::max(ns, suspect.excess_ns);
+  }
+  std::erase_if(suspects, [&](const Suspect& suspect) {
+    const double chance = chances[suspect.lane];
+    // The few that share a host with a slow rank are not picked from the whole job.
+    const auto host = host_excess_ns.find(host_of(suspect.lane));
+    const bool is_like_its_host =
+        host != host_excess_ns.end() && 2 * suspect.excess_ns >= host->second;
+    return chance * (is_like_its_host ? 1 : static_cast<double>(graph.lanes.size())) > kMaxChance;
   });
   return suspects;
 }

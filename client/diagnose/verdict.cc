@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/hangs.h"
+#include "client/diagnose/slow_calls.h"
 #include "client/diagnose/time_findings.h"
 #include "client/scan/jobs.h"
 #include "proto/base/units.h"
@@ -87,6 +88,10 @@ void AddTimeChecks(const Profile& profile, Verdict& verdict) {
     verdict.checked.push_back(absl::StrCat("Slow steps: ", ProcessesText(with_steps), "."));
   } else {
     verdict.not_checked.emplace_back("Slow steps: that takes five whole steps.");
+  }
+  if (std::ranges::any_of(profile.jobs,
+                          [&](const Job& job) { return CanShowSlowCalls(profile, job); })) {
+    verdict.checked.emplace_back("Slow calls: those that take far longer than most of their kind.");
   }
 }
 

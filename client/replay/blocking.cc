@@ -147,15 +147,19 @@ void MarkGaps(const Profile& profile, JobGraph& graph) {
       // A rank may have fewer calls than its peers in every step, by design.
       const double own_usual =
           profile.processes[lane.process].dropped > 0 ? INFINITY : Median(std::move(own));
+      // Calls on a GPU fall into other steps as the host runs further ahead or less far.
+      const ProcessProfile& process = profile.processes[lane.process];
+      const bool may_lack_calls = process.dropped > 0 || process.gpus.empty();
       const auto surplus = [&](size_t i) {
         return i < lane.steps.size() ? lane.steps[i].calls - usual[lane.steps[i].index] : 0;
       };
       for (size_t i = 0; i < lane.steps.size(); ++i) {
         // A host that runs ahead of its GPU only moves calls from one step into the next.
         const double moved = std::max(0.0, surplus(i - 1)) + std::max(0.0, surplus(i + 1));
-        lane.steps[i].has_gaps = surplus(i) + moved < 0 && lane.steps[i].calls < own_usual;
+        lane.steps[i].has_gaps =
+            may_lack_calls && surplus(i) + moved < 0 && lane.steps[i].calls < own_usual;
       }
-      MarkCutEnds(profile.processes[lane.process], lane);
+      MarkCutEnds(process, lane);
     }
   }
 }

@@ -104,7 +104,9 @@ void PairChannel(const Channel& channel, int64_t bound_ps, JobGraph& graph) {
     bool send_is_alone = has_numbers && send.sequence < receive.sequence;
     bool receive_is_alone = has_numbers && receive.sequence < send.sequence;
     if (!has_numbers && !by_order) {
-      const int64_t slack_ps = std::max<int64_t>(bound_ps, 0);
+      // With no bound, the clocks are still trusted to within a part of the longer call.
+      const int64_t slack_ps =
+          bound_ps == kUnknownBound ? std::max(send.ps(), receive.ps()) / 4 : bound_ps;
       const Interval sent = graph.AlignedOf(channel.sends[s]);
       const Interval received = graph.AlignedOf(channel.receives[r]);
       receive_is_alone = received.end_ps + slack_ps < sent.start_ps;
