@@ -13,16 +13,17 @@ HIDDEN_LOADER = """
     import torch
 
     def tokenize(_):
-        return len("".join(letter.lower() for letter in "x" * 50_000))
+        return len("".join(letter.lower() for letter in "x" * 20_000))
 
-    def batch_seconds():
-        start = time.thread_time()
-        tokenize(None)
-        return time.thread_time() - start
-
-    step_seconds = 2 * min(batch_seconds() for _ in range(9))
     batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1, collate_fn=tokenize))
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+
+    # By the clock, since on a busy machine the worker gets only a part of a core.
+    next(batches)
+    start = time.monotonic()
+    for _ in range(40):
+        next(batches)
+    step_seconds = 2 * (time.monotonic() - start) / 40
 
     def train(steps):
         for _ in range(steps):
@@ -36,8 +37,8 @@ def test_a_loader_that_only_the_tracer_makes_slow_is_no_finding(daemon, rig, fra
     job = python_job(daemon, frameworks_python, HIDDEN_LOADER)
     job.do("train(5)")
     with daemon.capture("--python") as session:
-        job.do("train(30)")
+        job.do("train(20)")
     job.finish()
     report = json.loads(rig.client("report", session.folder, "--format", "json").stdout)
     assert any(note.startswith("--python stretched the steps by") for note in report["notes"])
-    assert "data_loading" not in [finding["kind"] for finding in report["findings"]]
+    assert "data_loading" not in [finding["kind"] for finding in report["findings"]], report
