@@ -9,6 +9,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "client/diagnose/deaths_causes.h"
+#include "client/diagnose/hangs.h"
 #include "client/diagnose/number_text.h"
 #include "client/scan/jobs.h"
 #include "proto/base/exit_text.h"
@@ -64,8 +66,9 @@ Death DeathOf(const Profile& profile, const ProcessProfile& process) {
   const v1::Exit& exit = ending.record.exit();
   const int64_t bound_ns = profile.hosts[process.host].clock_bound_ns;
   const bool waited_for_peers =
-      RaisedOverPeer(exit) || (exit.exception().empty() && exit.signal() == SIGABRT &&
-                               process.unfinished.ps() >= kCollectiveTimeoutPs);
+      RaisedOverPeer(exit) ||
+      (exit.exception().empty() && exit.signal() == SIGABRT && !process.open.empty() &&
+       process.open[0].ps() >= kCollectiveTimeoutPs);
   return {.process = &process,
           .time_ps = ending.time_ps,
           .earliest_ps = exit.exception().empty()
@@ -224,12 +227,36 @@ void AddLostPeerHints(const Profile& profile, const Job& job, const Death& death
     }
     finding.evidence.push_back(
         absl::StrCat("Before that, ", peer.label, " ", ExitText(peer.ending->record), "."));
+    finding.cause = RootCause::kCode;
+    finding.advice = "See that all ranks make the same number of steps, as with uneven data.";
     return;
   }
 }
 
+// Those that outlive it wait for it for ever, or until they time out.
+void AddSurvivors(const Profile& profile, const Job& job, const Death& death, Finding& finding) {
+  Wait wait{.awaited = finding.culprits};
+  for (const int i : job.members) {
+    const ProcessProfile& peer = profile.processes[i];
+    if (absl::c_binary_search(finding.culprits, i)) continue;
+    finding.peers.push_back(i);
+    if (peer.ending || peer.open.empty() ||
+        peer.open[0].end_ps - std::max(peer.open[0].start_ps, death.time_ps) < LongCall::kMinPs) {
+      continue;
+    }
+    wait.waiting.push_back(i);
+    wait.where = profile.names[peer.open[0].name];
+    wait.ns = ToNs(peer.open[0].ps());
+  }
+  if (wait.waiting.empty()) return;
+  finding.evidence.push_back(
+      absl::StrCat("It leaves ", NamesOf(profile, wait.waiting), " waiting in ", wait.where, "."));
+  finding.waits.push_back(std::move(wait));
+}
+
+// `hang` is one that the process was waiting for when it died, or null.
 Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<Death>& deaths,
-                      const std::vector<const Death*>& first) {
+                      const std::vector<const Death*>& first, const Finding* hang) {
   const Death& death = *first.front();
   const ProcessProfile& process = *death.process;
   const v1::Exit& exit = death.record().exit();
@@ -251,12 +278,30 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
                                             ", where the trouble may have begun."));
   }
 
+  ExplainDeath(profile, process, death.waited_for_peers, finding);
+  finding.when = {death.earliest_ps, std::max(deaths.back().time_ps, death.earliest_ps + kPsPerMs)};
+  finding.cost = 1;
+  finding.culprits.clear();
+
   // Ranks that are killed together were ended from outside, as by a scheduler.
-  const bool is_at_fault =
-      !death.waited_for_peers && (first.size() == 1 || death.manner == Manner::kOwnFailure);
+  const bool is_at_fault = hang == nullptr && !death.waited_for_peers &&
+                           (first.size() == 1 || death.manner == Manner::kOwnFailure);
   finding.ranks = is_at_fault ? SortedRanksOf(first) : std::vector<int>();
-  if (is_at_fault) return finding;
-  if (death.waited_for_peers) {
+  if (is_at_fault) {
+    for (const Death* one : first) {
+      finding.culprits.push_back(static_cast<int>(one->process - profile.processes.data()));
+    }
+    std::ranges::sort(finding.culprits);
+    AddSurvivors(profile, job, death, finding);
+    return finding;
+  }
+  if (hang != nullptr) {
+    finding.summary = absl::StrCat("The job hung, and then ", process.label, " on ", finding.host,
+                                   " ", ExitText(death.record()));
+    finding.evidence.insert(finding.evidence.begin(), absl::StrCat(hang->summary, "."));
+    finding.cause = hang->cause;
+    finding.advice = hang->advice;
+  } else if (death.waited_for_peers) {
     AddLostPeerHints(profile, job, death, finding);
     finding.summary = absl::StrCat("A wait for another process failed: ", process.label, " on ",
                                    finding.host, " ", ExitText(death.record()));
@@ -270,6 +315,25 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
   return finding;
 }
 
+// Hangs are judged as they stood at the first death, so any that is found began before it. A
+// watchdog or a person then ends whichever rank comes first.
+const Finding* HangBefore(const Profile& profile, const Job& job, const Death& death,
+                          const std::vector<Finding>& findings) {
+  const v1::Exit& exit = death.record().exit();
+  if (exit.out_of_memory() || (!exit.exception().empty() && !death.waited_for_peers))
+    return nullptr;
+  const int index = static_cast<int>(death.process - profile.processes.data());
+  const Finding* found = nullptr;
+  for (const Finding& hang : findings) {
+    if (hang.job != job.name || !IsHang(hang)) continue;
+    if (absl::c_linear_search(hang.culprits, index) && death.manner != Manner::kConsequence) {
+      return nullptr;
+    }
+    if (found == nullptr) found = &hang;
+  }
+  return found;
+}
+
 }  // namespace
 
 void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings) {
@@ -279,10 +343,11 @@ void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings) {
     if (deaths.empty() || died.size() == kMaxDeathFindings) continue;
     const std::vector<const Death*> first = FirstToGo(deaths);
     if (WasInterrupted(first.front()->record().exit())) continue;
-    const Finding& finding = died.emplace_back(DescribeDeath(profile, job, deaths, first));
-    // After a death, where each survivor waits says nothing about it.
+    const Finding* hang = HangBefore(profile, job, *first.front(), findings);
+    const Finding& finding = died.emplace_back(DescribeDeath(profile, job, deaths, first, hang));
+    // That the others waited while it failed says nothing more.
     std::erase_if(findings, [&](const Finding& other) {
-      return !finding.ranks.empty() && other.job == job.name &&
+      return !finding.culprits.empty() && other.job == job.name &&
              (other.kind == "absent" || other.kind == "stalled");
     });
   }

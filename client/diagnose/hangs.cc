@@ -1,259 +1,354 @@
 #include "client/diagnose/hangs.h"
 
 #include <map>
-#include <optional>
-#include <set>
 
-#include "absl/strings/match.h"
-#include "client/diagnose/causes.h"
-#include "proto/analysis/rank_list.h"
-#include "re2/re2.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "client/diagnose/hang_arrows.h"
+#include "client/diagnose/hang_causes.h"
+#include "client/diagnose/number_text.h"
+#include "client/scan/jobs.h"
+#include "proto/base/units.h"
 
 namespace planetrace::report {
+namespace hang {
 namespace {
 
-// The collective that the process is in when the window closes, or null.
-const Collective* OpenCollectiveOf(const ProcessProfile& process) {
-  const Collective& open = process.unfinished;
-  const bool is_open = open.ps() > 0 && (process.collectives.empty() ||
-                                         process.collectives.back().start_ps < open.end_ps);
-  return is_open ? &open : nullptr;
+// Of one job. Ranks that are absent in yet other places share the last.
+constexpr size_t kMaxFindings = 4;
+constexpr size_t kMaxArrowsInEvidence = 3;
+
+const char* Verb(const std::vector<int>& subjects, const char* one, const char* many) {
+  return subjects.size() == 1 ? one : many;
 }
 
-// If an earlier collective of the same name took longer and still finished, this one may only be
-// slow.
-bool OutlastsItsKind(const ProcessProfile& process, const Collective& open) {
-  return std::none_of(
-      process.collectives.begin(), process.collectives.end(),
-      [&](const Collective& item) { return item.name == open.name && item.ps() > open.ps(); });
-}
-
-// Whether a call of this name, or one that it makes directly, can block until other ranks come.
-// Reading a result from the GPU does, if a collective is queued before it.
-bool WaitsForPeers(const Profile& profile, const LongCall& call) {
-  static const LazyRE2 kWaiting = {
-      R"((?i)distributed|backward|barrier|broadcast|bcast|all_?(reduce|gather|to_?all))"
-      R"(|reduce_?scatter|synchronize|block_until_ready)"
-      R"(|^<built-in(>| method) (\w+\.)*(item|tolist|cpu|wait)\b)"};
-  const auto matches = [&](NodeId id) {
-    const std::string& name = profile.names[profile.code[id].name];
-    return RE2::PartialMatch(ShortFrameName(name), *kWaiting);
+// Whether, earlier on, a call like `first` was followed in its group by one like `second`.
+bool HasFollowed(const ProcessProfile& process, const Collective& first, const Collective& second) {
+  const auto is_like = [](const Collective& a, const Collective& b) {
+    return a.name == b.name && a.bytes == b.bytes;
   };
-  // Samples show no built-in, so a wait in FSDP or a pipeline ends in a frame of any name.
-  return call.wait == LongCall::Wait::kShown || matches(call.node) ||
-         matches(profile.code[call.node].parent) ||
-         absl::StrContains(profile.names[profile.code[call.node].name], "/torch/distributed/");
-}
-
-// The Python call that the process has been in for nearly all of the window, and still is in at the
-// end, or kRoot. Many calls that add up to as much are progress.
-NodeId FrozenIn(const Profile& profile, const ProcessProfile& process) {
-  constexpr double kMinFrozenShare = 0.8;
-  const LongCall& call = process.last_long_call;
-  const double min_ns = kMinFrozenShare * ToNs(profile.window.ps());
-  const int64_t end_ps = std::min(process.seen.end_ps, profile.window.end_ps);
-  if (ToNs(call.ps()) < min_ns || call.end_ps < end_ps - profile.window.ps() / 50) return kRoot;
-  const bool calls_nothing = std::any_of(
-      process.code_times.begin(), process.code_times.end(),
-      [&](const auto& time) { return time.first == call.node && ToNs(time.second) >= min_ns; });
-  return calls_nothing ? call.node : kRoot;
-}
-
-bool IsFrozenInWait(const Profile& profile, const ProcessProfile& process) {
-  return FrozenIn(profile, process) != kRoot && WaitsForPeers(profile, process.last_long_call);
-}
-
-// A rank that is itself waiting may be waiting for one that was not captured, so it is not blamed.
-bool MayWaitForUnseen(const Profile& profile, const Job& job, const ProcessProfile& process) {
-  const LongCall& call = process.last_long_call;
-  // Nor is one whose samples cannot tell a wait for its GPU from a loop.
-  if (call.wait == LongCall::Wait::kPossible && FrozenIn(profile, process) != kRoot) return true;
-  return !job.is_whole && call.node != kRoot && WaitsForPeers(profile, call);
-}
-
-// A rank with no agent shows no collective, so only a long call that is no wait puts it elsewhere.
-bool MayBeInUnseenCollective(const Profile& profile, const ProcessProfile& process) {
-  const LongCall& call = process.last_long_call;
-  return process.no_agent && (call.node == kRoot || WaitsForPeers(profile, call));
-}
-
-// A gap in its samples makes one long wait look like several.
-bool MostlyWaits(const Profile& profile, const ProcessProfile& process) {
-  const LongCall& call = process.last_long_call;
-  if (process.samples == 0 || call.node == kRoot || !WaitsForPeers(profile, call)) return false;
-  return std::ranges::any_of(process.code_times, [&](const auto& time) {
-    return time.first == call.node && time.second >= profile.window.ps() / 2;
-  });
-}
-
-// Whether the ranks in `open` can be waiting for this process, which is in no collective.
-bool IsAwaited(const Job& job, const ProcessProfile& process, const Collective& open,
-               int64_t communicator_size, bool is_only_communicator) {
-  const std::vector<Collective>& done = process.collectives;
-  if (open.communicator == 0) {
-    // Nothing says who belongs. One that goes on finishing collectives is busy in another group.
-    return done.empty() || done.back().start_ps < open.start_ps + open.ps() / 2;
+  bool is_after_first = false;
+  for (const Collective& call : process.collectives) {
+    if (call.communicator != first.communicator || call.sequence >= first.sequence) continue;
+    if (is_after_first && is_like(call, second)) return true;
+    is_after_first = is_like(call, first);
   }
-  bool belongs = communicator_size > 0 ? communicator_size >= job.world_size : is_only_communicator;
-  for (const Collective& item : done) {
-    if (item.communicator != open.communicator) continue;
-    belongs = true;
-    const bool has_been_there = item.name == open.name && item.sequence >= open.sequence;
-    if (open.sequence != Collective::kNoSequence && has_been_there) return false;
-  }
-  return belongs;
+  return false;
 }
 
-// The ranks that the stuck processes can be waiting for: the peer of each send or receive, and the
-// members of each collective's group. There is no answer if the members are not known.
-std::optional<std::set<int>> PartnersOf(const Profile& profile, const std::vector<int>& stuck) {
-  const std::vector<int> members =
-      analysis::ParseRankList(profile.names[profile.processes[stuck[0]].unfinished.members]);
-  if (members.empty()) return std::nullopt;
-  std::set<int> partners;
-  bool has_collective = false;
-  for (const int i : stuck) {
-    const Collective& open = profile.processes[i].unfinished;
-    if (!analysis::IsPointToPoint(profile.names[open.name])) {
-      has_collective = true;
-    } else if (open.peer >= 0 && open.peer < std::ssize(members)) {
-      partners.insert(members[open.peer]);
+class Writer {
+ public:
+  Writer(const Profile& profile, const Job& job, const WaitGraph& graph)
+      : profile_(profile), job_(job), graph_(graph) {}
+
+  // One finding for each set of ranks that are absent alike.
+  void AddAbsent(const Hang& hang, std::vector<Finding>& findings) const {
+    std::map<std::pair<std::string, RootCause>, std::vector<int>> by_place;
+    for (const int i : hang.at_fault) {
+      const Explanation why = Explain(profile_, job_, graph_, graph_.members[i]);
+      by_place[{why.ending, why.cause}].push_back(i);
+    }
+    std::vector<std::vector<int>> alike;
+    alike.reserve(by_place.size());
+    for (auto& [place, members] : by_place) alike.push_back(std::move(members));
+    std::ranges::sort(alike, {},
+                      [](const auto& set) { return std::pair(-std::ssize(set), set[0]); });
+    const bool has_rest = alike.size() > kMaxFindings;
+    for (; alike.size() > kMaxFindings; alike.pop_back()) {
+      std::vector<int>& rest = alike[kMaxFindings - 1];
+      rest.insert(rest.end(), alike.back().begin(), alike.back().end());
+    }
+    for (const std::vector<int>& members : alike) {
+      findings.push_back(Absent(hang, members, has_rest && &members == &alike.back()));
     }
   }
-  if (has_collective) partners.insert(members.begin(), members.end());
-  return partners;
-}
 
-// Whether the process has entered that collective of a group that it belongs to. Each pair of ranks
-// counts its own transfers, so their numbers say nothing here.
-bool HasEntered(const Profile& profile, const ProcessProfile& process, const Collective& open) {
-  if (open.sequence == Collective::kNoSequence ||
-      analysis::IsPointToPoint(profile.names[open.name])) {
-    return false;
+  Finding Mismatch(const Hang& hang) const {
+    Finding finding = Begin(hang, "mismatch");
+    const Meeting& most = graph_.meetings[hang.meetings[0]];
+    const Meeting& odd = graph_.meetings[hang.meetings[1]];
+    const bool by_name = most.call.name != odd.call.name;
+    const std::string usual = by_name ? profile_.names[most.call.name] : CallText(most.call);
+    const std::string other = by_name ? profile_.names[odd.call.name] : CallText(odd.call);
+    finding.summary = hang.at_fault.empty()
+                          ? absl::StrCat("The ranks", OfJob(), " disagree: some call ", usual,
+                                         " and some ", other)
+                          : absl::StrCat(SubjectOf(profile_, finding.culprits),
+                                         Verb(hang.at_fault, " calls ", " call "), other,
+                                         hang.meetings.size() > 2 ? " or the like" : "",
+                                         " where the others call ", usual);
+    for (size_t i = 0; i < std::min(hang.meetings.size(), kMaxArrowsInEvidence); ++i) {
+      finding.evidence.push_back(SideText(graph_.meetings[hang.meetings[i]]));
+    }
+    finding.cause = RootCause::kCode;
+    finding.advice =
+        by_name
+            ? "See that no branch lets some ranks skip a collective, or call one of their own."
+            : "Give the tensors one shape and type on all ranks, and let none skip a collective.";
+    if (hang.at_fault.empty()) {
+      finding.evidence.emplace_back("No call has a clear majority, so no rank is blamed.");
+    } else {
+      const ProcessProfile& peer = profile_.processes[graph_.members[most.waiting[0]].process];
+      if (HasFollowed(peer, most.call, odd.call)) {
+        finding.evidence.emplace_back(
+            "Its call is the one that came next before, so it has skipped one and runs ahead.");
+      }
+      AddLineOf(odd.waiting[0], finding);
+    }
+    AddVictims(finding, hang.meetings.size());
+    return finding;
   }
-  return std::ranges::any_of(process.groups,
-                             [&](const analysis::Group& group) {
-                               return group.communicator == open.communicator &&
-                                      group.last_entered >= open.sequence;
-                             }) ||
-         std::ranges::any_of(process.collectives, [&](const Collective& item) {
-           return item.communicator == open.communicator && item.name == open.name &&
-                  item.sequence >= open.sequence;
-         });
-}
 
-// Whether nothing shows that the job has subgroups.
-bool UsesOnly(const Profile& profile, const Job& job, uint64_t communicator) {
-  const auto is_other = [&](const Collective& item) {
-    return item.ps() > 0 && item.communicator != communicator;
-  };
-  return std::none_of(job.members.begin(), job.members.end(), [&](int i) {
-    const ProcessProfile& process = profile.processes[i];
-    return is_other(process.unfinished) ||
-           std::any_of(process.collectives.begin(), process.collectives.end(), is_other);
-  });
-}
+  Finding Deadlock(const Hang& hang) const {
+    Finding finding = Begin(hang, "deadlock");
+    finding.summary = absl::StrCat(
+        SubjectOf(profile_, finding.culprits),
+        Verb(hang.at_fault, " waits for ranks that wait for it", " wait for each other"),
+        ", in a circle");
+    AddVictims(finding, 0);
+    finding.cause = RootCause::kCode;
+    finding.advice =
+        "Make all ranks call their collectives, sends and receives in one order, and skip none.";
+    AddLineOf(hang.at_fault[0], finding);
+    return finding;
+  }
 
-// Finds ranks in collectives that have been open for long, and still are when the window closes.
-std::vector<Hang> FindOpenCollectives(const Profile& profile, const Job& job) {
-  const int64_t long_ps = std::max(LongCall::kMinPs, profile.window.ps() / 4);
-  std::map<uint64_t, std::vector<int>> stuck_by_communicator;
-  std::vector<int> outside;
-  size_t stuck_count = 0;
-  for (const int i : job.members) {
-    const ProcessProfile& process = profile.processes[i];
-    const Collective* open = OpenCollectiveOf(process);
-    if (open != nullptr && open->ps() >= long_ps && OutlastsItsKind(process, *open)) {
-      stuck_by_communicator[open->communicator].push_back(i);
-      ++stuck_count;
-    } else if (open == nullptr && process.events + process.samples > 0 &&
-               !MayWaitForUnseen(profile, job, process) &&
-               !MayBeInUnseenCollective(profile, process)) {
-      outside.push_back(i);
+  Finding Stalled(const Hang& hang) const {
+    Finding finding = Begin(hang, "stalled");
+    if (hang.meetings.empty()) return Standstill(hang, std::move(finding));
+    const Meeting& meeting = graph_.meetings[hang.meetings[0]];
+    const auto is_complete = [&](int i) {
+      const Meeting& one = graph_.meetings[i];
+      return one.basis == Meeting::Basis::kOpen && one.unseen == 0 && one.awaited.empty() &&
+             one.suspects.empty();
+    };
+    const bool all_have_entered = std::ranges::all_of(hang.meetings, is_complete);
+    finding.summary = all_have_entered
+                          ? absl::StrCat("All members", OfJob(), " have entered ",
+                                         finding.waits[0].where, ", and it does not finish")
+                          : absl::StrCat("The ranks", OfJob(), " wait in ", finding.waits[0].where,
+                                         ", and no captured rank is at fault");
+    AddVictims(finding, 0);
+    if (meeting.basis != Meeting::Basis::kStacks) AddLineOf(meeting.waiting[0], finding);
+    finding.advice =
+        "Check the links between their hosts and their GPUs, and read NCCL's warnings.";
+    if (!all_have_entered && !job_.uncaptured_ranks.empty()) {
+      finding.evidence.push_back(absl::StrCat("They may be waiting for ", UncapturedRanksText(job_),
+                                              ", which nobody captured."));
+      finding.advice = "Capture the other ranks too: one of them may be at fault.";
+    } else if (!all_have_entered && !job_.is_whole) {
+      finding.advice = "Report on all ranks: one of the others may be at fault.";
     }
+    AddHardwareFault(profile_, finding.peers, finding);
+    if (all_have_entered && finding.cause == RootCause::kUnknown)
+      finding.cause = RootCause::kNetwork;
+    return finding;
   }
-  std::vector<Hang> hangs;
-  for (const auto& [communicator, stuck] : stuck_by_communicator) {
-    const ProcessProfile& first = profile.processes[stuck[0]];
-    std::vector<double> stuck_ns;
-    for (const int i : stuck) stuck_ns.push_back(ToNs(profile.processes[i].unfinished.ps()));
-    Hang found{stuck, {}, profile.names[first.unfinished.name], Median(stuck_ns)};
-    const int64_t size = first.unfinished_members;
-    const bool is_only = stuck_by_communicator.size() == 1 && UsesOnly(profile, job, communicator);
-    const bool all_have_entered = size > 0 && std::ssize(stuck) >= size;
-    const std::optional<std::set<int>> partners = PartnersOf(profile, stuck);
-    for (const int i : outside) {
-      const ProcessProfile& process = profile.processes[i];
-      const bool is_awaited =
-          partners && process.rank != kNoRank
-              ? partners->contains(process.rank) && !HasEntered(profile, process, first.unfinished)
-              : IsAwaited(job, process, first.unfinished, size, is_only);
-      if (!all_have_entered && is_awaited) found.absent.push_back(i);
-    }
-    // A rank that entered before the capture began shows only its stack. It is taken to wait with
-    // the rest if some other rank is plainly elsewhere.
-    const auto waiting = std::stable_partition(
-        found.absent.begin(), found.absent.end(),
-        [&](int i) { return !IsFrozenInWait(profile, profile.processes[i]); });
-    if (waiting != found.absent.begin()) {
-      found.stuck.insert(found.stuck.end(), waiting, found.absent.end());
-      found.absent.erase(waiting, found.absent.end());
-    }
-    // If few wait and many do not, it is the few that are out of step.
-    const bool has_culprits = !found.absent.empty() && found.absent.size() <= found.stuck.size();
-    if (has_culprits || (stuck_count == job.members.size() && hangs.empty())) {
-      hangs.push_back(std::move(found));
-    }
-  }
-  return hangs;
-}
 
-// A job that hung before the capture began shows nothing but stacks. Those that wait need not all
-// be in one call.
-std::vector<Hang> FindFrozenStacks(const Profile& profile, const Job& job) {
-  std::map<NodeId, std::vector<int>> places;
-  Hang found;
-  for (const int i : job.members) {
-    const ProcessProfile& process = profile.processes[i];
-    if (!process.steps.empty()) return {};
-    if (process.code_times.empty()) continue;
-    if (IsFrozenInWait(profile, process)) {
-      places[process.last_long_call.node].push_back(i);
-      found.stuck.push_back(i);
-    } else if (OpenCollectiveOf(process) == nullptr && !MayWaitForUnseen(profile, job, process) &&
-               !MostlyWaits(profile, process) &&
-               IsAwaited(job, process, {profile.window}, 0, /*is_only_communicator=*/true)) {
-      found.absent.push_back(i);
+  std::string PauseNote(const Hang& pause) const {
+    const Meeting& meeting = graph_.meetings[pause.meetings[0]];
+    const Place& place = graph_.members[pause.at_fault[0]].place;
+    return absl::StrCat("When the capture ends, ", Names(meeting.waiting), OfJob(),
+                        Verb(meeting.waiting, " has", " have"), " waited ",
+                        TimeText(ToNs(meeting.wait_ps)), " for ", Names(pause.at_fault),
+                        place.frames.empty() ? "" : ", in " + LineText(profile_, place),
+                        ". That may be an ordinary pause: look again to see whether it lasts.");
+  }
+
+ private:
+  std::string Names(const std::vector<int>& members) const {
+    return NamesOf(profile_, ProcessesOf(graph_, members));
+  }
+  std::string OfJob() const { return job_.label.empty() ? "" : " of " + job_.label; }
+
+  // To begin a sentence with. A host's name stays as it is.
+  std::string Capitalized(const std::vector<int>& processes) const {
+    std::string names = NamesOf(profile_, processes);
+    if (profile_.processes[processes[0]].rank != kNoRank) names[0] = absl::ascii_toupper(names[0]);
+    return names;
+  }
+
+  std::string CallText(const Collective& call) const {
+    return absl::StrCat(profile_.names[call.name],
+                        call.bytes > 0 ? " of " + Plural(call.bytes, "byte") : "",
+                        call.type == kNoName ? "" : " of " + profile_.names[call.type]);
+  }
+
+  std::string SideText(const Meeting& side) const {
+    const Place& place = graph_.members[side.waiting[0]].place;
+    const Collective& call = side.call;
+    return absl::StrCat(
+        Capitalized(ProcessesOf(graph_, side.waiting)), " entered ", CallText(call), " as number ",
+        call.sequence, call.group == kNoName ? "" : " of group " + profile_.names[call.group],
+        graph_.is_dump ? "" : ", " + TimeText(ToNs(side.wait_ps)) + " before the end",
+        place.frames.empty() ? "" : ", in " + LineText(profile_, place), ".");
+  }
+
+  // Fills all but the words.
+  Finding Begin(const Hang& hang, const char* kind) const {
+    Finding finding = hang.at_fault.empty()
+                          ? Finding{.kind = kind, .job = job_.name}
+                          : FindingAbout(profile_, ProcessesOf(graph_, hang.at_fault), kind);
+    finding.waits = ArrowsTo(profile_, graph_, hang);
+    for (const Wait& wait : finding.waits) {
+      std::ranges::set_difference(wait.waiting, finding.culprits,
+                                  std::back_inserter(finding.peers));
+    }
+    std::ranges::sort(finding.peers);
+    int64_t longest_ps = 0;
+    for (const int i : hang.meetings) longest_ps = std::max(longest_ps, graph_.meetings[i].wait_ps);
+    for (const int i : hang.still) longest_ps = std::max(longest_ps, graph_.members[i].still_ps);
+    finding.when = {std::max(graph_.now_ps - longest_ps, profile_.window.start_ps), graph_.now_ps};
+    finding.cost = 1;
+    return finding;
+  }
+
+  // Puts the arrows from `first` on into words.
+  void AddVictims(Finding& finding, size_t first) const {
+    const std::vector<Wait>& waits = finding.waits;
+    const size_t end = std::min(waits.size(), std::max(first + 1, kMaxArrowsInEvidence));
+    for (size_t i = first; i < end; ++i) {
+      const Wait& wait = waits[i];
+      finding.evidence.push_back(absl::StrCat(
+          Capitalized(wait.waiting),
+          graph_.is_dump
+              ? Verb(wait.waiting, " waits", " wait")
+              : absl::StrCat(Verb(wait.waiting, " has", " have"), " been for ", TimeText(wait.ns)),
+          " in ", wait.where,
+          wait.awaited.empty() ? "" : (graph_.is_dump ? " for " : ", waiting for "),
+          wait.awaited.empty() ? "" : NamesOf(profile_, wait.awaited), "."));
+    }
+    size_t more = 0;
+    for (size_t i = end; i < waits.size(); ++i) more += waits[i].waiting.size();
+    if (more > 0) {
+      finding.evidence.push_back(
+          absl::StrCat(Plural(more, "more rank waits", "more ranks wait"), " behind these."));
     }
   }
-  if (found.absent.empty() || found.absent.size() > found.stuck.size()) return {};
-  const auto& [node, most] = *std::max_element(places.begin(), places.end(), [](auto& a, auto& b) {
-    return a.second.size() < b.second.size();
-  });
-  found.place = DescribeStack(StackOf(profile, profile.code, node));
-  if (places.size() > 1) found.place += " or a call like it";
-  found.ns = ToNs(profile.processes[most[0]].last_long_call.ps());
-  return {found};
-}
+
+  void AddLineOf(int index, Finding& finding) const {
+    const Member& member = graph_.members[index];
+    if (member.place.frames.empty()) return;
+    finding.evidence.push_back(absl::StrCat(Capitalized({member.process}), " is in ",
+                                            StackText(profile_, member.place), "."));
+    if (finding.culprits.empty()) return;
+    absl::StrAppend(&finding.summary, ", in ", LineText(profile_, member.place));
+    finding.causes = {CauseAt(profile_, member.place, "code", finding.when.ps())};
+  }
+
+  void AddExplanation(int member, Finding& finding) const {
+    Explanation why = Explain(profile_, job_, graph_, graph_.members[member]);
+    absl::StrAppend(&finding.summary, why.ending);
+    finding.evidence.insert(finding.evidence.end(), why.evidence.begin(), why.evidence.end());
+    finding.cause = why.cause;
+    finding.advice = std::move(why.advice);
+    finding.causes = std::move(why.causes);
+    AddHardwareFault(profile_, {graph_.members[member].process}, finding);
+  }
+
+  Finding Absent(const Hang& all, const std::vector<int>& members, bool differ) const {
+    std::vector<bool> is_ours(graph_.members.size());
+    for (const int i : members) is_ours[i] = true;
+    const auto has_ours = [&](const std::vector<int>& some) {
+      return std::ranges::any_of(some, [&](int i) { return is_ours[i]; });
+    };
+    Hang hang{Hang::Kind::kAbsent, members, all.meetings};
+    std::erase_if(hang.meetings, [&](int i) {
+      return !has_ours(graph_.meetings[i].awaited) && !has_ours(graph_.meetings[i].suspects);
+    });
+    Finding finding = Begin(hang, "absent");
+    finding.summary =
+        absl::StrCat(SubjectOf(profile_, finding.culprits), Verb(members, " is", " are"),
+                     " elsewhere while the others wait");
+    AddVictims(finding, 0);
+    if (members.size() > 1) {
+      finding.evidence.push_back(
+          absl::StrCat(differ ? "They are in different places. " : "They are alike. ", "Of ",
+                       Names({members[0]}), ":"));
+    }
+    AddExplanation(members[0], finding);
+    if (differ) absl::StrAppend(&finding.summary, " and in other places");
+    if (!job_.uncaptured_ranks.empty()) {
+      finding.evidence.push_back(absl::StrCat(
+          "They may also be waiting for ", UncapturedRanksText(job_), ", which nobody captured."));
+    }
+    return finding;
+  }
+
+  Finding Standstill(const Hang& hang, Finding finding) const {
+    const Member& first = graph_.members[hang.still[0]];
+    const ProcessProfile& process = profile_.processes[first.process];
+    finding.culprits = ProcessesOf(graph_, hang.still);
+    finding.summary = absl::StrCat(SubjectOf(profile_, finding.culprits),
+                                   Verb(hang.still, " stands", " stand"), " still");
+    finding.evidence.push_back(
+        process.steps.empty()
+            ? absl::StrCat("It has been in one step for all of the ",
+                           TimeText(ToNs(finding.when.ps())), " that were captured.")
+            : absl::StrCat("It has ended no step for ",
+                           TimeText(ToNs(graph_.now_ps - process.steps.back().end_ps)),
+                           ", where a step takes ", TimeText(process.step_times.PercentileNs(50)),
+                           "."));
+    AddExplanation(hang.still[0], finding);
+    return finding;
+  }
+
+  const Profile& profile_;
+  const Job& job_;
+  const WaitGraph& graph_;
+};
 
 }  // namespace
+}  // namespace hang
 
-std::vector<Hang> FindHangs(const Profile& profile, const Job& job) {
-  std::vector<Hang> hangs = FindOpenCollectives(profile, job);
-  return hangs.empty() ? FindFrozenStacks(profile, job) : hangs;
+std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job) {
+  const hang::WaitGraph graph = hang::BuildWaitGraph(profile, job);
+  const hang::Writer writer(profile, job, graph);
+  std::vector<Finding> findings;
+  for (const hang::Hang& found : hang::Judge(profile, job, graph).hangs) {
+    using enum hang::Hang::Kind;
+    if (found.kind == kAbsent) {
+      writer.AddAbsent(found, findings);
+    } else if (findings.size() < hang::kMaxFindings) {
+      findings.push_back(found.kind == kMismatch   ? writer.Mismatch(found)
+                         : found.kind == kDeadlock ? writer.Deadlock(found)
+                                                   : writer.Stalled(found));
+    }
+  }
+  return findings;
+}
+
+std::string NoteOnPause(const Profile& profile, const Job& job) {
+  const hang::WaitGraph graph = hang::BuildWaitGraph(profile, job);
+  const hang::Verdict verdict = hang::Judge(profile, job, graph);
+  if (!verdict.hangs.empty() || verdict.pause.at_fault.empty() || graph.ends_in_death) return "";
+  return hang::Writer(profile, job, graph).PauseNote(verdict.pause);
+}
+
+bool IsHang(const Finding& finding) {
+  return finding.kind == "absent" || finding.kind == "mismatch" || finding.kind == "deadlock" ||
+         finding.kind == "stalled";
 }
 
 bool CanShowHang(const Profile& profile, const Job& job) {
-  const auto shows_waits = [&](int i) {
+  size_t with_waits = 0;
+  for (const int i : job.members) {
     const ProcessProfile& process = profile.processes[i];
-    const auto says_progress = [](const analysis::Group& group) { return group.last_entered >= 0; };
-    return !process.code_times.empty() || process.unfinished.ps() > 0 ||
-           std::ranges::any_of(process.groups, says_progress) ||
-           std::any_of(process.collectives.begin(), process.collectives.end(),
-                       [](const Collective& item) { return item.device < 0; });
+    const auto is_on_host = [](const analysis::CollectiveSeries& series) {
+      return series.last.device == Collective::kOnHost;
+    };
+    const bool has_counts = std::ranges::any_of(
+        process.groups, [](const analysis::Group& group) { return group.last_entered >= 0; });
+    if (process.is_imported && has_counts) return true;
+    with_waits += has_counts || !process.code_times.empty() || !process.open.empty() ||
+                  std::ranges::any_of(process.series, is_on_host);
+  }
+  const auto shows_steps = [&](int i) {
+    const ProcessProfile& process = profile.processes[i];
+    return process.samples > 0 && (!process.steps.empty() || process.cut_step_ps > 0);
   };
-  return profile.window.ps() >= LongCall::kMinPs &&
-         std::count_if(job.members.begin(), job.members.end(), shows_waits) >= 2;
+  return profile.window.ps() >= hang::kShortestStayPs &&
+         (with_waits >= 2 || std::ranges::any_of(job.processes, shows_steps));
 }
 
 }  // namespace planetrace::report

@@ -56,7 +56,7 @@ void CompleteGroupMembers(Profile& profile, const Job& job) {
     ProcessProfile& process = profile.processes[i];
     for (analysis::Group& group : process.groups) complete(group);
     for (Collective& item : process.collectives) complete(item);
-    complete(process.unfinished);
+    for (Collective& item : process.open) complete(item);
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 using Group = std::vector<int>;  // Of Profile::processes.
 
 bool TakesPart(const ProcessProfile& process) {
-  return !process.steps.empty() || !process.collectives.empty() || process.unfinished.ps() > 0;
+  return !process.steps.empty() || !process.collectives.empty() || !process.open.empty();
 }
 
 bool WasCaptured(const v1::Process& process) {

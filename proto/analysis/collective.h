@@ -42,15 +42,26 @@ struct Group {
   int64_t last_finished = Collective::kNoSequence;
 };
 
+// One that never finished: the recording or the process ended first, or it was aborted.
+struct OpenCollective : Collective {
+  int64_t entered_ps = 0;  // Before `start_ps`, if it was open when the recording began.
+};
+
+// What a process has done of one kind of collective in one communicator, or of its sends to or its
+// receives from one peer. Unlike the list of collectives, this covers a recording of any length.
+struct CollectiveSeries {
+  Collective last;  // Of those that are not open.
+  // The communicator's first is left out, since it waits for the other members to start up.
+  int64_t longest_ps = 0;
+  bool is_only_queued = false;  // As by NCCL's plugin: nothing says whether they have finished.
+};
+
 struct CollectiveSummary {
   std::vector<Collective> collectives;  // The earliest whole ones, by start.
   bool has_more_collectives = false;    // Some did not fit into their list.
   std::vector<Group> groups;            // By communicator.
-
-  // The longest of those that were still open when the recording ended. It has no length if there
-  // is none.
-  Collective unfinished;
-  int64_t unfinished_members = 0;  // The size of its communicator, or 0 if that is not known.
+  std::vector<OpenCollective> open;     // The oldest first. Of very many, the newest are left out.
+  std::vector<CollectiveSeries> series;
 };
 
 }  // namespace planetrace::analysis

@@ -8,8 +8,10 @@ namespace {
 
 constexpr size_t kCollectiveSourceCount = static_cast<size_t>(CollectiveSource::kName) + 1;
 constexpr size_t kMaxGroupsOfProcess = 4096;
+constexpr size_t kMaxSeriesOfSource = 16384;
 
 constexpr absl::string_view kPeerStat = "peer";
+constexpr absl::string_view kOpenBeforeStat = "open_before_ns";
 // The stats of the event by which a quiet group says how far it has come.
 constexpr absl::string_view kLastEnteredStat = "last_entered";
 constexpr absl::string_view kLastFinishedStat = "last_finished";
@@ -60,9 +62,13 @@ bool NeverEnded(EventDecoder& decoder, const DecodedEvent& event) {
   return event.Has(kCutField) && cut != "start" && cut != "lost end";
 }
 
-// Whether `a` is open until later than `b`, or else has been open for longer.
-bool IsOpenLonger(const Collective& a, const Collective& b) {
-  return std::pair(a.end_ps, a.ps()) > std::pair(b.end_ps, b.ps());
+int64_t OpenBeforePs(const DecodedEvent& event) {
+  constexpr int64_t kLongestNs = int64_t{7} * 24 * 3600 * 1'000'000'000;
+  int64_t ns = 0;
+  event.ForEachStat([&](const NamedStat& named) {
+    if (named.key == kOpenBeforeStat && !named.value.is_text()) ns = named.value.AsInt();
+  });
+  return std::clamp<int64_t>(ns, 0, kLongestNs) * 1000;
 }
 
 }  // namespace
@@ -85,8 +91,7 @@ Collective ReadCollective(EventDecoder& decoder, const DecodedEvent& event, int3
 }
 
 CollectiveFinder::CollectiveFinder(size_t max_kept)
-    : max_kept_(max_kept),
-      sources_(kCollectiveSourceCount, Source{Earliest<Collective, Before>(max_kept)}),
+    : sources_(kCollectiveSourceCount, Source{Earliest<Collective, Before>(max_kept)}),
       gloo_ranges_{Earliest<Collective, Before>(max_kept)} {}
 
 void CollectiveFinder::AddToGroup(const DecodedEvent& event, const Collective& collective) {
@@ -116,13 +121,16 @@ void CollectiveFinder::AdvanceGroup(const Collective& collective, bool has_ended
   if (has_ended) group.last_finished = std::max(group.last_finished, collective.sequence);
 }
 
-void CollectiveFinder::AddOpenTransfer(const Collective& transfer, const Names& names) {
-  // All that began before the window start with it. Of those a receive is the likelier to block.
-  const auto order = [&](const Collective& item) {
-    return std::tuple(item.ps() > 0, item.start_ps, names[item.name] == "recv", item.communicator,
-                      item.peer, item.sequence);
-  };
-  if (order(transfer) > order(newest_open_transfer_)) newest_open_transfer_ = transfer;
+void CollectiveFinder::AddToSeries(const Collective& collective, bool is_only_queued,
+                                   Source& seen) {
+  const std::tuple key(collective.communicator, collective.name, collective.peer);
+  if (seen.series.size() >= kMaxSeriesOfSource && !seen.series.contains(key)) return;
+  CollectiveSeries& series =
+      seen.series.try_emplace(key, CollectiveSeries{collective, 0, is_only_queued}).first->second;
+  if (Before()(series.last, collective)) series.last = collective;
+  if (collective.sequence != 0 && collective.sequence != 1) {
+    series.longest_ps = std::max(series.longest_ps, collective.ps());
+  }
 }
 
 void CollectiveFinder::Add(CollectiveSource source, EventDecoder& decoder,
@@ -136,48 +144,27 @@ void CollectiveFinder::Add(CollectiveSource source, EventDecoder& decoder,
       source == CollectiveSource::kBackend && absl::StartsWith(names[event.name], "gloo:");
   Source& seen = is_gloo_range ? gloo_ranges_ : SourceOf(source);
   seen.has_any = true;
-  if (source == CollectiveSource::kIssued) {
-    const bool has_ended = !NeverEnded(decoder, event) && event.end_ps <= decoder.selected().end_ps;
-    if (has_ended) last_issued_end_ps_ = std::max(last_issued_end_ps_, event.end_ps);
-    if (!names.TraitsOf(collective.name).is_point_to_point) {
-      AdvanceGroup(collective, has_ended);
-    } else if (NeverEnded(decoder, event)) {
-      return AddOpenTransfer(collective, names);
-    }
+  const bool is_open = NeverEnded(decoder, event);
+  if (source == CollectiveSource::kIssued && !names.TraitsOf(collective.name).is_point_to_point) {
+    AdvanceGroup(collective, !is_open && event.end_ps <= decoder.selected().end_ps);
   }
-  if (!event.Has(kCutField) && event.selected_ps == event.ps()) return seen.whole.Add(collective);
-  if (!NeverEnded(decoder, event) || IsOpenLonger(seen.unfinished, collective)) return;
-  if (IsOpenLonger(collective, seen.unfinished) || Before()(collective, seen.unfinished)) {
-    seen.unfinished = collective;
-    seen.unfinished_members =
-        event.Has(kCommunicatorSizeField) ? event.Int(kCommunicatorSizeField) : 0;
-  }
+  if (is_open) return seen.open.Add({collective, collective.start_ps - OpenBeforePs(event)});
+  AddToSeries(collective, source == CollectiveSource::kPlugin, seen);
+  if (!event.Has(kCutField) && event.selected_ps == event.ps()) seen.whole.Add(collective);
 }
 
-std::vector<Collective> CollectiveFinder::Take(Source& seen, CollectiveSummary& summary) const {
+std::vector<Collective> CollectiveFinder::Take(Source& seen, CollectiveSummary& summary) {
   std::vector<Collective> whole = seen.whole.Take();
-  // Who is absent from an open collective is judged by what each rank finished before it. A list
-  // that stops short of it would make a rank that is only busy look absent.
-  const bool is_past_list = seen.unfinished.ps() > 0 && whole.size() == max_kept_ &&
-                            (whole.empty() || whole.back().start_ps < seen.unfinished.start_ps);
-  if (seen.whole.overflowed() || is_past_list) summary.has_more_collectives = true;
-  if (!is_past_list && IsOpenLonger(seen.unfinished, summary.unfinished)) {
-    summary.unfinished = seen.unfinished;
-    summary.unfinished_members = seen.unfinished_members;
-  }
+  if (seen.whole.overflowed()) summary.has_more_collectives = true;
+  const std::vector<OpenCollective> open = seen.open.Take();
+  summary.open.insert(summary.open.end(), open.begin(), open.end());
+  for (const auto& [key, series] : seen.series) summary.series.push_back(series);
   return whole;
 }
 
 CollectiveSummary CollectiveFinder::Finish() {
   CollectiveSummary summary;
   Source& issued = SourceOf(CollectiveSource::kIssued);
-  const Collective& transfer = newest_open_transfer_;
-  const bool has_gone_quiet = last_issued_end_ps_ < transfer.start_ps + transfer.ps() / 2;
-  if (transfer.ps() > 0 && has_gone_quiet && IsOpenLonger(transfer, issued.unfinished)) {
-    issued.unfinished = transfer;
-    issued.unfinished_members = 0;
-  }
-
   std::vector<Collective> all = Take(SourceOf(CollectiveSource::kKernel), summary);
   std::vector<Collective> in_plugin = Take(SourceOf(CollectiveSource::kPlugin), summary);
   const std::vector<Collective> in_gloo = Take(issued.has_any ? issued : gloo_ranges_, summary);
@@ -192,6 +179,7 @@ CollectiveSummary CollectiveFinder::Finish() {
   std::stable_sort(all.begin(), all.end(), [](const Collective& a, const Collective& b) {
     return a.start_ps < b.start_ps;
   });
+  std::stable_sort(summary.open.begin(), summary.open.end(), EnteredBefore());
   all.shrink_to_fit();
   summary.collectives = std::move(all);
   for (const auto& [communicator, group] : groups_) summary.groups.push_back(group);

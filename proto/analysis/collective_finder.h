@@ -44,10 +44,18 @@ class CollectiveFinder {
              std::tie(b.start_ps, a.end_ps, b.sequence, b.communicator, b.device, b.name);
     }
   };
+  struct EnteredBefore {
+    bool operator()(const OpenCollective& a, const OpenCollective& b) const {
+      return a.entered_ps != b.entered_ps ? a.entered_ps < b.entered_ps : Before()(a, b);
+    }
+  };
   struct Source {
+    static constexpr size_t kMaxOpen = 256;
+
     Earliest<Collective, Before> whole;
-    Collective unfinished;
-    int64_t unfinished_members = 0;
+    Earliest<OpenCollective, EnteredBefore> open{kMaxOpen};
+    // By communicator, name and peer.
+    std::map<std::tuple<uint64_t, NameId, int32_t>, CollectiveSeries> series;
     bool has_any = false;
   };
 
@@ -56,20 +64,14 @@ class CollectiveFinder {
   // Adds what the event says of its communicator to `groups_`.
   void AddToGroup(const DecodedEvent& event, const Collective& collective);
   void AdvanceGroup(const Collective& collective, bool has_ended);
-  void AddOpenTransfer(const Collective& transfer, const Names& names);
+  static void AddToSeries(const Collective& collective, bool is_only_queued, Source& seen);
 
   // Returns the source's whole collectives, and puts the rest of what it knows into `summary`.
-  std::vector<Collective> Take(Source& seen, CollectiveSummary& summary) const;
+  static std::vector<Collective> Take(Source& seen, CollectiveSummary& summary);
 
-  size_t max_kept_;
   std::vector<Source> sources_;  // By CollectiveSource.
   Source gloo_ranges_;           // Those of kBackend that kIssued has too, if it has any.
   std::map<uint64_t, Group> groups_;
-
-  // A job may post a receive long before it needs it, or keep a send that it never waits for. So an
-  // open transfer of kIssued is a wait only if it is the newest, and the process has gone quiet.
-  Collective newest_open_transfer_;
-  int64_t last_issued_end_ps_ = INT64_MIN;
 };
 
 }  // namespace planetrace::analysis

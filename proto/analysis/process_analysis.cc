@@ -249,7 +249,8 @@ ProcessSummary ProcessAnalysis::Finish() {
     if (item.device != Collective::kOnHost) item.device = final_numbers[item.device];
   };
   for (Collective& item : summary.collectives) renumber(item);
-  renumber(summary.unfinished);
+  for (Collective& item : summary.open) renumber(item);
+  for (CollectiveSeries& series : summary.series) renumber(series.last);
   return summary;
 }
 

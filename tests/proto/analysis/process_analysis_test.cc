@@ -165,16 +165,16 @@ Analyzed Analyze(const std::vector<Chunk>& chunks,
   for (const Chunk& chunk : chunks) analysis.AddChunk(chunk);
   Analyzed result{analysis.Finish()};
   const ProcessSummary& all = result.summary;
-  result.text = absl::StrCat(all.step_times.count(), " steps of ", all.step_times.total_ns(), " ",
-                             all.step_times.PercentileNs(50), ", cut ", all.cut_step_ps, ", flags ",
-                             all.has_more_steps, all.has_more_collectives, all.steps_were_found,
-                             all.runs_ahead_of_gpu, all.first_step_is_start_up,
-                             all.exits_after_steps, all.unfinished_members, "\n");
+  result.text =
+      absl::StrCat(all.step_times.count(), " steps of ", all.step_times.total_ns(), " ",
+                   all.step_times.PercentileNs(50), ", cut ", all.cut_step_ps, ", flags ",
+                   all.has_more_steps, all.has_more_collectives, all.steps_were_found,
+                   all.runs_ahead_of_gpu, all.first_step_is_start_up, all.exits_after_steps, "\n");
   for (const Step& step : all.steps) {
     absl::StrAppend(&result.text, step.number, " ", step.start_ps, " ", step.end_ps, "\n");
   }
   std::vector<Collective> collectives = all.collectives;
-  collectives.push_back(all.unfinished);
+  collectives.insert(collectives.end(), all.open.begin(), all.open.end());
   for (const Collective& item : collectives) {
     absl::StrAppend(&result.text, names[item.name], " ", item.sequence, " ", item.device, " ",
                     item.start_ps, " ", item.end_ps, "\n");
@@ -207,8 +207,8 @@ TEST(ProcessAnalysis, FindsTheLoopsStepsAndCollectivesHoweverADaemonDeliversThem
     ASSERT_EQ(collectives_us, loop.collectives_us);
     EXPECT_EQ(found.runs_ahead_of_gpu, style == TrainingLoop::kRunsAhead);
     EXPECT_EQ(found.steps_were_found, style == TrainingLoop::kTwoOptimizers);
-    EXPECT_EQ(found.unfinished.ps(), 5000 * kMicrosecondPs);
-    EXPECT_EQ(found.unfinished_members, 4);
+    ASSERT_FALSE(found.open.empty());
+    EXPECT_EQ(found.open[0].ps(), 5000 * kMicrosecondPs);
   }
 }
 
@@ -267,7 +267,10 @@ TEST(ProcessAnalysis, TakesOnlyTheStartOfACollectiveOnTheNcclLine) {
     EXPECT_EQ(collective.start_ps, 10 * collective.sequence * kMicrosecondPs);
     EXPECT_EQ(collective.ps(), 0);
   }
-  EXPECT_EQ(found.unfinished.ps(), 0);
+  EXPECT_TRUE(found.open.empty());
+  ASSERT_EQ(found.series.size(), 1);
+  EXPECT_TRUE(found.series[0].is_only_queued);
+  EXPECT_EQ(found.series[0].last.sequence, 3);
 }
 
 TEST(Bursts, StayWithinTheirLimitAndKeepTheLongGapsInAnyOrder) {

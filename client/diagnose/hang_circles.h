@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "client/diagnose/hang_graph.h"
+
+namespace planetrace::report::hang {
+
+// Ranks that wait for each other, and for nobody else.
+struct Circle {
+  std::vector<int> members;   // In Standing::members.
+  std::vector<int> meetings;  // Those that they wait in, the fullest first.
+};
+
+// Those that merely wait for a circle are in none, and neither are the members of a mismatch.
+std::vector<Circle> FindCircles(const WaitGraph& graph);
+
+}  // namespace planetrace::report::hang

@@ -1,0 +1,63 @@
+#include "client/diagnose/hang_standstill.h"
+
+namespace planetrace::report::hang {
+namespace {
+
+// Whether the thread is in none of the functions that its steps call, but in the loop around them
+// or further out. A wait there is the job's own choice.
+bool IsOutsideSteps(const Profile& profile, const ProcessProfile& process, const Place& place) {
+  const NameId function = place.frames[TellingFrameOf(profile, place)].name;
+  const Interval steps{process.steps.front().start_ps, process.steps.back().end_ps};
+  for (const ThreadTimeline& thread : process.threads) {
+    for (const SampleRow& row : thread.rows) {
+      if (!thread.drives_job || row.OverlapPs(steps.start_ps, steps.end_ps) < row.ps()) continue;
+      StackId at = row.key.stack;
+      while (at != kNoStack && profile.samples[at].name != function)
+        at = profile.samples[at].caller;
+      if (at == kNoStack) return false;
+    }
+  }
+  return true;
+}
+
+// Whether another thread of the process, or one of its workers, gets on with something.
+bool HasBusyHelper(const Profile& profile, const Job& job, const ProcessProfile& process,
+                   int64_t now_ps) {
+  const auto is_busy = [&](const ThreadTimeline& thread) {
+    const Place place = PlaceOfThread(profile, thread, {profile.window.start_ps, now_ps});
+    return place.is_moving || (place.is_sampled && !place.IsBlocked());
+  };
+  return std::ranges::any_of(ProcessesOfRank(profile, job, process.rank), [&](int i) {
+    return std::ranges::any_of(profile.processes[i].threads, is_busy);
+  });
+}
+
+}  // namespace
+
+bool StandsStill(const Profile& profile, const Job& job, const Standing& standing,
+                 const Member& member) {
+  const ProcessProfile& process = profile.processes[member.process];
+  const Place& place = member.place;
+  const Patience& patience = standing.patience;
+  if (member.still_ps < patience.ps || place.frames.empty() || member.silent_ps > 0 ||
+      process.is_imported || process.has_more_steps || AwaitsRequests(profile, place) ||
+      IsCompiling(profile, place) || IsAtWork(profile, place)) {
+    return false;
+  }
+  static const LazyRE2 kRests = {R"(/threading\.py:\d+ \S*(wait|join|_shutdown)$)"};
+  const bool is_locked = SystemCallOf(profile, place) == "futex" && !place.MayWait() &&
+                         !HasFrame(profile, place, *kRests);
+  const bool is_held = is_locked || IsInLoader(profile, place) ||
+                       place.state.activity == ThreadActivity::kWaitingForGil;
+  if (process.steps.empty()) {
+    // The capture lies inside one step, and nothing says how long a step takes.
+    return process.cut_step_ps > 0 && is_held && place.stay_ps >= patience.ps &&
+           !HasBusyHelper(profile, job, process, standing.now_ps);
+  }
+  // A loader looks up from its wait now and then, which ends a stay.
+  if (is_held || place.MayWait()) return place.stay_ps >= patience.ps / 2;
+  if (!place.IsBlocked()) return place.stay_ps >= patience.ForWork();
+  return place.stay_ps >= patience.ps && !IsOutsideSteps(profile, process, place);
+}
+
+}  // namespace planetrace::report::hang
