@@ -22,6 +22,7 @@ Holdup HoldupOf(const Profile& profile, const Place& place) {
       "rename.*|mkdir.*|unlink.*|sendfile|io_.*"};
   static const LazyRE2 kSocketCall = {"recv.*|send(to|msg|mmsg)|connect"};
   static const LazyRE2 kSocketFrame = {R"(/(socket|ssl)\.py:)"};
+  static const LazyRE2 kHandOver = {R"(/threading\.py:\d+ \S*(wait|join)$)"};
   static const LazyRE2 kSleepCall = {".*sleep"};
   static const LazyRE2 kChildCall = {"wait(4|id)"};
   const std::string call = SystemCallOf(profile, place);
@@ -40,6 +41,10 @@ Holdup HoldupOf(const Profile& profile, const Place& place) {
   if (!place.is_sampled) return {RootCause::kCode, "", "Find out why this does not return:"};
   if (!place.IsBlocked()) {
     return {RootCause::kCode, "running", "Look for a loop that does not end at"};
+  }
+  if (call == "futex" && HasFrame(profile, place, *kHandOver)) {
+    return {RootCause::kCode, "waiting for another thread",
+            "Find with planetrace stacks whether the thread has died or is stuck that should wake"};
   }
   if (call == "futex") {
     return {RootCause::kCode, "blocked on a lock",

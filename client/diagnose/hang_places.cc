@@ -251,14 +251,17 @@ std::string StackText(const Profile& profile, const Place& place) {
     }
   }
   std::ranges::reverse(shown);
-  // What the job called says more than the depths of that library, but Python comes before native.
   const auto callees = std::span(place.frames).subspan(telling + 1);
-  auto callee = std::ranges::find(callees, false, &Place::Frame::is_native);
-  if (callee == callees.end()) {
-    callee = std::ranges::find_if(
-        callees, [&](const Place::Frame& frame) { return !IsOfRuntime(profile, frame); });
+  const auto python =
+      std::ranges::find(callees.rbegin(), callees.rend(), false, &Place::Frame::is_native);
+  const auto native = std::ranges::find_if(
+      callees, [&](const Place::Frame& frame) { return !IsOfRuntime(profile, frame); });
+  if (python != callees.rend()) {
+    if (python + 1 != callees.rend()) shown.emplace_back("...");
+    shown.push_back(FrameText(profile, *python));
+  } else if (native != callees.end()) {
+    shown.push_back(FrameText(profile, *native));
   }
-  if (callee != callees.end()) shown.push_back(FrameText(profile, *callee));
   return absl::StrJoin(shown, " > ");
 }
 

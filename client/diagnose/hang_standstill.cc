@@ -39,14 +39,17 @@ bool StandsStill(const Profile& profile, const Job& job, const Standing& standin
   const ProcessProfile& process = profile.processes[member.process];
   const Place& place = member.place;
   const Patience& patience = standing.patience;
+  // A training loop that waits on a queue lacks its next batch. Any other loop may lack requests.
+  const bool trains = process.step_origin == analysis::StepOrigin::kOptimizer;
+  const bool awaits_requests = AwaitsRequests(profile, place);
   if (member.still_ps < patience.ps || place.frames.empty() || member.silent_ps > 0 ||
-      process.is_imported || process.has_more_steps || AwaitsRequests(profile, place) ||
+      process.is_imported || process.has_more_steps || (awaits_requests && !trains) ||
       IsCompiling(profile, place) || IsAtWork(profile, place)) {
     return false;
   }
   static const LazyRE2 kRests = {R"(/threading\.py:\d+ \S*(wait|join|_shutdown)$)"};
   const bool is_locked = SystemCallOf(profile, place) == "futex" && !place.MayWait() &&
-                         !HasFrame(profile, place, *kRests);
+                         (awaits_requests || !HasFrame(profile, place, *kRests));
   const bool is_held = is_locked || IsInLoader(profile, place) ||
                        place.state.activity == ThreadActivity::kWaitingForGil;
   if (process.steps.empty()) {
@@ -56,6 +59,7 @@ bool StandsStill(const Profile& profile, const Job& job, const Standing& standin
   }
   // A loader looks up from its wait now and then, which ends a stay.
   if (is_held || place.MayWait()) return place.stay_ps >= patience.ps / 2;
+  if (awaits_requests) return false;  // As a notebook does after its last cell.
   if (!place.IsBlocked()) return place.stay_ps >= patience.ForWork();
   return place.stay_ps >= patience.ps && !IsOutsideSteps(profile, process, place);
 }

@@ -4,7 +4,7 @@
 //   waits for its GPU                             stands still
 //   blocked in a function that the loop calls     stands still
 //   sleeps or reads in the loop, or further out   rests between work
-//   waits for requests                            is an idle server
+//   waits for requests, and has no optimizer      is an idle server
 //   runs in one function                          stands still after half a minute
 //   moves through many functions, or compiles     is at work
 #pragma once

@@ -174,14 +174,21 @@ class Writer {
                         call.type == kNoName ? "" : " of " + profile_.names[call.type]);
   }
 
+  // The line that it is at, or that a dump says has called its oldest collective. It may be empty.
+  std::string LineOf(int index) const {
+    const Member& member = graph_.members[index];
+    if (!member.place.frames.empty()) return LineText(profile_, member.place);
+    return member.open.empty() ? "" : ShortFrameName(profile_.names[member.open[0].call_site]);
+  }
+
   std::string SideText(const Meeting& side) const {
-    const Place& place = graph_.members[side.waiting[0]].place;
+    const std::string line = LineOf(side.waiting[0]);
     const Collective& call = side.call;
     return absl::StrCat(
         Capitalized(ProcessesOf(graph_, side.waiting)), " entered ", CallText(call), " as number ",
         call.sequence, call.group == kNoName ? "" : " of group " + profile_.names[call.group],
         graph_.is_dump ? "" : ", " + TimeText(ToNs(side.wait_ps)) + " before the end",
-        place.frames.empty() ? "" : ", in " + LineText(profile_, place), ".");
+        line.empty() ? "" : ", in " + line, ".");
   }
 
   // Fills all but the words.

@@ -91,7 +91,7 @@ class TimelineMaker {
   void AddLanes(const std::vector<int>& processes, size_t culprits) {
     for (const int i : processes) {
       const ProcessProfile& process = profile_.processes[i];
-      waited_ps_[i] = TimeInCollectives(process).Within(window_) + InWindow(process.unfinished);
+      waited_ps_[i] = TimeInCollectives(process).Within(window_) + InWindow(process.OldestOpen());
     }
     const size_t alone = processes.size() <= kMaxUnfoldedLanes ? processes.size()
                                                                : std::min(culprits, kCulpritLanes);
@@ -127,7 +127,7 @@ class TimelineMaker {
     std::map<std::tuple<bool, bool, size_t, int>, std::vector<int>> kinds;
     for (const int i : processes) {
       const ProcessProfile& process = profile_.processes[i];
-      const NameId open = InWindow(process.unfinished) > 0 ? process.unfinished.name : kNoName;
+      const NameId open = InWindow(process.OldestOpen()) > 0 ? process.OldestOpen().name : kNoName;
       const size_t place =
           open_names.emplace(open, std::min(open_names.size(), kOpenNamesToldApart)).first->second;
       const int64_t excess_ps = waited_ps_[i] - usual_ps;
@@ -163,7 +163,7 @@ class TimelineMaker {
         .waits = SpansOf(process.collectives, &Collective::name, grain_ps),
         .compilations = SpansOf(process.signs.compilations, &Compilation::function, grain_ps)};
     if (lane.seen.start_ps > lane.seen.end_ps) lane.seen = {};
-    if (const Collective& open = process.unfinished; InWindow(open) > 0) {
+    if (const Collective& open = process.OldestOpen(); InWindow(open) > 0) {
       lane.open = open;
       lane.open_name = profile_.names[open.name];
       if (open.sequence != Collective::kNoSequence) {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/scan/jobs_lives.h"
 #include "client/session/import_marks.h"
 
 namespace planetrace::report {
@@ -77,9 +78,16 @@ class JobFinder {
       return std::pair(name, name.empty() && processes_[i].rank == kNoRank);
     };
     for (const Group& group : GroupByKey(all, key_of)) AddJobsOf(group);
-    std::sort(jobs_.begin(), jobs_.end(),
-              [](const Job& a, const Job& b) { return a.processes[0] < b.processes[0]; });
-    return std::move(jobs_);
+    // The lives of one job stay together, and in their order.
+    std::vector<std::pair<int, size_t>> order;
+    for (size_t i = 0; i < jobs_.size(); ++i) {
+      order.emplace_back(IsLaterLife(jobs_[i]) ? order.back().first : jobs_[i].processes[0], i);
+    }
+    std::ranges::sort(order);
+    std::vector<Job> ordered;
+    ordered.reserve(order.size());
+    for (const auto& [place, i] : order) ordered.push_back(std::move(jobs_[i]));
+    return ordered;
   }
 
  private:
@@ -102,14 +110,21 @@ class JobFinder {
       const size_t before = ranks.size();
       std::copy_if(same.begin(), same.end(), std::back_inserter(ranks),
                    [&](int i) { return TakesPart(processes_[i]); });
-      if (ranks.size() > before) continue;
       // A rank is started before its workers.
       const auto age = [&](int i) {
         return std::pair(processes_[i].events == 0, processes_[i].pid);
       };
+      const bool takes_part = ranks.size() > before;
       for (const Group& local : GroupByKey(same, [&](int i) { return processes_[i].host; })) {
-        ranks.push_back(*std::min_element(local.begin(), local.end(),
-                                          [&](int a, int b) { return age(a) < age(b); }));
+        if (!takes_part) ranks.push_back(*std::ranges::min_element(local, {}, age));
+      }
+      // In another life of the job, the rank may not have got as far as its first step.
+      for (const int i : same) {
+        const auto is_apart = [&](int other) { return AreApart(processes_[i], processes_[other]); };
+        if (processes_[i].role == kRankRole &&
+            std::all_of(ranks.begin() + static_cast<ptrdiff_t>(before), ranks.end(), is_apart)) {
+          ranks.push_back(i);
+        }
       }
     }
     return ranks;
@@ -147,32 +162,43 @@ class JobFinder {
     return leaves_one_alone ? std::vector<Group>{ranks} : parts;
   }
 
+  // Of the processes that have been the helper's rank on its host, the one that lived when it did.
+  int OwnerOf(const ProcessProfile& helper, const Group& ranks) const {
+    return *std::ranges::max_element(ranks, {}, [&](int i) {
+      return helper.seen.OverlapPs(processes_[i].seen.start_ps, processes_[i].seen.end_ps);
+    });
+  }
+
   void AddJobsOf(const Group& group) {
     std::vector<Group> parts = {RanksIn(group)};
     if (parts[0].empty()) return AddJobWithoutRanks(group);
+    if (!record(group[0]).job().empty()) parts = SplitIntoLives(processes_, parts[0]);
+    const bool was_restarted = parts.size() > 1;
     for (const Clue clue : {Clue::kWorldSize, Clue::kTime, Clue::kPace, Clue::kCommand}) {
+      if (was_restarted) break;
       for (const Group& whole : std::exchange(parts, {})) {
         for (Group& part : Split(whole, clue)) parts.push_back(std::move(part));
       }
     }
     const size_t first_job = jobs_.size();
     std::map<int, size_t> job_of;
-    std::map<std::pair<int, int>, int> rank_at;  // By host and rank.
+    std::map<std::pair<int, int>, Group> ranks_at;  // By host and rank.
     for (Group& ranks : parts) {
       std::sort(ranks.begin(), ranks.end());
       for (const int i : ranks) {
         job_of[i] = jobs_.size();
-        rank_at.try_emplace({processes_[i].host, processes_[i].rank}, i);
+        ranks_at[{processes_[i].host, processes_[i].rank}].push_back(i);
         processes_[i].role = kRankRole;
       }
       AddJob(ranks);
+      if (was_restarted) jobs_.back().label = LifeLabel(jobs_.size() - first_job);
     }
     for (const int i : group) {
-      const auto owner = rank_at.find({processes_[i].host, processes_[i].rank});
-      const bool has_owner = owner != rank_at.end();
       if (!job_of.contains(i)) {
-        job_of[i] = has_owner ? job_of[owner->second] : first_job;
-        MarkAsHelper(processes_[i], has_owner ? &processes_[owner->second] : nullptr);
+        const auto ranks = ranks_at.find({processes_[i].host, processes_[i].rank});
+        const int owner = ranks == ranks_at.end() ? -1 : OwnerOf(processes_[i], ranks->second);
+        job_of[i] = owner < 0 ? first_job : job_of[owner];
+        MarkAsHelper(processes_[i], owner < 0 ? nullptr : &processes_[owner]);
       }
       jobs_[job_of[i]].processes.push_back(i);
     }
@@ -259,24 +285,32 @@ void NameJobs(Profile& profile) {
     return job.world_size > 0 ||
            (!job.members.empty() && profile.processes[job.members[0]].rank != kNoRank);
   };
-  const auto with_ranks = std::count_if(profile.jobs.begin(), profile.jobs.end(), has_ranks);
-  const auto at_work = std::count_if(profile.jobs.begin(), profile.jobs.end(), [&](const Job& job) {
-    return std::any_of(job.processes.begin(), job.processes.end(), [&](int i) {
+  // So far only the lives of a job that was restarted have labels. They count as one job.
+  const auto with_ranks = std::ranges::count_if(
+      profile.jobs, [&](const Job& job) { return has_ranks(job) && !IsLaterLife(job); });
+  const auto at_work = std::ranges::count_if(profile.jobs, [&](const Job& job) {
+    return !IsLaterLife(job) && std::ranges::any_of(job.processes, [&](int i) {
       return TakesPart(profile.processes[i]) || !profile.processes[i].gpus.empty();
     });
   });
   int number = 0;
   for (Job& job : profile.jobs) {
-    const std::string numbered = absl::StrCat("job ", ++number);
+    const bool is_life = !job.label.empty();
+    if (!IsLaterLife(job)) ++number;
+    const std::string numbered = absl::StrCat("job ", number);
     if (job.name.empty()) job.name = numbered;
     if (const int use = ++uses[job.name]; use > 1) absl::StrAppend(&job.name, " #", use);
-    if (with_ranks < 2 && at_work < 2) continue;
-    job.label =
-        has_ranks(job) ? numbered : "the job of " + profile.processes[job.processes[0]].label;
+    if (is_life) {
+      if (with_ranks > 1) absl::StrAppend(&job.label, " of ", numbered);
+    } else if (with_ranks > 1 || at_work > 1) {
+      job.label =
+          has_ranks(job) ? numbered : "the job of " + profile.processes[job.processes[0]].label;
+    }
     for (const int i : job.processes) {
       ProcessProfile& process = profile.processes[i];
-      if (with_ranks > 1 && process.rank != kNoRank)
-        absl::StrAppend(&process.label, " of ", numbered);
+      if ((with_ranks > 1 || is_life) && process.rank != kNoRank) {
+        absl::StrAppend(&process.label, " of ", job.label);
+      }
     }
   }
 }
@@ -287,6 +321,7 @@ void AssignJobs(std::span<const v1::Process* const> records,
                 std::span<const v1::Process* const> unselected, Profile& profile) {
   profile.jobs = JobFinder(records, unselected, profile).Find();
   OrderProcessesByJob(profile);
+  NoteRestarts(profile);
   NameJobs(profile);
   for (const Job& job : profile.jobs) {
     if (job.uncaptured_ranks.empty()) continue;

@@ -2,7 +2,8 @@
 //
 // A session names each process's job and role. Where it does not, or where one name covers two
 // processes that both work as the same rank, jobs are told apart by their world size, then by when
-// they ran, then by the pace of their steps, and then by their command.
+// they ran, then by the pace of their steps, and then by their command. Each life of a job
+// that was restarted counts as a job: see jobs_lives.h.
 #pragma once
 
 #include <span>

@@ -44,7 +44,8 @@ struct Group {
 
 // One that never finished: the recording or the process ended first, or it was aborted.
 struct OpenCollective : Collective {
-  int64_t entered_ps = 0;  // Before `start_ps`, if it was open when the recording began.
+  int64_t entered_ps = 0;      // Before `start_ps`, if it was open when the recording began.
+  NameId call_site = kNoName;  // A flight recorder may have kept the line that called it.
 };
 
 // What a process has done of one kind of collective in one communicator, or of its sends to or its
@@ -62,6 +63,9 @@ struct CollectiveSummary {
   std::vector<Group> groups;            // By communicator.
   std::vector<OpenCollective> open;     // The oldest first. Of very many, the newest are left out.
   std::vector<CollectiveSeries> series;
+
+  // It has no length if none is open.
+  Collective OldestOpen() const { return open.empty() ? Collective() : Collective(open[0]); }
 };
 
 }  // namespace planetrace::analysis

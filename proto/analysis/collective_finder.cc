@@ -12,6 +12,7 @@ constexpr size_t kMaxSeriesOfSource = 16384;
 
 constexpr absl::string_view kPeerStat = "peer";
 constexpr absl::string_view kOpenBeforeStat = "open_before_ns";
+constexpr absl::string_view kCallSiteStat = "call_site";
 // The stats of the event by which a quiet group says how far it has come.
 constexpr absl::string_view kLastEnteredStat = "last_entered";
 constexpr absl::string_view kLastFinishedStat = "last_finished";
@@ -62,13 +63,18 @@ bool NeverEnded(EventDecoder& decoder, const DecodedEvent& event) {
   return event.Has(kCutField) && cut != "start" && cut != "lost end";
 }
 
-int64_t OpenBeforePs(const DecodedEvent& event) {
+OpenCollective ReadOpen(Names& names, const DecodedEvent& event, const Collective& collective) {
   constexpr int64_t kLongestNs = int64_t{7} * 24 * 3600 * 1'000'000'000;
-  int64_t ns = 0;
+  OpenCollective open{collective, collective.start_ps};
   event.ForEachStat([&](const NamedStat& named) {
-    if (named.key == kOpenBeforeStat && !named.value.is_text()) ns = named.value.AsInt();
+    if (named.value.is_text()) {
+      if (named.key == kCallSiteStat) open.call_site = names.Intern(named.value.text);
+    } else if (named.key == kOpenBeforeStat) {
+      const int64_t before_ns = std::clamp<int64_t>(named.value.AsInt(), 0, kLongestNs);
+      open.entered_ps = collective.start_ps - before_ns * 1000;
+    }
   });
-  return std::clamp<int64_t>(ns, 0, kLongestNs) * 1000;
+  return open;
 }
 
 }  // namespace
@@ -148,7 +154,7 @@ void CollectiveFinder::Add(CollectiveSource source, EventDecoder& decoder,
   if (source == CollectiveSource::kIssued && !names.TraitsOf(collective.name).is_point_to_point) {
     AdvanceGroup(collective, !is_open && event.end_ps <= decoder.selected().end_ps);
   }
-  if (is_open) return seen.open.Add({collective, collective.start_ps - OpenBeforePs(event)});
+  if (is_open) return seen.open.Add(ReadOpen(names, event, collective));
   AddToSeries(collective, source == CollectiveSource::kPlugin, seen);
   if (!event.Has(kCutField) && event.selected_ps == event.ps()) seen.whole.Add(collective);
 }

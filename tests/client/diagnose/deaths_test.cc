@@ -115,6 +115,42 @@ TEST(Deaths, ASurvivorWithNoSamplesIsNotBlamedForAnEarlierExit) {
   EXPECT_THAT(DeathsOf(job).at(0).ranks, ElementsAre(0));
 }
 
+TEST(Deaths, HaveACauseAndAdvice) {
+  const std::pair<const char*, RootCause> cases[] = {
+      {"ValueError: bad label", RootCause::kCode},
+      {"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", RootCause::kMemory},
+      {"RuntimeError: CUDA error: an illegal memory access was encountered", RootCause::kGpu},
+      {"RuntimeError: DataLoader worker (pid 7) exited unexpectedly", RootCause::kLoader},
+      {kLostPeer, RootCause::kNetwork}};
+  for (const auto& [exception, cause] : cases) {
+    MadeJob job;
+    AddRaisingRank(job, 0, 100'000, exception);
+    const Finding died = DeathsOf(job).at(0);
+    EXPECT_EQ(died.cause, cause) << exception;
+    EXPECT_FALSE(died.advice.empty());
+  }
+  for (const bool out_of_memory : {false, true}) {
+    MadeJob job;
+    AddKilledRank(job, 0, 90'000, 100'000, SIGKILL)
+        .mutable_exit()
+        ->set_out_of_memory(out_of_memory);
+    EXPECT_EQ(DeathsOf(job).at(0).cause, out_of_memory ? RootCause::kMemory : RootCause::kUnknown);
+  }
+}
+
+TEST(Deaths, RanksThatHangAfterOneAreVictims) {
+  MadeJob job;
+  AddKilledRank(job, 0, 900'000, 1'000'000, SIGKILL);
+  for (int rank = 1; rank < 3; ++rank) {
+    job.AddRank(rank);
+    job.Add(LineKind::kTorch, 1'100'000, 9'000'000, "gloo:all_reduce", {Text(stat::kCut, "stop")});
+  }
+  const std::vector<Finding> findings = job.View({}).findings;
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_THAT(findings[0].ranks, ElementsAre(0));
+  EXPECT_THAT(findings[0].evidence, Contains("It leaves ranks 1-2 waiting in gloo:all_reduce."));
+}
+
 TEST(Deaths, AKilledWorkerIsNamedBeforeItsRank) {
   MadeJob job;
   AddRaisingRank(job, 3, 300'000, "RuntimeError: DataLoader worker died").set_role(kRankRole);

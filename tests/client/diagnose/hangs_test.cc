@@ -93,7 +93,10 @@ TEST(Hangs, NobodyIsAbsentFromACollectiveThatAllItsMembersEntered) {
     AddOpenCall(job, "t.py:1 main");
     if (rank < 2) AddCollectiveOf(job, 7, 2, 1, /*is_open=*/true);
   }
-  EXPECT_THAT(job.View({"stragglers"}).findings, IsEmpty());
+  const Report report = job.View({"stragglers"});
+  ASSERT_THAT(Blamed(report), ElementsAre(kNoRank));
+  EXPECT_EQ(report.findings[0].summary,
+            "All members have entered exchange 1, and it does not finish");
 }
 
 TEST(Hangs, RanksThatGoOnMeetingInAnotherGroupAreNotAbsent) {

@@ -108,7 +108,7 @@ TEST(TimelinePicture, ShowsAHangWithTheStepsBeforeIt) {
   Finding finding = FindingAbout(*profile, {1}, "absent");
   finding.when = {2000 * kPictureMs, profile->window.end_ps = 3000 * kPictureMs};
   for (const int i : {0, 2}) {
-    profile->processes[i].unfinished = {finding.when, 31, 0, profile->names.Intern("barrier")};
+    profile->processes[i].open = {{{finding.when, 31, 0, profile->names.Intern("barrier")}}};
   }
   const RankTimeline timeline = MakeRankTimeline(*profile, finding).value();
   EXPECT_EQ(timeline.window.start_ps, 1600 * kPictureMs);

@@ -70,6 +70,36 @@ TEST(Jobs, AreComparedEachAloneHoweverTheyCanBeToldApart) {
   }
 }
 
+// The second life is listed first, and rank 1 of the first lingers until after it has begun.
+TEST(Jobs, ThatWereRestartedAreJudgedLifeByLife) {
+  MadeJob made;
+  const auto add = [&](int rank, const char* role, int64_t from_us, int64_t to_us) -> v1::Process& {
+    v1::Process& process = made.AddRank(rank);
+    process.set_job("train");
+    process.set_role(role);
+    process.set_world_size(2);
+    made.AddSamples(from_us, to_us - from_us, "t.py:1:2 main");
+    return process;
+  };
+  add(0, kRankRole, 5'000'000, 9'000'000);
+  add(0, kWorkerRole, 6'000'000, 9'000'000);
+  add(1, kRankRole, 6'000'000, 9'000'000);
+  v1::Exit& exit = *add(0, kRankRole, 0, 1'000'000).mutable_exit();
+  exit.set_exception("ValueError: bad label");
+  exit.set_exception_time_ns(SessionBuilder::kStartNs + 1'000'000'000);
+  add(0, kWorkerRole, 0, 1'000'000);
+  add(1, kRankRole, 0, 5'500'000);
+  for (int i = 0; i < 10; ++i) made.AddStep(i, 100'000 * i, 100'000);
+
+  const Report report = made.View({.format = Format::kJson});
+  EXPECT_THAT(Rows(report, {"role", "job"}),
+              ElementsAre("rank|train", "worker|train", "rank|train", "rank|train #2",
+                          "worker|train #2", "rank|train #2"));
+  EXPECT_THAT(Summaries(report),
+              ElementsAre("Rank 0 of life 1 on node raised ValueError: bad label"));
+  EXPECT_THAT(report.notes, Contains(HasSubstr("restarted 1 time: life 2 began 5 s into")));
+}
+
 TEST(Jobs, ThatCannotBeToldApartAreNotCompared) {
   MadeJob made;
   DataParallelJob().AddTo(made);
