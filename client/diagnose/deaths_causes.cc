@@ -91,6 +91,12 @@ DeathCause CauseOfLostPeer(const Profile& profile, const ProcessProfile& process
     return {RootCause::kUnknown,
             "Look at the ranks that this report lacks: one may have gone first."};
   }
+  // NCCL's watchdog ends a process with no exception.
+  static const LazyRE2 kTimeout = {"(?i)^$|timed? ?out"};
+  if (RE2::PartialMatch(process.ending->record.exit().exception(), *kTimeout)) {
+    return {RootCause::kUnknown,
+            "Run planetrace why before the timeout, or with a history, to see who did not come."};
+  }
   return {RootCause::kNetwork, "Check the network between the job's hosts."};
 }
 

@@ -44,7 +44,7 @@ Holdup HoldupOf(const Profile& profile, const Place& place) {
   }
   if (call == "futex" && HasFrame(profile, place, *kHandOver)) {
     return {RootCause::kCode, "waiting for another thread",
-            "Find with planetrace stacks whether the thread has died or is stuck that should wake"};
+            "Look with planetrace stacks for a thread that has died or is stuck, and should wake"};
   }
   if (call == "futex") {
     return {RootCause::kCode, "blocked on a lock",
@@ -155,10 +155,16 @@ Explanation Explain(const Profile& profile, const Job& job, const Standing& stan
                           TimeText(ToNs(standing.now_ps - process.ending->time_ps)), " before.")},
             "See that all ranks make the same number of steps, as with uneven data."};
   }
-  if (member.silent_ps > 0) {
+  // The daemon takes samples from outside where the agent does not answer.
+  const bool is_read_from_outside =
+      process.status == kPartial && process.events == 0 && !process.no_agent && !process.ending;
+  if (member.silent_ps > 0 || (is_read_from_outside && member.place.IsBlocked())) {
     return {RootCause::kUnknown,
             ", and does not respond",
-            {absl::StrCat("Nothing has come from it for ", TimeText(ToNs(member.silent_ps)), ".")},
+            {member.silent_ps > 0 ? absl::StrCat("Nothing has come from it for ",
+                                                 TimeText(ToNs(member.silent_ps)), ".")
+                                  : absl::StrCat("It was read from outside, in ",
+                                                 StackText(profile, member.place), ".")},
             "See whether it is stopped by a signal or a debugger, or its cgroup is frozen."};
   }
   if (member.place.frames.empty() && !member.open.empty()) {

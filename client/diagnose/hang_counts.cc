@@ -50,6 +50,8 @@ void Counts::Add(int member, const ProcessProfile& process) {
     Count& count = counts[LaneOf(item)];
     Raise(count.entered, item.sequence);
     count.has_open = true;
+    // gloo's collectives can finish out of order.
+    if (item.sequence >= 0 && count.finished >= item.sequence) count.finished = item.sequence - 1;
   }
 }
 

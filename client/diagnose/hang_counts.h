@@ -38,7 +38,7 @@ struct Lane {
 
 class Counts {
  public:
-  // One member's highest sequence numbers in one lane.
+  // The sequence numbers up to which one member has come in one lane.
   struct Count {
     std::optional<int64_t> entered;
     std::optional<int64_t> finished;

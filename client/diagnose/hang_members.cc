@@ -1,5 +1,6 @@
 #include "client/diagnose/hang_members.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "proto/base/exit_text.h"
 
 namespace planetrace::report::hang {
@@ -141,6 +142,14 @@ Standing StandingOf(const Profile& profile, const Job& job) {
   if (is_too_short && !standing.is_dump) return standing;
   standing.members.reserve(judged.size());
   for (const int i : judged) standing.members.push_back(MemberOf(profile, i, standing));
+  absl::flat_hash_set<int> answering_hosts;
+  for (const int i : job.processes) {
+    const ProcessProfile& process = profile.processes[i];
+    if (standing.now_ps - process.last_sample_ps < kSilencePs) answering_hosts.insert(process.host);
+  }
+  for (Member& member : standing.members) {
+    member.host_is_silent = !answering_hosts.contains(profile.processes[member.process].host);
+  }
   standing.patience = PatienceOf(profile, standing);
   return standing;
 }

@@ -18,6 +18,7 @@ struct Member {
   bool has_exited = false;
   // For how long nothing has come from it, as from a process that is stopped. Else 0.
   int64_t silent_ps = 0;
+  bool host_is_silent = false;  // Nor from any other process of the job there.
   Place place;
   // What it may be waiting in, the oldest first. Empty unless it is still.
   std::vector<OpenCollective> open;

@@ -108,8 +108,12 @@ Place PlaceOfRows(const Profile& profile, std::span<const SampleRow> rows, const
     is_ever_blocked |= row->key.activity == ThreadActivity::kBlocked ||
                        row->key.activity == ThreadActivity::kWaitingForGil;
   }
-  const auto& [state, ps] =
-      *std::ranges::max_element(times, {}, [](const auto& entry) { return entry.second; });
+  // A thread without the GIL wakes every few milliseconds, and on a busy machine then waits for a
+  // core. So a small share of waits for the GIL outweighs the rest.
+  const auto weight = [](const auto& entry) {
+    return entry.second * (entry.first.activity == ThreadActivity::kWaitingForGil ? 8 : 1);
+  };
+  const auto& [state, ps] = *std::ranges::max_element(times, {}, weight);
   Place place{
       .frames = FramesOf(stacks, state.stack),
       .is_sampled = true,

@@ -113,11 +113,12 @@ class Judgement {
                : RE2::PartialMatch(profile_.names[meeting.call.name], *kHandOut);
   }
 
-  // A rank that fell silent well before the wait began may have come since, for all that we know.
+  // A rank that fell silent well before the wait began, or along with its whole host, may have come
+  // since, for all that we know.
   bool IsOutOfSight(int member, const Meeting& meeting) const {
-    const bool host_is_lost = profile_.hosts[ProcessOf(member).host].status != kComplete;
     const int64_t silent_ps = members_[member].silent_ps;
-    return silent_ps > 0 && (host_is_lost || silent_ps > meeting.wait_ps + graph_.patience.ps);
+    return silent_ps > 0 &&
+           (members_[member].host_is_silent || silent_ps > meeting.wait_ps + graph_.patience.ps);
   }
 
   void CollectAwaited(int index) {
