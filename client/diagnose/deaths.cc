@@ -209,7 +209,7 @@ const Finding* HangBefore(const Profile& profile, const Job& job, const Death& d
   const int index = static_cast<int>(death.process - profile.processes.data());
   const Finding* found = nullptr;
   for (const Finding& hang : findings) {
-    if (hang.job != job.name || !IsHang(hang)) continue;
+    if (hang.job != job.name || !IsAboutHang(hang)) continue;
     if (absl::c_linear_search(hang.culprits, index) && death.manner != Manner::kConsequence) {
       return nullptr;
     }

@@ -124,7 +124,7 @@ Place PlaceOfRows(const Profile& profile, std::span<const SampleRow> rows, const
   return place;
 }
 
-// For a process with timed calls and no samples, or with more samples than were kept in order.
+// For a process with timed calls and no samples, or whose threads were too many to keep.
 Place PlaceOfLongCall(const Profile& profile, const ProcessProfile& process, int64_t now_ps) {
   const LongCall& call = process.last_long_call;
   const bool is_in_call = call.node != kRoot && call.end_ps >= now_ps - kEndOfWindowPs;

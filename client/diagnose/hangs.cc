@@ -26,7 +26,7 @@ std::string NoteOnPause(const Profile& profile, const Job& job) {
       ". That may be an ordinary pause: look again to see whether it lasts.");
 }
 
-bool IsHang(const Finding& finding) {
+bool IsAboutHang(const Finding& finding) {
   return finding.kind == "absent" || finding.kind == "mismatch" || finding.kind == "deadlock" ||
          finding.kind == "stalled";
 }

@@ -36,7 +36,7 @@ std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job);
 // call it a hang. Empty if there are none.
 std::string NoteOnPause(const Profile& profile, const Job& job);
 
-bool IsHang(const Finding& finding);  // Whether it is of one of the four kinds.
+bool IsAboutHang(const Finding& finding);  // Whether it is of one of the four kinds.
 
 // Whether enough of the job was recorded that a hang would have been found.
 bool CanShowHang(const Profile& profile, const Job& job);

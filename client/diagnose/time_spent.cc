@@ -16,7 +16,7 @@ class Meetings {
  public:
   explicit Meetings(const ProcessProfile& process) {
     for (const Collective& item : process.collectives) Add(item);
-    Add(process.unfinished);
+    Add(process.OldestOpen());
   }
 
   // Each sample of a row was taken at the end of the time that it stands for. The last one may come

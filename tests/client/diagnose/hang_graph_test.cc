@@ -289,6 +289,7 @@ TEST(WaitGraph, ManyRanksThatAreAbsentAlikeGiveOneFindingWithFewArrows) {
 // Every host has queued collectives 5 and 6. The GPU of rank 1 has not got past 5.
 TEST(WaitGraph, ARankWhoseGpuHasStoppedIsAtFaultThoughItHasEnteredEverything) {
   MadeJob job;
+  job.SetWindow(3'000'000, 0);
   for (int rank = 0; rank < 4; ++rank) {
     job.AddRank(rank).set_world_size(4);
     for (const int sequence : {5, 6}) {

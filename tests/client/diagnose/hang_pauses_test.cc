@@ -66,7 +66,8 @@ struct StoppedJob {
     MadeJob job;
     AddTo(job);
     std::vector<Finding> findings = job.View({}).findings;
-    std::erase_if(findings, [](const Finding& one) { return !IsHang(one) && one.kind != "died"; });
+    std::erase_if(findings,
+                  [](const Finding& one) { return !IsAboutHang(one) && one.kind != "died"; });
     return findings;
   }
 };

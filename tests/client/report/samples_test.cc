@@ -262,7 +262,7 @@ TEST(SampledFindings, HangBlamesOnlyARankThatIsPlainlyElsewhere) {
   };
   EXPECT_THAT(
       summaries("a.py:1:3 main;a.py:5:6 log_metrics", Blocked("futex"), "cuda-EvtHandlr"),
-      ElementsAre("Rank 3 on node is elsewhere while the others wait, in a.py:5 log_metrics"));
+      ElementsAre("Rank 3 on node is elsewhere while the others wait, in a.py:6 log_metrics"));
   EXPECT_THAT(summaries("a.py:1:3 main", {}, "gloo"), ElementsAre(HasSubstr("Rank 3")));
   // These two may be in `loss.item()`, behind the collective.
   EXPECT_THAT(summaries("a.py:1:3 main", {}, "cuda-EvtHandlr"), IsEmpty());
