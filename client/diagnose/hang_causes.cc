@@ -97,7 +97,7 @@ void ExplainGil(const Profile& profile, const ProcessProfile& process, const Mem
   const Place place = PlaceOfThread(profile, *holder, still);
   if (place.frames.empty()) return;
   const std::string line = LineText(profile, place);
-  result.ending = ", as its GIL is held in " + line;
+  result.ending = ", as the GIL is held in " + line;
   result.evidence.push_back(
       absl::StrCat("Its thread ", holder->name.empty() ? absl::StrCat(holder->id) : holder->name,
                    " holds it, and is ", StateText(profile, place), "."));
@@ -124,7 +124,7 @@ void ExplainLoader(const Profile& profile, const Job& job, const ProcessProfile&
   }
   if (pid == 0) return;
   const Explanation of_worker = ExplainPlace(profile, stuck, "workers", still.ps());
-  result.ending = ", as its loader worker is stuck in " + LineText(profile, stuck);
+  result.ending = ", as a loader worker is stuck in " + LineText(profile, stuck);
   result.evidence = {absl::StrCat("It waits for a batch from its worker, pid ", pid, ", which is ",
                                   StateText(profile, stuck), ".")};
   result.advice = of_worker.advice;
@@ -150,26 +150,20 @@ Explanation Explain(const Profile& profile, const Job& job, const Standing& stan
   const ProcessProfile& process = profile.processes[member.process];
   if (member.has_exited) {
     return {RootCause::kCode,
-            ", as it has exited",
+            ", having exited",
             {absl::StrCat("It ", ExitText(process.ending->record), " ",
                           TimeText(ToNs(standing.now_ps - process.ending->time_ps)), " before.")},
             "See that all ranks make the same number of steps, as with uneven data."};
   }
-  // The daemon takes samples from outside where the agent does not answer.
-  const bool is_read_from_outside =
-      process.status == kPartial && process.events == 0 && !process.no_agent && !process.ending;
-  if (member.silent_ps > 0 || (is_read_from_outside && member.place.IsBlocked())) {
+  if (member.silent_ps > 0) {
     return {RootCause::kUnknown,
-            ", and does not respond",
-            {member.silent_ps > 0 ? absl::StrCat("Nothing has come from it for ",
-                                                 TimeText(ToNs(member.silent_ps)), ".")
-                                  : absl::StrCat("It was read from outside, in ",
-                                                 StackText(profile, member.place), ".")},
+            ", with no sign of life",
+            {absl::StrCat("Nothing has come from it for ", TimeText(ToNs(member.silent_ps)), ".")},
             "See whether it is stopped by a signal or a debugger, or its cgroup is frozen."};
   }
   if (member.place.frames.empty() && !member.open.empty()) {
     return {RootCause::kGpu,
-            ", as its GPU has stopped",
+            ", on a GPU that has stopped",
             {absl::StrCat("It has ", Plural(member.open.size(), "operation"),
                           " queued, and its GPU "
                           "has not finished the first, though no rank keeps that waiting.")},

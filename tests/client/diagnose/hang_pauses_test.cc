@@ -170,7 +170,7 @@ TEST(HangCauses, NameTheThreadThatHoldsTheGil) {
   };
   const Finding finding = job.Findings().at(0);
   EXPECT_EQ(finding.cause, RootCause::kGil);
-  EXPECT_THAT(finding.summary, EndsWith("as its GIL is held in m.py:4 match_all"));
+  EXPECT_THAT(finding.summary, EndsWith("as the GIL is held in m.py:4 match_all"));
 }
 
 TEST(HangCauses, NameTheLineOfTheWorkerThatIsStuck) {
@@ -185,7 +185,7 @@ TEST(HangCauses, NameTheLineOfTheWorkerThatIsStuck) {
   };
   const Finding finding = job.Findings().at(0);
   EXPECT_EQ(finding.cause, RootCause::kLoader);
-  EXPECT_THAT(finding.summary, EndsWith("as its loader worker is stuck in d.py:9 read_shard"));
+  EXPECT_THAT(finding.summary, EndsWith("as a loader worker is stuck in d.py:9 read_shard"));
 }
 
 TEST(HangCauses, ARankThatTheWatchdogEndsInAHangIsAVictim) {
