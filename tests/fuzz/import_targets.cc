@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_split.h"
 #include "client/import/inputs.h"
 #include "client/session/event_stream.h"
 #include "client/session/manifest.h"
@@ -34,10 +35,17 @@ std::vector<ImportOutcome::Event> ReadAllEvents(Session& session) {
 }  // namespace
 
 absl::StatusOr<ImportOutcome> ImportBytes(absl::string_view content) {
+  return ImportFiles({std::string(content)});
+}
+
+absl::StatusOr<ImportOutcome> ImportFiles(const std::vector<std::string>& contents) {
   const TemporaryFolder folder = *TemporaryFolder::Create();
-  const std::filesystem::path path = folder.path() / "input";
-  WriteInput(path, content);
-  ASSIGN_OR_RETURN(Session session, OpenInputs({path}));
+  std::vector<std::string> paths;
+  for (const std::string& content : contents) {
+    const std::string number = contents.size() == 1 ? "" : absl::StrCat(paths.size());
+    WriteInput(paths.emplace_back(folder.path() / ("input" + number)), content);
+  }
+  ASSIGN_OR_RETURN(Session session, OpenInputs(paths));
   ImportOutcome outcome{.events = ReadAllEvents(session)};
   outcome.manifest = session.manifest();
   outcome.is_complete = session.Shortfalls().empty();
@@ -64,6 +72,12 @@ void FuzzTraces(absl::string_view input) {
 void FuzzXSpaces(absl::string_view input) {
   const bool starts_with_plane = !input.empty() && input[0] == '\n';
   ImportBytes(absl::StrCat(starts_with_plane ? "" : "\n", input)).IgnoreError();
+}
+
+// Dumps are read against each other, so the input is those of up to four ranks.
+void FuzzFlightDumps(absl::string_view input) {
+  const std::vector<std::string> dumps = absl::StrSplit(input, absl::MaxSplits("@@", 3));
+  ImportFiles(dumps).IgnoreError();
 }
 
 // The manifest lies beside a sound stream, so that its clocks and process ids are put to use.

@@ -35,9 +35,12 @@ struct ImportOutcome {
 // Imports a file with that content and reads all its events. Aborts if the session contradicts
 // itself, as when its account differs from what is read.
 absl::StatusOr<ImportOutcome> ImportBytes(absl::string_view content);
+// The same for several files, whose names end in 0, 1 and so on.
+absl::StatusOr<ImportOutcome> ImportFiles(const std::vector<std::string>& contents);
 
 void FuzzTraces(absl::string_view input);
 void FuzzXSpaces(absl::string_view input);
 void FuzzManifests(absl::string_view input);
+void FuzzFlightDumps(absl::string_view input);
 
 }  // namespace planetrace

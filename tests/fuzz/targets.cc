@@ -143,7 +143,7 @@ const std::map<std::string, void (*)(absl::string_view)>& FuzzTargets() {
       {"messages", FuzzMessages},       {"chunks", FuzzChunks},
       {"annotations", FuzzAnnotations}, {"host-lists", FuzzHostLists},
       {"traces", FuzzTraces},           {"xspaces", FuzzXSpaces},
-      {"manifests", FuzzManifests}};
+      {"manifests", FuzzManifests},     {"flight-dumps", FuzzFlightDumps}};
   return targets;
 }
 
