@@ -95,12 +95,11 @@ void MatchStatuses(FlightRun run) {
 
 // What the entries of all members show of one group.
 struct SharedProgress {
-  int64_t highest = kNotInDump;
   bool has_transfers = false;
   bool counts_transfers = false;
   std::set<int64_t> status_lags;  // How far a member's status is behind its last entry's number.
 
-  // If members differ in it, or it is any other, statuses count transfers that no dump shows.
+  // If members differ in it, or it is any other, statuses count something besides collectives.
   std::optional<int64_t> StatusLag() const {
     const bool is_clear = !has_transfers && status_lags.size() == 1 && *status_lags.begin() >= 0 &&
                           *status_lags.begin() <= 1;
@@ -110,14 +109,11 @@ struct SharedProgress {
 
 void TakeProgressFromStatuses(FlightRun run) {
   absl::flat_hash_map<uint64_t, SharedProgress> shown;
-  bool job_has_transfers = false;
   for (const FlightDump* dump : run) {
     for (const FlightGroup& group : dump->groups) {
       SharedProgress& all = shown[group.communicator];
-      all.highest = std::max(all.highest, group.last_entered);
       all.has_transfers = all.has_transfers || group.has_transfers;
       all.counts_transfers = all.counts_transfers || group.counts_transfers;
-      job_has_transfers = job_has_transfers || group.has_transfers;
       const auto status = dump->statuses.find(group.local_id);
       if (status != dump->statuses.end() && group.last_entered != kNotInDump) {
         all.status_lags.insert(group.last_entered - status->second.enqueued);
@@ -135,9 +131,7 @@ void TakeProgressFromStatuses(FlightRun run) {
       } else if (dump->is_whole) {
         group.last_entered = std::max<int64_t>(group.last_entered, 0);
         group.last_finished = std::max<int64_t>(group.last_finished, 0);
-      } else if (status != dump->statuses.end() && lag &&
-                 // A higher number than any entry has may count transfers that no dump shows.
-                 (!job_has_transfers || status->second.enqueued + *lag <= all.highest)) {
+      } else if (status != dump->statuses.end() && lag) {
         if (group.last_entered == kNotInDump) group.last_entered = status->second.enqueued + *lag;
         if (group.last_finished == kNotInDump && !dump->has_failure) {
           group.last_finished = std::min(status->second.completed + *lag, group.last_entered);

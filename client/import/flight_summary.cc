@@ -146,8 +146,8 @@ void FollowCollectives(FlightDump& dump) {
     FlightGroup& group = dump.groups[entry.group];
     const FlightEntry* before = std::exchange(previous[entry.group], &entry);
     group.last_entered = std::max(group.last_entered, entry.sequence);
+    group.has_transfers = group.has_transfers || entry.is_p2p || entry.transfer_sequence > 0;
     if (entry.is_p2p) {
-      group.has_transfers = true;
       const bool is_next = before != nullptr && entry.record - before->record <= 2;
       if (is_next && before->is_p2p && before->state == EntryState::kFinished &&
           entry.sequence > before->sequence) {

@@ -123,6 +123,7 @@ def test_a_status_that_counts_transfers_is_not_taken_for_collectives(rig):
     events = events_by_rank(rig, folder)
     assert calls(events[0], "cut", "seconds") == [("stop", 60)]
     assert progress(events[1]) == {"0": (None, None)}
+    assert verdict(rig, folder) == [("absent", [1])]
 
 
 def test_a_wrapped_ring_numbers_no_transfers_and_loses_nothing(rig):
