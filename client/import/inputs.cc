@@ -213,11 +213,43 @@ void AlignUndated(OpenedInputs& opened) {
   }
 }
 
+// Absorbing a session takes time for each host that is already there. So the thousands of files of
+// one job are first joined in batches, where that cannot fail or change a name.
+void JoinInBatches(OpenedInputs& opened) {
+  constexpr int kHostsInBatch = 64;
+  const auto joins = [](const Session& batch, const Session& next) {
+    const auto& hosts = batch.manifest().hosts();
+    if (hosts.empty() || hosts.size() >= kHostsInBatch || next.host_count() != 1) return false;
+    const v1::Host& added = next.host(0);
+    const auto is_peer = [&](const v1::Host& host) {
+      return host.clock().method() == kRecordedClock && host.processes_size() == 1 &&
+             host.processes(0).job() == added.processes(0).job();
+    };
+    return added.processes_size() == 1 && is_peer(added) &&
+           next.origin_ns() <= batch.manifest().stop_ns() &&
+           batch.origin_ns() <= next.manifest().stop_ns() &&
+           std::all_of(hosts.begin(), hosts.end(), [&](const v1::Host& host) {
+             return is_peer(host) && host.name() != added.name() &&
+                    host.processes(0).rank() != added.processes(0).rank();
+           });
+  };
+  OpenedInputs batches;
+  for (absl::StatusOr<Session>& one : opened) {
+    if (batches.empty() || !batches.back().ok() || !one.ok() || !joins(*batches.back(), *one)) {
+      batches.push_back(std::move(one));
+    } else if (absl::Status status = batches.back()->Absorb(*std::move(one)); !status.ok()) {
+      batches.emplace_back(std::move(status));
+    }
+  }
+  opened = std::move(batches);
+}
+
 }  // namespace
 
 absl::StatusOr<Session> OpenInputs(const std::vector<std::string>& paths) {
   OpenedInputs opened = OpenEach(paths);
   AlignUndated(opened);
+  JoinInBatches(opened);
   Session all;
   std::vector<std::string> failures;
   for (absl::StatusOr<Session>& one : opened) {
