@@ -73,14 +73,13 @@ class FlightWriter {
     if (entry.duration_ms >= 0)
       stats_.push_back({"duration_ms", StatValue::Double(entry.duration_ms)});
     // A dump says when PyTorch noticed an end, which may be long after it. So only what never ended
-    // has a length.
-    int64_t end_ns = entry.created_ns;
-    if (state == State::kOpen && !ending_.stands_still) {
-      AddText(stat::kCut, kCutByLoss);
-    } else if (state == State::kOpen || state == State::kFailed) {
-      AddText(stat::kCut, state == State::kOpen ? kCutAtStop : kCutByAbort);
-      end_ns = ending_.stop_ns;
-    }
+    // has a length, and the rest is marked, which keeps it out of the analyses of speed.
+    const bool never_ended =
+        state == State::kFailed || (state == State::kOpen && ending_.stands_still);
+    AddText(stat::kCut, !never_ended            ? kCutByLoss
+                        : state == State::kOpen ? kCutAtStop
+                                                : kCutByAbort);
+    const int64_t end_ns = never_ended ? ending_.stop_ns : entry.created_ns;
     return WriteEvent(entry.thread, entry.created_ns, end_ns, dump_.texts[entry.name]);
   }
 

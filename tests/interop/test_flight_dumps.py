@@ -11,6 +11,7 @@ from flight_dumps import MS, T0, Recorder, calls, events_by_rank, hung_job, job,
 from foreign_profiles import merge
 from reports import view
 
+ENDED = "lost end"
 HANGS = {"absent", "mismatch", "deadlock", "stalled"}
 
 
@@ -39,6 +40,7 @@ def test_entries_become_collectives_with_their_stats(rig):
         "name": "all_gather",
         "collective": "all_gather",
         "seconds": 0,
+        "cut": ENDED,
         "comm_id": send["comm_id"],
         "collective_seq": 1,
         "group": "5",
@@ -146,9 +148,9 @@ def test_the_parts_of_a_batch_take_the_state_of_its_end(rig, only_open):
     ranks[1].batch(["send 1->0", "recv 1<-2"], done=False)
     events = events_by_rank(rig, write(rig.folder / "dumps", ranks, only_open=only_open))
     assert calls(events[1], "name", "peer", "cut") == [
-        ("send", 2, None),
-        ("recv", 0, None),
-        ("send", 2, None),
+        ("send", 2, ENDED),
+        ("recv", 0, ENDED),
+        ("send", 2, ENDED),
         ("all_gather", None, "stop"),
         ("send", 0, "stop"),
         ("recv", 2, "stop"),
@@ -172,7 +174,7 @@ def as_older_gloo(dump):
 def test_older_versions_name_the_absent_rank_too(rig, change):
     folder = write(rig.folder / "dumps", hung_job(backend="gloo"), change=change)
     found = calls(events_by_rank(rig, folder)[0], "collective_seq", "cut", "group_ranks")
-    assert found == [(1, None, "0-3"), (2, None, "0-3"), (3, None, "0-3"), (4, "stop", "0-3")]
+    assert found == [(1, ENDED, "0-3"), (2, ENDED, "0-3"), (3, ENDED, "0-3"), (4, "stop", "0-3")]
     assert verdict(rig, folder) == [("absent", [2])]
 
 
@@ -194,8 +196,8 @@ def test_a_transfer_with_no_known_end_is_open_if_its_other_half_is_missing(rig, 
         for _ in range(count):
             recorder.call(name, done=False, retired=True)
     events = events_by_rank(rig, write(rig.folder / "dumps", ranks, ring=ring))
-    assert calls(events[0], "cut")[-2:] == [(None,), (None,)]
-    assert calls(events[1], "cut")[-2:] == [(None,), ("stop",)]
+    assert calls(events[0], "cut")[-2:] == [(ENDED,), (ENDED,)]
+    assert calls(events[1], "cut")[-2:] == [(ENDED,), ("stop",)]
 
 
 def test_missing_dumps_are_named_and_no_other_rank_is_blamed(rig):
