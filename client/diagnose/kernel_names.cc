@@ -26,16 +26,19 @@ constexpr absl::string_view kGap = "...";
 // its output can grow exponentially.
 std::string IdentifiersOfMangled(absl::string_view name) {
   constexpr size_t kShortestIdentifier = 3;
+  const auto is_in_word = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
   std::string function;
   std::string arguments;
   bool is_in_function = true;
   for (size_t at = 0; at < name.size();) {
     const size_t end = std::min(name.find_first_not_of("0123456789", at), name.size());
     size_t length = 0;
+    // The numbers in a literal like "Li128E" and in the type "DF16b" are no lengths.
+    const bool is_other_number = at >= 2 && (name[at - 2] == 'L' || name.substr(at - 2, 2) == "DF");
     const bool is_identifier =
-        absl::SimpleAtoi(name.substr(at, end - at), &length) && length >= kShortestIdentifier &&
-        length <= name.size() - end &&
-        !(at >= 2 && (name[at - 2] == 'L' || name.substr(at - 2, 2) == "DF")) && name[end] != '_';
+        !is_other_number && absl::SimpleAtoi(name.substr(at, end - at), &length) &&
+        length >= kShortestIdentifier && length <= name.size() - end && name[end] != '_' &&
+        std::ranges::all_of(name.substr(end, length), is_in_word);
     if (!is_identifier) {
       is_in_function = function.empty();
       at = std::max(end, at + 1);

@@ -31,17 +31,6 @@ struct GroupTransfers {
 
 using TransfersByKind = std::map<TransferKind, std::map<uint64_t, GroupTransfers>>;
 
-// The member's own record, which has the size and the group. Null if there is none.
-const Collective* RecordOf(const ProcessProfile& process, const Matches::Match& match,
-                           const Arrival& arrival) {
-  auto item =
-      std::ranges::lower_bound(process.collectives, arrival.start_ps, {}, &Collective::start_ps);
-  for (; item != process.collectives.end() && item->start_ps == arrival.start_ps; ++item) {
-    if (item->name == match.name && item->communicator == match.communicator) return &*item;
-  }
-  return nullptr;
-}
-
 TransfersByKind TransfersOf(const Profile& profile, const Job& job) {
   const Matches matches = MatchCollectives(profile, job);
   TransfersByKind kinds;
@@ -49,13 +38,12 @@ TransfersByKind TransfersOf(const Profile& profile, const Job& job) {
   for (const Matches::Match& match : matches.all()) {
     const Arrival& last = matches.ArrivalsOf(match).back();
     const ProcessProfile& process = profile.processes[last.process];
-    const Collective* record = RecordOf(process, match, last);
     const auto found = std::ranges::lower_bound(process.groups, match.communicator, {},
                                                 &analysis::Group::communicator);
     const bool is_known =
         found != process.groups.end() && found->communicator == match.communicator;
     const analysis::Group group = is_known ? *found : analysis::Group();
-    const TransferKind kind{match.name, record != nullptr ? record->bytes : Collective::kUnknown,
+    const TransferKind kind{match.name, last.event->bytes,
                             group.size > 0 ? group.size : static_cast<int>(match.size),
                             match.is_on_device};
     GroupTransfers& transfers = kinds[kind][match.communicator];

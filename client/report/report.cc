@@ -7,6 +7,7 @@
 #include "client/diagnose/number_text.h"
 #include "client/report/baseline.h"
 #include "client/report/change_findings.h"
+#include "client/report/idle_view.h"
 #include "client/report/views.h"
 #include "proto/base/units.h"
 
@@ -46,6 +47,7 @@ std::vector<Table> TablesOf(const Profile& profile, const std::vector<Stragglers
   if (wants("collectives")) tables.push_back(CollectivesTable(profile));
   if (IsSummary(request)) {
     tables.push_back(StepPartsTable(profile));
+    tables.push_back(HostWhileIdleTable(profile));
     tables.push_back(FaultsTable(profile));
   }
   return tables;
@@ -161,7 +163,15 @@ Report Draft(const Profile& profile, const Request& request) {
   report.findings = std::move(diagnosis.findings);
   report.verdict = std::move(diagnosis.verdict);
   report.notes.insert(report.notes.end(), diagnosis.notes.begin(), diagnosis.notes.end());
+  // The last notes of the scan then say what the tracers cost.
+  const bool was_traced = std::ranges::any_of(profile.processes, [](const ProcessProfile& process) {
+    return process.own_cost.has_calls || process.own_cost.has_operators;
+  });
   report.notes_on_findings = std::move(diagnosis.notes);
+  if (was_traced) {
+    report.notes_on_findings.insert(report.notes_on_findings.end(), profile.notes.rbegin(),
+                                    profile.notes.rend());
+  }
   if (request.format == Format::kHtml) {
     report.heat_map = MakeHeatMap(profile);
     report.pictures = MakePictures(profile, report.findings);

@@ -41,7 +41,7 @@ struct Report {
   double steps = 0;
   std::vector<std::string> missing;
   std::vector<std::string> notes;
-  std::vector<std::string> notes_on_findings;  // Those of `notes` that the checks have made.
+  std::vector<std::string> notes_on_findings;  // Those of `notes` that limit the findings.
   std::vector<Job> jobs;
   std::map<std::string, double> step_ns;  // The mean of each job that has steps, by its name.
   std::vector<Table> tables;              // CSV takes the first.

@@ -106,6 +106,7 @@ Table StepPartsTable(const Profile& profile) {
   for (const Job& job : profile.jobs) {
     PartTimes totals{};
     double steps = 0;
+    bool has_phases = false;
     for (const int i : job.members.empty() ? job.processes : job.members) {
       const ProcessProfile& process = profile.processes[i];
       if (process.step_times.count() == 0) continue;
@@ -113,12 +114,15 @@ Table StepPartsTable(const Profile& profile) {
       for (size_t part = 0; part < kStepPartCount; ++part) {
         totals[part] += shares[part] * process.step_times.total_ns();
       }
+      has_phases |= shares[kInForward] + shares[kInBackward] + shares[kInOptimizer] > 0;
       steps += static_cast<double>(process.step_times.count());
     }
     const double total_ns = SumOfParts(totals);
     if (total_ns == 0) continue;
     if (!table.rows.empty()) table.columns[0].use = Column::kPlain;
     for (const auto& [name, part] : kRows) {
+      // A 0 would say that the job has no such phase, though it was only not recorded.
+      if (!has_phases && part < kOutsidePhases && totals[part] == 0) continue;
       table.AddRow(job.label + name,
                    {job.name, name, totals[part] / steps, totals[part] / total_ns});
     }

@@ -7,7 +7,7 @@ import pytest
 from rig import BUILD, ROOT
 
 
-def test_demo_captures_two_hosts(tmp_path):
+def test_demo_captures_two_hosts_and_names_the_fault_that_it_planted(tmp_path):
     environment = {**os.environ, "PLANETRACE_BUILD": str(BUILD)}
     demo = subprocess.run(
         [ROOT / "deploy/demo", tmp_path], env=environment, capture_output=True, text=True
@@ -21,6 +21,9 @@ def test_demo_captures_two_hosts(tmp_path):
         ("node-1", "complete"),
     ]
     assert len(list(tmp_path.glob("*/logs/plugins/profile/*/node-?.xplane.pb"))) == 2
+    verdict, *rest = demo.stdout.rpartition("$ planetrace why")[2].splitlines()[1:]
+    assert verdict.startswith("Rank 2 on node-1 ") and "read_shard" in verdict, demo.stdout
+    assert any(line.startswith("Mending it makes steps") for line in rest), demo.stdout
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from foreign_profiles import HOSTILE_NAME, TF_SAMPLE, export, kernel, span, writ
 from reports import report, rows, view
 from rig import PLANETRACE
 
-VIEWS = ["summary", "ops", "kernels", "scopes", "code", "steps", "stragglers"]
+VIEWS = ["summary", "ops", "kernels", "scopes", "code", "steps", "stragglers", "collectives"]
 
 
 @pytest.fixture

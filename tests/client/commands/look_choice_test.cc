@@ -1,0 +1,101 @@
+#include "client/commands/look_choice.h"
+
+#include "tests/client/made_job.h"
+
+namespace planetrace {
+namespace {
+
+using absl::Hours;
+using absl::Minutes;
+using absl::Seconds;
+using report::MadeJob;
+using testing::HasSubstr;
+
+class ChoosePastTest : public testing::Test {
+ protected:
+  v1::Progress& Add(const std::string& job, int rank, absl::Duration age,
+                    std::optional<absl::Duration> failed_ago = std::nullopt) {
+    const auto ago = [](absl::Duration time) {
+      return absl::ToInt64Nanoseconds(Hours(999) - time);
+    };
+    answer_.mutable_history()->set_now_ns(ago(Hours(0)));
+    v1::Process& process = *answer_.mutable_host()->add_processes();
+    process.set_id(answer_.host().processes_size());
+    process.set_job(job);
+    process.set_rank(rank);
+    v1::Progress& progress = *answer_.mutable_history()->add_progress();
+    progress.set_process_id(process.id());
+    progress.set_since_ns(ago(age));
+    if (failed_ago) progress.set_ended_ns(ago(*failed_ago));
+    return progress;
+  }
+  PastChoice Choose() const { return ChoosePast({&answer_, 1}); }
+
+  v1::ListProcessesResponse answer_;
+};
+
+TEST_F(ChoosePastTest, LongStepsNeedMoreThanFiveMinutes) {
+  v1::Progress& progress = Add("a", 0, Hours(9));
+  EXPECT_EQ(Choose().last, Minutes(5));
+  progress.set_usual_step_ns(absl::ToInt64Nanoseconds(Seconds(40)));
+  EXPECT_EQ(Choose().last, Minutes(20));
+}
+
+TEST_F(ChoosePastTest, ReachesTheFirstDeathOfTheLastRun) {
+  Add("a", 0, Hours(20), Hours(19));
+  Add("a", 0, Hours(9), Hours(8));
+  Add("a", 1, Hours(9), Hours(8) - Minutes(30));
+  Add("notebook", kNoRank, Hours(30));
+  EXPECT_EQ(Choose().last, Hours(8) + Minutes(5));
+}
+
+TEST_F(ChoosePastTest, ReachesADeathThatOthersStillWaitFor) {
+  Add("a", 0, Hours(9), Hours(1));
+  Add("a", 1, Hours(9));
+  EXPECT_EQ(Choose().last, Hours(1) + Minutes(5));
+}
+
+TEST_F(ChoosePastTest, OnlyMentionsADeathFromBeforeTheRunningJob) {
+  Add("a", 0, Hours(9), Hours(2));
+  Add("a", 0, Hours(1));
+  EXPECT_EQ(Choose().last, Minutes(5));
+  EXPECT_EQ(Choose().older_failure, Hours(2));
+}
+
+// The history of one rank, in which `steps` fill the time.
+std::optional<LiveLook> LookAfter(int64_t seconds, int steps, const std::string& other_thread = "",
+                                  const std::string& found = "") {
+  MadeJob job;
+  const int64_t us = seconds * 1'000'000;
+  job.SetWindow(us, us);
+  job.AddRank(0);
+  for (int i = 0; i < steps; ++i) job.AddStep(100 + i, i * (us / steps), us / steps);
+  job.AddSamples(0, us, "job.py:1:2 main");
+  job.AddSamples(0, us, "libc.so.6 poll", {}, 7, other_thread);
+  const std::unique_ptr<report::Profile> profile = *job.TryScan();
+  std::vector<report::Finding> findings;
+  if (!found.empty()) findings.push_back({.kind = found, .job = profile->jobs[0].name});
+  return ChooseLiveLook(job.session(), *profile, findings);
+}
+
+TEST(ChooseLiveLook, AHistoryWithEnoughStepsIsAllThatItTakes) {
+  EXPECT_FALSE(LookAfter(60, 100));
+  EXPECT_FALSE(LookAfter(200, 0));  // A server.
+}
+
+TEST(ChooseLiveLook, AThinHistoryGetsALookUntilThereAreSteps) {
+  EXPECT_THAT(LookAfter(2, 100)->reason, HasSubstr("only 2 s"));
+  EXPECT_THAT(LookAfter(60, 4)->reason, HasSubstr("only 4 steps"));
+  EXPECT_THAT(LookAfter(20, 0)->reason, HasSubstr("no step yet"));
+  EXPECT_FALSE(LookAfter(60, 4)->duration);
+}
+
+TEST(ChooseLiveLook, AGpuJobGetsALookOfSomeStepsUnlessItHangs) {
+  EXPECT_EQ(LookAfter(60, 600, "cuda-EvtHandlr")->duration, Seconds(3));
+  EXPECT_EQ(LookAfter(60, 30, "cuda-EvtHandlr")->duration, Seconds(12));
+  EXPECT_EQ(LookAfter(600, 12, "cuda-EvtHandlr", "slow_steps")->duration, Minutes(1));
+  EXPECT_FALSE(LookAfter(60, 3, "cuda-EvtHandlr", "stalled"));
+}
+
+}  // namespace
+}  // namespace planetrace

@@ -1,0 +1,192 @@
+"""`planetrace why` on real processes. tests/client has its choices and its text."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+from cluster import closed_port
+from harness import wait_for
+from pythons import DEBIAN, python_job, script
+from reports import report
+from rig import PLANETRACE, ROOT
+
+PACKAGE = str(ROOT / "tracer/python/package")
+JOB = """
+import itertools, threading, time
+import planetrace
+
+numbers = itertools.count()
+
+def refresh_credentials():
+    time.sleep(1.5)
+
+def train(count, seconds=0.02, stall_at=None):
+    for number in itertools.islice(numbers, count):
+        with planetrace.step(number):
+            time.sleep(seconds)
+            if number == stall_at:
+                refresh_credentials()
+
+def go_on(seconds=0.02):
+    threading.Thread(target=train, args=(10**6, seconds), daemon=True).start()
+"""
+
+
+def start_job(daemon, **environment):
+    return python_job(daemon, DEBIAN, JOB, PYTHONPATH=PACKAGE, **environment)
+
+
+def await_recording(job):
+    wait_for(lambda: job.do("planetrace.enabled(planetrace.COARSE)") == "True", "the history")
+
+
+def why(client, *arguments, exit_code=0):
+    result = client.client("why", *arguments, "--format", "json")
+    assert result.returncode == exit_code, result.stderr
+    return json.loads(result.stdout), result.stderr
+
+
+def start_ranks(rig, daemons):
+    """The example job, in which rank 2 is slow, with its four ranks spread over the daemons."""
+    meeting = daemons[0].runtime_dir / "ranks.sock"
+    for rank in range(4):
+        command = [DEBIAN, "-B", ROOT / "docs/examples/train.py", meeting, "1000"]
+        daemon = daemons[rank * len(daemons) // 4]
+        daemon.job(*command, RANK=str(rank), WORLD_SIZE="4", PYTHONPATH=PACKAGE)
+
+
+def test_a_death_is_found_with_no_process_left_and_the_session_says_the_same(rig):
+    daemon = rig.daemon("--history", "1min")
+    job = start_job(daemon, RANK="0", WORLD_SIZE="1")
+    await_recording(job)
+    job.do("train(5)")
+    job.process.kill()
+    job.process.wait()
+    wait_for(lambda: not daemon.processes(), "the daemon to notice")
+    folder = rig.new_path("evidence")
+    answer, log = why(daemon, "-o", folder, exit_code=3)  # It may have lost its last events.
+    assert (answer["findings"][0]["kind"], answer["findings"][0]["ranks"]) == ("died", [0])
+    assert "Reading the history" in log and "Recording" not in log
+    assert answer == json.loads(report(rig, folder, "--format", "json", exit_code=3))
+    assert answer == why(rig, folder, exit_code=3)[0]
+    text = rig.client("why", folder).stdout
+    assert text.startswith(answer["findings"][0]["summary"][:40]) and "SIGKILL" in text
+    assert rig.client("why", folder, "-f", "csv").stdout == report(
+        rig, folder, "-f", "csv", exit_code=3
+    )
+    assert "<html" in rig.client("why", folder, "-f", "html").stdout.lower()
+    assert rig.client("why", folder, "-d", "1s").returncode == 2
+    assert daemon.client("why", "-o", folder).returncode == 1
+    assert answer == why(rig, folder, exit_code=3)[0]
+
+
+def test_with_nothing_to_look_at_it_gives_the_reason_and_the_cure(rig):
+    folder = rig.new_path("evidence")
+    results = {
+        "start planetraced": rig.client("why", PLANETRACE_RUNTIME_DIR=str(rig.new_path("none"))),
+        "keeps no history": rig.daemon().client("why", "-o", folder),
+        "no process is connected": rig.daemon("--history", "1min").client("why", "-o", folder),
+    }
+    for reason, result in results.items():
+        assert (result.returncode, result.stdout) == (1, ""), result.stderr
+        assert reason in result.stderr and "planetrace run" in result.stderr
+    assert not folder.exists()
+    assert rig.client("why", rig.new_path("no-such-session")).returncode == 1
+    assert rig.client("why", "-d", "0s").returncode == 2
+
+
+def test_ctrl_c_ends_the_look_and_leaves_nothing(rig):
+    daemon = rig.daemon()
+    start_job(daemon).do("go_on(30)")
+    scratch = rig.new_path("tmp")
+    scratch.mkdir()
+    environment = {**daemon.environment, "TMPDIR": str(scratch)}
+    process, log = rig.start("why", [PLANETRACE, "why"], environment)
+    wait_for(lambda: "Recording 1 process" in log.read_text(), "the look")
+    assert list(scratch.iterdir())
+    time.sleep(0.3)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 0, log.read_text()
+    assert "Looked at:" in log.read_text()
+    assert not list(scratch.iterdir())
+
+
+def test_hosts_with_and_without_a_history_are_judged_together(rig):
+    daemons = [rig.tcp_daemon("old", "--history", "1min"), rig.tcp_daemon("new")]
+    start_ranks(rig, daemons)
+    lost = closed_port(rig)
+    answer, _ = why(rig, *(daemon.address for daemon in daemons), lost, exit_code=3)
+    first = answer["findings"][0]
+    assert (first["kind"], first["ranks"], first["host"]) == ("straggler", [2], "new")
+    assert "read_shard" in first["summary"]
+    assert [host["status"] for host in answer["hosts"]].count("complete") == 2
+    assert len(answer["missing"]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("beside_host_without_history", [False, True])
+def test_a_past_stall_is_found(rig, beside_host_without_history):
+    daemons = [rig.tcp_daemon("a", "--history", "1min")]
+    job = start_job(daemons[0])
+    await_recording(job)
+    job.do("train(250, stall_at=50)")
+    if beside_host_without_history:
+        daemons.append(rig.tcp_daemon("b"))
+        start_job(daemons[1]).do("go_on()")
+    job.process.stdin.write(b"train(10**6)\n")
+    answer, log = why(rig, *(daemon.address for daemon in daemons))
+    stalls = [finding for finding in answer["findings"] if finding["kind"] == "slow_steps"]
+    assert "refresh_credentials" in json.dumps(stalls)
+    assert ("Recording" in log) == beside_host_without_history
+
+
+@pytest.mark.slow
+def test_a_young_history_gets_a_look_too(rig):
+    daemon = rig.daemon("--history", "1min")
+    start_ranks(rig, [daemon])
+    answer, log = why(daemon)
+    assert "The history holds" in log and "Recording 4 processes" in log
+    assert answer["findings"][0]["ranks"] == [2]
+
+
+@pytest.mark.slow
+def test_long_steps_get_a_longer_look(rig):
+    daemon = rig.daemon()
+    start_job(daemon).do("go_on(1.2)")
+    answer, _ = why(daemon)
+    assert 10 <= answer["step_time"][0]["count"] < 20
+
+
+@pytest.mark.slow
+def test_a_hung_job_is_not_waited_for(rig):
+    daemon = rig.daemon()
+    start_job(daemon).do("go_on(10**4)")
+    answer, _ = why(daemon)
+    assert answer["duration_ns"] < 30e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--history", "1min"), None])
+def test_a_process_with_no_agent_is_read_from_outside(rig, flags):
+    path = script(rig, "import time\nprint(flush=True)\ntime.sleep(100)")
+    process, _ = rig.start("job", [DEBIAN, path], stdout=subprocess.PIPE)
+    process.stdout.readline()
+    client, alone = (rig, ["--no-daemon"]) if flags is None else (rig.daemon(*flags), [])
+    answer, _ = why(client, "--pid", process.pid, *alone)
+    assert [row["pid"] for row in answer["processes"]] == [process.pid]
+    assert answer["samples"] > 0
+
+
+@pytest.mark.slow
+def test_a_job_with_threads_of_the_cuda_driver_gets_a_look_beside_its_history(rig):
+    daemon = rig.daemon("--history", "1min")
+    job = start_job(daemon)
+    await_recording(job)
+    # Only the name of a thread stands in for the driver.
+    job.do("open(f'/proc/self/task/{threading.get_native_id()}/comm', 'w').write('cuda-EvtHandlr')")
+    job.do("train(300)", "go_on()")
+    answer, log = why(daemon)
+    assert "uses a GPU" in log and "Recording 1 process on 1 host for 3 s" in log
+    assert answer["step_time"][0]["count"] > 300
