@@ -14,7 +14,7 @@ from rig import PLANETRACE, ROOT
 
 PACKAGE = str(ROOT / "tracer/python/package")
 JOB = """
-import itertools, threading, time
+import ctypes, itertools, threading, time
 import planetrace
 
 numbers = itertools.count()
@@ -28,6 +28,11 @@ def train(count, seconds=0.02, stall_at=None):
             time.sleep(seconds)
             if number == stall_at:
                 refresh_credentials()
+
+def start_native_thread(name):
+    libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+    libc.pthread_create(ctypes.byref(thread), None, libc.pause, None)
+    libc.pthread_setname_np(thread, name)
 
 def go_on(seconds=0.02):
     threading.Thread(target=train, args=(10**6, seconds), daemon=True).start()
@@ -117,12 +122,16 @@ def test_hosts_with_and_without_a_history_are_judged_together(rig):
     daemons = [rig.tcp_daemon("old", "--history", "1min"), rig.tcp_daemon("new")]
     start_ranks(rig, daemons)
     lost = closed_port(rig)
-    answer, _ = why(rig, *(daemon.address for daemon in daemons), lost, exit_code=3)
+    folder = rig.new_path("evidence")
+    answer, _ = why(rig, *(daemon.address for daemon in daemons), lost, "-o", folder, exit_code=3)
     first = answer["findings"][0]
     assert (first["kind"], first["ranks"], first["host"]) == ("straggler", [2], "new")
     assert "read_shard" in first["summary"]
     assert [host["status"] for host in answer["hosts"]].count("complete") == 2
     assert len(answer["missing"]) == 1
+    text = report(rig, folder, exit_code=3)
+    parts = ["Where a step goes", "Findings", "Mending it", "Advice:", "Not checked:", "\nHosts"]
+    assert sorted(parts, key=text.index) == parts
 
 
 @pytest.mark.slow
@@ -184,8 +193,7 @@ def test_a_job_with_threads_of_the_cuda_driver_gets_a_look_beside_its_history(ri
     daemon = rig.daemon("--history", "1min")
     job = start_job(daemon)
     await_recording(job)
-    # Only the name of a thread stands in for the driver.
-    job.do("open(f'/proc/self/task/{threading.get_native_id()}/comm', 'w').write('cuda-EvtHandlr')")
+    job.do("start_native_thread(b'cuda-EvtHandlr')")  # Only that stands in for the driver.
     job.do("train(300)", "go_on()")
     answer, log = why(daemon)
     assert "uses a GPU" in log and "Recording 1 process on 1 host for 3 s" in log
