@@ -28,20 +28,33 @@ struct BatchMaking {
   double blocked_ns = 0;
   double without_core_ns = 0;
   double in_ranks_ns = 0;  // The time that the ranks took to make batches themselves.
+  // How long workers, and ranks in the loader, waited for a core outside the making of batches.
+  double held_up_ns = 0;
 };
 
 BatchMaking SampleBatchMaking(const Profile& profile, const Job& job, const Interval& training) {
   const SampledStacks& stacks = profile.samples;
   std::vector<bool> makes_batch(stacks.size());
+  std::vector<bool> is_in_loader(stacks.size());
   for (StackId id = kNoStack + 1; id < stacks.size(); ++id) {
     makes_batch[id] = makes_batch[stacks[id].caller] ||
                       absl::StrContains(profile.names[stacks[id].name], "/_utils/fetch.py:");
+    is_in_loader[id] = is_in_loader[stacks[id].caller] ||
+                       absl::StrContains(profile.names[stacks[id].name], "/torch/utils/data/");
   }
   BatchMaking all;
   for (const int i : job.processes) {
     const ProcessProfile& process = profile.processes[i];
     BatchMaking own;
     for (const ThreadTimeline& thread : process.threads) {
+      for (const SampleRow& row : thread.rows) {
+        // A worker's other threads hand the batches over.
+        const bool is_for_batches = is_in_loader[row.key.stack] || process.role == kWorkerRole;
+        if (is_for_batches && !makes_batch[row.key.stack] &&
+            row.key.activity == ThreadActivity::kWaitingForCore) {
+          all.held_up_ns += ToNs(training.OverlapPs(row.start_ps, row.end_ps));
+        }
+      }
       if (!thread.drives_job) continue;
       for (const SampleRow& row : thread.rows) {
         const double ns = ToNs(training.OverlapPs(row.start_ps, row.end_ps));
@@ -78,6 +91,13 @@ void AdviseOnLoading(const std::string& loader, const BatchMaking& making, doubl
         "The loader has no workers: the training loop makes its batches.");
     finding.advice =
         "Give the DataLoader workers (num_workers), so that batches are made while the job trains.";
+    return;
+  }
+  if (making.held_up_ns >= waited_ns / 2 && making.making_ns < kBusyWorkerShare * waited_ns) {
+    finding.cause = RootCause::kCpuContention;
+    finding.evidence.push_back(absl::StrCat("Handing the batches over waits about ",
+                                            TimeText(making.held_up_ns), " for a core."));
+    finding.advice = "Find what else runs on the job's cores, and give it more of them.";
     return;
   }
   if (making.workers == 0) {

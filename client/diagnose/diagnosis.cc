@@ -32,11 +32,23 @@ bool IsAboutRanks(const Finding& finding) {
          finding.kind == "uneven_work";
 }
 
+// Another tool's trace has compilations, but its steps do not say how much of them those took.
+bool IsMostlyCompiling(const Profile& profile, const Finding& finding) {
+  if (finding.kind != "slow_steps" || finding.culprits.empty()) return false;
+  int64_t ps = 0;
+  for (const Compilation& compilation : profile.processes[finding.culprits[0]].signs.compilations) {
+    ps += finding.when.OverlapPs(compilation.start_ps, compilation.end_ps);
+  }
+  return 3 * ps > finding.when.ps();
+}
+
 // Joins one job's findings from the replay with its other losses, so that no fault is told twice.
-std::vector<Finding> Merge(std::vector<Finding> findings, std::vector<Finding> losses) {
+std::vector<Finding> Merge(const Profile& profile, std::vector<Finding> findings,
+                           std::vector<Finding> losses) {
   if (HasKind(losses, "recompilation")) {
-    std::erase_if(findings, [](const Finding& finding) {
-      return finding.cause == RootCause::kCompile && finding.ranks.empty();
+    std::erase_if(findings, [&](const Finding& finding) {
+      return finding.ranks.empty() &&
+             (finding.cause == RootCause::kCompile || IsMostlyCompiling(profile, finding));
     });
   }
   findings.insert(findings.end(), losses.begin(), losses.end());
@@ -83,7 +95,7 @@ Diagnosis Diagnose(const Profile& profile, Checks checks) {
     MarkStragglers(replay.findings,
                    diagnosis.stragglers.emplace_back(MeasureLateness(profile, job)));
     if (checks == Checks::kOfRanks) std::erase_if(replay.findings, std::not_fn(IsAboutRanks));
-    Append(Merge(std::move(replay.findings), std::move(losses)), costed);
+    Append(Merge(profile, std::move(replay.findings), std::move(losses)), costed);
     std::ranges::move(replay.notes, std::back_inserter(diagnosis.notes));
   }
   std::ranges::stable_sort(costed, std::greater(), &Finding::cost);

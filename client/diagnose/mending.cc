@@ -48,6 +48,24 @@ analysis::StepParts Mending::PartsOf(const RankStep& step) const {
   return profile_.processes[graph_.lanes[step.lane].process].steps[step.step].parts;
 }
 
+double Mending::ExposedNs(const RankStep& step, int64_t pause_ps) const {
+  const ProcessProfile& process = profile_.processes[graph_.lanes[step.lane].process];
+  if (pause_ps == 0 || process.gpus.empty() || step.start_ps < process.history_until_ps)
+    return ToNs(pause_ps);
+  int64_t longest_ps = 0;
+  for (const GpuUse& gpu : process.gpus) {
+    if (!gpu.is_counted) continue;
+    const std::vector<Interval>& gaps = gpu.overlaps.gaps();
+    int64_t idle_ps = 0;
+    for (auto gap = std::ranges::upper_bound(gaps, step.start_ps, {}, &Interval::end_ps);
+         gap != gaps.end() && gap->start_ps < step.end_ps; ++gap) {
+      idle_ps += gap->OverlapPs(step.start_ps, step.end_ps);
+    }
+    longest_ps = std::max(longest_ps, idle_ps);
+  }
+  return ToNs(std::min(pause_ps, longest_ps));
+}
+
 std::vector<int> Mending::ProcessesOf(std::span<const int> lanes) const {
   std::vector<int> processes;
   processes.reserve(lanes.size());

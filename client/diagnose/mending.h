@@ -38,6 +38,8 @@ class Mending {
 
   double OwnCostNs(const RankStep& step) const;
   analysis::StepParts PartsOf(const RankStep& step) const;
+  // How much of a pause of the host can have cost the step anything: a GPU may work on through it.
+  double ExposedNs(const RankStep& step, int64_t pause_ps) const;
   std::vector<int> ProcessesOf(std::span<const int> lanes) const;
   // One with nobody at fault. Its summary is `what`, with the job's label if it has one.
   Finding FindingOnJob(const char* kind, const std::string& what) const;

@@ -71,9 +71,9 @@ void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
     bool has_parts = false;
     const auto ns_of = [&](const RankStep& step) {
       const analysis::StepParts parts = mending.PartsOf(step);
-      const double ns = ToNs(is_loading ? parts.loading_ps : parts.compilation_ps);
-      has_parts = has_parts || ns > 0;
-      return ns;
+      const int64_t ps = is_loading ? parts.loading_ps : parts.compilation_ps;
+      has_parts = has_parts || ps > 0;
+      return mending.ExposedNs(step, ps);
     };
     const double speedup =
         mending.Try([&](Times& times) { TakeOutWork(mending.graph(), ns_of, times); }).speedup;
@@ -86,6 +86,26 @@ void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
   }
 }
 
+SlowJob ReplayPart(const Profile& profile, const Job& job, const Interval& time,
+                   std::span<Finding> losses) {
+  const JobGraph graph = BuildJobGraph(profile, job, time);
+  if (graph.lanes.empty()) return {};
+  SlowJob result{.processes = graph.lanes.size(),
+                 .steps = graph.step_count,
+                 .has_peers = graph.roles.size() < graph.lanes.size()};
+  for (const Lane& lane : graph.lanes)
+    result.with_enough_steps += std::ssize(lane.steps) >= kEnoughSteps ? 1 : 0;
+  Mending mending(profile, job, graph);
+  AddSpeedups(mending, losses);
+  FindSlowRanks(mending, result.findings);
+  result.sees_links = FindSlowLinks(mending, result.findings);
+  FindSlowSteps(mending, result.findings);
+  FindUnevenWork(mending, result.findings);
+  FindUnevenStages(mending, result.findings);
+  NoteDoubts(job, graph, result);
+  return result;
+}
+
 // For a job whose processes cannot be compared, as when it has only one.
 SlowJob ReplayEachAlone(const Profile& profile, const Job& job, std::span<Finding> losses) {
   std::vector<int> stepping = job.processes;
@@ -96,6 +116,7 @@ SlowJob ReplayEachAlone(const Profile& profile, const Job& job, std::span<Findin
                     .label = stepping.size() > 1 ? profile.processes[i].label : job.label,
                     .members = {i}};
     SlowJob own = ReplayJob(profile, alone, stepping.size() == 1 ? losses : std::span<Finding>());
+    all.with_enough_steps += own.with_enough_steps;
     std::ranges::move(own.findings, std::back_inserter(all.findings));
   }
   return all;
@@ -103,87 +124,27 @@ SlowJob ReplayEachAlone(const Profile& profile, const Job& job, std::span<Findin
 
 }  // namespace
 
-std::vector<Wait> WaitsBehind(const Mending& mending, std::span<const int> lanes) {
-  constexpr size_t kMaxLevels = 4;
-  const JobGraph& graph = mending.graph();
-  struct Waiting {
-    int64_t ps = 0;
-    NameId name = kNoName;
-  };
-  std::vector<absl::flat_hash_map<int, Waiting>> waits(graph.lanes.size());  // By the awaited lane.
-  std::vector<int64_t> counted_ps(graph.lanes.size());
-  for (const Call& call : graph.calls) {
-    if (call.meeting == kNone || call.wait_ps == 0 || call.is_hidden) continue;
-    const int last = graph.calls[graph.meetings[call.meeting].calls[call.awaited - 1]].lane;
-    const int64_t start_ps = call.end_ps - call.blocked_ps;
-    // A send and a receive that wait side by side count once.
-    const int64_t from_ps =
-        call.event->name == kNoName
-            ? start_ps
-            : std::max(start_ps, std::exchange(counted_ps[call.lane], call.end_ps));
-    const int64_t ps = std::min(call.event->start_ps + call.wait_ps, call.end_ps) - from_ps;
-    if (ps <= 0) continue;
-    Waiting& waiting = waits[call.lane][last];
-    if (ps > waiting.ps) waiting.name = call.event->name;
-    waiting.ps += ps;
-  }
-  std::vector<size_t> levels(graph.lanes.size(), SIZE_MAX);
-  std::vector<int> awaited(lanes.begin(), lanes.end());
-  for (const int lane : lanes) levels[lane] = 0;
-  std::vector<Wait> arrows;
-  while (arrows.size() < kMaxLevels) {
-    std::vector<int> waiting;
-    Waiting longest;
-    double sum_ns = 0;
-    for (int lane = 0; lane < std::ssize(graph.lanes); ++lane) {
-      if (levels[lane] != SIZE_MAX) continue;
-      int64_t for_level_ps = 0;
-      int64_t all_ps = 0;
-      for (const auto& [last, wait] : waits[lane]) {
-        all_ps += wait.ps;
-        if (levels[last] != arrows.size()) continue;
-        for_level_ps += wait.ps;
-        if (wait.ps > longest.ps) longest = wait;
-      }
-      if (for_level_ps * 4 <= all_ps) continue;
-      waiting.push_back(lane);
-      sum_ns += ToNs(for_level_ps);
-    }
-    if (waiting.empty()) break;
-    arrows.push_back({mending.ProcessesOf(waiting), mending.ProcessesOf(awaited),
-                      longest.name == kNoName ? "a call that was not recorded"
-                                              : mending.profile().names[longest.name],
-                      sum_ns / static_cast<double>(waiting.size())});
-    for (const int lane : waiting) levels[lane] = arrows.size();
-    awaited = std::move(waiting);
-  }
-  return arrows;
-}
-
 SlowJob ReplayJob(const Profile& profile, const Job& job, std::span<Finding> losses) {
   if (job.members.empty()) return ReplayEachAlone(profile, job, losses);
-  SlowJob result;
   const int64_t gpu_from_ps = GpuSeenFromPs(profile, job);
-  if (gpu_from_ps != INT64_MIN) {
-    const JobGraph past = BuildJobGraph(profile, job, {INT64_MIN, gpu_from_ps});
-    if (!past.lanes.empty()) {
-      Mending mending(profile, job, past);
-      FindSlowSteps(mending, result.findings);
-    }
-  }
-  const JobGraph graph = BuildJobGraph(profile, job, {gpu_from_ps, INT64_MAX});
-  if (graph.lanes.empty()) return result;
-  result.processes = graph.lanes.size();
-  result.steps = graph.step_count;
-  result.has_peers = graph.roles.size() < graph.lanes.size();
-  Mending mending(profile, job, graph);
-  AddSpeedups(mending, losses);
-  FindSlowRanks(mending, result.findings);
-  result.sees_links = FindSlowLinks(mending, result.findings);
-  FindSlowSteps(mending, result.findings);
-  FindUnevenWork(mending, result.findings);
-  FindUnevenStages(mending, result.findings);
-  NoteDoubts(job, graph, result);
+  SlowJob result = ReplayPart(profile, job, {gpu_from_ps, INT64_MAX}, losses);
+  if (gpu_from_ps == INT64_MIN) return result;
+  SlowJob past = ReplayPart(profile, job, {INT64_MIN, gpu_from_ps}, {});
+  // The capture shows more of each step, so it has the last word on what is slow in all of them.
+  const bool has_last_word = result.steps >= kEnoughSteps;
+  std::erase_if(past.findings, [&](const Finding& old) {
+    if (has_last_word && old.kind != "slow_steps") return true;
+    return std::ranges::any_of(result.findings, [&](const Finding& other) {
+      return other.kind == old.kind && other.ranks == old.ranks &&
+             (other.cause == old.cause || old.kind != "slow_steps");
+    });
+  });
+  if (!past.findings.empty()) std::ranges::move(past.notes, std::back_inserter(result.notes));
+  std::ranges::move(past.findings, std::back_inserter(result.findings));
+  if (result.steps < 2)
+    std::tie(result.processes, result.has_peers) = std::pair(past.processes, past.has_peers);
+  result.steps = std::max(result.steps, past.steps);
+  result.with_enough_steps = std::max(result.with_enough_steps, past.with_enough_steps);
   return result;
 }
 

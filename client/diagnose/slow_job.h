@@ -25,8 +25,9 @@ struct SlowJob {
   std::vector<std::string> notes;
   size_t processes = 0;  // These two are what was replayed.
   int steps = 0;
-  bool has_peers = false;   // Some of the processes do the same work.
-  bool sees_links = false;  // Transfers between hosts were timed.
+  bool has_peers = false;        // Some of the processes do the same work.
+  bool sees_links = false;       // Transfers between hosts were timed.
+  size_t with_enough_steps = 0;  // The processes in which slow steps were looked for.
 };
 
 // `losses` are the job's findings from elsewhere. It gives those that it can their speedup.

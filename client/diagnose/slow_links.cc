@@ -15,6 +15,7 @@ namespace {
 constexpr double kMinTimesLikeGroups = 1.5;
 constexpr double kMinTimesOwnBest = 2;
 constexpr size_t kMinTransfers = 3;
+constexpr double kMostTimesLess = 20;
 // The time of a smaller transfer between hosts' CPUs says more of their load than of the link.
 constexpr int64_t kMinHostBytes = 1 << 20;
 // A slow spell holds at least one in this many of a group's transfers.
@@ -82,7 +83,10 @@ std::map<TransferKind, SeriesByGroup> SortMeetings(const Mending& mending) {
 }
 
 // The meetings in long runs that are all far slower than the series at its best.
-SlowSeries SlowSpellsOf(const Series& series) {
+SlowSeries SlowSpellsOf(const Series& series, size_t steps) {
+  // Within one step, transfers that share their link with others are always the slower.
+  const size_t min_run =
+      std::max({kMinTransfers, series.ns.size() / kMostSpells, 3 * series.ns.size() / (2 * steps)});
   std::vector<double> sorted_ns = series.ns;
   std::ranges::sort(sorted_ns);
   SlowSeries spells{.usual_ns = sorted_ns[sorted_ns.size() / 4], .is_recent = true};
@@ -91,8 +95,7 @@ SlowSeries SlowSpellsOf(const Series& series) {
   for (auto end = series.ns.begin(); end != series.ns.end();) {
     const auto first = std::find_if(end, series.ns.end(), is_slow);
     end = std::find_if_not(first, series.ns.end(), is_slow);
-    if (static_cast<size_t>(end - first) < std::max(kMinTransfers, series.ns.size() / kMostSpells))
-      continue;
+    if (static_cast<size_t>(end - first) < min_run) continue;
     slow_ns.insert(slow_ns.end(), first, end);
     for (auto at = first; at != end; ++at)
       spells.meetings.push_back(series.meetings[at - series.ns.begin()]);
@@ -101,13 +104,14 @@ SlowSeries SlowSpellsOf(const Series& series) {
   return spells;
 }
 
-void FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups,
+// Returns whether any group has enough transfers to be judged.
+bool FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups, size_t steps,
                     std::vector<SlowSeries>& slow, std::set<int>& cleared) {
   std::vector<double> medians_ns;
   for (const auto& [lanes, series] : groups) {
     if (series.ns.size() >= kMinTransfers) medians_ns.push_back(Median(series.ns));
   }
-  if (medians_ns.empty()) return;
+  if (medians_ns.empty()) return false;
   std::ranges::sort(medians_ns);
   const double usual_ns = medians_ns[(medians_ns.size() - 1) / 2];
   for (const auto& [lanes, series] : groups) {
@@ -117,7 +121,7 @@ void FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups,
       slow.push_back({kind, &lanes, series.meetings, own_ns, usual_ns});
       continue;
     }
-    if (SlowSeries spells = SlowSpellsOf(series); !spells.meetings.empty()) {
+    if (SlowSeries spells = SlowSpellsOf(series, steps); !spells.meetings.empty()) {
       spells.kind = kind;
       spells.lanes = &lanes;
       slow.push_back(std::move(spells));
@@ -126,6 +130,7 @@ void FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups,
     if (kind.hosts > 1 && groups.size() > 1 && kind.bytes >= kMinHostBytes)
       cleared.insert(lanes.begin(), lanes.end());
   }
+  return true;
 }
 
 // A ring is as slow as its slowest link, so one slow group does not say which member has it. A rank
@@ -193,9 +198,14 @@ bool FindSlowLinks(Mending& mending, std::vector<Finding>& findings) {
   const std::map<TransferKind, SeriesByGroup> kinds = SortMeetings(mending);
   std::vector<SlowSeries> slow;
   std::set<int> cleared;
-  for (const auto& [kind, groups] : kinds) FindSlowSeries(kind, groups, slow, cleared);
-  if (slow.empty()) return !kinds.empty();
+  bool has_judged = false;
+  for (const auto& [kind, groups] : kinds)
+    has_judged |= FindSlowSeries(kind, groups, graph.step_count, slow, cleared);
+  if (slow.empty()) return has_judged;
   std::ranges::stable_sort(slow, std::greater(), &SlowSeries::lost_ns);
+  // The noise of some tiny transfer must not help to pick a culprit.
+  const double least_ns = slow[0].lost_ns() / kMostTimesLess;
+  std::erase_if(slow, [&](const SlowSeries& series) { return series.lost_ns() < least_ns; });
   Mending::Trial trial = mending.Try([&](Times& times) {
     for (const SlowSeries& series : slow) {
       for (const int meeting : series.meetings) {

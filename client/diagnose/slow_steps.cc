@@ -36,23 +36,44 @@ struct LongStep {
 // By the index of the step, each with the longest first.
 using LongSteps = std::map<int, std::vector<LongStep>>;
 
-// How far `value(step)` lies beyond the median of its lane, where `is_long(excess, variation)`.
+// A job that accumulates gradients may mark each batch as a step. Only some of those then hold the
+// optimizer and the collectives, and they are compared with each other.
+std::vector<std::vector<const RankStep*>> LikeSteps(const Mending& mending, const Lane& lane) {
+  std::vector<const RankStep*> all;
+  std::vector<const RankStep*> updating;
+  std::vector<const RankStep*> accumulating;
+  for (const RankStep& step : lane.steps) {
+    all.push_back(&step);
+    (mending.PartsOf(step).optimizer_ps > 0 ? updating : accumulating).push_back(&step);
+  }
+  if (updating.empty()) {
+    accumulating.clear();
+    for (const RankStep* step : all) (step->calls > 0 ? updating : accumulating).push_back(step);
+  }
+  if (std::min(updating.size(), accumulating.size()) < 2 ||
+      updating.size() > accumulating.size() + 1)
+    return {all};
+  return {updating, accumulating};
+}
+
+// How far `value(step)` lies beyond the median of like steps, where `is_long(excess, variation)`.
 template <typename Value, typename IsLong>
-LongSteps FindOutliers(const JobGraph& graph, Value value, IsLong is_long) {
+LongSteps FindOutliers(const Mending& mending, Value value, IsLong is_long) {
   LongSteps found;
-  for (const Lane& lane : graph.lanes) {
+  for (const Lane& lane : mending.graph().lanes) {
     if (std::ssize(lane.steps) < kEnoughSteps) continue;
-    std::vector<double> values;
-    values.reserve(lane.steps.size());
-    for (const RankStep& step : lane.steps) values.push_back(value(step));
-    const double usual = Median(values);
-    std::vector<double> deviations = values;
-    for (double& deviation : deviations) deviation = std::abs(deviation - usual);
-    const double variation = Median(std::move(deviations));
-    for (size_t i = 0; i < values.size(); ++i) {
-      const RankStep& step = lane.steps[i];
-      if (step.has_gaps || !is_long(values[i] - usual, variation)) continue;
-      found[step.index].push_back({&step, values[i] - usual});
+    for (const std::vector<const RankStep*>& steps : LikeSteps(mending, lane)) {
+      std::vector<double> values;
+      values.reserve(steps.size());
+      for (const RankStep* step : steps) values.push_back(value(*step));
+      const double usual = Median(values);
+      std::vector<double> deviations = values;
+      for (double& deviation : deviations) deviation = std::abs(deviation - usual);
+      const double variation = Median(std::move(deviations));
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (steps[i]->has_gaps || !is_long(values[i] - usual, variation)) continue;
+        found[steps[i]->index].push_back({steps[i], values[i] - usual});
+      }
     }
   }
   for (auto& [index, steps] : found)
@@ -63,7 +84,7 @@ LongSteps FindOutliers(const JobGraph& graph, Value value, IsLong is_long) {
 // The steps in which most ranks work longer than they usually do.
 LongSteps FindCommonStalls(const Mending& mending) {
   LongSteps all = FindOutliers(
-      mending.graph(), [&](const RankStep& step) { return mending.times().TotalOf(step); },
+      mending, [&](const RankStep& step) { return mending.times().TotalOf(step); },
       [](double, double) { return true; });
   const auto of_most = [](const std::vector<LongStep>& steps) {
     return steps[steps.size() / 2].lost_ns;
@@ -119,6 +140,7 @@ std::vector<int> LanesAtFault(const LongSteps& all) {
   for (const auto& [lane, ns] : led_ns) {
     if (ns >= kMinOwnShare * all_ns) lanes.push_back(lane);
   }
+  std::ranges::stable_sort(lanes, std::greater(), [&](int lane) { return led_ns[lane]; });
   return lanes;
 }
 
@@ -173,14 +195,14 @@ Finding DescribeStalls(const Mending& mending, const LongSteps& all,
                       static_cast<int64_t>(leader->lost_ns * 1000)});
   }
   std::ranges::stable_sort(stalls, std::greater(), &Stall::lost_ps);
+  const size_t count = stalls.size();
   stalls.resize(std::min(stalls.size(), kMaxStallsExplained));
   if (!at_fault.empty()) {
     const std::vector<int> processes = mending.ProcessesOf(at_fault);
     finding = FindingAbout(profile, processes, "slow_steps");
-    finding.summary =
-        absl::StrCat(SubjectOf(profile, processes), " held up the others ",
-                     stalls.size() == 1 ? "once" : Plural(stalls.size(), "time"), ", for ",
-                     stalls.size() == 1 ? "" : "up to ", TimeText(ToNs(stalls[0].lost_ps)));
+    finding.summary = absl::StrCat(SubjectOf(profile, processes), " held up the others ",
+                                   count == 1 ? "once" : Plural(count, "time"), ", for ",
+                                   count == 1 ? "" : "up to ", TimeText(ToNs(stalls[0].lost_ps)));
     finding.waits = WaitsBehind(mending, at_fault);
   }
   finding.culprits = at_fault.empty() ? std::vector{stalls[0].process} : finding.culprits;
@@ -202,7 +224,8 @@ void FindGcPauses(Mending& mending, std::vector<Finding>& findings) {
   // Each collection is timed, so there is no noise to stand out from.
   const double min_ns = (kMinGain - 1) * mending.usual_step_ns();
   const LongSteps pauses = FindOutliers(
-      mending.graph(), [&](const RankStep& step) { return ToNs(mending.PartsOf(step).gc_ps); },
+      mending,
+      [&](const RankStep& step) { return mending.ExposedNs(step, mending.PartsOf(step).gc_ps); },
       [&](double excess_ns, double) { return excess_ns > min_ns; });
   if (pauses.empty()) return;
   Mending::Trial trial = TryWithout(mending, pauses);
@@ -257,7 +280,7 @@ void FindSlowMeetings(const Mending& mending, const std::set<int>& explained,
   const JobGraph& graph = mending.graph();
   if (graph.lanes.size() < 2 && graph.calls.empty()) return;
   LongSteps stalls = FindOutliers(
-      graph, [&](const RankStep& step) { return ToNs(step.ps()) - graph.measured.TotalOf(step); },
+      mending, [&](const RankStep& step) { return ToNs(step.ps()) - graph.measured.TotalOf(step); },
       [&](double ns, double variation_ns) {
         return ns >= std::max(mending.usual_step_ns(), kMinTimesVariation * variation_ns);
       });
@@ -303,7 +326,7 @@ void FindSlowSteps(Mending& mending, std::vector<Finding>& findings) {
   const JobGraph& graph = mending.graph();
   const auto find_stalls = [&](const Times& times) {
     return FindOutliers(
-        graph, [&](const RankStep& step) { return times.TotalOf(step); },
+        mending, [&](const RankStep& step) { return times.TotalOf(step); },
         [&](double ns, double variation_ns) {
           return ns > 0 && ns >= std::max(kMinStallShare * mending.usual_step_ns(),
                                           kMinTimesVariation * variation_ns);

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <map>
 #include <numeric>
-#include <set>
 
+#include "client/diagnose/chance.h"
 #include "client/replay/what_if.h"
 
 namespace planetrace::report {
@@ -104,128 +104,135 @@ int OnsetOf(const Comparisons& lane, double excess_ns) {
   return has_onset ? lane.steps[onset]->index : 0;
 }
 
-std::vector<Suspect> SuspectsAmong(const Mending& mending, const Role& role, int from) {
-  const JobGraph& graph = mending.graph();
-  const std::map<int, Comparisons> lanes = CompareWithPeers(mending, role, from);
-  // No gain can be larger than the excess, so a smaller one needs no test.
-  const double min_ns = mending.usual_step_ns() * (from == 0 ? 1 - 1 / kMinGain : kMinRecentShare);
-  const auto own_cost = [&](const RankStep& step) { return mending.OwnCostNs(step); };
-  std::vector<Suspect> suspects;
-  std::vector<double> others_ns;
-  std::vector<double> own_costs_ns;
-  double swing_ns = 0;
-  // Being early gives the job nothing back, so a rank whose pace is erratic costs more than its
-  // mean.
-  std::vector<double> delays_ns;
-  delays_ns.reserve(lanes.size());
-  for (const auto& [index, lane] : lanes) delays_ns.push_back(SteadyDelayOf(lane));
-  if (lanes.empty()) return {};
-  std::ranges::sort(delays_ns);
-  const double usual_delay_ns = delays_ns[(delays_ns.size() - 1) / 2];
-  const auto excess_of = [&](const Comparisons& lane) {
-    return std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_delay_ns);
-  };
-  // The ranks of a slow host lose about as much each, so some may fall just short.
-  const auto host_of = [&](int lane) {
-    return mending.profile().processes[graph.lanes[lane].process].host;
-  };
-  std::set<int> slow_hosts;
-  for (const auto& [index, lane] : lanes) {
-    if (excess_of(lane) >= min_ns) slow_hosts.insert(host_of(index));
+// Judges the lanes of one role by their steps from one index on.
+class Inquiry {
+ public:
+  Inquiry(const Mending& mending, const Role& role, int from, Chances& chances)
+      : mending_(mending),
+        from_(from),
+        lanes_(CompareWithPeers(mending, role, from)),
+        chances_(chances),
+        // No gain can be larger than the excess, so a smaller one needs no test.
+        min_ns_(mending.usual_step_ns() * (from == 0 ? 1 - 1 / kMinGain : kMinRecentShare)) {}
+
+  std::vector<Suspect> FindSuspects() {
+    if (lanes_.empty()) return {};
+    MeasureExcess();
+    if (!MeasureNoise()) return {};
+    std::map<int, std::vector<int>> by_host;
+    for (const auto& [index, lane] : lanes_) {
+      by_host[mending_.profile().processes[mending_.graph().lanes[index].process].host].push_back(
+          index);
+    }
+    std::vector<Suspect> suspects;
+    for (const auto& [host, lanes] : by_host) {
+      for (const int lane : SuspectsOnHost(lanes, /*has_other_hosts=*/by_host.size() > 1)) {
+        suspects.push_back({lane, from_, excess_ns_[lane]});
+      }
+    }
+    return suspects;
   }
-  for (const auto& [index, lane] : lanes) {
-    const double excess_ns = excess_of(lane);
-    if (excess_ns >= (slow_hosts.contains(host_of(index)) ? min_ns / 2 : min_ns) &&
-        lane.steps.size() > 1) {
-      suspects.push_back({index, from, excess_ns});
-    } else {
-      others_ns.push_back(SteadyPartOf(lane.excess_ns));
-      own_costs_ns.push_back(MeanOverSteps(lane, own_cost));
-      swing_ns = std::max(swing_ns, SwingOf(mending, lane));
+
+ private:
+  void MeasureExcess() {
+    // Being early gives the job nothing back, so an erratic rank costs more than its mean.
+    std::vector<double> delays_ns;
+    delays_ns.reserve(lanes_.size());
+    for (const auto& [index, lane] : lanes_) delays_ns.push_back(SteadyDelayOf(lane));
+    std::ranges::sort(delays_ns);
+    const double usual_ns = delays_ns[(delays_ns.size() - 1) / 2];
+    for (const auto& [index, lane] : lanes_) {
+      excess_ns_[index] = std::max(SteadyPartOf(lane.excess_ns), SteadyDelayOf(lane) - usual_ns);
     }
   }
-  if (others_ns.empty()) return {};
-  const double middle_ns = Median(others_ns);
-  for (double& ns : others_ns) ns = std::abs(ns - middle_ns);
-  constexpr double kDeviationsPerMad = 1.48;
-  const double spread_ns = others_ns.size() < 4 ? 0 : kDeviationsPerMad * Median(others_ns);
-  const double usual_cost_ns = Median(own_costs_ns);
 
-  std::erase_if(suspects, [&](const Suspect& suspect) {
-    const Comparisons& lane = lanes.at(suspect.lane);
-    if (suspect.excess_ns < kMinTimesSpread * spread_ns) return true;
+  // From the lanes that are above suspicion. Returns whether there are any.
+  bool MeasureNoise() {
+    constexpr double kDeviationsPerMad = 1.48;
+    constexpr size_t kMinLanesForSpread = 4;
+    std::vector<double> levels_ns;
+    std::vector<double> own_costs_ns;
+    for (const auto& [index, lane] : lanes_) {
+      if (excess_ns_[index] >= min_ns_) continue;
+      levels_ns.push_back(SteadyPartOf(lane.excess_ns));
+      own_costs_ns.push_back(OwnCostOf(lane));
+      swing_ns_ = std::max(swing_ns_, SwingOf(mending_, lane));
+    }
+    const double middle_ns = Median(levels_ns);
+    for (double& ns : levels_ns) ns = std::abs(ns - middle_ns);
+    if (levels_ns.size() >= kMinLanesForSpread) spread_ns_ = kDeviationsPerMad * Median(levels_ns);
+    usual_own_cost_ns_ = Median(own_costs_ns);
+    return !levels_ns.empty();
+  }
+
+  double OwnCostOf(const Comparisons& lane) const {
+    return MeanOverSteps(lane, [&](const RankStep& step) { return mending_.OwnCostNs(step); });
+  }
+
+  bool StandsOut(int index, double min_ns, double max_chance) {
+    const JobGraph& graph = mending_.graph();
+    const Comparisons& lane = lanes_.at(index);
+    const double excess_ns = excess_ns_[index];
+    if (lane.steps.size() < 2 || excess_ns < std::max(min_ns, kMinTimesSpread * spread_ns_))
+      return false;
     // The estimate of our own cost may be off by as much as it differs from the peers'.
-    if (suspect.excess_ns < std::abs(MeanOverSteps(lane, own_cost) - usual_cost_ns)) return true;
+    if (excess_ns < std::abs(OwnCostOf(lane) - usual_own_cost_ns_)) return false;
     // If it still waits for longer than it is late, a rank that nobody captured is later yet.
     const auto waiting = [&](const RankStep& step) {
       return ToNs(step.ps()) - graph.measured.TotalOf(step);
     };
-    if (graph.has_unseen_ranks && MeanOverSteps(lane, waiting) > suspect.excess_ns) return true;
-    return false;
-  });
-  std::map<int, double> chances;  // By lane.
-  std::map<int, double> host_excess_ns;
-  for (const Suspect& suspect : suspects) {
-    const Comparisons& lane = lanes.at(suspect.lane);
-    const bool stands_apart = std::ranges::min(lane.excess_ns) >=
-                              std::max(kMinTimesSwing * swing_ns, MeanOf(lane.excess_ns) / 2);
-    const double chance = chances[suspect.lane] =
-        stands_apart ? 0 : ChanceOfPlacings(lane.placings);
-    if (chance * static_cast<double>(graph.lanes.size()) > kMaxChance) continue;
-    double& ns = host_excess_ns[host_of(suspect.lane)];
-    ns = std::max(ns, suspect.excess_ns);
+    if (graph.has_unseen_ranks && MeanOverSteps(lane, waiting) > excess_ns) return false;
+    const double least_ns = std::ranges::min(lane.excess_ns);
+    return least_ns >= std::max(kMinTimesSwing * swing_ns_, MeanOf(lane.excess_ns) / 2) ||
+           chances_.Of(lane.placings) <= max_chance;
   }
-  std::erase_if(suspects, [&](const Suspect& suspect) {
-    const double chance = chances[suspect.lane];
-    // The few that share a host with a slow rank are not picked from the whole job.
-    const auto host = host_excess_ns.find(host_of(suspect.lane));
-    const bool is_like_its_host =
-        host != host_excess_ns.end() && 2 * suspect.excess_ns >= host->second;
-    return chance * (is_like_its_host ? 1 : static_cast<double>(graph.lanes.size())) > kMaxChance;
-  });
-  return suspects;
-}
+
+  std::vector<int> SuspectsOnHost(const std::vector<int>& lanes, bool has_other_hosts) {
+    const double max_chance = kMaxChance / static_cast<double>(mending_.graph().lanes.size());
+    std::vector<int> sure = lanes;
+    std::erase_if(sure, [&](int lane) { return !StandsOut(lane, min_ns_, max_chance); });
+    if (sure.empty() || !has_other_hosts) return sure;
+    // The ranks of a slow host lose about as much each, so some may fall just short.
+    const double most_ns =
+        excess_ns_[std::ranges::max(sure, {}, [&](int lane) { return excess_ns_[lane]; })];
+    std::vector<int> alike = lanes;
+    std::erase_if(alike, [&](int lane) {
+      return !std::ranges::binary_search(sure, lane) && !StandsOut(lane, most_ns / 2, kMaxChance);
+    });
+    return 2 * alike.size() > lanes.size() ? alike : sure;
+  }
+
+  const Mending& mending_;
+  const int from_;
+  const std::map<int, Comparisons> lanes_;
+  Chances& chances_;
+  const double min_ns_;
+  std::map<int, double> excess_ns_;  // By lane.
+  double swing_ns_ = 0;
+  double spread_ns_ = 0;
+  double usual_own_cost_ns_ = 0;
+};
 
 }  // namespace
 
-double ChanceOfPlacings(std::span<const Placing> placings) {
-  // Chernoff's bound. Each step scores log(among / place), and for any power p, the chance of a sum
-  // S or more is at most the product of the steps' means of exp(p * score), over exp(p * S).
-  std::map<int, double> steps;  // By `among`.
-  double score = 0;
-  for (const Placing& placing : placings) {
-    ++steps[placing.among];
-    score += std::log(static_cast<double>(placing.among) / placing.place);
-  }
-  double best = 0;
-  for (const double power : {0.06, 0.12, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 4.0, 8.0, 16.0}) {
-    double bound = -power * score;
-    for (const auto& [among, count] : steps) {
-      double sum = 0;
-      for (int place = 1; place <= among; ++place)
-        sum += std::pow(static_cast<double>(among) / place, power);
-      bound += count * std::log(sum / among);
-    }
-    best = std::min(best, bound);
-  }
-  return std::exp(best);
-}
-
 std::vector<Suspect> FindSuspects(const Mending& mending) {
   const JobGraph& graph = mending.graph();
+  Chances chances;
   std::vector<Suspect> all;
   for (const Role& role : graph.roles) {
     if (role.lanes.size() < 2) continue;
-    std::vector<Suspect> suspects = SuspectsAmong(mending, role, 0);
-    for (int steps = graph.step_count / 2; suspects.empty() && steps >= kMinRecentSteps;
+    std::map<int, Suspect> found;  // By lane, from the longest span that shows it.
+    for (int steps = graph.step_count; steps == graph.step_count || steps >= kMinRecentSteps;
          steps /= 2) {
-      suspects = SuspectsAmong(mending, role, graph.step_count - steps);
+      for (const Suspect& suspect :
+           Inquiry(mending, role, graph.step_count - steps, chances).FindSuspects()) {
+        found.try_emplace(suspect.lane, suspect);
+      }
     }
-    if (suspects.empty()) continue;
+    if (found.empty()) continue;
     const std::map<int, Comparisons> lanes = CompareWithPeers(mending, role, 0);
-    for (Suspect& suspect : suspects) {
-      const Comparisons& lane = lanes.at(suspect.lane);
-      suspect.from = OnsetOf(lane, suspect.excess_ns);
+    for (auto& [lane, suspect] : found) {
+      suspect.from = OnsetOf(lanes.at(lane), suspect.excess_ns);
       all.push_back(suspect);
     }
   }

@@ -16,13 +16,4 @@ struct Suspect {
 // The slowest comes first.
 std::vector<Suspect> FindSuspects(const Mending& mending);
 
-// A rank's place among its peers in one step. The one that worked longest is first.
-struct Placing {
-  int place = 1;
-  int among = 1;
-};
-
-// An upper bound on the chance of placings this high, if in each step any order is equally likely.
-double ChanceOfPlacings(std::span<const Placing> placings);
-
 }  // namespace planetrace::report

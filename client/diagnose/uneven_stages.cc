@@ -79,9 +79,10 @@ void FindUnevenStages(Mending& mending, std::vector<Finding>& findings) {
                   (work_ns[heaviest] - others_ns) * graph.step_count, finding);
   if (finding.cause == RootCause::kGpu) finding.cause = RootCause::kCode;
   if (finding.cause == RootCause::kCode || finding.cause == RootCause::kUnknown) {
-    finding.advice = absl::StrCat(
-        "Move layers from that stage to the others",
-        processes.size() == 1 ? ", or if it has no more than they do, check its hardware." : ".");
+    finding.advice = absl::StrCat("Move layers from that stage to the others",
+                                  processes.size() == 1 || heavy.stage == kNone
+                                      ? ", or if it has no more than they do, check its hardware."
+                                      : ".");
   }
   // Where work also varies from rank to rank, moving layers alone may give nothing. The two are
   // then one fault, with one gain.

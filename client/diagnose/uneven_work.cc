@@ -87,6 +87,9 @@ void FindUnevenWork(Mending& mending, std::vector<Finding>& findings) {
   }
   const size_t most =
       std::ranges::max_element(times_last, {}, [](auto& entry) { return entry.second; })->second;
+  // One rank that is nearly always the longest, in too few steps to be sure of, is no such
+  // turn-taking.
+  if (5 * most > 4 * longest.size()) return;
   finding.evidence.push_back(
       absl::StrCat("A rank's work between two calls differs from its own mean by ",
                    PercentText(VariationShareOf(graph, mending.times())),

@@ -12,11 +12,6 @@ namespace {
 
 constexpr size_t kMaxJobsListed = 8;
 
-template <typename Test>
-uint64_t CountProcesses(const Profile& profile, Test test) {
-  return std::count_if(profile.processes.begin(), profile.processes.end(), test);
-}
-
 std::string ProcessesText(uint64_t count) { return Plural(count, "process", "processes"); }
 
 void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragglers,
@@ -30,6 +25,8 @@ void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragg
     if (is_compared && replays[i].steps < 2) {
       unchecked.push_back(subject +
                           ": that takes two whole steps, or three collectives of a kind.");
+    } else if (is_compared && replays[i].processes < 2) {
+      unchecked.push_back(subject + ": only one rank shows both steps and collectives.");
     } else if (is_compared && !replays[i].has_peers) {
       verdict.checked.push_back(absl::StrCat("Pipeline stages", job.label.empty() ? "" : " in ",
                                              job.label, ": ", replays[i].processes, " in ",
@@ -38,9 +35,9 @@ void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragg
     } else if (is_compared) {
       const bool by_steps = result.method == Stragglers::Method::kSteps;
       verdict.checked.push_back(absl::StrCat(
-          subject, ": ", ProcessesText(result.processes.size()), by_steps ? " in " : " at ",
+          subject, ": ", ProcessesText(replays[i].processes), by_steps ? " in " : " at ",
           Plural(result.compared, by_steps ? "step" : "collective"), "."));
-      if (const size_t left_out = job.members.size() - result.processes.size();
+      if (const size_t left_out = job.members.size() - replays[i].processes;
           left_out > 0 && job.world_size > 0) {
         unchecked.push_back(absl::StrCat(subject, ": ", Plural(left_out, "rank has", "ranks have"),
                                          " nothing in common with the others."));
@@ -80,10 +77,10 @@ void AddHangCheck(const Profile& profile, Verdict& verdict) {
   }
 }
 
-void AddTimeChecks(const Profile& profile, Verdict& verdict) {
+void AddTimeChecks(const Profile& profile, const std::vector<SlowJob>& replays, Verdict& verdict) {
   ListTimeChecks(profile, verdict.checked, verdict.not_checked);
-  const uint64_t with_steps = CountProcesses(
-      profile, [](auto& process) { return process.step_times.count() >= kEnoughSteps; });
+  size_t with_steps = 0;
+  for (const SlowJob& replay : replays) with_steps += replay.with_enough_steps;
   if (with_steps > 0) {
     verdict.checked.push_back(absl::StrCat("Slow steps: ", ProcessesText(with_steps), "."));
   } else {
@@ -161,7 +158,7 @@ Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stra
   Verdict verdict;
   AddRankChecks(profile, stragglers, replays, verdict);
   AddLinkCheck(replays, verdict);
-  AddTimeChecks(profile, verdict);
+  AddTimeChecks(profile, replays, verdict);
   // That a job does not hang says nothing of its speed.
   const bool has_judged = !verdict.checked.empty();
   AddHangCheck(profile, verdict);

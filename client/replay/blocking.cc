@@ -139,6 +139,10 @@ void MarkGaps(const Profile& profile, JobGraph& graph) {
     std::vector<double> usual;
     usual.reserve(counts.size());
     for (std::vector<double>& in_step : counts) usual.push_back(Median(std::move(in_step)));
+    if (role.lanes.size() == 1 &&
+        profile.processes[graph.lanes[role.lanes[0]].process].dropped > 0) {
+      std::ranges::fill(usual, Median(usual));
+    }
     for (const int index : role.lanes) {
       Lane& lane = graph.lanes[index];
       std::vector<double> own;

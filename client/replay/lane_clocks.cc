@@ -31,8 +31,9 @@ struct Offset {
 };
 
 // For each host, the offsets of others from it.
-std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile,
-                                                     const JobGraph& graph) {
+using OffsetsByHost = std::map<int, std::vector<Offset>>;
+
+OffsetsByHost OffsetsBetweenHosts(const Profile& profile, const JobGraph& graph) {
   const auto host_of = [&](int call) {
     return profile.processes[graph.lanes[graph.calls[call].lane].process].host;
   };
@@ -57,7 +58,7 @@ std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile,
         ends.push_back({std::min(event.ps(), other.ps()), event.end_ps - other.end_ps});
     }
   }
-  std::vector<std::vector<Offset>> offsets(profile.hosts.size());
+  OffsetsByHost offsets;
   for (auto& [hosts, ends] : pairs) {
     if (ends.size() < kMinEnds) continue;
     std::ranges::sort(ends, {}, &EndPair::stay_ps);
@@ -78,8 +79,8 @@ std::vector<std::vector<Offset>> OffsetsBetweenHosts(const Profile& profile,
 }  // namespace
 
 LaneClocks::LaneClocks(const Profile& profile, const JobGraph& graph) : profile_(&profile) {
-  const std::vector<std::vector<Offset>> offsets = OffsetsBetweenHosts(profile, graph);
-  std::vector<Clock> hosts(profile.hosts.size());
+  OffsetsByHost offsets = OffsetsBetweenHosts(profile, graph);
+  std::map<int, Clock> hosts;
   const auto bound_ns = [&](int host) { return profile.hosts[host].clock_bound_ns; };
   for (const Lane& lane : graph.lanes) {
     const int root = profile.processes[lane.process].host;

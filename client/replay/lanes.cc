@@ -16,7 +16,9 @@ std::vector<RankStep> RecordedSteps(const ProcessProfile& process) {
     if (!steps.empty()) {
       // Any other jump in the numbers is time that was not recorded.
       const RankStep& before = steps.back();
-      if (step.number == before.number + 1 || own.start_ps < before.end_ps) {
+      const bool starts_epoch =
+          step.number <= before.number && !process.is_imported && process.dropped == 0;
+      if (step.number == before.number + 1 || starts_epoch || own.start_ps < before.end_ps) {
         own.start_ps = before.end_ps;
       }
     }
@@ -53,9 +55,19 @@ void NumberByTime(std::vector<Lane>& lanes) {
 // Steps of one number get one index. A number comes round again when each epoch counts from zero.
 void IndexSteps(JobGraph& graph) {
   using Key = std::pair<int, int64_t>;
+  std::vector<int64_t> epoch_starts_ps;  // In the lane with the most steps.
+  const Lane& longest = *std::ranges::max_element(
+      graph.lanes, {}, [](const Lane& lane) { return lane.steps.size(); });
+  for (size_t i = 1; i < longest.steps.size(); ++i) {
+    if (longest.steps[i].number <= longest.steps[i - 1].number)
+      epoch_starts_ps.push_back(longest.steps[i].start_ps);
+  }
   const auto for_each_step = [&](auto visit) {
     for (Lane& lane : graph.lanes) {
-      int epoch = 0;
+      if (lane.steps.empty()) continue;
+      const int64_t first_ps = lane.steps[0].start_ps + lane.steps[0].ps() / 2;
+      auto epoch = static_cast<int>(std::ranges::lower_bound(epoch_starts_ps, first_ps) -
+                                    epoch_starts_ps.begin());
       int64_t last = INT64_MIN;
       for (RankStep& step : lane.steps) {
         if (step.number <= std::exchange(last, step.number)) ++epoch;

@@ -1,5 +1,6 @@
 #include "client/replay/meetings.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "client/replay/transfers.h"
@@ -8,11 +9,26 @@
 namespace planetrace::report {
 namespace {
 
-void CollectCalls(const Profile& profile, JobGraph& graph) {
+// Of a process with several GPUs, only the one that enters a collective last takes part in it. The
+// others' waiting for that one is no waiting of the process.
+void CollectCalls(const Profile& profile, const Matches& matches, JobGraph& graph) {
+  absl::flat_hash_set<const Collective*> of_last_gpus;
+  for (const Matches::Match& match : matches.all()) {
+    for (const Arrival& arrival : matches.ArrivalsOf(match)) {
+      if (profile.processes[arrival.process].gpus.size() > 1) of_last_gpus.insert(arrival.event);
+    }
+  }
+  Directions directions(profile.names);
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
     const std::vector<RankStep>& steps = graph.lanes[i].steps;
     auto step = steps.begin();
-    for (const Collective& event : profile.processes[graph.lanes[i].process].collectives) {
+    const ProcessProfile& process = profile.processes[graph.lanes[i].process];
+    const bool has_several_gpus = std::ranges::count_if(process.gpus, &GpuUse::is_counted) > 1;
+    for (const Collective& event : process.collectives) {
+      if (has_several_gpus && event.device != Collective::kOnHost &&
+          !of_last_gpus.contains(&event) && directions.Of(event) == Direction::kCollective) {
+        continue;
+      }
       while (step != steps.end() && step->end_ps <= event.start_ps) ++step;
       if (step == steps.end()) break;
       if (event.end_ps > step->start_ps || event.start_ps == step->start_ps) {
@@ -22,11 +38,10 @@ void CollectCalls(const Profile& profile, JobGraph& graph) {
   }
 }
 
-void MeetInCollectives(const Profile& profile, const Job& job, JobGraph& graph) {
+void MeetInCollectives(const Matches& matches, JobGraph& graph) {
   absl::flat_hash_map<const Collective*, int> call_of;
   call_of.reserve(graph.calls.size());
   for (int i = 0; i < std::ssize(graph.calls); ++i) call_of[graph.calls[i].event] = i;
-  const Matches matches = MatchCollectives(profile, job);
   for (const Matches::Match& match : matches.all()) {
     Meeting meeting;
     for (const Arrival& arrival : matches.ArrivalsOf(match)) {
@@ -106,8 +121,9 @@ Direction Directions::Of(const Collective& event) {
 }
 
 void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
-  CollectCalls(profile, graph);
-  MeetInCollectives(profile, job, graph);
+  const Matches matches = MatchCollectives(profile, job);
+  CollectCalls(profile, matches, graph);
+  MeetInCollectives(matches, graph);
   graph.clocks = LaneClocks(profile, graph);
   MeetInTransfers(profile, graph);
   Directions directions(profile.names);

@@ -108,6 +108,8 @@ void AssignRoles(const Profile& profile, const Job& job, JobGraph& graph) {
     const Habits& own = habits[i];
     if (has_stages) {
       roles[{stages[i], 0, 0, kNoName}].push_back(i);
+    } else if (job.is_pipeline && own.main_communicator == 0) {
+      roles[{kNone, 0, i, kNoName}].push_back(i);  // Nothing says which others are of its stage.
     } else if (job.is_pipeline) {
       // The replicas of a stage share their gradients, and make the same transfers.
       roles[{kNone, own.main_communicator, own.transfers_in_step, own.first_transfer}].push_back(i);

@@ -3,6 +3,7 @@
 #include <map>
 #include <numeric>
 
+#include "absl/container/flat_hash_set.h"
 #include "client/replay/replay.h"
 #include "client/scan/matching.h"
 
@@ -53,6 +54,8 @@ std::vector<std::vector<size_t>> GapsThatEndTogether(const JobGraph& graph,
       return gaps[i].end_ps > gaps[*first].end_ps + together_ps;
     });
     std::vector<size_t> set(std::exchange(first, end), end);
+    absl::flat_hash_set<int> lanes;
+    std::erase_if(set, [&](size_t i) { return !lanes.insert(gaps[i].lane).second; });
     const auto [earliest, latest] =
         std::ranges::minmax(set, {}, [&](size_t i) { return gaps[i].start_ps; });
     const int64_t ends_ps = gaps[set.back()].end_ps - gaps[set.front()].end_ps;

@@ -1,7 +1,7 @@
 #include <numeric>
 #include <random>
 
-#include "client/diagnose/suspects.h"
+#include "client/diagnose/chance.h"
 #include "tests/client/replay/lockstep_job.h"
 
 namespace planetrace::report {
@@ -98,6 +98,58 @@ TEST(SlowJob, RandomLengthsAreUnevenWorkAndBlameNobody) {
   }
 }
 
+TEST(SlowJob, ARankThatBecameSlowLatelyIsFoundBesideOneThatAlwaysWas) {
+  const auto work_us = [](int rank, int step) {
+    return rank == 0 ? 8800 : rank == 3 && step >= 85 ? 12'000 : 8000;
+  };
+  EXPECT_THAT(Verdicts(LockstepJob{.ranks = 8, .steps = 100, .work_us = work_us}.Run()),
+              testing::Contains("straggler 3"));
+}
+
+TEST(SlowJob, CollectionsThatAGpuWorksThroughCostNothing) {
+  MadeJob job;
+  job.AddRank(0);
+  for (int64_t step = 0; step < 20; ++step) {
+    job.AddStep(100 + step, 30'000 * step, 30'000);
+    job.Add(LineKind::kStream, 30'000 * step, 30'000, "gemm");
+    if (step % 3 == 0)
+      job.Add(LineKind::kPauses, 30'000 * step, 9000, std::string(kGarbageCollection));
+  }
+  EXPECT_THAT(job.View({"summary"}).findings, testing::IsEmpty());
+}
+
+TEST(SlowJob, StepsThatHoldTheUpdateOfSeveralBatchesAreNotSlow) {
+  MadeJob job;
+  for (int rank = 0; rank < 2; ++rank) {
+    job.AddRank(rank);
+    for (int64_t step = 0, now = 0; step < 24; ++step) {
+      const bool updates = step % 4 == 3;
+      if (updates) job.Add(LineKind::kTorch, now + 10'000, 20'000, "gloo:all_reduce");
+      const int64_t us = updates ? 40'000 : 10'000;
+      job.AddStep(100 + step, std::exchange(now, now + us), us);
+    }
+  }
+  EXPECT_THAT(job.View({"summary"}).findings, testing::IsEmpty());
+}
+
+TEST(SlowJob, ACheckpointBetweenEpochsIsOfTheRankThatWritesIt) {
+  MadeJob job;
+  for (int rank = 0; rank < 3; ++rank) {
+    job.AddRank(rank);
+    for (int64_t step = rank == 2 ? 10 : 7, now = step * 10'000; step < 30; ++step) {
+      const int64_t pause_us = step == 20 ? 2'000'000 : 0;
+      const int64_t late_us = rank == 0 ? pause_us : 0;
+      job.AddStep(10 + step % 10, now + late_us, 10'000 + pause_us - late_us);
+      job.Add(LineKind::kTorch, now + late_us + 9000, 1000 + pause_us - late_us, "gloo:all_reduce");
+      now += 10'000 + pause_us;
+    }
+  }
+  const Report report = job.View({"summary"});
+  EXPECT_THAT(Verdicts(report), testing::ElementsAre("slow_steps 0"));
+  EXPECT_THAT(report.verdict.checked,
+              testing::Contains(testing::StartsWith("Stragglers: 3 processes")));
+}
+
 TEST(SlowJob, OneProcessWithNoRankHasSlowStepsToo) {
   MadeJob job;
   job.AddRank(kNoRank);
@@ -162,16 +214,16 @@ TEST(SlowJob, InAPipelineARankIsComparedOnlyWithItsStage) {
   EXPECT_NEAR(report.findings[0].speedup.value_or(0), 31'100.0 / 25'100, 0.01);
 }
 
-TEST(ChanceOfPlacings, BoundsHowOftenNoiseDoesAsWell) {
-  EXPECT_NEAR(ChanceOfPlacings(std::vector<Placing>(5, {1, 4})) * 1024, 1, 0.01);
-  EXPECT_EQ(ChanceOfPlacings(std::vector<Placing>(5, {4, 4})), 1);
+TEST(Chances, BoundsHowOftenNoiseDoesAsWell) {
+  EXPECT_NEAR(Chances().Of(std::vector<Placing>(5, {1, 4})) * 1024, 1, 0.01);
+  EXPECT_EQ(Chances().Of(std::vector<Placing>(5, {4, 4})), 1);
   std::mt19937 random(1);
   for (const int among : {2, 5, 16}) {
     int unlikely = 0;
     for (int trial = 0; trial < 1000; ++trial) {
       std::vector<Placing> placings(12);
       for (Placing& placing : placings) placing = {1 + static_cast<int>(random() % among), among};
-      unlikely += ChanceOfPlacings(placings) < 0.02 ? 1 : 0;
+      unlikely += Chances().Of(placings) < 0.02 ? 1 : 0;
     }
     EXPECT_LE(unlikely, 20) << among;
   }
