@@ -47,7 +47,7 @@ void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragg
                           ": several processes have the same rank, and nothing tells their jobs "
                           "apart. Report on each job alone, or choose one with --host.");
     } else if (job.world_size > 0 && job.members.size() > 1) {
-      unchecked.push_back(subject + ": the ranks have no collectives or steps in common.");
+      unchecked.push_back(subject + ": the ranks have no timed collectives or steps in common.");
     }
     if (!job.uncaptured_ranks.empty()) {
       unchecked.push_back(
@@ -85,10 +85,6 @@ void AddTimeChecks(const Profile& profile, const std::vector<SlowJob>& replays, 
     verdict.checked.push_back(absl::StrCat("Slow steps: ", ProcessesText(with_steps), "."));
   } else {
     verdict.not_checked.emplace_back("Slow steps: that takes five whole steps.");
-  }
-  if (std::ranges::any_of(profile.jobs,
-                          [&](const Job& job) { return CanShowSlowCalls(profile, job); })) {
-    verdict.checked.emplace_back("Slow calls: those that take far longer than most of their kind.");
   }
 }
 
@@ -160,7 +156,15 @@ Verdict VerdictOnAll(const Profile& profile, const std::vector<Stragglers>& stra
   AddLinkCheck(replays, verdict);
   AddTimeChecks(profile, replays, verdict);
   // That a job does not hang says nothing of its speed.
-  const bool has_judged = !verdict.checked.empty();
+  bool has_judged = !verdict.checked.empty();
+  const auto shows_calls = [&](const Job& job) { return CanShowSlowCalls(profile, job); };
+  if (std::ranges::any_of(profile.jobs, shows_calls)) {
+    verdict.checked.emplace_back("Slow calls: those that take far longer than most of their kind.");
+    // That is enough for a server, but not for ranks that should have shown steps.
+    has_judged = has_judged || std::ranges::any_of(profile.jobs, [&](const Job& job) {
+                   return job.members.empty() && shows_calls(job);
+                 });
+  }
   AddHangCheck(profile, verdict);
   const std::string blind_spot = BlindSpotText(profile);
   const std::string no_straggler = NoStragglerText(stragglers, replays);

@@ -12,7 +12,7 @@ struct OwnCost {
   // By how much they stretched its work in each of its steps. Empty if they cost nothing to speak
   // of.
   std::vector<int64_t> step_ps;
-  int64_t loading_ps = 0;  // The part of their sum that shows as a wait for the loader.
+  int64_t loading_ps = 0;  // Our part of the time that it waits for batches in training.
 
   // The rest is what the two above are made from.
 

@@ -200,8 +200,8 @@ TEST(Findings, LoadingBetweenStepsCounts) {
   MadeJob job;
   job.AddRank(0);
   for (int i = 0; i < 200; ++i) {
-    job.Add(kTorch, 100 * i, 70, "enumerate(DataLoader)#__next__");
-    job.AddStep(i, 100 * i + 70, 30);
+    job.Add(kTorch, 100'000 * i, 70'000, "enumerate(DataLoader)#__next__");
+    job.AddStep(i, 100'000 * i + 70'000, 30'000);
   }
   EXPECT_EQ(job.View({"summary"}).findings.at(0).summary,
             "Getting the next batch takes 70% of the step time");
