@@ -1,5 +1,7 @@
 #include "client/diagnose/hang_circles.h"
 
+#include <span>
+
 namespace planetrace::report::hang {
 namespace {
 
@@ -41,7 +43,41 @@ std::vector<int> Postorder(const Arrows& arrows) {
   return order;
 }
 
+// Whether the member waits in a call that has followed its last one before.
+bool KeepsItsOrder(const Profile& profile, const WaitGraph& graph, const Member& member) {
+  const ProcessProfile& process = profile.processes[member.process];
+  const auto is_like = [](const Collective& a, const Collective& b) {
+    return a.communicator == b.communicator && a.name == b.name && a.peer == b.peer;
+  };
+  std::span<const Collective> calls = process.collectives;
+  if (calls.empty() || process.has_more_collectives) return false;
+  const Meeting& meeting = graph.meetings[member.meetings[0]];
+  // With no ends, the call that it waits in is the last in the list.
+  if (meeting.basis == Meeting::Basis::kQueued) calls = calls.first(calls.size() - 1);
+  for (size_t i = 1; i < calls.size(); ++i) {
+    if (is_like(calls[i - 1], calls.back()) && calls[i - 1].bytes == calls.back().bytes &&
+        is_like(calls[i], meeting.call)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
+
+std::vector<int> OutOfOrder(const Profile& profile, const WaitGraph& graph, const Circle& circle) {
+  std::vector<int> odd = circle.members;
+  std::erase_if(odd, [&](int i) { return KeepsItsOrder(profile, graph, graph.members[i]); });
+  if (!odd.empty() && odd.size() < circle.members.size()) return odd;
+  for (const int meeting : circle.meetings) {
+    const std::vector<int>& waiting = graph.meetings[meeting].waiting;
+    if (2 * waiting.size() <= circle.members.size()) break;
+    odd.clear();
+    std::ranges::set_difference(circle.members, waiting, std::back_inserter(odd));
+    if (!odd.empty() && 2 * odd.size() < circle.members.size()) return odd;
+  }
+  return circle.members;
+}
 
 std::vector<Circle> FindCircles(const WaitGraph& graph) {
   // The nodes are the members, and then the meetings.

@@ -243,13 +243,15 @@ class GraphBuilder {
       const auto& [lane, sequence] = number;
       const Communicator& group = counts_.CommunicatorOf(lane.communicator);
       meeting.unseen = group.unseen;
+      // A kernel is open only once it runs, and until then its rank's GPU is at something else.
+      const bool is_kernel = meeting.call.device != Collective::kOnHost;
       const bool is_checked = ++added[lane] <= kMaxMeetingsOfLane;
       for (size_t k = 0; is_checked && k < group.members.size(); ++k) {
         const int i = group.members[k];
         const Counts::Count count = counts_.Of(i, lane);
         if (sequence < 0 || !count.entered) {
           if (IsSuspect(i)) meeting.suspects.push_back(i);
-        } else if (count.finished < sequence && IsHeldUp(i, lane)) {
+        } else if (count.finished < sequence && (is_kernel ? !count.has_open : IsHeldUp(i, lane))) {
           meeting.awaited.push_back(i);
         }
       }

@@ -91,14 +91,8 @@ class Judgement {
           {Hang::Kind::kMismatch, MinorityOf(circle.meetings), circle.meetings});
       return;
     }
-    const size_t fewest = graph_.meetings[circle.meetings.back()].waiting.size();
-    std::vector<int> at_fault = circle.members;
-    std::erase_if(at_fault, [&](int member) {
-      return std::ranges::none_of(members_[member].meetings, [&](int i) {
-        return graph_.meetings[i].waiting.size() == fewest;
-      });
-    });
-    verdict_.hangs.push_back({Hang::Kind::kDeadlock, std::move(at_fault), circle.meetings});
+    verdict_.hangs.push_back(
+        {Hang::Kind::kDeadlock, OutOfOrder(profile_, graph_, circle), circle.meetings});
   }
 
   // A server's other ranks wait in a broadcast or a receive until its first one gets a request.

@@ -9,7 +9,7 @@
 //   none.
 //
 // In a circle, a rank whose stack shows no wait has left its collective to run in the background.
-// It is absent. In a true circle, the ranks that have the least company are at fault.
+// It is absent. For a true circle, see OutOfOrder in hang_circles.h.
 #pragma once
 
 #include <vector>

@@ -256,20 +256,42 @@ TEST(WaitGraph, ACircleIsADeadlockAndThoseThatWaitForItAreVictims) {
   EXPECT_THAT(finding.peers, ElementsAre(3, 4));
 }
 
+// Either order of the two groups leaves one of the pair alone, so only the earlier steps tell.
 TEST(WaitGraph, TheOneRankThatTakesTwoGroupsInTheOtherOrderIsAtFault) {
   for (const auto library : {HangingJob::Library::kGloo, HangingJob::Library::kNccl}) {
-    HangingJob job(4);
-    job.library = library;
-    const int pair = job.AddGroup({0, 1});
-    for (int step = 0; step < 2; ++step) {
-      job.AddCollective({});
-      job.AddCollective({pair});
+    for (const bool world_is_first : {true, false}) {
+      HangingJob job(4);
+      job.library = library;
+      const int pair = job.AddGroup({0, 1});
+      for (int step = 0; step < 3; ++step) {
+        job.AddCollective({world_is_first ? 0 : pair});
+        job.AddCollective({world_is_first ? pair : 0});
+      }
+      std::swap(job.programs[1][4], job.programs[1][5]);
+      const Finding finding = job.Findings().at(0);
+      EXPECT_EQ(finding.kind, "deadlock");
+      EXPECT_THAT(finding.ranks, ElementsAre(1));
     }
-    std::swap(job.programs[1][2], job.programs[1][3]);
-    const Finding finding = job.Findings().at(0);
-    EXPECT_EQ(finding.kind, "deadlock");
-    EXPECT_THAT(finding.ranks, ElementsAre(1));
   }
+}
+
+TEST(WaitGraph, ACircleShowsInTheKernelsThatRunThoughAllHaveQueuedBoth) {
+  MadeJob job;
+  for (int rank = 0; rank < 3; ++rank) {
+    job.AddRank(rank);
+    for (const int group : {5, 6}) {
+      std::vector<NamedStat> stats = {Text(stat::kCollective, "AllReduce"),
+                                      Int(stat::kCommunicator, group),
+                                      Int(stat::kCollectiveSequence, 9)};
+      job.Add(LineKind::kNccl, group, 0, "AllReduce", stats);
+      if ((rank == 2) != (group == 6)) continue;
+      stats.push_back(Text(stat::kCut, "stop"));
+      job.Add(LineKind::kStream, 10, 3'000'000, "ncclDevKernel_AllReduce", stats);
+    }
+  }
+  const Finding finding = job.View({}).findings.at(0);
+  EXPECT_EQ(finding.kind, "deadlock");
+  EXPECT_THAT(finding.ranks, ElementsAre(2));
 }
 
 TEST(WaitGraph, ManyRanksThatAreAbsentAlikeGiveOneFindingWithFewArrows) {
