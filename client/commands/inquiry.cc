@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/capture/cluster_capture.h"
+#include "client/commands/judgement.h"
 #include "client/commands/look_choice.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
@@ -51,6 +52,14 @@ std::vector<std::string> ReasonsOf(const v1::Manifest& manifest) {
   return reasons;
 }
 
+// Each look is captured into a folder of its own, inside the one that was asked for. So a look
+// that fails or is interrupted harms no earlier one, and leaves nothing behind.
+struct Look {
+  TemporaryFolder folder;
+  v1::Manifest manifest;
+  bool was_abandoned = false;
+};
+
 class Inquiry {
  public:
   Inquiry(const ClusterFlags& flags, const Cluster& cluster, const InquiryRequest& request)
@@ -60,6 +69,7 @@ class Inquiry {
         plan_(PlanFor(cluster, flags.connection)) {}
 
   absl::StatusOr<report::Report> Run() {
+    RETURN_IF_ERROR(pending_.CreateFolders(request_.folder));
     if (request_.last || request_.duration) {
       plan_.last = request_.last;
       plan_.duration = request_.duration;
@@ -69,28 +79,52 @@ class Inquiry {
     if (hosts_with_history_ == 0) return LookLive(std::nullopt);
 
     plan_.last = ChoosePastAndSaySo();
-    RETURN_IF_ERROR(Capture());
-    if (ExitCodeOf(manifest_) == kExitFailed) {
-      if (!has_processes_without_past_ && !has_running_processes_) return NoEvidence();
+    ASSIGN_OR_RETURN(const Look past, Capture());
+    if (ExitCodeOf(past.manifest) == kExitFailed) {
+      if (!HasProcessesWithoutPast() && !may_match_others_ && !has_running_processes_) {
+        return NothingToLookAt(ReasonsOf(past.manifest));
+      }
       plan_.last.reset();
       return LookLive(std::nullopt);
     }
-    ASSIGN_OR_RETURN(Session past, Session::Open(request_.folder));
-    ASSIGN_OR_RETURN(auto profile, report::Scan(past));
-    report::Report result = SummaryOf(*profile, request_.format);
-    std::optional<LiveLook> look = ChooseLiveLook(past, *profile, result.findings);
-    if (has_processes_without_past_) {
-      look = {"Some of the processes are in no history"};
-      // Ranks are best compared over the same time, so the past is only for what lies in it.
-      if (std::ranges::none_of(result.findings, IsIncident)) plan_.last.reset();
+    std::optional<LiveLook> next;
+    ASSIGN_OR_RETURN(report::Report result, JudgePast(past, next));
+    if (next) {
+      PrintDiagnostic(next->reason + ", so this takes a look now too.");
+      if (!next->needs_past) plan_.last.reset();
+      has_answer_ = true;
+      absl::StatusOr<report::Report> later = LookLive(next->duration);
+      if (later.ok()) return later;
+      result.missing.push_back(absl::StrCat("the look from now on: ", later.status().message()));
     }
-    if (!look) return result;
-    profile.reset();
-    PrintDiagnostic(look->reason + ", so this takes a look now too.");
-    return LookLive(look->duration);
+    RETURN_IF_ERROR(Keep(past));
+    return result;
   }
 
  private:
+  // Sets `next` if the past is not enough.
+  absl::StatusOr<report::Report> JudgePast(const Look& past, std::optional<LiveLook>& next) {
+    ASSIGN_OR_RETURN(Session session, Open(past));
+    ASSIGN_OR_RETURN(const auto profile, report::Scan(session));
+    report::Report result = Judge(session, {}, *profile, request_.format);
+    next = ChooseLiveLook(session, *profile, result.findings);
+    // A process that ended well is not listed, but the history has it.
+    for (const report::ProcessProfile& process : profile->processes) {
+      if (process.seen.end_ps > 0 || process.ending) unlisted_pids_.erase(process.pid);
+    }
+    if (HasProcessesWithoutPast()) {
+      // Ranks are best compared over the same time, so the past is only for what lies in it.
+      next = {.reason = "Some of the processes are in no history",
+              .needs_past =
+                  !has_running_processes_ || std::ranges::any_of(result.findings, IsIncident)};
+    } else if (may_match_others_ && !next) {
+      next = {"A process with no agent may match as well", kShortestLiveLook};
+    }
+    return result;
+  }
+
+  bool HasProcessesWithoutPast() const { return has_host_without_past_ || !unlisted_pids_.empty(); }
+
   absl::Status Survey() {
     v1::ListProcessesRequest request;
     *request.mutable_filter() = cluster_.filter;
@@ -98,7 +132,7 @@ class Inquiry {
     // A private daemon has no history, and finds its processes when a capture begins.
     if (cluster_.private_daemon != nullptr) return absl::OkStatus();
     answers_ = SurveyHosts(cluster_.hosts, request, flags_.connection.timeout());
-    std::set<int> unlisted_pids(cluster_.filter.pids().begin(), cluster_.filter.pids().end());
+    unlisted_pids_.insert(cluster_.filter.pids().begin(), cluster_.filter.pids().end());
     std::vector<std::string> reasons;
     bool any_is_listed = false;
     for (const v1::ListProcessesResponse& answer : answers_) {
@@ -109,7 +143,7 @@ class Inquiry {
       } else if (answer.has_history()) {
         ++hosts_with_history_;
       } else if (!host.processes().empty()) {
-        has_processes_without_past_ = true;
+        has_host_without_past_ = true;
       } else {
         reasons.push_back(
             absl::StrCat(host.name(), ": no process ",
@@ -119,14 +153,16 @@ class Inquiry {
       for (const v1::Process& process : host.processes()) {
         any_is_listed = true;
         has_running_processes_ |= !process.has_exit();
-        unlisted_pids.erase(process.pid());
+        unlisted_pids_.erase(process.pid());
       }
     }
     if (plan_.lost_hosts.size() == answers_.size()) return NothingToLookAt(reasons);
     // Processes with no agent are not listed, and neither are those of an XLA server.
-    has_processes_without_past_ |=
-        !AreAllDaemons() || !unlisted_pids.empty() || (flags_.NamesProcesses() && !any_is_listed);
-    if (hosts_with_history_ == 0 && !has_processes_without_past_) return NothingToLookAt(reasons);
+    has_host_without_past_ |= !AreAllDaemons();
+    may_match_others_ = flags_.NamesProcesses() && cluster_.filter.pids().empty() && !any_is_listed;
+    if (hosts_with_history_ == 0 && !HasProcessesWithoutPast() && !may_match_others_) {
+      return NothingToLookAt(reasons);
+    }
     return absl::OkStatus();
   }
 
@@ -160,38 +196,68 @@ class Inquiry {
   }
 
   absl::StatusOr<report::Report> CaptureAndJudge() {
-    RETURN_IF_ERROR(Capture());
-    if (ExitCodeOf(manifest_) == kExitFailed) return NoEvidence();
-    ASSIGN_OR_RETURN(Session session, Session::Open(request_.folder));
+    ASSIGN_OR_RETURN(const Look look, Capture());
+    if (look.was_abandoned) {
+      if (!has_answer_) RETURN_IF_ERROR(Keep(look));  // For `fetch`.
+      return absl::CancelledError("interrupted");
+    }
+    if (ExitCodeOf(look.manifest) == kExitFailed) {
+      const std::vector<std::string> reasons = ReasonsOf(look.manifest);
+      if (!has_answer_) return NothingToLookAt(reasons);
+      return absl::UnavailableError(reasons.empty() ? "no host gave anything" : reasons[0]);
+    }
+    ASSIGN_OR_RETURN(Session session, Open(look));
     ASSIGN_OR_RETURN(const auto profile, report::Scan(session));
-    return SummaryOf(*profile, request_.format);
+    report::Report result = Judge(session, {}, *profile, request_.format);
+    // A history that was left out has been searched for hangs already.
+    if (plan_.duration && result.findings.empty() &&
+        (plan_.last || !has_answer_ || HasProcessesWithoutPast())) {
+      if (const std::string doubt = DoubtAboutHang(*profile); !doubt.empty()) {
+        result.notes_on_findings.insert(result.notes_on_findings.begin(), doubt);
+        if (request_.format != report::Format::kText) PrintDiagnostic(doubt);
+      }
+    }
+    RETURN_IF_ERROR(Keep(look));
+    return result;
   }
 
-  // It takes the place of an earlier one.
-  absl::Status Capture() {
-    DiscardSession();
-    ASSIGN_OR_RETURN(folder_, SessionFolder::Create(request_.folder));
+  absl::StatusOr<Look> Capture() {
+    ASSIGN_OR_RETURN(TemporaryFolder place, TemporaryFolder::Create(request_.folder));
+    ASSIGN_OR_RETURN(SessionFolder folder, SessionFolder::Create(place.path()));
+    Look look{std::move(place)};
     if (!plan_.duration) {
       PastObserver observer;
-      ASSIGN_OR_RETURN(manifest_, CaptureCluster(plan_, cluster_.hosts, *folder_, observer));
+      ASSIGN_OR_RETURN(look.manifest, CaptureCluster(plan_, cluster_.hosts, folder, observer));
+      return look;
+    }
+    ProgressView view(/*not_before_ns=*/0, request_.is_kept && !has_answer_);
+    ASSIGN_OR_RETURN(look.manifest, CaptureCluster(plan_, cluster_.hosts, folder, view));
+    look.was_abandoned = view.was_abandoned();
+    return look;
+  }
+
+  absl::StatusOr<Session> Open(const Look& look) const {
+    ASSIGN_OR_RETURN(Session session, Session::Open(look.folder.path()));
+    session.set_name(FolderName(request_.folder));
+    return session;
+  }
+
+  // Moves its files to where they were asked for. The manifest is last, as it makes them a session.
+  absl::Status Keep(const Look& look) {
+    if (!request_.is_kept) return absl::OkStatus();
+    return pending_.KeepAfter([&]() -> absl::Status {
+      // Another command may have taken the folder meanwhile.
+      RETURN_IF_ERROR(SessionFolder::CheckFree(request_.folder / kManifestName));
+      for (size_t i = 0; i <= cluster_.hosts.size(); ++i) {
+        const std::string name =
+            i < cluster_.hosts.size() ? SessionFolder::StreamName(i) : kManifestName;
+        const std::filesystem::path path = request_.folder / name;
+        if (rename((look.folder.path() / name).c_str(), path.c_str()) != 0 && errno != ENOENT) {
+          return ErrnoError("cannot write " + path.string());
+        }
+      }
       return absl::OkStatus();
-    }
-    ProgressView view(/*not_before_ns=*/0, request_.is_kept);
-    ASSIGN_OR_RETURN(manifest_, CaptureCluster(plan_, cluster_.hosts, *folder_, view));
-    return view.was_abandoned() ? absl::CancelledError("interrupted") : absl::OkStatus();
-  }
-
-  void DiscardSession() {
-    if (!folder_) return;
-    for (size_t i = 0; i < cluster_.hosts.size(); ++i) {
-      unlink((folder_->path() / SessionFolder::StreamName(i)).c_str());
-    }
-    std::exchange(folder_, std::nullopt)->Discard();
-  }
-
-  absl::Status NoEvidence() {
-    DiscardSession();
-    return NothingToLookAt(ReasonsOf(manifest_));
+    });
   }
 
   const ClusterFlags& flags_;
@@ -201,9 +267,11 @@ class Inquiry {
   std::vector<v1::ListProcessesResponse> answers_;
   size_t hosts_with_history_ = 0;
   bool has_running_processes_ = false;
-  bool has_processes_without_past_ = false;
-  std::optional<SessionFolder> folder_;
-  v1::Manifest manifest_;
+  bool has_host_without_past_ = false;
+  std::set<int> unlisted_pids_;
+  bool may_match_others_ = false;  // The filter may mean a process that no daemon lists.
+  bool has_answer_ = false;        // From the past, to fall back on.
+  PendingFiles pending_;
 };
 
 }  // namespace
@@ -211,13 +279,6 @@ class Inquiry {
 absl::StatusOr<report::Report> Inquire(const ClusterFlags& flags, const Cluster& cluster,
                                        const InquiryRequest& request) {
   return Inquiry(flags, cluster, request).Run();
-}
-
-report::Report SummaryOf(const report::Profile& profile, report::Format format) {
-  const report::Request request{.format = format};
-  report::Report result = report::Draft(profile, request);
-  report::Finish(request, /*baseline=*/nullptr, result);
-  return result;
 }
 
 }  // namespace planetrace

@@ -3,6 +3,7 @@
 //   1. It asks the hosts what runs there, and whether they keep a history.
 //   2. If any does, it reads the past and judges that. This is often all.
 //   3. Otherwise it records from now on, together with the past, and judges that in its place.
+//      If that fails, the answer from the past stands.
 //
 // So the answer always rests on one ordinary session, on which `report` finds the same.
 #pragma once
@@ -12,7 +13,6 @@
 
 #include "client/commands/cluster_flags.h"
 #include "client/report/report.h"
-#include "client/scan/scan.h"
 
 namespace planetrace {
 
@@ -28,8 +28,5 @@ struct InquiryRequest {
 // Says on standard error what it is doing. It fails if there is nothing to look at.
 absl::StatusOr<report::Report> Inquire(const ClusterFlags& flags, const Cluster& cluster,
                                        const InquiryRequest& request);
-
-// The finished summary of a profile.
-report::Report SummaryOf(const report::Profile& profile, report::Format format);
 
 }  // namespace planetrace

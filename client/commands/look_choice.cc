@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "client/commands/judgement.h"
 #include "client/session/jobs.h"
 #include "proto/base/units.h"
 
@@ -23,6 +24,7 @@ constexpr absl::Duration kLongestStartUp = absl::Minutes(1);
 constexpr absl::Duration kLeastGpuLook = absl::Seconds(3);
 constexpr absl::Duration kLongestGpuLook = absl::Minutes(1);
 constexpr int64_t kStepsOfGpuLook = 6;  // Five whole ones.
+constexpr absl::Duration kLookWithoutSteps = absl::Seconds(5);
 
 // A process as a daemon's history lists it. That has those which run, and those which failed.
 struct ListedProcess {
@@ -52,6 +54,38 @@ std::vector<ListedProcess> ListedProcesses(std::span<const v1::ListProcessesResp
 
 // A shell, a notebook or a viewer may run beside the job, and may fail without anybody caring.
 bool IsOfJob(const ListedProcess& one) { return IsRank(*one.process) || one.progress->steps() > 0; }
+
+// What became of the last run of a job in which a process failed.
+struct FailedRun {
+  absl::Duration first_ago;
+  absl::Duration last_ago;
+  bool has_survivors = false;
+};
+
+std::vector<FailedRun> FailedRunsOf(const std::vector<ListedProcess>& listed) {
+  std::map<std::string, std::vector<const ListedProcess*>> jobs;
+  for (const ListedProcess& one : listed) jobs[one.process->job()].push_back(&one);
+  std::vector<FailedRun> runs;
+  for (const auto& [name, processes] : jobs) {
+    const ListedProcess& latest = *std::ranges::min(processes, {}, [](const ListedProcess* one) {
+      return one->failed_ago.value_or(absl::InfiniteDuration());
+    });
+    if (!latest.failed_ago) continue;
+    FailedRun run{*latest.failed_ago, *latest.failed_ago};
+    // The others of its run may have gone long before it, or may still be waiting for it.
+    for (const ListedProcess* one : processes) {
+      if (one->age < run.last_ago) continue;
+      if (!one->failed_ago) {
+        run.has_survivors = true;
+      } else if (*one->failed_ago < latest.age) {
+        run.first_ago = std::max(run.first_ago, *one->failed_ago);
+      }
+    }
+    runs.push_back(run);
+  }
+  std::ranges::sort(runs, {}, &FailedRun::last_ago);
+  return runs;
+}
 
 // The CUDA driver names the threads that it starts, and a history has the counters of the cards
 // that a process holds.
@@ -86,11 +120,6 @@ std::set<std::pair<std::string, int>> GpuUsersOf(const Session& session) {
     }
   }
   return users;
-}
-
-bool IsHang(const report::Finding& finding) {
-  return finding.kind == "absent" || finding.kind == "mismatch" || finding.kind == "deadlock" ||
-         finding.kind == "stalled";
 }
 
 // What the history has of the processes of one job that still run.
@@ -160,41 +189,30 @@ PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers) {
   std::vector<ListedProcess> listed = ListedProcesses(answers);
   if (std::ranges::any_of(listed, IsOfJob)) std::erase_if(listed, std::not_fn(IsOfJob));
   PastChoice choice{kUsualPast};
-  const ListedProcess* latest = nullptr;  // The last to fail.
   bool any_runs = false;
   for (const ListedProcess& one : listed) {
-    if (!one.failed_ago) {
-      any_runs = true;
-      const absl::Duration step = absl::Nanoseconds(one.progress->usual_step_ns());
-      choice.last = std::max(choice.last, kStepsOfPast * step);
-    } else if (latest == nullptr || one.failed_ago < latest->failed_ago) {
-      latest = &one;
+    if (one.failed_ago) continue;
+    any_runs = true;
+    const absl::Duration step = absl::Nanoseconds(one.progress->usual_step_ns());
+    choice.last = std::max(choice.last, kStepsOfPast * step);
+  }
+  const std::vector<FailedRun> runs = FailedRunsOf(listed);
+  for (const FailedRun& run : runs) {
+    if (run.has_survivors || (!any_runs && &run == runs.data())) {
+      choice.last = std::max(choice.last, run.first_ago + kUsualPast);
     }
   }
-  if (latest != nullptr) {
-    // The others of its run may have gone long before it, or may still be waiting for it.
-    absl::Duration first_ago = *latest->failed_ago;
-    bool has_survivors = false;
-    for (const ListedProcess& one : listed) {
-      if (one.process->job() != latest->process->job() || one.age < latest->failed_ago) continue;
-      if (!one.failed_ago) has_survivors = true;
-      if (one.failed_ago < latest->age)
-        first_ago = std::max(first_ago, one.failed_ago.value_or(first_ago));
-    }
-    if (!any_runs || has_survivors) {
-      choice.last = std::max(choice.last, first_ago + kUsualPast);
-    } else if (latest->failed_ago > choice.last) {
-      choice.older_failure = latest->failed_ago;
-    }
-  }
+  const auto older = std::ranges::upper_bound(runs, choice.last, {}, &FailedRun::last_ago);
+  if (any_runs && older != runs.end()) choice.older_failure = older->last_ago;
   choice.last = std::min(choice.last, kLongestPast);
   return choice;
 }
 
 bool IsIncident(const report::Finding& finding) {
-  if (IsHang(finding)) return false;  // It is still there.
-  return finding.when.ps() > 0 || finding.kind == "died" || finding.kind == "slow_steps" ||
-         finding.kind == "recompilation" || finding.kind == "memory_growth";
+  // A hang is still there, but only its past shows how long it has lasted, and what led to it.
+  return IsHang(finding) || finding.when.ps() > 0 || finding.kind == "died" ||
+         finding.kind == "slow_steps" || finding.kind == "recompilation" ||
+         finding.kind == "memory_growth";
 }
 
 std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profile& profile,
@@ -206,16 +224,53 @@ std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profil
   if (!findings.empty() || !std::ranges::all_of(jobs, is_bystander)) {
     std::erase_if(jobs, is_bystander);
   }
+  const bool has_steps = profile.step_times.count() > 0;
   std::optional<LiveLook> look;
   for (const RunningJob& job : jobs) {
     if (job.is_stopped) continue;
     if (std::string lack = WhatHistoryLacks(job); !lack.empty()) return LiveLook{std::move(lack)};
+    if (job.steps == 0 && findings.empty()) {
+      if (!look)
+        look = {"The job has no steps, and the history's samples are too few to show slow calls",
+                kLookWithoutSteps};
+      look->duration = std::max(*look->duration, kLookWithoutSteps);
+      // Minutes of coarse samples would outweigh the fine ones.
+      look->needs_past = has_steps;
+    }
     if (!job.uses_gpu) continue;
     if (!look) look = {"The job uses a GPU, and the history has no kernels", kLeastGpuLook};
     const absl::Duration step = job.in_steps / std::max<int64_t>(job.steps, 1);
     look->duration = std::clamp(kStepsOfGpuLook * step, *look->duration, kLongestGpuLook);
   }
   return look;
+}
+
+std::string DoubtAboutHang(const report::Profile& profile) {
+  constexpr double kLeastStandstillNs = 4e9;
+  constexpr double kSettledNs = 35e9;  // The 30 s of docs/hangs.md, and some to spare.
+  for (const report::Job& job : profile.jobs) {
+    int64_t last_step_ps = profile.window.start_ps;
+    double step_ns = 0;
+    bool runs = false;
+    for (const int i : job.processes) {
+      const report::ProcessProfile& process = profile.processes[i];
+      runs |= !process.ending && process.pid != 0;
+      if (process.steps.empty()) continue;
+      last_step_ps = std::max(last_step_ps, process.has_more_steps ? profile.window.end_ps
+                                                                   : process.steps.back().end_ps);
+      step_ns = std::max(step_ns, process.step_times.mean_ns());
+    }
+    const bool is_bystander = step_ns == 0 && job.world_size == 0 && profile.step_times.count() > 0;
+    const double still_ns = report::ToNs(profile.window.end_ps - last_step_ps);
+    if (!runs || is_bystander || still_ns >= kSettledNs ||
+        (step_ns > 0 && still_ns < std::max(kLeastStandstillNs, 2 * step_ns))) {
+      continue;
+    }
+    return absl::StrCat("`why -d 40s` would settle whether it hangs: no step ended in the last ",
+                        FormatNanoseconds(still_ns),
+                        ", and a hang at work, as in a checkpoint, takes 30 s to tell.");
+  }
+  return "";
 }
 
 }  // namespace planetrace

@@ -25,17 +25,22 @@ struct PastChoice {
 // `answers` are those of ListProcesses with `progress`.
 PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers);
 
-// Whether the finding is about something that has happened, and that a look from now on could miss.
+// Whether the finding is one that a short look from now on could miss.
 bool IsIncident(const report::Finding& finding);
 
 struct LiveLook {
   std::string reason;  // Why the history is not enough, like "The history holds only 3 steps".
   // Set if the history shows the jobs' pace. Otherwise the look lasts until it has seen steps.
   std::optional<absl::Duration> duration;
+  bool needs_past = true;  // Whether it is judged together with the history.
 };
 
 // Empty if the history says all that there is to say. `profile` and `findings` are of `past`.
 std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profile& profile,
                                        std::span<const report::Finding> findings);
+
+// For a look without findings. If a job stands still at its end, but not yet for as long as some
+// hangs take to be judged, this says what would settle it. Otherwise it is empty.
+std::string DoubtAboutHang(const report::Profile& profile);
 
 }  // namespace planetrace

@@ -4,10 +4,12 @@
 
 #include "absl/strings/match.h"
 #include "client/commands/inquiry.h"
+#include "client/commands/judgement.h"
 #include "client/commands/reporting.h"
 #include "client/commands/terminal.h"
 #include "client/export/timeline.h"
 #include "client/import/inputs.h"
+#include "client/import/profile_search.h"
 #include "client/report/formats.h"
 #include "client/session/manifest.h"
 #include "proto/base/status.h"
@@ -59,13 +61,17 @@ bool CanOnlyBePath(const std::string& word) {
 // Empty if the words are hosts. A folder that holds no profile may be named after its host.
 std::optional<absl::StatusOr<Session>> OpenIfStored(const std::vector<std::string>& words) {
   if (std::ranges::any_of(words, CanOnlyBePath)) return OpenInputs(words);
-  const auto is_folder = [](const std::string& word) {
+  const auto holds_profiles = [](const std::string& word) {
     std::error_code error;
-    return std::filesystem::is_directory(word, error);
+    return std::filesystem::is_directory(word, error) &&
+           !absl::IsNotFound(FindProfiles(word).status());
   };
-  if (words.empty() || !std::ranges::all_of(words, is_folder)) return std::nullopt;
+  if (std::ranges::none_of(words, holds_profiles)) return std::nullopt;
   absl::StatusOr<Session> session = OpenInputs(words);
-  if (!session.ok()) return std::nullopt;
+  if (!session.ok()) {
+    session = absl::InvalidArgumentError(absl::StrCat(
+        session.status().message(), ". A host with the name of a folder is written NAME:PORT"));
+  }
   return session;
 }
 
@@ -83,9 +89,10 @@ absl::StatusOr<int> ExplainStored(const WhyFlags& flags, absl::StatusOr<Session>
   if (!ranks.ok()) return UsageError(ranks.status().message());
   RETURN_IF_ERROR(session.status());
   RETURN_IF_ERROR(HostsWithData(*session).status());
-  ASSIGN_OR_RETURN(const auto profile, report::Scan(*session, {.ranks = *ranks}));
+  const report::Selection selection{.ranks = *ranks};
+  ASSIGN_OR_RETURN(const auto profile, report::Scan(*session, selection));
   const report::Format format = FormatNamed(flags.format);
-  return PrintAnswer(SummaryOf(*profile, format), format);
+  return PrintAnswer(Judge(*session, selection, *profile, format), format);
 }
 
 absl::StatusOr<int> ExplainRunning(const WhyFlags& flags) {

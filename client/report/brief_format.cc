@@ -3,6 +3,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/diagnose/number_text.h"
 #include "client/report/formats.h"
@@ -38,7 +39,7 @@ struct Room {
   size_t not_checked;  // With more than two, the reasons are given too.
 };
 constexpr Room kRooms[] = {
-    {6, 4, 4, 2, 3, 9}, {5, 3, 3, 2, 2, 5}, {4, 2, 2, 1, 2, 2}, {2, 2, 0, 0, 1, 1}};
+    {6, 4, 5, 2, 3, 9}, {5, 3, 5, 2, 2, 5}, {4, 2, 3, 1, 2, 2}, {2, 2, 3, 0, 1, 1}};
 
 // "Hangs" of "Hangs: ranks that wait for others."
 std::string SubjectsOf(const Lines& checks) {
@@ -113,7 +114,7 @@ class Brief {
     absl::string_view text = printable;
     for (size_t n = 1; n <= max_lines && !text.empty(); ++n) {
       const absl::string_view lead = n == 1 ? first_prefix : prefix;
-      const size_t columns = width_ - ColumnsOf(lead);
+      const size_t columns = width_ - std::min(ColumnsOf(lead), width_ - 3);
       size_t end = BytesOfColumns(text, columns);
       const bool is_cut = end < text.size() && n == max_lines;
       if (is_cut) end = BytesOfColumns(text, columns - 3);
@@ -147,8 +148,12 @@ class Brief {
     Lines items;
     for (size_t i = 1; i < report_.findings.size(); ++i) {
       const Finding& finding = report_.findings[i];
-      items.push_back(finding.summary);
-      if (finding.speedup) absl::StrAppendFormat(&items.back(), " (%.2fx)", *finding.speedup);
+      const std::string gain = finding.speedup ? absl::StrFormat(" (%.2fx)", *finding.speedup) : "";
+      // The summary is what gets cut, so that the gain stays.
+      Lines summary;
+      Wrap(absl::StrCat(kLabelIndent, gain), "", finding.summary, 1, summary);
+      if (summary.empty()) continue;
+      items.push_back(summary[0].substr(kLabelIndent.size() + gain.size()) + gain);
     }
     return items;
   }
@@ -168,9 +173,11 @@ class Brief {
       const size_t most = std::min(room.not_checked, kMaxSentenceLines);
       List("Not checked:", {SubjectsOf(verdict.not_checked)}, most, most, lines);
     }
-    List("Note:", report_.notes_on_findings, 2, room.notes, lines);
+    // A line each for two notes says more than two lines for one.
+    const Lines& notes = report_.notes_on_findings;
+    List("Note:", notes, notes.size() > 1 && room.notes < 5 ? 1 : 2, room.notes, lines);
     List("Missing:", report_.missing, kMaxSentenceLines, room.missing, lines);
-    List("Looked at:", {report_.Headline()}, 1, 1, lines);
+    List("Looked at:", {report_.Headline()}, kMaxSentenceLines, kMaxSentenceLines, lines);
     return lines;
   }
 

@@ -1,5 +1,6 @@
 #include "client/report/report.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -70,6 +71,30 @@ std::map<std::string, double> MeanStepsOf(const Profile& profile) {
     if (count > 0) means[job.name] = total_ns / count;
   }
   return means;
+}
+
+// The weightiest first, since `why` has room for few.
+std::vector<std::string> NotesOnFindings(const Profile& profile,
+                                         const std::vector<std::string>& of_diagnosis) {
+  const auto is_on_limit = [](const std::string& note) {
+    return note.starts_with("Only the first ");
+  };
+  const auto is_on_restart = [](const std::string& note) {
+    return absl::StrContains(note, " was restarted ");
+  };
+  std::vector<std::string> notes;
+  std::ranges::copy_if(profile.notes, std::back_inserter(notes), is_on_limit);
+  notes.insert(notes.end(), of_diagnosis.begin(), of_diagnosis.end());
+  std::ranges::copy_if(profile.notes, std::back_inserter(notes), is_on_restart);
+  // The last notes of the scan then say what the tracers cost.
+  const bool was_traced = std::ranges::any_of(profile.processes, [](const ProcessProfile& process) {
+    return process.own_cost.has_calls || process.own_cost.has_operators;
+  });
+  std::copy_if(profile.notes.rbegin(), profile.notes.rend(), std::back_inserter(notes),
+               [&](const std::string& note) {
+                 return was_traced && !is_on_limit(note) && !is_on_restart(note);
+               });
+  return notes;
 }
 
 bool HasAmounts(const Table& table) { return table.Find("self") >= 0; }
@@ -163,15 +188,7 @@ Report Draft(const Profile& profile, const Request& request) {
   report.findings = std::move(diagnosis.findings);
   report.verdict = std::move(diagnosis.verdict);
   report.notes.insert(report.notes.end(), diagnosis.notes.begin(), diagnosis.notes.end());
-  // The last notes of the scan then say what the tracers cost.
-  const bool was_traced = std::ranges::any_of(profile.processes, [](const ProcessProfile& process) {
-    return process.own_cost.has_calls || process.own_cost.has_operators;
-  });
-  report.notes_on_findings = std::move(diagnosis.notes);
-  if (was_traced) {
-    report.notes_on_findings.insert(report.notes_on_findings.end(), profile.notes.rbegin(),
-                                    profile.notes.rend());
-  }
+  report.notes_on_findings = NotesOnFindings(profile, diagnosis.notes);
   if (request.format == Format::kHtml) {
     report.heat_map = MakeHeatMap(profile);
     report.pictures = MakePictures(profile, report.findings);

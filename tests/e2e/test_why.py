@@ -102,6 +102,45 @@ def test_with_nothing_to_look_at_it_gives_the_reason_and_the_cure(rig):
     assert rig.client("why", "-d", "0s").returncode == 2
 
 
+def test_a_job_that_ended_well_is_found_by_its_pid(rig):
+    daemon = rig.daemon("--history", "1min")
+    job = start_job(daemon)
+    await_recording(job)
+    job.do("train(12)")
+    job.process.stdin.close()
+    assert job.process.wait() == 0
+    wait_for(lambda: not daemon.processes(), "the daemon to notice")
+    folder = rig.new_path("evidence")
+    answer, log = why(daemon, "--pid", job.process.pid, "-o", folder)
+    assert answer["step_time"][0]["count"] == 12 and "Recording" not in log
+    assert sorted(path.name for path in folder.iterdir()) == ["host-0.chunks", "session.json"]
+
+
+@pytest.mark.slow
+def test_a_pid_that_is_nowhere_does_not_cost_the_answer_for_another(rig):
+    daemon = rig.daemon("--history", "1min")
+    job = start_job(daemon)
+    await_recording(job)
+    job.do("train(12)")
+    folder = rig.new_path("evidence")
+    absent = 2**22 + 1  # No pid is that high.
+    job.process.stdin.close()
+    job.process.wait()
+    wait_for(lambda: not daemon.processes(), "the daemon to notice")
+    answer, _ = why(daemon, "--pid", f"{job.process.pid},{absent}", "-o", folder, exit_code=3)
+    assert answer["step_time"][0]["count"] == 12
+    assert (folder / "session.json").exists()
+
+
+def test_a_folder_with_a_damaged_trace_is_no_host(rig):
+    folder = rig.new_path("work") / "localhost"
+    folder.mkdir(parents=True)
+    (folder / "rank0.json").write_text('{"traceEvents": [{')
+    command = [PLANETRACE, "why", folder.name]
+    result = subprocess.run(command, cwd=folder.parent, capture_output=True, text=True, check=False)
+    assert result.returncode == 1 and "rank0.json" in result.stderr
+
+
 def test_ctrl_c_ends_the_look_and_leaves_nothing(rig):
     daemon = rig.daemon()
     start_job(daemon).do("go_on(30)")

@@ -1,5 +1,6 @@
 #include "client/commands/look_choice.h"
 
+#include "client/commands/judgement.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace {
@@ -9,6 +10,8 @@ using absl::Hours;
 using absl::Minutes;
 using absl::Seconds;
 using report::MadeJob;
+using testing::Contains;
+using testing::ElementsAre;
 using testing::HasSubstr;
 
 class ChoosePastTest : public testing::Test {
@@ -62,6 +65,15 @@ TEST_F(ChoosePastTest, OnlyMentionsADeathFromBeforeTheRunningJob) {
   EXPECT_EQ(Choose().older_failure, Hours(2));
 }
 
+TEST_F(ChoosePastTest, ALaterFailureOfAnotherJobHidesNoDeathThatOthersWaitFor) {
+  Add("a", 0, Hours(9), Hours(1));
+  Add("a", 1, Hours(9));
+  Add("b", 0, Minutes(9), Minutes(2));
+  Add("c", 0, Hours(9), Hours(3));
+  EXPECT_EQ(Choose().last, Hours(1) + Minutes(5));
+  EXPECT_EQ(Choose().older_failure, Hours(3));
+}
+
 // The history of one rank, in which `steps` fill the time.
 std::optional<LiveLook> LookAfter(int64_t seconds, int steps, const std::string& other_thread = "",
                                   const std::string& found = "") {
@@ -78,9 +90,53 @@ std::optional<LiveLook> LookAfter(int64_t seconds, int steps, const std::string&
   return ChooseLiveLook(job.session(), *profile, findings);
 }
 
-TEST(ChooseLiveLook, AHistoryWithEnoughStepsIsAllThatItTakes) {
-  EXPECT_FALSE(LookAfter(60, 100));
-  EXPECT_FALSE(LookAfter(200, 0));  // A server.
+TEST(ChooseLiveLook, AHistoryWithEnoughStepsIsAllThatItTakes) { EXPECT_FALSE(LookAfter(60, 100)); }
+
+TEST(ChooseLiveLook, AServerGetsFinerSamplesUnlessItsHistoryHasAFinding) {
+  EXPECT_EQ(LookAfter(200, 0)->duration, Seconds(5));
+  EXPECT_FALSE(LookAfter(200, 0)->needs_past);
+  EXPECT_EQ(LookAfter(200, 0, "cuda-EvtHandlr")->duration, Seconds(5));
+  EXPECT_FALSE(LookAfter(200, 0, "", "memory_growth"));
+}
+
+TEST(IsIncident, AHangNeedsItsPast) {
+  EXPECT_TRUE(IsIncident({.kind = "absent"}));
+  EXPECT_FALSE(IsIncident({.kind = "straggler"}));
+}
+
+TEST(DoubtAboutHang, IsForAStandstillThatIsTooShortToJudge) {
+  const auto doubt_after = [](int64_t seconds, int steps) {
+    MadeJob job;
+    job.SetWindow(seconds * 1'000'000, 0);
+    job.AddRank(0);
+    for (int64_t i = 0; i < steps; ++i) job.AddStep(100 + i, i * 1'000'000, 1'000'000);
+    job.AddSamples(0, seconds * 1'000'000, "job.py:1:2 main");
+    return DoubtAboutHang(**job.TryScan());
+  };
+  EXPECT_THAT(doubt_after(10, 0), HasSubstr("-d 40s"));
+  EXPECT_THAT(doubt_after(13, 3), HasSubstr("the last 10 s"));
+  EXPECT_EQ(doubt_after(10, 9), "");
+  EXPECT_EQ(doubt_after(40, 0), "");
+}
+
+TEST(Judge, ComparesTheLatestStepsThatFitAndKeepsAnEarlyDeath) {
+  MadeJob job;
+  job.SetWindow(4'000'000, 0);
+  // So many processes leave each of them room for 1,000 steps.
+  for (int i = 0; i < 1498; ++i) job.AddRank(kNoRank).set_job("idle");
+  v1::Process& dead = job.AddRank(0);
+  dead.set_job("dead");
+  dead.mutable_exit()->set_signal(9);
+  dead.mutable_exit()->set_time_ns(SessionBuilder::kStartNs + 2'000'000);
+  job.AddStep(100, 0, 1000);
+  job.AddRank(0).set_job("long");
+  for (int64_t i = 0; i < 2000; ++i) job.AddStep(100 + i, i * 1000, 1000);
+  for (int64_t i = 0; i < 1000; ++i) job.AddStep(2100 + i, 2'000'000 + i * 2000, 2000);
+  EXPECT_THAT(job.View({}).notes_on_findings, Contains(HasSubstr("Only the first 1,000")));
+  const report::Report answer = Judge(job.session(), {}, **job.TryScan(), report::Format::kText);
+  EXPECT_THAT(answer.notes_on_findings, ElementsAre(HasSubstr("Only the last 800 ms of 4 s")));
+  EXPECT_EQ(answer.step_ns.at("long"), 2e6);
+  EXPECT_THAT(Verdicts(answer), ElementsAre("died 0"));
 }
 
 TEST(ChooseLiveLook, AThinHistoryGetsALookUntilThereAreSteps) {

@@ -46,6 +46,45 @@ TEST(StepParts, WaitingComesOutOfThePhaseThatItFellIn) {
   }
 }
 
+TEST(StepParts, LeaveOutStartUpAndAFinalHang) {
+  MadeJob job;
+  job.SetWindow(2'000'000, 0);
+  for (int rank = 0; rank < 2; ++rank) {
+    job.AddRank(rank);
+    job.AddStep(0, 0, 100'000);
+    for (int64_t step = 1; step <= 7; ++step) {
+      const int64_t at = 90'000 + step * 10'000;
+      const int64_t us = step < 7 ? 10'000 : 1'500'000;
+      job.AddStep(step, at, us);
+      job.Add(LineKind::kStream, at, 8000, "gemm");
+      job.Add(LineKind::kStream, at + 8000, us - 8000, "ncclDevKernel_AllReduce");
+    }
+  }
+  const Table table = StepPartsTable(**job.TryScan({.to = absl::Seconds(1)}));
+  EXPECT_THAT(Rows(table, {"part", "time"}),
+              ElementsAre("exposed communication|2000", "other|8000"));
+}
+
+TEST(Lives, HaveTheirOwnStepTimesAndANote) {
+  MadeJob job;
+  job.SetWindow(2'000'000, 0);
+  for (int64_t life = 0; life < 2; ++life) {
+    v1::Process& process = job.AddRank(0);
+    process.set_job("a");
+    if (life == 0) process.mutable_exit()->set_time_ns(SessionBuilder::kStartNs + 500'000'000);
+    for (int64_t i = 0; i < 6; ++i) {
+      job.AddStep(100 + i, life * 1'000'000 + i * 20'000, (life + 1) * 10'000);
+    }
+  }
+  const Report report = job.View({});
+  ASSERT_EQ(report.jobs.size(), 2);
+  EXPECT_THAT(report.GainOf({.job = report.jobs[0].name, .speedup = 2}),
+              HasSubstr("10 ms to 5 ms"));
+  EXPECT_THAT(report.GainOf({.job = report.jobs[1].name, .speedup = 2}),
+              HasSubstr("20 ms to 10 ms"));
+  EXPECT_THAT(report.notes_on_findings, Contains(HasSubstr("was restarted 1 time")));
+}
+
 TEST(StepParts, AlwaysAddUpToTheMeanStep) {
   const absl::string_view phases[] = {kLoadingPhase, kForwardPhase, kBackwardPhase,
                                       kOptimizerPhase};
@@ -152,7 +191,10 @@ TEST(Brief, AnyReportFitsOneScreenAndSaysThatSomethingIsMissing) {
       for (std::string& text : list) text = sentence();
       return list;
     };
-    Report report{.missing = sentences(), .notes_on_findings = sentences()};
+    Report report{.events = 123'456'789,
+                  .samples = 1'234'567,
+                  .missing = sentences(),
+                  .notes_on_findings = sentences()};
     for (const std::string& summary : sentences()) {
       report.findings.push_back(
           {.summary = summary, .evidence = sentences(), .speedup = 2, .advice = sentence()});
@@ -164,6 +206,13 @@ TEST(Brief, AnyReportFitsOneScreenAndSaysThatSomethingIsMissing) {
     for (const std::string& line : lines) EXPECT_LE(line.size(), width) << seed;
     EXPECT_EQ(testing::Value(lines, Contains(StartsWith("Missing:"))), !report.missing.empty())
         << seed;
+    EXPECT_EQ(testing::Value(lines, Contains(StartsWith("Note:"))),
+              !report.notes_on_findings.empty())
+        << seed;
+    EXPECT_THAT(lines.back(), testing::EndsWith(" dropped")) << seed;
+    for (const std::string& line : lines) {
+      EXPECT_TRUE(!line.starts_with("Also:") || line.ends_with(" (2.00x)")) << line;
+    }
     EXPECT_EQ(testing::Value(lines, Contains(StartsWith("Advice:"))), !report.findings.empty())
         << seed;
   }
