@@ -81,7 +81,10 @@ void AddPlaceOfDeath(const Profile& profile, const Death& death, Finding& findin
 
 void AddOtherDeaths(const std::vector<Death>& deaths, const std::vector<const Death*>& first,
                     Finding& finding) {
-  if (first.size() > 1) {
+  if (first.size() > 1 && WasTerminated(*first[0])) {
+    finding.evidence.push_back(absl::StrCat("A SIGTERM reached ", NamesOfDead(first),
+                                            ", as when a job is cancelled or preempted."));
+  } else if (first.size() > 1) {
     finding.evidence.push_back(absl::StrCat("The clocks cannot tell which of ", NamesOfDead(first),
                                             " was first: they ended together."));
   }
@@ -204,8 +207,8 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
 const Finding* HangBefore(const Profile& profile, const Job& job, const Death& death,
                           const std::vector<Finding>& findings) {
   const v1::Exit& exit = death.record().exit();
-  if (exit.out_of_memory() || (!exit.exception().empty() && !death.waited_for_peers))
-    return nullptr;
+  const bool looks_own =
+      exit.out_of_memory() || (!exit.exception().empty() && !death.waited_for_peers);
   const int index = static_cast<int>(death.process - profile.processes.data());
   const Finding* found = nullptr;
   for (const Finding& hang : findings) {
@@ -213,7 +216,11 @@ const Finding* HangBefore(const Profile& profile, const Job& job, const Death& d
     if (absl::c_linear_search(hang.culprits, index) && death.manner != Manner::kConsequence) {
       return nullptr;
     }
-    if (found == nullptr) found = &hang;
+    // A job may have a timeout of its own. But where a stall blames nobody, any other failure of a
+    // rank that waits, such as its GPU's, is the better clue.
+    const bool is_victim = absl::c_binary_search(hang.peers, index) &&
+                           (!hang.culprits.empty() || RaisedTimeout(death));
+    if (found == nullptr && (!looks_own || is_victim)) found = &hang;
   }
   return found;
 }

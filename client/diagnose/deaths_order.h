@@ -12,6 +12,9 @@
 // Ranks 0 and 2 may each have been first. Among those, a failure of the process's own comes before
 // a kill, and that before what a death does to others. So rank 2 is named. If only the last kind is
 // left, the cause lies elsewhere, and no rank is at fault.
+//
+// A scheduler's SIGTERM reaches the ranks one after another, so all that it ends count as first.
+// One that alone gets it, and whose peers then lose their connection to it, is at fault.
 #pragma once
 
 #include <vector>
@@ -33,6 +36,10 @@ struct Death {
 
   const v1::Process& record() const { return process->ending->record; }
 };
+
+// By SIGTERM, or by a handler for it that exits with the shell's code for that.
+bool WasTerminated(const Death& death);
+bool RaisedTimeout(const Death& death);
 
 // In order of time. A worker's death counts only if its own rank then failed.
 std::vector<Death> DeathsIn(const Profile& profile, const Job& job);

@@ -161,7 +161,9 @@ Explanation Explain(const Profile& profile, const Job& job, const Standing& stan
             {absl::StrCat("Nothing has come from it for ", TimeText(ToNs(member.silent_ps)), ".")},
             "See whether it is stopped by a signal or a debugger, or its cgroup is frozen."};
   }
-  if (member.place.frames.empty() && !member.open.empty()) {
+  // gloo's collectives run on the host. A dump has all of its entries there, whatever ran them.
+  if (member.place.frames.empty() && member.has_fallen_behind &&
+      (standing.is_dump || member.open[0].device != Collective::kOnHost)) {
     return {RootCause::kGpu,
             ", on a GPU that has stopped",
             {absl::StrCat("It has ", Plural(member.open.size(), "operation"),
@@ -170,9 +172,15 @@ Explanation Explain(const Profile& profile, const Job& job, const Standing& stan
             "Look for a CUDA error in its log and for an Xid in its host's, and test that GPU."};
   }
   if (member.place.frames.empty()) {
-    return {.evidence = {"It has nothing queued, so its host has not made the call. None of its "
-                         "stacks were recorded."},
-            .advice = "Look at its threads with planetrace stacks."};
+    return {.evidence = {absl::StrCat(
+                member.open.empty() ? "It has nothing queued, so its host has not made the call."
+                                    : absl::StrCat("It has not finished an earlier ",
+                                                   profile.names[member.open[0].name], "."),
+                " None of its stacks were recorded.")},
+            .advice = standing.is_dump
+                          ? "Read the end of its log, or run the job again under planetrace with a "
+                            "history to see its line."
+                          : "Look at its threads with planetrace stacks."};
   }
   const Interval still{std::max(standing.now_ps - member.still_ps, profile.window.start_ps),
                        standing.now_ps};

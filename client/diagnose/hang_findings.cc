@@ -134,7 +134,9 @@ class Writer {
     if (!all_have_entered && !job_.uncaptured_ranks.empty()) {
       finding.evidence.push_back(absl::StrCat("They may be waiting for ", UncapturedRanksText(job_),
                                               ", which nobody captured."));
-      finding.advice = "Capture the other ranks too: one of them may be at fault.";
+      finding.advice = graph_.is_dump
+                           ? "Read the logs of the ranks that left no dump: one may be at fault."
+                           : "Capture the other ranks too: one of them may be at fault.";
     } else if (!all_have_entered && !job_.is_whole) {
       finding.advice = "Report on all ranks: one of the others may be at fault.";
     }
@@ -283,7 +285,7 @@ class Writer {
             ? absl::StrCat("It has been in one step for all of the ",
                            TimeText(ToNs(finding.when.ps())), " that were captured.")
             : absl::StrCat("It has ended no step for ",
-                           TimeText(ToNs(graph_.now_ps - process.steps.back().end_ps)),
+                           TimeText(ToNs(graph_.now_ps - LastStepEndPs(process).value_or(0))),
                            ", where a step takes ", TimeText(process.step_times.PercentileNs(50)),
                            "."));
     AddExplanation(hang.still[0], finding);

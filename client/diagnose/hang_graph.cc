@@ -31,7 +31,8 @@ class GraphBuilder {
     graph_.has_one_communicator = counts_.HasOneCommunicator();
     AddMismatches();
     for (int i = 0; i < std::ssize(members_); ++i) {
-      if (members_[i].silent_ps > 0 || HasFallenBehind(i)) is_settled_[i] = true;
+      members_[i].has_fallen_behind = HasFallenBehind(i);
+      if (members_[i].silent_ps > 0 || members_[i].has_fallen_behind) is_settled_[i] = true;
     }
     AddOpenCollectives();
     AddQueuedCollectives();
@@ -162,10 +163,11 @@ class GraphBuilder {
       }
     }
     for (const auto& [lane, entries] : lanes) {
-      // A member that shows none of this kind may have queued it just before the capture.
+      // A member that shows none of this kind may have queued it just before its recording.
       const Collective& call = *entries[0].call;
-      const bool is_well_inside = call.start_ps >= profile_.window.start_ps + kRunAheadPs;
       for (const int i : counts_.CommunicatorOf(lane.communicator).members) {
+        const int64_t from_ps = std::max(profile_.window.start_ps, ProcessOf(i).seen.start_ps);
+        const bool is_well_inside = call.start_ps - kRunAheadPs >= from_ps;
         if (is_well_inside && !counts_.Of(i, lane).entered && !ProcessOf(i).series.empty()) {
           counts_.SetEntered(i, lane, call.sequence - 1);
         }

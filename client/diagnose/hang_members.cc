@@ -17,6 +17,8 @@ bool MakesSteps(const ProcessProfile& process) {
   return !process.steps.empty() || process.cut_step_ps > 0;
 }
 
+// Of all imports, only dumps report a group's progress. They are never in one job with anything
+// else, so one is enough to tell: that of a rank which has entered nothing may report none.
 bool IsFromDump(const ProcessProfile& process) {
   return process.is_imported && process.samples == 0 &&
          std::ranges::any_of(process.groups,
@@ -35,10 +37,25 @@ std::vector<int> JudgedProcessesOf(const Profile& profile, const Job& job) {
 
 int64_t LastFinishPs(const ProcessProfile& process) {
   int64_t last_ps = process.steps.empty() ? kLongAgoPs : process.steps.back().end_ps;
+  last_ps = LastStepEndPs(process).value_or(last_ps);
   for (const analysis::CollectiveSeries& series : process.series) {
     last_ps = std::max(last_ps, series.last.end_ps);
   }
   return last_ps;
+}
+
+// Of the steps that did not fit into the list, only the lengths are known. The longest of all sets
+// no example if it is a listed one, which is judged by itself, or if it may have compiled.
+int64_t LongestUnlistedStepPs(const ProcessProfile& process) {
+  if (!process.has_more_steps || process.steps.empty()) return 0;
+  int64_t explained_ps = 0;
+  for (const Step& step : process.steps) explained_ps = std::max(explained_ps, step.ps());
+  for (const Compilation& one : process.signs.compilations) {
+    explained_ps = std::max(explained_ps, 2 * one.ps());
+  }
+  const Durations& times = process.step_times;
+  const double ns = times.max_ns() <= ToNs(explained_ps) ? times.PercentileNs(99) : times.max_ns();
+  return static_cast<int64_t>(std::min(ns, ToNs(-kLongAgoPs)) * 1000);
 }
 
 // The longest that the process has taken from the end of one step to the end of the next.
@@ -52,8 +69,7 @@ int64_t LongestStepPs(const ProcessProfile& process) {
     const int64_t from_ps = i == 0 ? step.start_ps : std::min(step.start_ps, steps[i - 1].end_ps);
     longest_ps = std::max(longest_ps, step.end_ps - from_ps - step.parts.compilation_ps);
   }
-  if (!process.has_more_steps) return longest_ps;
-  return std::max(longest_ps, static_cast<int64_t>(process.step_times.max_ns() * 1000));
+  return std::max(longest_ps, LongestUnlistedStepPs(process));
 }
 
 Patience PatienceOf(const Profile& profile, const Standing& standing) {
@@ -120,11 +136,11 @@ Member MemberOf(const Profile& profile, int index, const Standing& standing) {
 
 Standing StandingOf(const Profile& profile, const Job& job) {
   const std::vector<int> judged = JudgedProcessesOf(profile, job);
-  Standing standing{.now_ps = profile.window.end_ps, .is_dump = !judged.empty()};
+  Standing standing{.now_ps = profile.window.end_ps};
   int64_t last_seen_ps = profile.window.start_ps;
   for (const int i : judged) {
     const ProcessProfile& process = profile.processes[i];
-    standing.is_dump = standing.is_dump && IsFromDump(process);
+    standing.is_dump = standing.is_dump || IsFromDump(process);
     last_seen_ps = std::max(last_seen_ps, process.seen.end_ps);
     for (const OpenCollective& item : process.open) {
       last_seen_ps = std::max(last_seen_ps, item.end_ps);
@@ -148,10 +164,26 @@ Standing StandingOf(const Profile& profile, const Job& job) {
     if (standing.now_ps - process.last_sample_ps < kSilencePs) answering_hosts.insert(process.host);
   }
   for (Member& member : standing.members) {
-    member.host_is_silent = !answering_hosts.contains(profile.processes[member.process].host);
+    const ProcessProfile& process = profile.processes[member.process];
+    // A daemon that answers says of a stopped process that its recording is partial. Where both are
+    // complete, the host may have been captured at another time than the rest.
+    const bool daemon_misses_it =
+        profile.hosts[process.host].status == kComplete && process.status == kPartial;
+    member.host_is_silent = !answering_hosts.contains(process.host) && !daemon_misses_it;
   }
   standing.patience = PatienceOf(profile, standing);
   return standing;
+}
+
+std::optional<int64_t> LastStepEndPs(const ProcessProfile& process) {
+  if (process.steps.empty()) return std::nullopt;
+  const int64_t listed_ps = process.steps.back().end_ps;
+  if (!process.has_more_steps) return listed_ps;
+  if (process.training.end_ps <= listed_ps) return std::nullopt;
+  // Training time includes the steps that the recording cuts, at its start and at its end.
+  const int64_t cut_at_start_ps = std::clamp<int64_t>(
+      process.steps.front().start_ps - process.training.start_ps, 0, process.cut_step_ps);
+  return std::max(listed_ps, process.training.end_ps - (process.cut_step_ps - cut_at_start_ps));
 }
 
 std::span<const int> ProcessesOfRank(const Profile& profile, const Job& job, int rank) {

@@ -1,6 +1,7 @@
 // How far each rank of a job has come at the moment that is judged, and what pause is usual for it.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,7 +19,8 @@ struct Member {
   bool has_exited = false;
   // For how long nothing has come from it, as from a process that is stopped. Else 0.
   int64_t silent_ps = 0;
-  bool host_is_silent = false;  // Nor from any other process of the job there.
+  bool host_is_silent = false;     // Nor from any other process of the job there, or its daemon.
+  bool has_fallen_behind = false;  // Its peers have finished the oldest of `open`.
   Place place;
   // What it may be waiting in, the oldest first. Empty unless it is still.
   std::vector<OpenCollective> open;
@@ -53,6 +55,10 @@ struct Standing {
 };
 
 Standing StandingOf(const Profile& profile, const Job& job);
+
+// The end of the process's last whole step, even if that did not fit into its list. There is none
+// if it made no step, or nothing says when.
+std::optional<int64_t> LastStepEndPs(const ProcessProfile& process);
 
 // The rank itself and its workers. With no rank, all of the job that have none.
 std::span<const int> ProcessesOfRank(const Profile& profile, const Job& job, int rank);

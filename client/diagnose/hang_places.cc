@@ -33,29 +33,41 @@ std::string FileOf(const Profile& profile, const Place::Frame& frame) {
   return frame.is_native ? "" : analysis::ParseFrameName(profile.names[frame.name]).file;
 }
 
+// A job may give its own files any name, so only those of libraries say anything.
+bool IsFileOfCollectives(const std::string& file) {
+  static const LazyRE2 kOfTorch = {R"(/torch/distributed/|(^|/)distributed_c10d\.py$)"};
+  static const LazyRE2 kOfPackage = {R"(/distributed[^/]*\.py$|/distributed/__init__\.py$)"};
+  return RE2::PartialMatch(file, *kOfTorch) ||
+         (analysis::OriginOfPythonFile(file) == analysis::CodeOrigin::kPackage &&
+          RE2::PartialMatch(file, *kOfPackage));
+}
+
 // Goes by the innermost Python function outside the standard library, and by what that has called.
 // Its callers say nothing: a hook that `backward` has called may well be stuck by itself.
 bool WaitsForPeers(const Profile& profile, const Place& place) {
   static const LazyRE2 kNativeWait = {
       "(?i)synchronize|c10d::|gloo::|nccl|_local_scalar_dense|cu(da)?Memcpy|BlockUntilReady|MPI_"};
   static const LazyRE2 kPythonWait = {
-      R"((?i)^distributed|^<built-in.*distributed|synchronize|block_until_ready)"
+      R"((?i)^<built-in.*distributed|synchronize|block_until_ready)"
       R"(|[ .](\w*_)?(backward|barrier|broadcast|bcast|all_?(reduce|gather|to_?all)|reduce_?scatter))"
       R"(|^<built-in(>| method) (\w+\.)*(item|tolist|cpu|wait)\b)"};
   bool has_seen_python = false;
   for (auto frame = place.frames.rbegin(); frame != place.frames.rend(); ++frame) {
     const std::string& name = profile.names[frame->name];
     if (frame->is_native) {
-      if (!has_seen_python && RE2::PartialMatch(name, *kNativeWait)) return true;
+      // The same goes for its program, which may well be called mpi_train.
+      const auto parts = SplitNativeName(name);
+      const bool is_library = absl::StrContains(parts.library, ".so");
+      const std::string text = is_library ? name : std::string(parts.function);
+      if (!has_seen_python && RE2::PartialMatch(text, *kNativeWait)) return true;
       continue;
     }
     has_seen_python = true;
     const std::string file = FileOf(profile, *frame);
     if (analysis::OriginOfPythonFile(file) == analysis::CodeOrigin::kStandardLibrary) continue;
-    if (absl::StrContains(file, "/torch/distributed/") ||
-        RE2::PartialMatch(ShortFrameName(name), *kPythonWait)) {
-      return true;
-    }
+    const std::string function =
+        file.empty() ? name : absl::StrCat(" ", analysis::ParseFrameName(name).function);
+    if (IsFileOfCollectives(file) || RE2::PartialMatch(function, *kPythonWait)) return true;
     if (!file.empty()) return false;
   }
   return false;
@@ -87,6 +99,21 @@ int64_t StartOfStay(const SampledStacks& stacks, std::span<const SampleRow> rows
   return rows[first].start_ps;
 }
 
+int64_t RecentPs(int64_t still_ps) { return std::clamp(still_ps, kShortestStayPs, kRecentPs); }
+
+// Whether the thread has been in many functions, and in none of them for about all of the time.
+bool IsMoving(const SampledStacks& stacks, std::span<const SampleRow> rows,
+              const Interval& recent) {
+  std::map<uint64_t, int64_t> times;
+  int64_t longest_ps = 0;
+  for (auto row = rows.rbegin(); row != rows.rend() && row->end_ps > recent.start_ps; ++row) {
+    int64_t& ps = times[stacks[row->key.stack].functions];
+    ps += row->OverlapPs(recent.start_ps, recent.end_ps);
+    longest_ps = std::max(longest_ps, ps);
+  }
+  return times.size() >= kStacksOfMovingThread && longest_ps < recent.ps() / 10 * 9;
+}
+
 Place PlaceOfRows(const Profile& profile, std::span<const SampleRow> rows, const Interval& still,
                   bool uses_cuda) {
   const SampledStacks& stacks = profile.samples;
@@ -94,16 +121,13 @@ Place PlaceOfRows(const Profile& profile, std::span<const SampleRow> rows, const
   if (rows.empty()) return {};
   const int64_t end_ps = std::min(rows.back().end_ps, still.end_ps);
   const int64_t stay_ps = end_ps - StartOfStay(stacks, rows);
-  const int64_t from_ps =
-      end_ps - std::clamp(stay_ps >= kShortestStayPs ? stay_ps : end_ps - still.start_ps,
-                          kShortestStayPs, kRecentPs);
+  const Interval recent{end_ps - RecentPs(end_ps - still.start_ps), end_ps};
+  const int64_t from_ps = stay_ps >= kShortestStayPs ? end_ps - RecentPs(stay_ps) : recent.start_ps;
   std::map<StackAndState, int64_t> times;
-  std::set<uint64_t> functions;
   std::set<StackId> lines;
   bool is_ever_blocked = false;
   for (auto row = rows.rbegin(); row != rows.rend() && row->end_ps > from_ps; ++row) {
     times[row->key] += row->OverlapPs(from_ps, end_ps);
-    functions.insert(stacks[row->key.stack].functions);
     lines.insert(InnermostPythonOf(stacks, row->key.stack));
     is_ever_blocked |= row->key.activity == ThreadActivity::kBlocked ||
                        row->key.activity == ThreadActivity::kWaitingForGil;
@@ -113,19 +137,20 @@ Place PlaceOfRows(const Profile& profile, std::span<const SampleRow> rows, const
   const auto weight = [](const auto& entry) {
     return entry.second * (entry.first.activity == ThreadActivity::kWaitingForGil ? 8 : 1);
   };
-  const auto& [state, ps] = *std::ranges::max_element(times, {}, weight);
-  Place place{
-      .frames = FramesOf(stacks, state.stack),
-      .is_sampled = true,
-      .state = state,
-      .stay_ps = stay_ps,
-      .is_moving = functions.size() >= kStacksOfMovingThread && ps < (end_ps - from_ps) / 10 * 9};
+  const StackAndState& state = std::ranges::max_element(times, {}, weight)->first;
+  Place place{.frames = FramesOf(stacks, state.stack),
+              .is_sampled = true,
+              .state = state,
+              .stay_ps = stay_ps,
+              .is_moving = IsMoving(stacks, rows, recent)};
   place.waits = WaitsOf(profile, place, uses_cuda && lines.size() == 1 && !is_ever_blocked);
   return place;
 }
 
 // For a process with timed calls and no samples, or whose threads were too many to keep.
-Place PlaceOfLongCall(const Profile& profile, const ProcessProfile& process, int64_t now_ps) {
+Place PlaceOfLongCall(const Profile& profile, const ProcessProfile& process,
+                      const Interval& still) {
+  const int64_t now_ps = still.end_ps;
   const LongCall& call = process.last_long_call;
   const bool is_in_call = call.node != kRoot && call.end_ps >= now_ps - kEndOfWindowPs;
   Place place;
@@ -138,6 +163,7 @@ Place PlaceOfLongCall(const Profile& profile, const ProcessProfile& process, int
     }
     std::ranges::reverse(place.frames);
   }
+  if (is_in_call) place.is_moving = now_ps - call.start_ps < RecentPs(still.ps()) / 10 * 9;
   // A long call that makes many short ones does not stand still.
   const bool calls_nothing = std::ranges::any_of(process.code_times, [&](const auto& time) {
     return time.first == call.node && time.second >= call.ps() / 10 * 8;
@@ -179,7 +205,7 @@ Place PlaceOf(const Profile& profile, const ProcessProfile& process, const Inter
   if (!other.frames.empty() && (main.frames.empty() || HasFrame(profile, main, *kJoins))) {
     return other;
   }
-  return main.frames.empty() ? PlaceOfLongCall(profile, process, still.end_ps) : main;
+  return main.frames.empty() ? PlaceOfLongCall(profile, process, still) : main;
 }
 
 bool HasFrame(const Profile& profile, const Place& place, const RE2& pattern) {

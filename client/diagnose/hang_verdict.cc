@@ -202,6 +202,23 @@ class Judgement {
     }
   }
 
+  // How long a meeting that lacks nobody who can be blamed must have lasted. A checkpoint or an
+  // evaluation waits for its GPU or its peers as well, and so looks like one more that waits.
+  int64_t PatienceWith(const Meeting& meeting) const {
+    const Patience& patience = graph_.patience;
+    int64_t ps = meeting.basis == Basis::kStacks ? patience.ForStacksAlone() : patience.ps;
+    for (const std::vector<int>* some : {&meeting.waiting, &meeting.awaited, &meeting.suspects}) {
+      for (const int i : *some) {
+        const Place& place = members_[i].place;
+        if (IsCompiling(profile_, place)) return patience.ForCompilation();
+        const bool comes_back_from_waits = some != &meeting.waiting && place.is_sampled &&
+                                           place.MayWait() && place.stay_ps < patience.ps / 2;
+        if (comes_back_from_waits || IsAtWork(profile_, place)) ps = patience.ForWork();
+      }
+    }
+    return ps;
+  }
+
   void AddStalledMeeting() {
     const auto is_root = [&](int i) { return members_[i].meetings.empty(); };
     const auto waits = [&](int i) { return members_[i].place.waits != Place::Waits::kNo; };
@@ -209,8 +226,7 @@ class Judgement {
     for (int i = 0; i < std::ssize(graph_.meetings); ++i) {
       const Meeting& meeting = graph_.meetings[i];
       const bool by_stacks = meeting.basis == Basis::kStacks;
-      const Patience& patience = graph_.patience;
-      if (meeting.wait_ps < (by_stacks ? patience.ForStacksAlone() : patience.ps) ||
+      if (meeting.wait_ps < PatienceWith(meeting) ||
           !(meeting.awaited.empty() || std::ranges::any_of(meeting.awaited, is_root))) {
         continue;
       }

@@ -113,7 +113,8 @@ struct FlightDump {
   bool has_failure = false;
   int64_t usual_pause_ns = 0;  // A time between two entries that the ring shows again and again.
 
-  bool is_whole = false;  // It has every entry since the process began.
+  bool is_whole = false;       // It has every entry since the process began.
+  bool shows_nothing = false;  // It has no entry, and no status says that there has been one.
   uint64_t overwritten_entries = 0;
   uint64_t batched_entries = 0;  // They are part of another's event.
   uint64_t broken_entries = 0;

@@ -17,6 +17,31 @@ namespace {
 // A dump that a timeout brought about is written within this long of it.
 constexpr int64_t kDumpAfterTimeoutNs = int64_t{60} * 1'000'000'000;
 
+// A ring may be empty because only open entries were asked for, or its recorder was off. If the
+// other rings rule out both, its rank has entered nothing yet.
+void FindRanksThatNeverBegan(FlightRun run) {
+  bool has_full_rings = false;
+  std::optional<std::string> default_group;
+  std::set<std::string> entered_by_all;
+  for (const FlightDump* dump : run) {
+    has_full_rings = has_full_rings || dump->is_whole || dump->overwritten_entries > 0;
+    for (const FlightGroup& group : dump->groups) {
+      if (group.is_default) default_group = group.name;
+      if (group.last_finished_by_all != kNotInDump) entered_by_all.insert(group.name);
+    }
+  }
+  for (FlightDump* dump : run) {
+    if (!dump->shows_nothing || !has_full_rings) continue;
+    // PyTorch may list a group only once it has been used.
+    if (dump->groups.empty() && default_group && dump->rank != kNoRank) {
+      dump->groups.push_back({.name = *default_group, .is_default = true});
+    }
+    dump->is_whole =
+        std::none_of(dump->groups.begin(), dump->groups.end(),
+                     [&](const FlightGroup& group) { return entered_by_all.contains(group.name); });
+  }
+}
+
 int32_t ShareMembers(FlightRun run) {
   absl::flat_hash_map<std::string, std::shared_ptr<const FlightMembers>> listed;
   int32_t world_size = 0;
@@ -218,6 +243,7 @@ void FindOpenTransfers(FlightRun run) {
 }  // namespace
 
 int32_t CompleteFlightGroups(FlightRun run) {
+  FindRanksThatNeverBegan(run);
   const int32_t world_size = ShareMembers(run);
   MatchStatuses(run);
   TakeProgressFromStatuses(run);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -20,6 +21,9 @@ constexpr size_t kMaxFlightEntries = 1 << 20;
 constexpr size_t kMaxFlightGroups = 4096;
 constexpr size_t kMaxFlightNameBytes = 512;
 constexpr size_t kMaxFlightFrames = 256;
+constexpr size_t kMaxFlightThreads = 1024;
+// Past the first of these, entries keep no stacks. Past the second, the dump is refused.
+constexpr size_t kMaxFlightStackBytes = 48 << 20;
 constexpr size_t kMaxFlightTextBytes = 64 << 20;
 constexpr int64_t kDefaultTimeoutMs = 600'000;  // NCCL's.
 constexpr int64_t kMaxTimeoutMs = 24 * 3'600'000;
@@ -66,6 +70,10 @@ class FlightReader {
     if (tree_.IsOverread()) {
       return absl::OutOfRangeError("built of references to far more data than it holds");
     }
+    if (texts_.bytes() > kMaxFlightTextBytes) {
+      return absl::OutOfRangeError(
+          absl::StrCat("past the limit of ", FormatBytes(kMaxFlightTextBytes), " of names"));
+    }
     if (dump_.entries.empty() && tree_.KindOf(config) != DataTree::Kind::kDictionary) {
       return absl::InvalidArgumentError("data of some other kind, and no flight-recorder dump");
     }
@@ -95,10 +103,19 @@ class FlightReader {
   }
 
   uint32_t Intern(const std::string& text) {
-    return text.empty() ? 0 : texts_.Intern(text, [&] {
+    if (text.empty() || texts_.bytes() > kMaxFlightTextBytes) return 0;
+    return texts_.Intern(text, [&] {
       dump_.texts.push_back(text);
       return static_cast<uint32_t>(dump_.texts.size() - 1);
     });
+  }
+
+  // Each becomes a line of the session, so those past the limit share one.
+  uint32_t ThreadOf(Id entry) {
+    const std::string text = absl::StrCat(Name(tree_.Find(entry, "thread_name")), "\n",
+                                          Name(tree_.Find(entry, "thread_id")));
+    if (threads_.size() < kMaxFlightThreads) threads_.insert(text);
+    return Intern(threads_.contains(text) ? text : "other threads");
   }
 
   // Null past the limit. It is valid until the next call.
@@ -174,8 +191,7 @@ class FlightReader {
     entry.timeout_ns =
         1'000'000 * (timeout_ms > 0 ? std::min(timeout_ms, kMaxTimeoutMs) : kDefaultTimeoutMs);
     entry.duration_ms = tree_.Real(tree_.Find(id, "duration_ms")).value_or(kNotInDump);
-    entry.thread = Intern(
-        absl::StrCat(Name(tree_.Find(id, "thread_name")), "\n", Name(tree_.Find(id, "thread_id"))));
+    entry.thread = ThreadOf(id);
     ReadState(id, entry);
     ReadFrames(tree_.List(tree_.Find(id, "frames")), entry);
     dump_.entries.push_back(entry);
@@ -261,7 +277,7 @@ class FlightReader {
   // The innermost comes first, and C++ frames are among them if the job asked for those.
   void ReadFrames(std::span<const Id> frames, FlightEntry& entry) {
     frames = frames.first(std::min(frames.size(), kMaxFlightFrames));
-    if (frames.empty() || texts_.bytes() > kMaxFlightTextBytes) return;
+    if (frames.empty() || texts_.bytes() > kMaxFlightStackBytes) return;
     const auto [known, is_new] = stacks_.try_emplace(std::vector(frames.begin(), frames.end()));
     if (is_new) {
       std::vector<std::string> lines;
@@ -283,6 +299,7 @@ class FlightReader {
   FlightMemberLists& lists_;
   FlightDump dump_;
   StringInterner texts_;
+  absl::flat_hash_set<std::string> threads_;
   absl::flat_hash_map<std::string, size_t> groups_;
   // A pickle has each frame once, so equal stacks have equal ids.
   absl::flat_hash_map<std::vector<Id>, std::pair<uint32_t, uint32_t>> stacks_;

@@ -210,7 +210,12 @@ void MeasureTimes(FlightDump& dump) {
 
 void SummarizeFlightDump(FlightDump& dump) {
   if (dump.rank == kNoRank) dump.rank = RankOfFlightDump(dump);
-  if (dump.entries.empty()) return;
+  if (dump.entries.empty()) {
+    dump.shows_nothing = dump.broken_entries == 0 &&
+                         std::all_of(dump.statuses.begin(), dump.statuses.end(),
+                                     [](const auto& one) { return one.second.enqueued < 0; });
+    return;
+  }
   DropEntriesOutOfTime(dump);
   const int64_t first = dump.entries.front().record;
   const bool has_no_gap = dump.entries.back().record - first + 1 == std::ssize(dump.entries);

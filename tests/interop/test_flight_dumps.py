@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from flight_dumps import MS, T0, Recorder, calls, events_by_rank, hung_job, job, progress, write
-from foreign_profiles import merge
+from foreign_profiles import export, merge
 from reports import view
 
 ENDED = "lost end"
@@ -113,6 +113,40 @@ def test_a_dump_with_no_entries_shows_its_progress_by_its_statuses(rig, naming):
     events = events_by_rank(rig, folder)
     assert (progress(events[0])[first], progress(events[1])[first]) == ((4, 3), (3, 3))
     assert verdict(rig, folder) == [("absent", [1])]
+
+
+@pytest.mark.parametrize("lists_groups", [True, False])
+def test_a_rank_that_hangs_before_its_first_collective_is_named(rig, lists_groups):
+    def change(dump):
+        return dump if dump["entries"] or lists_groups else dump | {"pg_config": {}}
+
+    folder = write(rig.folder / "dumps", hung_job(steps=0), change=change)
+    (finding,) = view(rig, "summary", folder)["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("absent", [2])
+    assert "planetrace stacks" not in finding["advice"]
+
+
+def test_a_rank_whose_recorder_was_off_is_not_behind(rig):
+    ranks = hung_job(absent=2)
+    ranks[1] = Recorder(1, {"0": range(4)})
+    assert verdict(rig, write(rig.folder / "dumps", ranks)) == [("absent", [2])]
+
+
+def test_threads_past_the_limit_share_a_line_and_lose_no_entry(rig):
+    recorder = Recorder(0, {"0": [0]})
+    for thread in range(1500):
+        recorder.call("all_reduce", thread_id=thread)
+    trace = export(rig, "chrome", write(rig.folder / "dumps", [recorder])).read_text()
+    events = [e for e in json.loads(trace)["traceEvents"] if e["name"] == "all_reduce"]
+    assert (len(events), len({e["tid"] for e in events})) == (1500, 1025)
+
+
+@pytest.mark.slow
+def test_a_dump_with_too_many_names_is_refused(rig):
+    entries = [{"profiling_name": f"{n:0512}", "time_created_ns": T0} for n in range(132_000)]
+    folder = write(rig.folder / "dumps", job(size=2))
+    (folder / "_dump_1").write_bytes(pickle.dumps({"entries": entries}))
+    assert "_dump_1 is past the limit of 64" in merge(rig, folder)[0].stderr
 
 
 def test_a_status_that_counts_transfers_is_not_taken_for_collectives(rig):

@@ -78,6 +78,53 @@ TEST(Deaths, RanksThatTimeOutOrAreEndedTogetherAreNotAtFault) {
   }
 }
 
+TEST(Deaths, ASchedulersSigtermBlamesNobodyHoweverItIsSpread) {
+  for (const int64_t gap_us : {25'000, 400'000}) {
+    for (const bool is_handled : {false, true}) {
+      MadeJob job;
+      for (int rank = 0; rank < 4; ++rank) {
+        const int64_t us = 100'000 + rank * gap_us;
+        v1::Process& process = AddKilledRank(job, rank, us - 1000, us, is_handled ? 0 : SIGTERM);
+        if (is_handled) process.mutable_exit()->set_code(128 + SIGTERM);
+      }
+      const Finding died = DeathsOf(job).at(0);
+      EXPECT_THAT(died.ranks, IsEmpty());
+      EXPECT_THAT(died.summary, HasSubstr("lost ranks 0-3"));
+    }
+  }
+
+  MadeJob on_two_hosts;
+  AddKilledRank(on_two_hosts, 0, 90'000, 100'000, SIGTERM);
+  on_two_hosts.AddHost("other");
+  AddRaisingRank(on_two_hosts, 1, 130'000, kLostPeer).mutable_exit()->set_signal(SIGTERM);
+  EXPECT_THAT(DeathsOf(on_two_hosts).at(0).ranks, IsEmpty());
+}
+
+TEST(Deaths, ASigtermForOneRankNamesItUnlessItsPeersHadTimedOut) {
+  for (const int64_t raised_us : {95'000, 105'000, 300'000}) {
+    MadeJob job;
+    AddKilledRank(job, 0, 90'000, 100'000, SIGTERM);
+    AddRaisingRank(job, 1, raised_us, kLostPeer).mutable_exit()->set_signal(SIGTERM);
+    EXPECT_THAT(DeathsOf(job).at(0).ranks, ElementsAre(0)) << raised_us;
+  }
+  MadeJob job;
+  AddKilledRank(job, 0, 90'000, 100'000, SIGTERM);
+  AddRaisingRank(job, 1, 95'000, "RuntimeError: [gloo/transport/tcp/buffer.cc] Timed out waiting");
+  EXPECT_THAT(DeathsOf(job).at(0).ranks, IsEmpty());
+}
+
+TEST(Deaths, AnAbortLongAfterAQueuedCollectiveIsTheWatchdogsUnlessStepsWentOn) {
+  for (const int steps : {1, 49}) {
+    MadeJob job;
+    AddKilledRank(job, 0, 5'000'000, 5'000'000, SIGABRT).set_world_size(2);
+    job.Add(LineKind::kNccl, 50'000, 0, "AllReduce",
+            {Text(stat::kCollective, "AllReduce"), Int(stat::kCommunicator, 7),
+             Int(stat::kCollectiveSequence, 9)});
+    for (int i = 0; i < steps; ++i) job.AddStep(20 + i, int64_t{100'000} * i, 100'000);
+    EXPECT_EQ(DeathsOf(job).at(0).ranks.empty(), steps == 1);
+  }
+}
+
 TEST(Deaths, CtrlCAndWorkersThatEndBesideAHealthyRankAreNone) {
   MadeJob interrupted;
   AddRaisingRank(interrupted, 0, 100'000, "KeyboardInterrupt");

@@ -309,7 +309,7 @@ TEST(WaitGraph, ManyRanksThatAreAbsentAlikeGiveOneFindingWithFewArrows) {
 }
 
 // Every host has queued collectives 5 and 6. The GPU of rank 1 has not got past 5.
-TEST(WaitGraph, ARankWhoseGpuHasStoppedIsAtFaultThoughItHasEnteredEverything) {
+Finding FindingOnRankThatFellBehind(LineKind line, const std::string& name) {
   MadeJob job;
   job.SetWindow(3'000'000, 0);
   for (int rank = 0; rank < 4; ++rank) {
@@ -321,12 +321,23 @@ TEST(WaitGraph, ARankWhoseGpuHasStoppedIsAtFaultThoughItHasEnteredEverything) {
           Text(stat::kCollective, "all_reduce"), Int(stat::kCommunicator, group),
           Int(stat::kCollectiveSequence, sequence), Text(stat::kGroupRanks, "0-3")};
       if (is_open) stats.push_back(Text(stat::kCut, "stop"));
-      job.Add(LineKind::kCollectives, sequence, is_open ? 3'000'000 : 1, "all_reduce", stats);
+      job.Add(line, sequence, is_open ? 3'000'000 : 1, name, stats, /*line=*/group);
     }
   }
-  const Finding finding = job.View({}).findings.at(0);
+  return job.View({}).findings.at(0);
+}
+
+TEST(WaitGraph, ARankWhoseGpuHasStoppedIsAtFaultThoughItHasEnteredEverything) {
+  const Finding finding = FindingOnRankThatFellBehind(LineKind::kStream, "ncclDevKernel_AllReduce");
   EXPECT_THAT(finding.ranks, ElementsAre(1));
   EXPECT_EQ(finding.cause, RootCause::kGpu);
+}
+
+TEST(WaitGraph, NoGpuIsBlamedOnGloo) {
+  const Finding finding = FindingOnRankThatFellBehind(LineKind::kCollectives, "all_reduce");
+  EXPECT_THAT(finding.ranks, ElementsAre(1));
+  EXPECT_EQ(finding.cause, RootCause::kUnknown);
+  EXPECT_THAT(finding.summary, testing::Not(HasSubstr("GPU")));
 }
 
 }  // namespace

@@ -107,6 +107,20 @@ TEST(HangOrPause, WorkAndCompilationGetLonger) {
   EXPECT_THAT(evaluates.Findings().at(0).ranks, ElementsAre(2));
 }
 
+TEST(HangOrPause, OneLongerCallDoesNotEndTheTimeForWork) {
+  for (const int64_t call_us : {600'000, 1'200'000, 3'000'000}) {
+    StoppedJob job{.stack = ""};
+    job.add_more = [&](MadeJob& made, int64_t from_us) {
+      const int64_t until_us = from_us + job.wait_us - call_us;
+      for (int64_t now = from_us; now < until_us; now += 50'000) {
+        made.AddSamples(now, 50'000, absl::StrCat("t.py:40:41 layer", now / 50'000 % 10));
+      }
+      made.AddSamples(until_us, call_us, "t.py:50:51 score");
+    };
+    EXPECT_EQ(job.Findings().empty(), call_us < 2'000'000) << call_us;
+  }
+}
+
 TEST(HangOrPause, ACaptureThatEndsInALongStepShowsNone) {
   MadeJob job;
   for (int rank = 0; rank < 2; ++rank) {
@@ -148,6 +162,96 @@ TEST(Standstill, IsNotALoopThatSleepsOrAServerThatIdles) {
   EXPECT_THAT(
       (StoppedJob{.ranks = 1, .stack = "t.py:1:5 train;/lib/python3/queue.py:1:2 get"}.Findings()),
       IsEmpty());
+}
+
+TEST(Standstill, IsNotAJobThatHasLeftItsLoop) {
+  for (const bool has_left : {true, false}) {
+    MadeJob job;
+    job.AddRank(0);
+    const std::string loop = "t.py:1:2 main;t.py:10:11 train;";
+    for (int64_t step = 0; step < 20; ++step) {
+      job.AddStep(step, step * 50'000, 50'000);
+      job.AddSamples(step * 50'000, 25'000, loop + "t.py:20:21 forward");
+      job.AddSamples(step * 50'000 + 25'000, 25'000, loop + "t.py:30:31 update");
+    }
+    job.AddSamples(1'000'000, 5'000'000, (has_left ? "t.py:1:3 main;" : loop) + "t.py:40:41 upload",
+                   Blocked("sendto"));
+    const std::unique_ptr<Profile> profile = *job.TryScan();
+    EXPECT_EQ(FindingsOnHangs(*profile, profile->jobs[0]).empty(), has_left);
+  }
+}
+
+TEST(Standstill, ALoaderWhoseWorkerIsBusyGetsTheTimeForWork) {
+  StoppedJob job{.ranks = 1, .stack = kOnLoader, .state = Blocked("poll")};
+  int64_t busy_us = job.wait_us;
+  job.add_more = [&](MadeJob& made, int64_t from_us) {
+    made.AddRank(0).set_role(kWorkerRole);
+    made.AddSamples(from_us, busy_us, "d.py:7:9 shuffle");
+  };
+  EXPECT_THAT(job.Findings(), IsEmpty());
+  busy_us = 500'000;
+  EXPECT_EQ(job.Findings().size(), 1);
+  busy_us = job.wait_us = 40'000'000;
+  EXPECT_EQ(job.Findings().size(), 1);
+}
+
+TEST(Standstill, ShowsAfterALongFirstStepAndMoreStepsThanAreListed) {
+  for (const bool is_in_step : {false, true}) {
+    for (const int64_t wait_us : {1'200'000, 5'000'000}) {
+      MadeJob job;
+      job.AddRank(0);
+      int64_t now = 0;
+      for (int step = 0; step < 300; ++step) {
+        const int64_t us = step == 0 ? 300'000'000 : 50'000;
+        job.AddStep(step, now, us);
+        job.AddSamples(now, us, kLoopLine);
+        now += us;
+      }
+      job.AddSamples(now, wait_us, kOnLock, Blocked("futex"));
+      if (is_in_step) {
+        job.Add(LineKind::kScopes, now, wait_us, "train",
+                {Int(stat::kIsRoot, 1), Int(stat::kStepNumber, 300), Text(stat::kCut, "stop")});
+      }
+      const std::unique_ptr<Profile> profile = *job.TryScan();
+      profile->processes[0].steps.resize(20);
+      profile->processes[0].has_more_steps = true;
+      const std::vector<Finding> findings = FindingsOnHangs(*profile, profile->jobs[0]);
+      ASSERT_EQ(findings.size(), wait_us > 2'000'000 ? 1 : 0) << is_in_step;
+      if (findings.empty()) continue;
+      EXPECT_THAT(findings[0].evidence, Contains(HasSubstr("no step for 5 s")));
+    }
+  }
+}
+
+TEST(HangCauses, ARankThatItsOwnTimeoutEndsInAHangIsAVictim) {
+  for (const char* exception : {"TimeoutError: no progress", "RuntimeError: step took too long"}) {
+    StoppedJob job;
+    job.edit = [&](int rank, v1::Process& process, int64_t end_us) {
+      if (rank != 0) return;
+      process.mutable_exit()->set_exception(exception);
+      process.mutable_exit()->set_exception_time_ns(SessionBuilder::kStartNs + end_us * 1000);
+    };
+    const std::vector<Finding> findings = job.Findings();
+    ASSERT_EQ(findings.size(), 2) << exception;
+    EXPECT_THAT(findings[0].ranks, IsEmpty());
+    EXPECT_THAT(findings[1].ranks, ElementsAre(2));
+  }
+}
+
+TEST(HangCauses, AStoppedRankThatIsAloneOnItsHostIsNamedIfItsDaemonMissesIt) {
+  MadeJob job;
+  StoppedJob{.stack = ""}.AddTo(job);
+  const std::unique_ptr<Profile> profile = *job.TryScan();
+  profile->hosts.push_back({.name = "other"});
+  profile->processes[2].host = 1;
+  const auto blamed = [&](const char* of_host, const char* of_process) {
+    profile->hosts[1].status = of_host;
+    profile->processes[2].status = of_process;
+    return FindingsOnHangs(*profile, profile->jobs[0]).at(0).ranks;
+  };
+  EXPECT_THAT(blamed(kComplete, kPartial), ElementsAre(2));
+  EXPECT_THAT(blamed(kPartial, kPartial), IsEmpty());
+  EXPECT_THAT(blamed(kComplete, kComplete), IsEmpty());
 }
 
 TEST(HangCauses, SayWhatTheRankIsBlockedOn) {

@@ -1,3 +1,5 @@
+#include "client/diagnose/hangs.h"
+
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {
@@ -22,6 +24,78 @@ void AddCollectiveOf(MadeJob& job, int communicator, int size, int sequence, boo
   if (size > 0) stats.push_back(Int(stat::kCommunicatorSize, size));
   if (is_open) stats.push_back(Text(stat::kCut, "stop"));
   job.Add(kScopes, 1000 * sequence, is_open ? kWindowUs - 1000 * sequence : 500, "exchange", stats);
+}
+
+constexpr char kInBarrier[] = "t.py:1:2 main;distributed_c10d.py:9:10 barrier";
+
+void AddQueued(MadeJob& job, const char* name, int sequence, int64_t at_us) {
+  job.Add(kNccl, at_us, 0, name,
+          {Text(stat::kCollective, name), Int(stat::kCommunicator, 7),
+           Int(stat::kCommunicatorSize, 3), Int(stat::kCollectiveSequence, sequence)});
+}
+
+std::vector<Finding> HangsOf(MadeJob& job) {
+  const std::unique_ptr<Profile> profile = *job.TryScan();
+  return FindingsOnHangs(*profile, profile->jobs.at(0));
+}
+
+TEST(Hangs, AnEvaluationThatMostlyWaitsForItsGpuGetsTheTimeForWork) {
+  for (const int64_t us : {5'000'000, 40'000'000}) {
+    MadeJob job;
+    for (int rank = 0; rank < 3; ++rank) {
+      job.AddRank(rank).set_world_size(3);
+      AddQueued(job, "AllReduce", 8, 1000);
+      if (rank > 0) {
+        AddQueued(job, "AllReduce", 9, 2000);
+        job.AddSamples(0, us, kInBarrier);
+      }
+      for (int64_t now = 0; rank == 0 && now < us; now += 200'000) {
+        job.AddSamples(now, 10'000, "t.py:1:3 main;t.py:5:6 evaluate;t.py:8:9 forward");
+        job.AddSamples(now + 10'000, 190'000,
+                       "t.py:1:3 main;t.py:5:7 evaluate;libcudart.so cudaStreamSynchronize");
+      }
+    }
+    EXPECT_EQ(HangsOf(job).empty(), us < 30'000'000);
+  }
+}
+
+TEST(Hangs, RanksThatAllSaveACheckpointGetTheTimeForWork) {
+  for (const int64_t us : {15'000'000, 40'000'000}) {
+    MadeJob job;
+    for (int rank = 0; rank < 3; ++rank) {
+      job.AddRank(rank).set_world_size(3);
+      job.AddSamples(0, us,
+                     "t.py:1:2 main;/site-packages/torch/distributed/checkpoint/a.py:1:2 save");
+    }
+    EXPECT_EQ(HangsOf(job).empty(), us < 30'000'000);
+  }
+}
+
+TEST(Hangs, TheNameOfAScriptIsNoWait) {
+  for (const char* stack : {"/job/distributed_train.py:1:2 log", "synchronize_bn.py:1:2 log",
+                            "run.barrier.py:1:2 log", "mpi_train write_log"}) {
+    MadeJob job;
+    for (int rank = 0; rank < 3; ++rank) {
+      job.AddRank(rank).set_world_size(3);
+      job.AddSamples(0, 3'000'000, rank == 1 ? stack : kInBarrier, Blocked("futex"));
+    }
+    const std::vector<Finding> findings = HangsOf(job);
+    ASSERT_EQ(findings.size(), 1) << stack;
+    EXPECT_THAT(findings[0].ranks, ElementsAre(1)) << stack;
+  }
+}
+
+// All have queued the same. Rank 2 did one of them before its recording began.
+TEST(Hangs, ARankWithAShorterHistoryIsNotBehind) {
+  MadeJob job;
+  for (int rank = 0; rank < 3; ++rank) {
+    job.AddRank(rank).set_world_size(3);
+    if (rank < 2) AddQueued(job, "Broadcast", 4, 2'000'000);
+    AddQueued(job, "AllReduce", 9, 4'000'000);
+    const int64_t from_us = rank < 2 ? 0 : 3'000'000;
+    job.AddSamples(from_us, 9'000'000 - from_us, "t.py:1:2 main", Blocked("clock_nanosleep"));
+  }
+  EXPECT_THAT(HangsOf(job), IsEmpty());
 }
 
 TEST(Hangs, RanksThatAreBusyInOneFunctionWaitForNobody) {
