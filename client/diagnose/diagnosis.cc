@@ -86,6 +86,8 @@ Diagnosis Diagnose(const Profile& profile, Checks checks) {
   std::vector<SlowJob> replays;
   for (const Job& job : profile.jobs) {
     Append(FindingsOnHangs(profile, job), diagnosis.findings);
+    if (std::string note = NoteOnPause(profile, job); !note.empty())
+      diagnosis.notes.push_back(std::move(note));
     std::vector<Finding> losses;
     if (checks == Checks::kAll) {
       losses = FindingsOnTime(profile, job);

@@ -73,7 +73,8 @@ void AddHangCheck(const Profile& profile, Verdict& verdict) {
     verdict.checked.emplace_back("Hangs: ranks that wait for others when the capture ends.");
   } else {
     verdict.not_checked.emplace_back(
-        "Hangs: that takes half a second of two ranks' stacks or host-side collectives.");
+        "Hangs: that takes half a second of two ranks' stacks or collectives, or of one process's "
+        "steps and stacks.");
   }
 }
 

@@ -35,6 +35,12 @@ std::vector<RankStep> StepsBetweenCollectives(const Profile& profile,
   for (size_t i = 1; i < ends_ps.size(); ++i) {
     if (ends_ps[i] > ends_ps[i - 1]) steps.push_back({{ends_ps[i - 1], ends_ps[i]}});
   }
+  // The pauses between a profiler's windows are known only in all. They are in the longest steps.
+  std::ranges::sort(steps, {}, [](const RankStep& step) { return step.ps(); });
+  for (int64_t left_ps = process.unrecorded_ps; !steps.empty() && left_ps > 0; steps.pop_back()) {
+    left_ps -= steps.back().ps();
+  }
+  std::ranges::sort(steps, {}, &RankStep::start_ps);
   return steps;
 }
 

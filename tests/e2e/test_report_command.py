@@ -51,7 +51,13 @@ def test_json_names_jobs_roles_and_what_was_checked(rig, tmp_path):
     assert [(p["job"], p["role"]) for p in result["processes"]] == [(job["job"], "rank")] * 2
     assert result["verdict"].startswith("Nothing stands out.")
     text = report(rig, *traces)
-    assert len(result["checked"]) == 2 and len(result["not_checked"]) == 3
+    subjects = [line.split(":")[0] for line in result["checked"] + result["not_checked"]]
+    assert subjects == [
+        *["Stragglers", "Slow steps", "Slow links"],
+        "Idle GPUs, and exposed communication and copies",
+        *["Data loading", "Recompilation", "Growing memory", "Hangs"],
+    ]
+    assert len(result["checked"]) == 2
     assert all(line in text for line in result["checked"] + result["not_checked"])
 
     assert view(rig, "summary", traces[0])["jobs"][0]["uncaptured_ranks"] == [[1, 1]]
