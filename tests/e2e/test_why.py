@@ -157,6 +157,27 @@ def test_ctrl_c_ends_the_look_and_leaves_nothing(rig):
     assert not list(scratch.iterdir())
 
 
+def test_the_answer_from_the_history_stands_if_the_look_is_given_up(rig):
+    daemon = rig.daemon("--history", "1min")
+    job = start_job(daemon)
+    await_recording(job)
+    job.do("train(5)")
+    folder = rig.new_path("evidence")
+    process, log = rig.start("why", [PLANETRACE, "why", "-o", folder], daemon.environment)
+    wait_for(lambda: "Recording 1 process" in log.read_text(), "the look")
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        process.send_signal(signal.SIGINT)
+        wait_for(lambda: "Stopping" in log.read_text(), "the first Ctrl-C")
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.3)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    assert process.wait() == 3, log.read_text()
+    assert "the look from now on: interrupted" in log.read_text()
+    assert json.loads(report(rig, folder, "-f", "json"))["step_time"][0]["count"] == 5
+
+
 def test_hosts_with_and_without_a_history_are_judged_together(rig):
     daemons = [rig.tcp_daemon("old", "--history", "1min"), rig.tcp_daemon("new")]
     start_ranks(rig, daemons)
