@@ -240,15 +240,14 @@ void Writer::Calls(std::vector<Cause> causes, bool is_loading) {
 }
 
 void Writer::Loader() {
-  Conclude(RootCause::kLoader, ", as it waits for its data",
-           AdviceOn(RootCause::kLoader, "the dataset"));
+  Conclude(RootCause::kLoader, ", for lack of data", AdviceOn(RootCause::kLoader, "the dataset"));
 }
 
 void Writer::Gil(const Difference& total, const std::optional<FunctionExcess>& holder) {
   finding_.evidence.push_back(absl::StrCat(Says("wait"), " ", About(total.own[State::kGil]),
                                            " for the GIL", Against(total.usual[State::kGil])));
   if (!holder) {
-    return Conclude(RootCause::kGil, ", as it waits for the GIL",
+    return Conclude(RootCause::kGil, ", for lack of the GIL",
                     "Move the work of its other Python threads into a process of their own.");
   }
   finding_.causes = {CauseOf(*holder, "gil")};
@@ -258,7 +257,7 @@ void Writer::Gil(const Difference& total, const std::optional<FunctionExcess>& h
   finding_.evidence.push_back(
       absl::StrCat("Meanwhile ", thread, " holds it in ", name,
                    holder->line > 0 ? absl::StrCat(", at line ", holder->line) : "", "."));
-  Conclude(RootCause::kGil, absl::StrCat(", as its GIL is held in ", name),
+  Conclude(RootCause::kGil, absl::StrCat(", as the GIL is held in ", name),
            absl::StrCat("Move ", name, " from ", thread,
                         " into a process of its own, or run it less often."));
 }
@@ -269,7 +268,7 @@ void Writer::Contention(const Difference& drivers, const Difference* others) {
       others == nullptr ? Says("wait") : "The threads and workers that it depends on wait", " ",
       About(times.own[State::kCore]), " for a core", Against(times.usual[State::kCore])));
   const bool is_limited = AddFaults({fault::kCpuThrottled});
-  Conclude(RootCause::kCpuContention, ", as it waits for a core",
+  Conclude(RootCause::kCpuContention, ", for lack of a core",
            is_limited ? "Raise its cgroup's CPU limit, or have it run fewer threads."
                       : "Find what else runs on its cores, and give it cores of its own or a "
                         "higher CPU limit.");
@@ -279,7 +278,7 @@ void Writer::PageFaults(const Difference& total) {
   finding_.evidence.push_back(absl::StrCat(Says("wait"), " ", About(total.own[State::kMemory]),
                                            " for page faults and allocations",
                                            Against(total.usual[State::kMemory])));
-  Conclude(RootCause::kMemory, ", as it waits for memory",
+  Conclude(RootCause::kMemory, ", waiting for memory",
            "Leave more memory free on its host, and check whether that swaps.");
 }
 

@@ -2,6 +2,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "client/diagnose/gpu_standstill.h"
 #include "client/diagnose/host_while_idle.h"
 #include "client/diagnose/kernel_names.h"
 #include "client/diagnose/number_text.h"
@@ -100,7 +101,8 @@ std::pair<RootCause, std::string> CureForIdling(const IdlePart& part, bool has_b
 
 void ExplainIdling(const Profile& profile, std::span<const ProcessProfile> processes,
                    Finding& finding) {
-  const std::vector<IdlePart> parts = SplitIdleTime(profile, processes);
+  std::vector<IdlePart> parts = SplitIdleTime(profile, processes);
+  if (parts.empty()) parts.emplace_back();  // Less than a nanosecond has no parts.
   for (const IdlePart& part : std::span(parts).first(std::min(parts.size(), kMaxIdlePartsShown))) {
     if (!part.work || part.share < kMinIdlePartShown) continue;
     std::string line =
@@ -146,14 +148,19 @@ const char* CureForCopies(const std::string& name) {
 
 std::vector<Finding> FindGpuLosses(const Profile& profile,
                                    std::span<const ProcessProfile> processes) {
-  const GpuSplit split = SplitWorkingGpuTime(profile, processes);
+  GpuSplit split = SplitWorkingGpuTime(profile, processes);
   const bool has_steps = std::ranges::any_of(processes, [](const ProcessProfile& process) {
     return !process.gpus.empty() && process.in_training.gpu_wall_ps() > 0;
   });
   const char* period = has_steps                  ? " of training"
                        : processes[0].is_imported ? ""
                                                   : " from the first work to the last";
-  const double window_ns = split.total_ns();
+  const GpuStandstill still = MeasureGpuStandstill(profile, processes);
+  const double window_ns = split.total_ns() - still.stuck_ns;
+  if (!(window_ns >= 1)) return {};
+  // A GPU that is stuck idles, or waits in a collective. Which of them is not known.
+  split.idle_ns -= still.stuck_ns + still.unrequested_ns;
+  split.communication_ns -= still.stuck_ns;
   std::vector<Finding> findings;
   const auto add = [&](const char* kind, double ns, const char* what) -> Finding& {
     const double share = ns / window_ns;
@@ -164,8 +171,15 @@ std::vector<Finding> FindGpuLosses(const Profile& profile,
     if (share <= kMaxShareForSpeedup) finding.speedup = 1 / (1 - share);
     return findings.emplace_back(std::move(finding));
   };
-  if (split.idle_ns > kMinIdleShare * window_ns) {
-    ExplainIdling(profile, processes, add("gpu_idle", split.idle_ns, "GPUs are idle for "));
+  // A server that mostly idles for lack of requests has time to spare.
+  if (split.idle_ns > std::max(kMinIdleShare * window_ns, still.unrequested_ns)) {
+    Finding& finding = add("gpu_idle", split.idle_ns, "GPUs are idle for ");
+    if (still.unrequested_ns >= kMinIdlePartShown * split.idle_ns) {
+      finding.evidence.push_back(
+          absl::StrCat("They idle for about ", TimeText(still.unrequested_ns),
+                       " more while the host waits for requests, which is no loss."));
+    }
+    ExplainIdling(profile, processes, finding);
   }
   if (split.communication_ns > kMinCommunicationShare * window_ns) {
     Finding& finding = add("exposed_communication", split.communication_ns,

@@ -31,6 +31,7 @@ constexpr double kFlatShare = 0.25;
 struct MemoryTrend : Trend {
   int process = 0;
   const MemorySeries* series = nullptr;
+  const ProcessProfile* pacer = nullptr;
 
   // Until it reaches the limit, or where none is known, until it has doubled.
   double SecondsLeft() const {
@@ -46,7 +47,23 @@ std::optional<Trend> TrendInTraining(const MemorySeries& series, const ProcessPr
   const std::optional<Trend> trend =
       TrendOf(series.points, has_steps ? pacer.training : Interval{0, INT64_MAX});
   const double min_seconds = has_steps ? kMinSecondsWithSteps : kMinSecondsWithoutSteps;
-  return trend && trend->seconds() >= min_seconds ? trend : std::nullopt;
+  if (!trend || trend->seconds() < min_seconds) return std::nullopt;
+  // A leak may begin part of the way through.
+  for (const int parts : {2, 4}) {
+    if (trend->is_steady || (has_steps && pacer.step_times.count() < parts * kEnoughSteps)) break;
+    const Interval end{trend->time.end_ps - trend->time.ps() / parts, trend->time.end_ps};
+    std::optional<Trend> late = TrendOf(series.points, end);
+    if (!late || !late->is_steady || late->seconds() < min_seconds) continue;
+    // One tooth of a slow sawtooth rises steadily too, but no higher than the one before.
+    const bool is_new_height = std::ranges::none_of(series.points, [&](const auto& point) {
+      return point.time_ps >= trend->time.start_ps && point.time_ps < end.start_ps &&
+             point.mebibytes > late->last_mebibytes - late->grown_mebibytes() / 2;
+    });
+    if (!is_new_height) continue;
+    late->is_late = true;
+    return late;
+  }
+  return trend;
 }
 
 bool IsLeak(const Profile& profile, const MemoryTrend& trend) {
@@ -74,32 +91,66 @@ std::string RoughTimeText(double seconds) {
   return seconds < 48 * 3600 ? in(3600, "hour") : in(24 * 3600, "day");
 }
 
+enum class MemoryKind : uint8_t {
+  kResident,
+  kCard,
+  kSharedCard,  // Any of the jobs on its host may be the one that uses it.
+};
+
 class GrowthJudge {
  public:
   GrowthJudge(const Profile& profile, const Job& job) : profile_(profile), job_(job) {
     for (const int i : job.processes) {
       if (profile.processes[i].training.ps() > 0) pacers_.try_emplace(PlaceOf(i), i);
+      for (const MemorySeries& series : profile.processes[i].signs.memory) {
+        if (!series.is_own) has_other_jobs_[profile.processes[i].host] = false;
+      }
+    }
+    if (has_other_jobs_.empty()) return;
+    for (const ProcessProfile& process : profile.processes) {
+      const auto host = has_other_jobs_.find(process.host);
+      if (host != has_other_jobs_.end() && process.job != profile.processes[job.processes[0]].job) {
+        host->second = true;
+      }
     }
   }
 
-  std::optional<Finding> Judge(bool of_gpus) const {
+  std::optional<Finding> Judge(MemoryKind kind) const {
     std::vector<MemoryTrend> leaks;
     std::vector<MemoryTrend> others;
     for (const int i : job_.processes) {
       for (const MemorySeries& series : profile_.processes[i].signs.memory) {
-        if (series.gpu.empty() == of_gpus) continue;
-        const std::optional<Trend> trend = TrendInTraining(series, PacerOf(i));
+        if (KindOf(i, series) != kind) continue;
+        const ProcessProfile& pacer = kind == MemoryKind::kSharedCard ? without_steps_ : PacerOf(i);
+        const std::optional<Trend> trend = TrendInTraining(series, pacer);
         if (!trend) continue;
-        const MemoryTrend one{*trend, i, &series};
+        const MemoryTrend one{*trend, i, &series, &pacer};
         (IsLeak(profile_, one) ? leaks : others).push_back(one);
       }
     }
     if (leaks.empty()) return std::nullopt;
     std::ranges::stable_sort(leaks, {}, &MemoryTrend::SecondsLeft);
-    return Describe(leaks, FlatPeersOf(leaks, others));
+    // A peer is flat only if it is so in the time of the leak.
+    for (MemoryTrend& other : others) {
+      if (!leaks[0].is_late) break;
+      const std::optional<Trend> late = TrendOf(other.series->points, leaks[0].time);
+      other.mebibytes_per_second = late ? late->mebibytes_per_second : INFINITY;
+    }
+    Finding finding = Describe(leaks, FlatPeersOf(leaks, others));
+    if (kind == MemoryKind::kSharedCard) {
+      finding.host = profile_.hosts[profile_.processes[leaks[0].process].host].name;
+      absl::StrAppend(&finding.summary, " on ", leaks[0].series->gpu, " of ", finding.host);
+    }
+    return finding;
   }
 
  private:
+  MemoryKind KindOf(int process, const MemorySeries& series) const {
+    if (series.gpu.empty()) return MemoryKind::kResident;
+    const bool is_shared = !series.is_own && has_other_jobs_.at(profile_.processes[process].host);
+    return is_shared ? MemoryKind::kSharedCard : MemoryKind::kCard;
+  }
+
   std::pair<int, int> PlaceOf(int process) const {
     return {profile_.processes[process].host, profile_.processes[process].rank};
   }
@@ -186,8 +237,8 @@ class GrowthJudge {
     return finding;
   }
 
-  std::string RateText(const MemoryTrend& trend) const {
-    const ProcessProfile& pacer = PacerOf(trend.process);
+  static std::string RateText(const MemoryTrend& trend) {
+    const ProcessProfile& pacer = *trend.pacer;
     if (pacer.training.ps() == 0)
       return MebibytesText(60 * trend.mebibytes_per_second) + " a minute";
     const double step_seconds =
@@ -222,6 +273,8 @@ class GrowthJudge {
   const Profile& profile_;
   const Job& job_;
   std::map<std::pair<int, int>, int> pacers_;  // Those with steps, by host and rank.
+  std::map<int, bool> has_other_jobs_;         // By host, for those with cards of unknown users.
+  const ProcessProfile without_steps_{};
 };
 
 }  // namespace
@@ -232,12 +285,16 @@ bool CanShowMemoryGrowth(const ProcessProfile& process) {
   });
 }
 
+bool IsAboutSharedCard(const Finding& finding) {
+  return finding.kind == "memory_growth" && !finding.host.empty() && finding.process.empty();
+}
+
 std::vector<Finding> FindMemoryGrowth(const Profile& profile, const Job& job) {
   const GrowthJudge judge(profile, job);
   std::vector<Finding> findings;
-  for (const bool of_gpus : {true, false}) {
-    if (std::optional<Finding> finding = judge.Judge(of_gpus))
-      findings.push_back(*std::move(finding));
+  for (const MemoryKind kind :
+       {MemoryKind::kCard, MemoryKind::kSharedCard, MemoryKind::kResident}) {
+    if (std::optional<Finding> finding = judge.Judge(kind)) findings.push_back(*std::move(finding));
   }
   return findings;
 }

@@ -14,4 +14,7 @@ bool CanShowMemoryGrowth(const ProcessProfile& process);
 // At most one for the hosts' memory, and one for the GPUs'.
 std::vector<Finding> FindMemoryGrowth(const Profile& profile, const Job& job);
 
+// Such a finding is about no job, though it comes with those of the host's first process.
+bool IsAboutSharedCard(const Finding& finding);
+
 }  // namespace planetrace::report

@@ -17,7 +17,7 @@ constexpr double kMinRecompilingShare = 0.02;
 constexpr int64_t kPauseBetweenRoundsPs = 1'000'000'000'000;
 // Without steps nothing tells start-up from the rest, so it takes this many rounds.
 constexpr size_t kMinRoundsWithoutSteps = 3;
-constexpr size_t kMinRecompilationsToBlame = 4;
+constexpr int64_t kMinRecompilationsToBlame = 4;
 // What the agent calls the second half of a graph, which is compiled when it first runs.
 constexpr absl::string_view kCompiledBackwardPass = "backward pass";
 
@@ -39,45 +39,86 @@ int64_t StepsEndedBy(const ProcessProfile& process, int64_t time_ps) {
 }
 
 // A number for each compilation, which is the same for those of one step or burst.
-std::vector<int64_t> RoundsOf(const ProcessProfile& process) {
+std::vector<int64_t> RoundsOf(const ProcessProfile& process, const Interval& judged) {
   const std::vector<Compilation>& all = process.signs.compilations;
   std::vector<int64_t> rounds(all.size());
+  // A server that compiles for each request never pauses. Start-up differs from that in that it
+  // keeps meeting new functions, and ends.
+  const bool never_ends = !all.empty() && all.back().end_ps > judged.end_ps - judged.ps() / 4;
+  absl::flat_hash_map<NameId, int64_t> latest_round;
+  int64_t new_function_ps = 0;
   for (size_t i = 0; i < all.size(); ++i) {
+    const auto [latest, is_new_function] = latest_round.try_emplace(all[i].function);
+    if (is_new_function) new_function_ps = all[i].end_ps;
     const bool is_listed =
         !process.steps.empty() &&
         (!process.has_more_steps || all[i].start_ps < process.steps.back().end_ps);
     if (is_listed) {
       rounds[i] = StepsEndedBy(process, all[i].start_ps);
     } else if (i > 0) {
-      const bool is_new =
-          all[i].reason != kNoName || all[i].start_ps - all[i - 1].end_ps >= kPauseBetweenRoundsPs;
+      const bool repeats = never_ends && all[i].compiler == Compilation::Compiler::kJax &&
+                           latest->second == rounds[i - 1] &&
+                           all[i].start_ps - new_function_ps >= kPauseBetweenRoundsPs;
+      const bool is_new = repeats || all[i].reason != kNoName ||
+                          all[i].start_ps - all[i - 1].end_ps >= kPauseBetweenRoundsPs;
       rounds[i] = rounds[i - 1] + (is_new ? 1 : 0);
     }
+    latest->second = rounds[i];
   }
   return rounds;
 }
 
+// It is 0 without steps.
+int64_t StepNumberOf(const ProcessProfile& process, int64_t round) {
+  if (process.steps.empty()) return 0;
+  return process.steps[std::min<size_t>(round, process.steps.size() - 1)].number;
+}
+
 bool IsAfterWarmUp(const ProcessProfile& process, int64_t round) {
-  if (process.steps.empty()) return false;
-  return process.steps[std::min<size_t>(round, process.steps.size() - 1)].number >= kEarlySteps;
+  return StepNumberOf(process, round) >= kEarlySteps;
+}
+
+// Whether the guard tells training from evaluation.
+bool IsOfMode(const std::string& reason) {
+  static const LazyRE2 kMode = {
+      R"(GLOBAL_STATE changed|grad_mode|is_grad_enabled|\btraining\b|requires_grad mismatch)"
+      R"(|dispatch key set mismatch)"};
+  return RE2::PartialMatch(reason, *kMode);
+}
+
+// Leaves out those of the first steps, if the recording shows that they came to an end.
+void LeaveOutEarlyRounds(const ProcessProfile& process, const std::vector<int64_t>& rounds,
+                         std::vector<size_t>& again) {
+  if (process.steps.empty() || process.steps.back().number < 3 * kEarlySteps) return;
+  const auto later =
+      std::ranges::find_if(again, [&](size_t i) { return IsAfterWarmUp(process, rounds[i]); });
+  // Numbers that count from the start of the recording do not show that the job is young.
+  const bool goes_on =
+      later != again.end() &&
+      (process.step_numbers_are_local || StepNumberOf(process, rounds[*later]) < 2 * kEarlySteps);
+  if (!goes_on) again.erase(again.begin(), later);
 }
 
 // Indexes into ProcessSigns::compilations. Empty if it compiles only to start up.
 std::vector<size_t> RecompilationsOf(const Profile& profile, const ProcessProfile& process) {
   const std::vector<Compilation>& all = process.signs.compilations;
-  const std::vector<int64_t> rounds = RoundsOf(process);
+  const Interval judged = JudgedTimeOf(profile, process);
+  const std::vector<int64_t> rounds = RoundsOf(process, judged);
   struct Rounds {
     int64_t first = 0;
     int64_t last = 0;
+    int64_t first_in_other_mode = -1;  // As for the first evaluation, which is start-up too.
   };
   absl::flat_hash_map<NameId, Rounds> of_function;
   for (size_t i = 0; i < all.size(); ++i) {
-    of_function.try_emplace(all[i].function, Rounds{rounds[i]}).first->second.last = rounds[i];
+    Rounds& own = of_function.try_emplace(all[i].function, Rounds{rounds[i]}).first->second;
+    if (own.first_in_other_mode < 0 && IsOfMode(profile.names[all[i].reason])) {
+      own.first_in_other_mode = rounds[i];
+    }
+    if (rounds[i] != own.first_in_other_mode) own.last = rounds[i];
   }
   const bool misses_start_up = IsAfterWarmUp(process, 0);
-  const Interval judged = JudgedTimeOf(profile, process);
   std::vector<size_t> again;
-  absl::flat_hash_set<int64_t> rounds_with_some;
   bool is_again = false;
   for (size_t i = 0; i < all.size(); ++i) {
     // A backward pass is as new as the forward pass before it.
@@ -85,12 +126,17 @@ std::vector<size_t> RecompilationsOf(const Profile& profile, const ProcessProfil
       const Rounds& own = of_function[all[i].function];
       is_again =
           (all[i].reason != kNoName || (misses_start_up ? own.last : rounds[i]) > own.first) &&
+          rounds[i] != own.first_in_other_mode &&
           judged.OverlapPs(all[i].start_ps, all[i].end_ps) > 0;
-      if (is_again) rounds_with_some.insert(rounds[i]);
     }
     if (is_again) again.push_back(i);
   }
-  if (again.empty()) return again;
+  LeaveOutEarlyRounds(process, rounds, again);
+  absl::flat_hash_set<int64_t> rounds_with_some;
+  for (const size_t i : again) {
+    if (profile.names[all[i].function] != kCompiledBackwardPass) rounds_with_some.insert(rounds[i]);
+  }
+  if (rounds_with_some.empty()) return {};
   const bool goes_on = process.steps.empty() ? rounds_with_some.size() >= kMinRoundsWithoutSteps
                                              : rounds_with_some.size() > 1 ||
                                                    IsAfterWarmUp(process, rounds[again[0]]);
@@ -225,7 +271,12 @@ std::optional<Finding> FindRecompilation(const Profile& profile, const Job& job)
   const std::string loss =
       absl::StrCat(PercentText(share), has_steps ? " of the step time" : " of the time");
   // Where every rank meets a new shape now and then, a short capture finds some of them at it.
-  const bool keeps_at_it = all.back().compilations.size() >= kMinRecompilationsToBlame;
+  const bool keeps_at_it = std::ranges::all_of(all, [&](const Recompiling& one) {
+    const std::vector<Compilation>& own = profile.processes[one.process].signs.compilations;
+    return std::ranges::count_if(one.compilations, [&](size_t i) {
+             return profile.names[own[i].function] != kCompiledBackwardPass;
+           }) >= kMinRecompilationsToBlame;
+  });
   if (keeps_at_it && 2 * all.size() <= job.members.size() && worst.rank != kNoRank) {
     finding = FindingAbout(profile, culprits, "recompilation");
     finding.summary = absl::StrCat(SubjectOf(profile, culprits),

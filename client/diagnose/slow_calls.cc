@@ -6,7 +6,6 @@
 #include "client/diagnose/explanation_text.h"
 #include "client/diagnose/number_text.h"
 #include "client/diagnose/slow_calls_sampled.h"
-#include "re2/re2.h"
 
 namespace planetrace::report {
 namespace explain {
@@ -20,15 +19,6 @@ constexpr int64_t kMinHandlerCalls = 20;
 constexpr double kMaxSlowCallShare = 0.2;
 constexpr double kMostOfCall = 0.6;
 
-// Whether a call of this name waits for work, or is start-up.
-bool IsNoService(const std::string& label) {
-  static const LazyRE2 kIdle = {
-      R"((?i)^(<built-in(>| method) (\w+\.)*)?)"
-      R"((\w*_)?(wait|idle|poll|select|accept|acquire|recv|recv_into|readline)(_\w*)?(\W|$))"
-      R"(|^<built-in.*Queue\.get\b)"};
-  return (MarksOfLabel(label) & (kInHandOver | kInImport)) != 0 || RE2::PartialMatch(label, *kIdle);
-}
-
 struct SlowCall {
   int process = 0;
   const ThreadTimeline* thread = nullptr;
@@ -36,25 +26,27 @@ struct SlowCall {
   const TimedCall* inner = nullptr;  // The innermost call that takes most of it.
 };
 
-// Empty if the call only waited: for work, for a core or for the GIL.
-std::optional<SlowCall> Examine(const Profile& profile, int process, const ThreadTimeline& thread,
+// Empty if the call only waited: for work, for a lock, for a core or for the GIL.
+std::optional<SlowCall> Examine(StackTraits& traits, int process, const ThreadTimeline& thread,
                                 const TimedCall& call) {
+  const Profile& profile = traits.profile();
   const Tree& tree = call.is_scope ? profile.scopes : profile.code;
   const double most_ns = kMostOfCall * ToNs(call.ps());
   SlowCall slow{process, &thread, &call, &call};
-  if (IsNoService(profile.names[tree[call.node].name])) return std::nullopt;
+  if (traits.IsNoService(tree[call.node].name)) return std::nullopt;
   // A call that takes most of it begins in its first half.
   const TimedCall* const end = thread.long_calls.data() + thread.long_calls.size();
   for (const TimedCall* inner = &call + 1;
        inner != end && inner->start_ps < call.start_ps + call.ps() / 2; ++inner) {
     if (inner->is_scope != call.is_scope || ToNs(inner->ps()) < most_ns) continue;
-    if (IsNoService(profile.names[tree[inner->node].name])) return std::nullopt;
+    if (traits.IsNoService(tree[inner->node].name)) return std::nullopt;
     if (tree[inner->node].parent == slow.inner->node) slow.inner = inner;
   }
   double held_up_ns = 0;
   for (const SampleRow& row : RowsIn(thread, call)) {
     const bool is_held_up = row.key.activity == ThreadActivity::kWaitingForCore ||
-                            row.key.activity == ThreadActivity::kWaitingForGil;
+                            row.key.activity == ThreadActivity::kWaitingForGil ||
+                            traits.AwaitsRequest(row.key);
     held_up_ns += is_held_up ? ToNs(row.OverlapPs(call.start_ps, call.end_ps)) : 0;
   }
   return held_up_ns < most_ns ? std::optional(slow) : std::nullopt;
@@ -81,8 +73,7 @@ SlowCallsByKind GatherSlowCalls(StackTraits& traits, const Job& job) {
         const auto [median, is_new] = medians_ns.try_emplace({call.is_scope, call.node});
         if (is_new) median->second = node.calls.PercentileNs(50);
         if (ToNs(call.ps()) < kSlowCallRatio * median->second) continue;
-        if (const auto slow = Examine(profile, i, thread, call))
-          all[median->first].push_back(*slow);
+        if (const auto slow = Examine(traits, i, thread, call)) all[median->first].push_back(*slow);
       }
     }
   }
@@ -130,7 +121,10 @@ std::optional<SlowCalls> FindTimedSlowCalls(StackTraits& traits, const Job& job)
         continue;
       found.handler_ns = std::max(found.handler_ns, outer.total_ns());
     }
-    for (const SlowCall& slow : calls) found.slow_ns += ToNs(slow.call->ps()) - found.median_ns;
+    for (const SlowCall& slow : calls) {
+      found.slow_ns += ToNs(slow.call->ps()) - found.median_ns;
+      found.times.emplace_back(slow.process, *slow.call);
+    }
     const auto callers =
         static_cast<std::ptrdiff_t>(StackOf(profile, tree, kind.second).size()) - 1;
     found.stack.erase(found.stack.begin(), found.stack.begin() + callers);
@@ -138,6 +132,14 @@ std::optional<SlowCalls> FindTimedSlowCalls(StackTraits& traits, const Job& job)
     if (!best || kMostOfCall * found.slow_ns > best->slow_ns) best = std::move(found);
   }
   return best;
+}
+
+bool AreTheSame(const SlowCalls& timed, const SlowCalls& sampled) {
+  return std::ranges::any_of(timed.times, [&](const std::pair<int, Interval>& call) {
+    return call.first == sampled.process &&
+           2 * sampled.longest.OverlapPs(call.second.start_ps, call.second.end_ps) >
+               std::min(sampled.longest.ps(), call.second.ps());
+  });
 }
 
 std::string NameOfPlace(const SlowCalls& calls) {
@@ -232,6 +234,9 @@ std::vector<Finding> FindingsOnSlowCalls(const Profile& profile, const Job& job)
     if (*calls && (*calls)->slow_ns < explain::kMinTailShare * (*calls)->handler_ns) calls->reset();
   }
   if (!timed && !sampled) return {};
+  if (timed && sampled && !explain::AreTheSame(*timed, *sampled)) {
+    (timed->slow_ns < sampled->slow_ns ? timed : sampled).reset();
+  }
   // Timed calls give the better figures, and samples the line and the state.
   const explain::SlowCalls& handler = timed ? *timed : *sampled;
   const bool agree = sampled && 2 * sampled->slow_ns >= handler.slow_ns;

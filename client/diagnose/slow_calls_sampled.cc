@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 
 namespace planetrace::report::explain {
@@ -43,12 +44,14 @@ struct Place {
   NameId name = kNoName;
   int32_t line = 0;  // 0 for the whole function.
   uint32_t depth = 0;
+  uint32_t wait_depth = 0;  // Of the innermost function on its path whose name says that it waits.
   bool is_dispatched = false;  // A pool, a server or an event loop calls it.
   bool is_on_other_thread = false;
   Durations visits;
   double work_ns = 0;
   StayTotals short_stays;
   Interval seen{INT64_MAX, 0};
+  int visitor = -1;  // The latest process to come here, which the next is about.
   int64_t first_visit_end_ps = INT64_MAX;
   std::vector<Stay> long_stays;
 };
@@ -68,6 +71,11 @@ class StayFinder {
       }
       // A call that has not ended may be stuck, or be the server itself.
       CloseTo(0, false);
+    }
+    for (const uint32_t id : std::exchange(with_long_stays_, {})) {
+      for (uint32_t above = places_[id].parent; above != 0; above = places_[above].parent) {
+        first_visit_ends_ps_[{above, index}] = places_[above].first_visit_end_ps;
+      }
     }
     end_ps_ = std::max(end_ps_, process.seen.end_ps);
   }
@@ -92,7 +100,9 @@ class StayFinder {
     const auto known = children_.find(std::tuple(parent, name, line));
     if (known != children_.end()) return known->second;
     if (places_.size() == kMaxPlaces || places_[parent].depth == kMaxPlaceDepth) return parent;
-    places_.push_back({parent, name, line, places_[parent].depth + 1});
+    const uint32_t depth = places_[parent].depth + 1;
+    const bool waits = line == 0 && traits_.IsNoService(name);
+    places_.push_back({parent, name, line, depth, waits ? depth : places_[parent].wait_depth});
     return children_[{parent, name, line}] = places_.size() - 1;
   }
 
@@ -125,15 +135,13 @@ class StayFinder {
     return place_of_[stack] = place;
   }
 
-  // A wait on a lock, or for a client to send, is how most threads wait for their next request.
   bool IsWorking(const SampleRow& row) {
     const State state = traits_.StateOf(row.key, Meeting::kNone);
-    const uint16_t marks = traits_.MarksOf(row.key.stack);
-    if (state == State::kNetwork) return (marks & kInClient) != 0;
+    if (traits_.AwaitsRequest(row.key)) return false;
     if (state == State::kMemory && row.key.detail == kNoName) {
       return row.key.activity != ThreadActivity::kBlocked;  // The kernel may hide system calls.
     }
-    return state < State::kCore && state != State::kLock;
+    return state < State::kCore;
   }
 
   void AddRow(int process, const SampleRow& row, bool is_on_other_thread) {
@@ -173,11 +181,15 @@ class StayFinder {
       place.work_ns += stay.work_ns;
       place.seen = {std::min(place.seen.start_ps, stay.start_ps),
                     std::max(place.seen.end_ps, stay.end_ps)};
+      if (std::exchange(place.visitor, stay.process) != stay.process) {
+        place.first_visit_end_ps = INT64_MAX;
+      }
       place.first_visit_end_ps = std::min(place.first_visit_end_ps, stay.end_ps);
       if (!is_long || long_stays_ == kMaxLongStays) {
         place.short_stays.Add(stay);
       } else if (have_ended) {
         place.long_stays.push_back(stay);
+        with_long_stays_.insert(id);
         ++long_stays_;
       }
     }
@@ -218,6 +230,14 @@ class StayFinder {
            place.long_stays[0].longest_row.activity != ThreadActivity::kBlocked;
   }
 
+  bool IsWarmUpOrIdle(const Stay& stay, uint32_t handler) {
+    // Each process's first request loads and compiles what the rest find ready.
+    if (has_start_up_ && stay.start_ps < first_visit_ends_ps_[{handler, stay.process}]) return true;
+    // Only what is handed its work is known not to sleep for want of any.
+    if (traits_.Sleeps(stay.longest_row) && !places_[handler].is_dispatched) return true;
+    return places_[place_of_[stay.longest_row.stack]].wait_depth >= places_[handler].depth;
+  }
+
   std::optional<SlowCalls> Judge(uint32_t id) {
     Place& place = places_[id];
     if (place.long_stays.empty()) return std::nullopt;
@@ -229,10 +249,7 @@ class StayFinder {
       const Owner owner = traits_.OwnerOf(handler.name);
       if (owner < best_owner || !MayHandle(handler, place)) continue;
       std::vector<Stay> slow = place.long_stays;
-      // A server's first request loads and compiles what the rest find ready.
-      std::erase_if(slow, [&](const Stay& stay) {
-        return has_start_up_ && stay.start_ps < handler.first_visit_end_ps;
-      });
+      std::erase_if(slow, [&](const Stay& stay) { return IsWarmUpOrIdle(stay, above); });
       StayTotals usual = place.short_stays;
       while (!slow.empty() && !StandOut(slow, usual, handler)) {
         const double too_short_ns = 2 * slow.back().work_ns;
@@ -271,7 +288,10 @@ class StayFinder {
   std::vector<Place> places_ = std::vector<Place>(1);
   absl::flat_hash_map<std::tuple<uint32_t, NameId, int32_t>, uint32_t> children_;
   absl::flat_hash_map<StackId, uint32_t> place_of_;
-  std::vector<std::pair<uint32_t, Stay>> open_;  // By depth, on the thread that is being read.
+  std::vector<std::pair<uint32_t, Stay>> open_;    // By depth, on the thread that is being read.
+  absl::flat_hash_set<uint32_t> with_long_stays_;  // In the process that is being read.
+  absl::flat_hash_map<std::pair<uint32_t, int>, int64_t>
+      first_visit_ends_ps_;  // By place and process.
   MemoryBudget budget_;
   size_t long_stays_ = 0;
   bool has_start_up_ = false;

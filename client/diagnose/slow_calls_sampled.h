@@ -31,6 +31,7 @@ struct SlowCalls {
   // Only timed calls tell these.
   int64_t handler_calls = 0;
   double median_ns = 0;
+  std::vector<std::pair<int, Interval>> times;  // Of each slow call, with its process.
 };
 
 std::optional<SlowCalls> FindSampledSlowCalls(StackTraits& traits, const Job& job);

@@ -8,7 +8,8 @@
 namespace planetrace::report::explain {
 namespace {
 
-constexpr uint16_t kLastingMarks = kInLoader | kInGc | kInCompiler | kInImport | kInClient;
+constexpr uint16_t kLastingMarks =
+    kInLoader | kInGc | kInCompiler | kInImport | kInClient | kInBlockingPop;
 
 struct MarkPattern {
   Mark mark;
@@ -22,7 +23,10 @@ const MarkPattern kPythonMarks[] = {
      {R"(/torch/_dynamo/convert_frame\.py:|/torch/_inductor/(compile_fx|async_compile)\.py:)"
       R"(|/triton/(compiler/|runtime/autotuner\.py:\d+ \S*_bench$)|/jax/_src/compiler\.py:)"}},
     {kInImport, {R"(^<frozen importlib\._bootstrap|/importlib/_bootstrap)"}},
-    {kInClient, {R"(/http/client\.py:|/(urllib3?|httpcore|grpc|redis|botocore)/)"}},
+    {kInClient, {R"(/http/client\.py:|/(urllib3?|httpcore|redis|botocore)/|/grpc/_channel\.py:)"}},
+    {kInBlockingPop,
+     {R"(/redis/\S*:\d+ (\S*\.)?)"
+      R"((b[lrz]m?pop\w*|blmove|xread(group)?|listen|get_message)$)"}},
     {kInDistributed, {R"(/torch/distributed/(distributed_c10d|_functional_collectives)\.py:)"}},
     {kInEngine, {R"(/torch/(autograd|distributed|nn/parallel)/)"}},
     {kInSocket, {R"(/lib(64)?/python3[^/]*/(socket|ssl)\.py:)"}},
@@ -83,10 +87,26 @@ uint16_t MarksOfLabel(const std::string& label) {
   return marks;
 }
 
+bool IsNoServiceLabel(const std::string& label) {
+  static const LazyRE2 kIdleScope = {
+      R"((?i)^(<built-in(>| method) (\w+\.)*)?)"
+      R"((\w*_)?(wait|idle|poll|select|accept|acquire|recv|recv_into|readline)(_\w*)?(\W|$))"
+      R"(|^<built-in.*Queue\.get\b)"};
+  // A model's functions select and accept tokens, so those two words count only alone.
+  static const LazyRE2 kIdleFunction = {
+      R"((^|[._])(wait|idle|poll|acquire|recv|spin|sched_yield)(_\w*)?$)"
+      R"(|(^|\.)(select|accept|readline)$)"};
+  const uint16_t marks = MarksOfLabel(label);
+  if ((marks & (kInHandOver | kInImport | kInBlockingPop)) != 0) return true;
+  const auto frame = analysis::ParseFrameName(label);
+  if (frame.file.empty()) return RE2::PartialMatch(label, *kIdleScope);
+  return (marks & kInClient) == 0 && RE2::PartialMatch(frame.function, *kIdleFunction);
+}
+
 StackTraits::FrameTraits StackTraits::TraitsOf(NameId frame) {
   const auto [entry, is_new] = frames_.try_emplace(frame);
   const std::string& label = profile_.names[frame];
-  if (is_new) entry->second = {OwnerOfLabel(label), MarksOfLabel(label)};
+  if (is_new) entry->second = {OwnerOfLabel(label), MarksOfLabel(label), IsNoServiceLabel(label)};
   return entry->second;
 }
 
@@ -118,7 +138,8 @@ State StackTraits::StateOfBlocked(NameId system_call, uint16_t marks) {
   const State state = entry->second;
   if (state == State::kSleep || state == State::kMemory) return state;
   // `read` and `poll` serve files, pipes and sockets alike.
-  if ((marks & kInHandOver) != 0) return State::kLock;
+  if ((marks & (kInHandOver | kInBlockingPop)) != 0) return State::kLock;
+  if (profile_.names[system_call].starts_with("futex")) return State::kLock;
   return (marks & (kInSocket | kInClient)) != 0 ? State::kNetwork : state;
 }
 
@@ -144,6 +165,17 @@ State StackTraits::StateOf(const StackAndState& key, Meeting meeting) {
       (state == State::kLock || key.detail == kNoName) && (marks & (kInHandOver | kInLoader)) == 0;
   if (meeting != Meeting::kNone && may_await) return State::kAwaiting;
   return (marks & kInAllocator) != 0 ? State::kMemory : state;
+}
+
+bool StackTraits::AwaitsRequest(const StackAndState& key) {
+  const State state = StateOf(key, Meeting::kNone);
+  return state == State::kLock ||
+         (state == State::kNetwork && (MarksOf(key.stack) & kInClient) == 0);
+}
+
+bool StackTraits::Sleeps(const StackAndState& key) const {
+  return key.activity == ThreadActivity::kBlocked &&
+         profile_.names[key.detail].find("sleep") != std::string::npos;
 }
 
 std::vector<std::string> StackTraits::LabelsOf(StackId stack) {

@@ -38,7 +38,8 @@ enum Mark : uint16_t {
   kInGc = 1 << 1,
   kInCompiler = 1 << 2,
   kInImport = 1 << 3,
-  kInClient = 1 << 4,  // It has asked a server for something.
+  kInClient = 1 << 4,        // It has asked a server for something.
+  kInBlockingPop = 1 << 11,  // It has asked a server for its next piece of work.
   // These hold only until Python code of the job or a package is called.
   kInRankWait = 1 << 5,  // Native code that waits for ranks or for a GPU.
   kInDistributed = 1 << 6,
@@ -57,6 +58,13 @@ class StackTraits {
   uint16_t MarksOf(StackId stack);
   State StateOf(const StackAndState& key, Meeting meeting);
 
+  // Whether it waits on a lock or for a client to send, as most threads do for their next request.
+  bool AwaitsRequest(const StackAndState& key);
+  // Whether it sleeps for a time of its own choosing.
+  bool Sleeps(const StackAndState& key) const;
+  // IsNoServiceLabel, for a frame.
+  bool IsNoService(NameId frame) { return TraitsOf(frame).is_no_service; }
+
   // The labels of its frames, outermost first. Native frames are kept only below the last Python
   // frame, and the C library's and the interpreter's are left out.
   std::vector<std::string> LabelsOf(StackId stack);
@@ -67,6 +75,7 @@ class StackTraits {
   struct FrameTraits {
     Owner owner = Owner::kRuntime;
     uint16_t marks = 0;
+    bool is_no_service = false;
   };
 
   FrameTraits TraitsOf(NameId frame);
@@ -81,5 +90,7 @@ class StackTraits {
 // For the label of a frame, sampled or timed.
 Owner OwnerOfLabel(const std::string& label);
 uint16_t MarksOfLabel(const std::string& label);
+// Whether a call or scope of this name waits for work, or is start-up.
+bool IsNoServiceLabel(const std::string& label);
 
 }  // namespace planetrace::report::explain

@@ -21,6 +21,7 @@ struct Trend {
   double mebibytes_per_second = 0;
   double last_mebibytes = 0;  // The highest in the last part.
   bool is_steady = false;
+  bool is_late = false;  // It covers only the end of the time that was looked at.
 
   double seconds() const { return ToNs(time.ps()) / 1e9; }
   double grown_mebibytes() const { return mebibytes_per_second * seconds(); }

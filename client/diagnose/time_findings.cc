@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/data_loading.h"
 #include "client/diagnose/gpu_losses.h"
+#include "client/diagnose/hangs.h"
 #include "client/diagnose/memory_growth.h"
 #include "client/diagnose/recompilation.h"
 #include "client/scan/gpu_time.h"
@@ -21,10 +22,16 @@ std::vector<Finding> FindingsOnTime(const Profile& profile, const Job& job) {
   for (Finding& finding : findings) {
     if (finding.cost < 1) finding.speedup = 1 / (1 - finding.cost);
   }
-  for (Finding& loss : FindGpuLosses(profile, processes)) add(std::move(loss));
+  std::vector<Finding> of_gpus = FindGpuLosses(profile, processes);
+  // With no whole step to go by, nothing tells a hang's time from the rest.
+  const bool has_steps = std::ranges::any_of(
+      processes, [](const ProcessProfile& process) { return !process.steps.empty(); });
+  if (!has_steps && !of_gpus.empty() && !FindingsOnHangs(profile, job).empty()) of_gpus.clear();
+  for (Finding& loss : of_gpus) add(std::move(loss));
   for (Finding& growth : FindMemoryGrowth(profile, job)) add(std::move(growth));
   std::ranges::stable_sort(findings, std::greater(), &Finding::cost);
   for (Finding& finding : findings) {
+    if (IsAboutSharedCard(finding)) continue;
     finding.job = job.name;
     // One that names ranks has named their job too.
     if (!job.label.empty() && finding.ranks.empty()) {

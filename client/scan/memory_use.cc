@@ -1,5 +1,7 @@
 #include "client/scan/memory_use.h"
 
+#include <cmath>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -19,15 +21,30 @@ std::string CardOfPlane(absl::string_view plane) {
 
 }  // namespace
 
+// When there are too many points, those of one period give way to their lowest. Periods grow with
+// their age, since training may fill only the end of a recording.
 void MemoryUse::Thinned::Add(const Point& point) {
-  if (points.empty() || points.back().time_ps / period_ps != point.time_ps / period_ps) {
-    points.push_back(point);
-  } else if (point.mebibytes < points.back().mebibytes) {
-    points.back() = point;
-  }
+  constexpr int64_t kFinestPs = 1'000'000'000;
+  constexpr double kPeriods = 0.75 * kMaxPoints;
+  constexpr double kOldestOverLatestPeriod = 32;
+  const auto keep = [&](const Point& next, bool shares_period) {
+    if (!shares_period) {
+      points.push_back(next);
+    } else if (next.mebibytes < points.back().mebibytes) {
+      points.back() = next;
+    }
+  };
+  keep(point, !points.empty() && points.back().time_ps / kFinestPs == point.time_ps / kFinestPs);
   if (points.size() <= kMaxPoints) return;
-  period_ps *= 2;
-  for (const Point& old : std::exchange(points, {})) Add(old);
+  const double span_ns = ToNs(point.time_ps - points[0].time_ps);
+  const auto period_of = [&](const Point& old) {
+    const double age = ToNs(point.time_ps - old.time_ps) / span_ns;
+    return std::floor(kPeriods * std::log1p(kOldestOverLatestPeriod * age) /
+                      std::log1p(kOldestOverLatestPeriod));
+  };
+  for (const Point& old : std::exchange(points, {})) {
+    keep(old, !points.empty() && period_of(points.back()) == period_of(old));
+  }
 }
 
 MemoryUse::Thinned* MemoryUse::SeriesOf(const std::string& gpu, const std::string& uuid) {

@@ -29,9 +29,6 @@ class MemoryUse {
 
   struct Thinned : MemorySeries {
     void Add(const Point& point);
-
-    // The samples of one period share a point. It doubles whenever there are too many points.
-    int64_t period_ps = 1'000'000'000;
   };
 
   Thinned* SeriesOf(const std::string& gpu, const std::string& uuid);

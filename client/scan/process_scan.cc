@@ -72,7 +72,7 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
     }
   }
   code_.EndProcess(record, process_, threads);
-  process_.kernel_times = Largest(kernel_ps_);
+  process_.kernel_times = Largest(devices_.TakeKernelTimes());
   compilations_.Finish();
   process_.signs.memory = memory_.Finish();
   idle_.Finish();
@@ -125,7 +125,9 @@ void ProcessScan::ReadEvents(EventStream& stream) {
         break;
       case LineRole::kDevice:
         if (event.ps() > 0) process_.gpus[track.gpu].has_timed_work = true;
-        if (event.is_selected) AddDeviceEvent(track, event);
+        if (event.is_selected) {
+          devices_.Add(event, process_.gpus[track.gpu], track.kind == LineKind::kImported);
+        }
         break;
       case LineRole::kSteps:
         if (event.Has(kStepField)) AddStep(track, event);
@@ -262,49 +264,6 @@ void ProcessScan::AddPause(const DecodedEvent& pause) {
   compilations_.AddPause(pause);
 }
 
-void ProcessScan::AddDeviceEvent(const TrackState& track, const DecodedEvent& event) {
-  const Attribution::Origin* launch = attribution_.LaunchOf(event);
-  const NodeId node = attribution_.AddDeviceEvent(event, launch, track.kind == LineKind::kImported);
-  if (event.ps() == 0) return;  // It could not be timed, so not even its start can be trusted.
-  const Interval work = decoder_.SelectedPartOf(event);
-  training_.Advance(work.start_ps);
-  if (launch != nullptr ? launch->is_in_step
-                        : event.Has(kStepField) && training_.IsLatestStep(event.Int(kStepField))) {
-    training_.ExtendTo(work.end_ps);
-  }
-  const DeviceWorkKind kind = event.device_kind();
-  GpuUse& gpu = process_.gpus[track.gpu];
-  gpu.busy.Add(work.start_ps, work.end_ps);
-  idle_.AddGpuWork(event, work.end_ps);
-  gpu.active = {std::min(gpu.active.start_ps, work.start_ps),
-                std::max(gpu.active.end_ps, work.end_ps)};
-  if (kind != DeviceWorkKind::kCopy) gpu.compute_or_communication.Add(work.start_ps, work.end_ps);
-  // A collective's kernel lasts as long as it waits for other ranks, so it explains no lateness.
-  if (kind == DeviceWorkKind::kCommunication) {
-    return gpu.overlaps.AddCommunication(event, max_kept_);
-  }
-  if (kind == DeviceWorkKind::kCompute) gpu.overlaps.AddCompute(event, max_kept_);
-  if (kind == DeviceWorkKind::kCompute) {
-    gpu.compute.Add(work.start_ps, work.end_ps);
-    CountLaunch(event, launch);
-  }
-  if (node >= kernel_ps_.size()) kernel_ps_.resize(profile_.kernels.size());
-  kernel_ps_[node] += event.selected_ps;
-}
-
-// Not every trace gives a graph's kernels its id, or holds its launch, but they do share that
-// launch's correlation id.
-inline void ProcessScan::CountLaunch(const DecodedEvent& kernel,
-                                     const Attribution::Origin* launch) {
-  const uint64_t correlation = kernel.Has(kCorrelationField) ? kernel.Bits(kCorrelationField) : 0;
-  const bool shares_launch =
-      std::exchange(last_correlation_, correlation) == correlation && correlation != 0;
-  const bool is_of_graph = shares_launch || (launch != nullptr && launch->is_graph) ||
-                           (kernel.Has(kGraphField) && kernel.Bits(kGraphField) != 0);
-  ++process_.kernels;
-  if (!is_of_graph && kernel.ps() < kLaunchCostPs) ++process_.brief_launches;
-}
-
 void ProcessScan::AddStep(const TrackState& track, const DecodedEvent& step) {
   if (!step.is_selected) return;
   Thread& thread = *track.thread;
@@ -316,13 +275,14 @@ void ProcessScan::AddStep(const TrackState& track, const DecodedEvent& step) {
       followed->code.KeepOwnTimes(step.start_ps);
     }
     for (auto& [key, other] : threads_) other.samples.CompareFrom(step.start_ps);
-    kernel_ps_.clear();
   }
   thread.step_start_ps = step.start_ps;
   thread.step_end_ps = step.end_ps;
   const analysis::StepMarker marker = analysis::ReadStepMarker(decoder_, step, track.kind);
   training_.AddStep(marker, decoder_.SelectedPartOf(step));
-  if (!marker.is_shutdown) idle_.AddStep(thread, step);
+  if (marker.is_shutdown) return;
+  idle_.AddStep(thread, step);
+  devices_.AddStep(step);
 }
 
 void ProcessScan::AddPhase(const DecodedEvent& event) {

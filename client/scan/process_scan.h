@@ -6,6 +6,7 @@
 #include "client/scan/attribution.h"
 #include "client/scan/code_scan.h"
 #include "client/scan/compilations.h"
+#include "client/scan/device_scan.h"
 #include "client/scan/idle_tally.h"
 #include "client/scan/memory_use.h"
 #include "client/scan/own_cost.h"
@@ -49,8 +50,6 @@ class ProcessScan {
   void AddLoaderCall(const Thread& thread, const DecodedEvent& call, const NameTraits& traits);
   void AddLoadingPhase(const Thread& thread, const DecodedEvent& phase);
   void AddPause(const DecodedEvent& pause);
-  void AddDeviceEvent(const TrackState& track, const DecodedEvent& event);
-  void CountLaunch(const DecodedEvent& kernel, const Attribution::Origin* launch);
   void AddStep(const TrackState& track, const DecodedEvent& step);
   void AddPhase(const DecodedEvent& event);
   void FinishThreads();
@@ -68,13 +67,12 @@ class ProcessScan {
   CompilationList compilations_{profile_, process_.signs, decoder_.selected(), max_kept_};
   MemoryUse memory_{decoder_.selected()};
   IdleTally idle_{profile_, process_, decoder_.selected(), max_kept_};
+  DeviceScan devices_{process_, decoder_, attribution_, training_, idle_, max_kept_};
   std::vector<TrackState> tracks_;                     // By Track::index.
   std::map<std::pair<int, int64_t>, Thread> threads_;  // By plane and line id.
   std::vector<Thread*> followed_;                      // The threads whose own self times are kept.
   std::map<int, int> gpu_of_plane_;
   std::vector<Collective> phases_;
-  std::vector<int64_t> kernel_ps_;  // By node.
-  uint64_t last_correlation_ = 0;   // Of a kernel.
   bool has_seen_step_ = false;
 };
 

@@ -75,5 +75,17 @@ TEST(DataLoading, AdvisesByWhatTheWorkersDo) {
   EXPECT_THAT(advice(20'000, {}), HasSubstr("time to spare"));
 }
 
+TEST(DataLoading, BlamesTheCoresIfHandingBatchesOverWaitsForOne) {
+  MadeJob job;
+  AddLoadingRank(job, 0, 5000);
+  for (int i = 0; i < 10; ++i) {
+    job.AddSamples(10'000 * i, 5000, "/torch/utils/data/dataloader.py:1:2 __next__",
+                   {ThreadActivity::kWaitingForCore});
+  }
+  const Finding finding = LossesOf(job).at(0);
+  EXPECT_EQ(finding.cause, RootCause::kCpuContention);
+  EXPECT_THAT(finding.advice, HasSubstr("what else runs on the job's cores"));
+}
+
 }  // namespace
 }  // namespace planetrace::report

@@ -223,7 +223,7 @@ TEST_P(AtEitherRate, FollowsAWaitToTheWorkerOrThreadThatHasTheWork) {
       EXPECT_EQ(finding.cause, !has_core   ? RootCause::kCpuContention
                                : is_worker ? RootCause::kLoader
                                            : RootCause::kIo);
-      EXPECT_EQ(finding.summary, has_core ? ", in a.py:80 read_shard" : ", as it waits for a core");
+      EXPECT_EQ(finding.summary, has_core ? ", in a.py:80 read_shard" : ", for lack of a core");
     }
   }
 }

@@ -164,5 +164,44 @@ TEST(GpuLosses, OfCommunicationAndCopiesHaveACauseAdviceAndABound) {
   EXPECT_EQ(HostWhileIdleTable(**job.TryScan()).why_empty, "No GPU was ever idle.");
 }
 
+TEST(GpuIdle, WhileAServerWaitsForRequestsIsNoLoss) {
+  for (const bool works : {false, true}) {
+    MadeJob job;
+    job.AddRank(kNoRank);
+    job.AddSamples(0, 400'000, "s.py:1:2 main", Blocked("epoll_wait"));
+    for (int i = 0; i < 4; ++i) {
+      job.Add(kStream, 100'000 * i, 10'000, absl::StrCat("gemm", i));
+      job.AddSamples(100'000 * i, 10'000, "s.py:5:6 infer", {}, 101);
+      job.AddSamples(100'000 * i + 10'000, 90'000, "s.py:8:9 next",
+                     works ? Sample() : Blocked("futex"), 101);
+    }
+    EXPECT_EQ(LossesOf(job, "gpu_idle").size(), works ? 1 : 0);
+  }
+}
+
+TEST(GpuLosses, LeaveOutALastStepThatStandsStill) {
+  for (const bool is_in_collective : {false, true}) {
+    MadeJob job;
+    AddIdlingRank(job, [&](int64_t now) { job.Add(kStream, now + 4000, 6000, "relu"); });
+    job.Add(kSteps, 100'000, 900'000, "train",
+            {Int(stat::kIsRoot, 1), Int(stat::kStepNumber, 110), Text(stat::kCut, "end")});
+    if (is_in_collective) job.Add(kStream, 100'000, 900'000, "ncclDevKernel_AllReduce");
+    EXPECT_THAT(LossesOf(job), testing::IsEmpty());
+  }
+}
+
+TEST(KernelTimes, CountBetweenStepsButNotAfterTraining) {
+  MadeJob job;
+  job.AddRank(0);
+  for (int i = 0; i < 10; ++i) {
+    job.AddStep(100 + i, 10'000 * i, 5000, kSteps);
+    job.Add(kStream, 10'000 * i, 1000, "gemm");
+    job.Add(kStream, 10'000 * i + 6000, 1000, "gemm");
+  }
+  job.Add(kStream, 100'000, 500'000, "evaluate");
+  EXPECT_THAT((*job.TryScan())->processes[0].kernel_times,
+              ElementsAre(testing::Pair(testing::_, 19'000'000'000)));
+}
+
 }  // namespace
 }  // namespace planetrace::report

@@ -206,5 +206,43 @@ TEST(MemoryGrowth, OfAGpuSaysWhenItsCardIsFull) {
                           "That of 1 peer does not grow."));
 }
 
+TEST(MemoryGrowth, ThatBeginsLateIsFoundButNoToothOfASawtooth) {
+  const auto count = [](const Curve& curve) {
+    MadeJob job;
+    job.AddRank(0);
+    AddMemory(job, curve, 2000);
+    return LossesOf(job).size();
+  };
+  for (const double from : {0.3, 0.5, 0.7}) {
+    EXPECT_EQ(count([&](double at) { return LeakingMemory(std::max(0.0, at - from)); }), 1) << from;
+  }
+  EXPECT_EQ(count([](double at) { return LeakingMemory(std::fmod(at / 0.334, 1)); }), 0);
+}
+
+TEST(MemoryGrowth, IsFoundInShortTrainingAfterLongLoading) {
+  MadeJob job;
+  job.AddRank(0);
+  for (int i = 0; i < 100; ++i) job.AddStep(100 + i, 580'000'000 + 200'000 * i, 200'000, kSteps);
+  AddMemory(
+      job, [](double at) { return 300 + std::max(0.0, 6000 * at - 5800); }, 6000);
+  EXPECT_EQ(LossesOf(job).at(0).summary, "The use of host memory grows by 2.0 MiB a step");
+}
+
+TEST(MemoryGrowth, OfACardThatAnyOfSeveralJobsMayUseNamesNone) {
+  MadeJob job;
+  AddRankWithMemory(job, 0, FlatMemory);
+  AddMemory(job, LeakingMemory, 600, "GPU 3 memory used (MiB)");
+  const std::unique_ptr<Profile> profile = *job.TryScan();
+  for (MemorySeries& series : profile->processes[0].signs.memory)
+    series.is_own = series.gpu.empty();
+  profile->jobs[0].name = profile->jobs[0].label = "job 1";
+  profile->processes.emplace_back().job = 1;
+  const Finding finding = FindingsOnTime(*profile, profile->jobs[0]).at(0);
+  EXPECT_THAT(finding.summary, testing::EndsWith(" a minute on GPU 3 of node"));
+  EXPECT_EQ(finding.host, "node");
+  EXPECT_EQ(finding.job, "");
+  EXPECT_THAT(finding.ranks, IsEmpty());
+}
+
 }  // namespace
 }  // namespace planetrace::report

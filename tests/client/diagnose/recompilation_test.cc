@@ -159,5 +159,52 @@ TEST(Recompilation, CostsAllButTheFirstOfEachFunctionInAnyJob) {
   }
 }
 
+TEST(Recompilation, AChangeOfModeCountsOnlyFromItsSecondTime) {
+  for (const char* guard :
+       {"0/0: GLOBAL_STATE changed: grad_mode ", "0/0: self.training == True"}) {
+    for (const int every : {50, 20}) {
+      MadeJob job;
+      job.AddRank(0);
+      AddCompilingSteps(job, 501, 80, [&](int step, int64_t now) {
+        return step % every == 0 ? CompileWithTorch(job, now, "forward", guard) : 0;
+      });
+      EXPECT_EQ(LossesOf(job, "recompilation").size(), every == 50 ? 0 : 1) << guard;
+    }
+  }
+}
+
+TEST(Recompilation, ThatEndsInTheFirstStepsIsWarmUp) {
+  for (const int last : {3, 25}) {
+    MadeJob job;
+    job.AddRank(0);
+    AddCompilingSteps(job, 0, 100, [&](int step, int64_t now) {
+      return step % 2 == 1 && step <= last ? CompileWithTorch(job, now, "forward", kNewShape) : 0;
+    });
+    EXPECT_EQ(LossesOf(job, "recompilation").size(), last == 3 ? 0 : 1);
+  }
+}
+
+TEST(Recompilation, OfAJaxServerNeedsNoPausesButMustGoOn) {
+  for (const int requests : {20, 50}) {
+    MadeJob job;
+    job.AddRank(0);
+    job.Add(kScopes, 0, 5'000'000, "serve");
+    for (int i = 0; i < requests; ++i) CompileWithJax(job, 100'000 * i, "predict");
+    EXPECT_EQ(LossesOf(job, "recompilation").size(), requests == 20 ? 0 : 1);
+  }
+}
+
+TEST(Recompilation, BlamesRanksOnlyIfEachKeepsAtIt) {
+  MadeJob job;
+  for (int rank = 0; rank < 4; ++rank) {
+    job.AddRank(rank);
+    AddCompilingSteps(job, 100, 40, [&](int step, int64_t now) -> int64_t {
+      if (rank == 0 && step % 10 == 0) return CompileWithJax(job, now, "f");
+      return rank == 1 && step % 15 == 0 ? CompileWithTorch(job, now, "g", kNewShape) : 0;
+    });
+  }
+  EXPECT_THAT(LossesOf(job, "recompilation").at(0).ranks, IsEmpty());
+}
+
 }  // namespace
 }  // namespace planetrace::report

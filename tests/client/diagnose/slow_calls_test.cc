@@ -91,6 +91,7 @@ TEST_P(SampledServer, LoopsThatSleepOrWaitAndImportsAreNoSlowCalls) {
       {"s.py:1:2 main;s.py:5:7 poll", Blocked("clock_nanosleep"), 100},
       {"s.py:1:2 main;s.py:5:7 poll;s.py:30:31 next_request", Blocked("futex"), 100},
       {"s.py:1:2 main;s.py:5:7 poll;s.py:30:31 next_request", Blocked("recvfrom"), 100},
+      {"s.py:1:2 main;s.py:5:7 poll;s.py:30:31 next_request", Blocked("clock_nanosleep"), 100},
       {"s.py:1:2 main;s.py:5:7 poll;/lib/python3.11/importlib/_bootstrap.py:1:2 "
        "_load;site-packages/big.py:1:2 <module>",
        {},
@@ -135,6 +136,86 @@ TEST(SlowCalls, AFirstCallAWaitAndAStepAreNone) {
   EXPECT_THAT(SlowCallsOfScopes(0, "load"), IsEmpty());
   EXPECT_THAT(SlowCallsOfScopes(57, "wait_for_request"), IsEmpty());
   EXPECT_THAT(SlowCallsOfScopes(57, "load", /*has_steps=*/true), IsEmpty());
+}
+
+TEST(SlowCalls, UnderAPoolASleepOrACallOfAServiceIsWorkButAWaitForWorkIsNot) {
+  const std::tuple<const char*, Sample, bool> ways[] = {
+      {"s.py:5:6 load", Blocked("clock_nanosleep"), true},
+      {"site-packages/redis/core.py:5:6 Commands.get", Blocked("recvfrom"), true},
+      {"site-packages/grpc/_channel.py:5:6 _blocking", Blocked("epoll_wait"), true},
+      {"site-packages/grpc/_channel.py:5:6 _blocking", Blocked("futex"), false},
+      {"site-packages/grpc/_server.py:5:6 _serve", Blocked("epoll_wait"), false},
+      {"site-packages/redis/core.py:5:6 Commands.blpop;site-packages/redis/io.py:1:2 read",
+       Blocked("recvfrom"), false},
+      {"site-packages/q.py:5:6 Queue.acquire_read;site-packages/q.py:1:2 check", {}, false}};
+  for (const auto& way : ways) {
+    const auto turn = [&](ScriptedThread& thread, std::mt19937& random, int request) {
+      if (request == 100) {
+        thread.Do(600'000, absl::StrCat(kPoolTask, "s.py:10:11 infer;", std::get<0>(way)),
+                  std::get<1>(way));
+      }
+      Serve(thread, random);
+      Idle(thread, 5000);
+    };
+    EXPECT_EQ(SlowCallsOf(kCapturePeriodUs, 1, turn).size(), std::get<2>(way) ? 1 : 0)
+        << std::get<0>(way);
+  }
+}
+
+// A pool's thread, of which one request takes 600 ms longer.
+void AddPoolThread(MadeJob& job, int slow_request, int64_t import_us) {
+  std::mt19937 random(1);
+  ScriptedThread thread;
+  thread.Do(import_us, "/lib/python3.11/importlib/_bootstrap.py:1:2 _load");
+  for (int request = 0; request < 200; ++request) {
+    if (request == slow_request) {
+      thread.Do(600'000, absl::StrCat(kPoolTask, "s.py:10:11 infer;s.py:5:6 load"));
+    }
+    Serve(thread, random);
+    Idle(thread, 5000);
+  }
+  thread.SampleInto(job, kCapturePeriodUs, random, 101);
+}
+
+TEST(SlowCalls, EachProcessHasAFirstRequest) {
+  for (const int slow_request : {0, 50}) {
+    MadeJob job;
+    for (int rank = 0; rank < 2; ++rank) {
+      job.AddRank(rank);
+      AddPoolThread(job, slow_request, 100'000 + 1'000'000 * rank);
+    }
+    const std::unique_ptr<Profile> profile = ScanSampledAt(job, kCapturePeriodUs);
+    EXPECT_EQ(FindingsOnSlowCalls(*profile, profile->jobs.at(0)).size(), slow_request == 0 ? 0 : 1);
+  }
+}
+
+// A hundred scopes, of which one takes 800 ms longer from 627 ms on.
+void AddRequestScopes(MadeJob& job) {
+  for (int request = 0; request < 100; ++request) {
+    job.Add(LineKind::kScopes, 11'000 * request + (request > 57 ? 800'000 : 0),
+            request == 57 ? 810'000 : 10'000, "request");
+  }
+}
+
+TEST(SlowCalls, ATimedCallThatSamplesFindWaitingIsNone) {
+  for (const std::string call : {"futex", "recvfrom", "pread64"}) {
+    MadeJob job;
+    job.AddRank(kNoRank);
+    AddRequestScopes(job);
+    job.AddSamples(627'000, 800'000, "s.py:1:2 main", Blocked(call));
+    const std::unique_ptr<Profile> profile = *job.TryScan();
+    EXPECT_EQ(FindingsOnSlowCalls(*profile, profile->jobs.at(0)).size(), call == "pread64" ? 1 : 0);
+  }
+}
+
+TEST(SlowCalls, SamplesOfAnotherTimeDoNotExplainATimedCall) {
+  MadeJob job;
+  job.AddRank(kNoRank);
+  AddRequestScopes(job);
+  AddPoolThread(job, 150, 0);
+  const std::unique_ptr<Profile> profile = ScanSampledAt(job, kCapturePeriodUs);
+  EXPECT_EQ(FindingsOnSlowCalls(*profile, profile->jobs.at(0)).at(0).summary,
+            "One call of request takes 800 ms longer than most");
 }
 
 }  // namespace

@@ -236,7 +236,7 @@ TEST(SampledFindings, NameWhatHoldsTheGil) {
         job.AddSamples(at, us, "a.py:1:2 main", rank == 1 ? WaitsForGil(kHelperThread) : Sample());
         if (rank == 1) job.AddSamples(at, us, "a.py:8:9 summarise", {}, kHelperThread);
       });
-  EXPECT_THAT(Summaries(report), ElementsAre(HasSubstr("as its GIL is held in a.py:8 summarise")));
+  EXPECT_THAT(Summaries(report), ElementsAre(HasSubstr("as the GIL is held in a.py:8 summarise")));
 }
 
 TEST(SampledFindings, NameNoFunctionOnAFewSamples) {
