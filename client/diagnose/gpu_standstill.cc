@@ -14,6 +14,7 @@ double StuckNsOf(const ProcessProfile& process) {
   if (!process.has_more_steps) {
     ps = std::min(ps, process.training.end_ps - process.steps.back().end_ps);
   }
+  if (ps < LongCall::kMinPs) return 0;
   return ToNs(ps) > kUsualStepsInStuckStep * process.step_times.mean_ns() ? ToNs(ps) : 0;
 }
 
