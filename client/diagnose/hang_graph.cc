@@ -253,7 +253,9 @@ class GraphBuilder {
         const Counts::Count count = counts_.Of(i, lane);
         if (sequence < 0 || !count.entered) {
           if (IsSuspect(i)) meeting.suspects.push_back(i);
-        } else if (count.finished < sequence && (is_kernel ? !count.has_open : IsHeldUp(i, lane))) {
+        } else if (count.finished < sequence &&
+                   (is_kernel ? !count.has_open || members_[i].has_fallen_behind
+                              : IsHeldUp(i, lane))) {
           meeting.awaited.push_back(i);
         }
       }
