@@ -1,6 +1,7 @@
 #include "client/commands/judgement.h"
 
 #include "absl/strings/str_cat.h"
+#include "client/diagnose/hangs.h"
 #include "client/diagnose/number_text.h"
 
 namespace planetrace {
@@ -44,10 +45,11 @@ std::vector<report::Finding> StopsLeftOut(const report::Report& whole,
   std::vector<report::Finding> stops;
   for (const report::Finding& stop : whole.findings) {
     const auto tells_it = [&](const report::Finding& other) {
-      if (IsHang(stop)) return IsHang(other) && other.job == stop.job;
+      if (report::IsAboutHang(stop)) return report::IsAboutHang(other) && other.job == stop.job;
       return other.kind == stop.kind && other.host == stop.host && other.pid == stop.pid;
     };
-    if ((stop.kind == "died" || IsHang(stop)) && std::ranges::none_of(latest.findings, tells_it)) {
+    if ((stop.kind == "died" || report::IsAboutHang(stop)) &&
+        std::ranges::none_of(latest.findings, tells_it)) {
       stops.push_back(stop);
     }
   }
@@ -55,11 +57,6 @@ std::vector<report::Finding> StopsLeftOut(const report::Report& whole,
 }
 
 }  // namespace
-
-bool IsHang(const report::Finding& finding) {
-  return finding.kind == "absent" || finding.kind == "mismatch" || finding.kind == "deadlock" ||
-         finding.kind == "stalled";
-}
 
 report::Report Judge(Session& session, report::Selection selection, const report::Profile& profile,
                      report::Format format) {

@@ -6,8 +6,6 @@
 
 namespace planetrace {
 
-bool IsHang(const report::Finding& finding);
-
 // The finished summary of `profile`, which is the scan of `selection`.
 //
 // A scan keeps only so many steps and collectives of each process, and those are the earliest. But

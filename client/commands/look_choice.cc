@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/commands/judgement.h"
+#include "client/diagnose/hangs.h"
 #include "client/session/jobs.h"
 #include "proto/base/units.h"
 
@@ -162,7 +163,7 @@ std::vector<RunningJob> RunningJobsOf(const Session& past, const report::Profile
              std::ranges::any_of(findings, is_its_death);
     });
     const bool hangs = std::ranges::any_of(findings, [&](const report::Finding& finding) {
-      return IsHang(finding) && finding.job == job.name;
+      return report::IsAboutHang(finding) && finding.job == job.name;
     });
     running->is_stopped = has_lost_rank || (hangs && running->age >= kLeastHistory);
     jobs.push_back(*running);
@@ -210,7 +211,7 @@ PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers) {
 
 bool IsIncident(const report::Finding& finding) {
   // A hang is still there, but only its past shows how long it has lasted, and what led to it.
-  return IsHang(finding) || finding.when.ps() > 0 || finding.kind == "died" ||
+  return report::IsAboutHang(finding) || finding.when.ps() > 0 || finding.kind == "died" ||
          finding.kind == "slow_steps" || finding.kind == "recompilation" ||
          finding.kind == "memory_growth";
 }

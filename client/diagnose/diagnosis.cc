@@ -71,7 +71,7 @@ void MarkStragglers(const std::vector<Finding>& findings, Stragglers& stragglers
   }
   for (Lateness& entry : stragglers.processes)
     entry.is_straggler = at_fault.contains(entry.process);
-  std::ranges::stable_partition(stragglers.processes, &Lateness::is_straggler);
+  std::ranges::stable_sort(stragglers.processes, std::greater(), &Lateness::is_straggler);
 }
 
 void Append(std::vector<Finding> more, std::vector<Finding>& findings) {

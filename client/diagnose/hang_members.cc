@@ -188,9 +188,10 @@ std::optional<int64_t> LastStepEndPs(const ProcessProfile& process) {
 
 std::span<const int> ProcessesOfRank(const Profile& profile, const Job& job, int rank) {
   // Those with no rank are listed last.
-  return std::ranges::equal_range(job.processes, static_cast<unsigned>(rank), {}, [&](int i) {
-    return static_cast<unsigned>(profile.processes[i].rank);
-  });
+  const auto rank_of = [&](int i) { return static_cast<unsigned>(profile.processes[i].rank); };
+  const auto wanted = static_cast<unsigned>(rank);
+  return {std::ranges::lower_bound(job.processes, wanted, {}, rank_of),
+          std::ranges::upper_bound(job.processes, wanted, {}, rank_of)};
 }
 
 bool IsTransfer(const Profile& profile, const Collective& item) {

@@ -26,7 +26,7 @@ std::vector<Place> PlaceCalls(JobGraph& graph) {
   std::vector<Place> places(graph.calls.size());
   const auto start_ps = [](const Call& call) { return call.event->start_ps; };
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
-    const auto calls = std::ranges::equal_range(graph.calls, i, {}, &Call::lane);
+    const std::span<const Call> calls = CallsOfLane(graph.calls, i);
     auto first = calls.begin();
     for (RankStep& step : graph.lanes[i].steps) {
       const auto end = std::ranges::lower_bound(first, calls.end(), step.end_ps, {}, start_ps);
@@ -34,8 +34,8 @@ std::vector<Place> PlaceCalls(JobGraph& graph) {
       for (auto call = first; call != end; ++call) {
         const auto last =
             std::ranges::lower_bound(call + 1, calls.end(), call->end_ps, {}, start_ps) - 1;
-        places[call - graph.calls.begin()] = {static_cast<int>(call - first), start_ps(*last),
-                                              last != call, last + 1 >= end};
+        places[&*call - graph.calls.data()] = {static_cast<int>(call - first), start_ps(*last),
+                                               last != call, last + 1 >= end};
       }
       first = end;
     }

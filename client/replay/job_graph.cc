@@ -84,7 +84,7 @@ class GraphBuilder {
     }
     const std::span<const Call> all = graph_.calls;
     for (const std::span<const Call> part : {all.first(recorded_), all.subspan(recorded_)}) {
-      const std::span<const Call> calls = std::ranges::equal_range(part, index, {}, &Call::lane);
+      const std::span<const Call> calls = CallsOfLane(part, index);
       for (const Call& call : calls) {
         const Collective& event = *call.event;
         blocked.push_back(event.ps() > 0 ? Interval{call.end_ps - call.blocked_ps, call.end_ps}
@@ -94,9 +94,8 @@ class GraphBuilder {
     }
     std::sort(points.begin(), points.end());
     AddNodes(points, WorkMeter(lane.steps, std::move(blocked)), lane);
-    FindStretches(profile_, graph_,
-                  std::ranges::equal_range(all.first(recorded_), index, {}, &Call::lane),
-                  closed_segments_, lane);
+    FindStretches(profile_, graph_, CallsOfLane(all.first(recorded_), index), closed_segments_,
+                  lane);
   }
 
   // Ties the lanes together. A chain of nodes for each meeting says when its first k have entered.
@@ -255,6 +254,11 @@ class GraphBuilder {
 double Times::TotalOf(const Segments& part) const {
   const std::span<const double> segments = WorkOf(part);
   return std::accumulate(segments.begin(), segments.end(), 0.0);
+}
+
+std::span<const Call> CallsOfLane(std::span<const Call> calls, int lane) {
+  return {std::ranges::lower_bound(calls, lane, {}, &Call::lane),
+          std::ranges::upper_bound(calls, lane, {}, &Call::lane)};
 }
 
 JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& time) {

@@ -148,6 +148,9 @@ struct JobGraph {
   Interval AlignedOf(int call) const { return clocks.Align(calls[call].lane, *calls[call].event); }
 };
 
+// Those of one lane, among calls that are in the order of their lanes.
+std::span<const Call> CallsOfLane(std::span<const Call> calls, int lane);
+
 // Of the job's steps that lie in `time`. It has no lanes if there are none.
 JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& time);
 

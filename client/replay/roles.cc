@@ -96,10 +96,9 @@ void AssignRoles(const Profile& profile, const Job& job, JobGraph& graph) {
   std::vector<Habits> habits;
   habits.reserve(graph.lanes.size());
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
-    const auto calls = std::ranges::equal_range(graph.calls, i, {}, &Call::lane);
     const ProcessProfile& process = profile.processes[graph.lanes[i].process];
     habits.push_back(
-        HabitsOf(graph, IterationEnds(profile, process), {calls.begin(), calls.end()}, directions));
+        HabitsOf(graph, IterationEnds(profile, process), CallsOfLane(graph.calls, i), directions));
   }
   const std::vector<int> stages = StagesOf(habits);
   const bool has_stages = !stages.empty() && std::ranges::max(stages) > 0;

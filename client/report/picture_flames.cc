@@ -246,7 +246,8 @@ std::vector<FlameComparison> CompareFlames(const Profile& profile, const Finding
     if (is_wanted) add(CompareWholeRuns(profile, culprit, peers, source));
   }
   // A lasting fault shows in the whole run, and its main thread only waits for the cause.
-  if (has_incident && finding.kind == "straggler") std::ranges::rotate(all, all.begin() + 1);
+  if (has_incident && finding.kind == "straggler")
+    std::rotate(all.begin(), all.begin() + 1, all.end());
   return all;
 }
 

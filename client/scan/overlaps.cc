@@ -23,8 +23,9 @@ void Overlaps::CloseUntil(int64_t now_ps) {
 
 std::optional<Exposure> Overlaps::Find(int64_t end_ps) const {
   std::optional<Exposure> longest;
-  for (const Exposure& found : std::ranges::equal_range(closed_, end_ps, {}, &Exposure::end_ps)) {
-    if (!longest || found.idle_ps > longest->idle_ps) longest = found;
+  for (auto found = std::ranges::lower_bound(closed_, end_ps, {}, &Exposure::end_ps);
+       found != closed_.end() && found->end_ps == end_ps; ++found) {
+    if (!longest || found->idle_ps > longest->idle_ps) longest = *found;
   }
   return longest;
 }
