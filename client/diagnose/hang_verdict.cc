@@ -86,9 +86,17 @@ class Judgement {
     const bool is_mismatch = std::ranges::all_of(circle.meetings, [&](int i) {
       return graph_.meetings[i].call.communicator == fullest.call.communicator && !is_transfer(i);
     });
-    if (is_mismatch && circle.meetings.size() > 1) {
-      verdict_.hangs.push_back(
-          {Hang::Kind::kMismatch, MinorityOf(circle.meetings), circle.meetings});
+    // One call shows both as queued and as a kernel, but each rank takes only one side.
+    std::set<int> placed;
+    std::vector<int> sides;
+    for (const int i : circle.meetings) {
+      const std::vector<int>& waiting = graph_.meetings[i].waiting;
+      if (std::ranges::none_of(waiting, [&](int member) { return placed.contains(member); }))
+        sides.push_back(i);
+      placed.insert(waiting.begin(), waiting.end());
+    }
+    if (is_mismatch && sides.size() > 1) {
+      verdict_.hangs.push_back({Hang::Kind::kMismatch, MinorityOf(sides), sides});
       return;
     }
     verdict_.hangs.push_back(

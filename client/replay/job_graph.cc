@@ -73,7 +73,7 @@ class GraphBuilder {
         directions_(profile.names),
         links_(graph.calls.size()),
         recorded_(graph.calls.size() - graph.inferred.size()),
-        closed_segments_(recorded_, kNone) {}
+        entries_(recorded_) {}
 
   void AddLane(int index) {
     Lane& lane = graph_.lanes[index];
@@ -94,9 +94,9 @@ class GraphBuilder {
     }
     std::sort(points.begin(), points.end());
     AddNodes(points, WorkMeter(lane.steps, std::move(blocked)), lane);
-    FindStretches(profile_, graph_, CallsOfLane(all.first(recorded_), index), closed_segments_,
-                  lane);
   }
+
+  const std::vector<CallEntry>& entries() const { return entries_; }
 
   // Ties the lanes together. A chain of nodes for each meeting says when its first k have entered.
   void JoinInMeetings() {
@@ -180,7 +180,8 @@ class GraphBuilder {
         const int64_t gap_ps =
             is_first ? -1 : event.start_ps - graph_.calls[last->second.first].event->end_ps;
         if (gap_ps >= 0) links_[index].queued_behind = last->second.first;
-        if (gap_ps >= 0 && gap_ps <= kQueuedWithinPs) issued_ps = last->second.second;
+        entries_[index].is_queued = gap_ps >= 0 && gap_ps <= kQueuedWithinPs;
+        if (entries_[index].is_queued) issued_ps = last->second.second;
         last->second = {index, issued_ps};
       }
       points.push_back({issued_ps, Point::kEnter, index});
@@ -226,7 +227,7 @@ class GraphBuilder {
       }
       in_segment.clear();
       if (point.kind == Point::kEnter)
-        closed_segments_[point.index] = static_cast<int>(work_ns.size());
+        entries_[point.index].segment = static_cast<int>(work_ns.size());
       work_ns.push_back(sum_ns);
       if (point.kind == Point::kEnter) continue;
       RankStep& step = lane.steps[point.index];
@@ -244,9 +245,9 @@ class GraphBuilder {
   const Profile& profile_;
   JobGraph& graph_;
   Directions directions_;
-  std::vector<Links> links_;          // By call.
-  size_t recorded_;                   // How many of the calls were.
-  std::vector<int> closed_segments_;  // By call: the segment that ends where it is entered.
+  std::vector<Links> links_;        // By call.
+  size_t recorded_;                 // How many of the calls were.
+  std::vector<CallEntry> entries_;  // By call.
 };
 
 }  // namespace
@@ -271,6 +272,7 @@ JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& t
   InferMeetings(profile, graph);
   GraphBuilder builder(profile, graph);
   for (int i = 0; i < std::ssize(graph.lanes); ++i) builder.AddLane(i);
+  FindStretches(profile, builder.entries(), graph);
   if (graph.basis == JobGraph::Basis::kMeetings) {
     builder.JoinInMeetings();
   } else {

@@ -1,39 +1,69 @@
 #include "client/replay/stretches.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "client/scan/pipelines.h"
 
 namespace planetrace::report {
+namespace {
 
-void FindStretches(const Profile& profile, const JobGraph& graph, std::span<const Call> calls,
-                   std::span<const int> closed_segments, Lane& lane) {
-  if (graph.basis != JobGraph::Basis::kMeetings) {
-    for (const RankStep& step : lane.steps) lane.stretches.push_back({step});
-    return;
-  }
+// Sets the place of each of the lane's calls. Those before its first whole iteration get kNone.
+void PlaceInIterations(const Profile& profile, const Lane& lane, std::span<const Call> calls,
+                       std::span<Stretch::Place> places) {
   std::vector<int64_t> ends_ps = IterationEnds(profile, profile.processes[lane.process]);
   // A collective that comes only every few steps would leave too few alike.
   if (2 * ends_ps.size() < lane.steps.size()) {
     ends_ps = {lane.steps[0].start_ps};
     for (const RankStep& step : lane.steps) ends_ps.push_back(step.end_ps);
   }
-  std::vector<std::pair<int, Stretch::Place>> entries;  // Each with the segment that it ends.
   absl::flat_hash_map<NameId, int> counts;
   auto end_ps = std::ranges::lower_bound(ends_ps, lane.steps[0].start_ps);
   bool is_in_whole_iteration = false;
-  for (const Call& call : calls) {
-    for (; end_ps != ends_ps.end() && *end_ps <= call.event->start_ps; ++end_ps) {
+  for (size_t i = 0; i < calls.size(); ++i) {
+    for (; end_ps != ends_ps.end() && *end_ps <= calls[i].event->start_ps; ++end_ps) {
       counts.clear();
       is_in_whole_iteration = true;
     }
-    const NameId name = call.event->name;
-    entries.emplace_back(closed_segments[&call - graph.calls.data()],
-                         Stretch::Place(name, is_in_whole_iteration ? counts[name]++ : kNone));
+    const NameId name = calls[i].event->name;
+    places[i] = {name, is_in_whole_iteration ? counts[name]++ : kNone};
   }
-  std::ranges::sort(entries);
-  for (size_t i = 1; i < entries.size(); ++i) {
-    const auto& [segment, place] = entries[i];
-    const int first = entries[i - 1].first + 1;
-    if (place.second != kNone) lane.stretches.push_back({{first, segment + 1 - first}, place});
+}
+
+}  // namespace
+
+void FindStretches(const Profile& profile, std::span<const CallEntry> entries, JobGraph& graph) {
+  if (graph.basis != JobGraph::Basis::kMeetings) {
+    for (Lane& lane : graph.lanes) {
+      for (const RankStep& step : lane.steps) lane.stretches.push_back({step});
+    }
+    return;
+  }
+  const std::span<const Call> recorded = std::span(graph.calls).first(entries.size());
+  std::vector<Stretch::Place> places(recorded.size());
+  for (int i = 0; i < std::ssize(graph.lanes); ++i) {
+    const std::span<const Call> calls = CallsOfLane(recorded, i);
+    PlaceInIterations(profile, graph.lanes[i], calls,
+                      std::span(places).subspan(calls.data() - recorded.data()));
+  }
+  // A call that is queued in some steps is entered at no fixed point of the work, so it ends none.
+  absl::flat_hash_set<std::pair<int, Stretch::Place>> floating;
+  const auto key_of = [&](size_t call) {
+    return std::pair(graph.lanes[recorded[call].lane].role, places[call]);
+  };
+  for (size_t i = 0; i < recorded.size(); ++i) {
+    if (entries[i].is_queued) floating.insert(key_of(i));
+  }
+  std::vector<std::pair<int, size_t>> ends;  // Each segment that ends a stretch, with its call.
+  for (size_t i = 0; i < recorded.size(); ++i) {
+    if (places[i].second != kNone && !floating.contains(key_of(i)))
+      ends.emplace_back(entries[i].segment, i);
+  }
+  std::ranges::sort(ends);
+  for (size_t i = 1; i < ends.size(); ++i) {
+    const auto [segment, call] = ends[i];
+    if (recorded[ends[i - 1].second].lane != recorded[call].lane) continue;
+    const int first = ends[i - 1].first + 1;
+    graph.lanes[recorded[call].lane].stretches.push_back(
+        {{first, segment + 1 - first}, places[call]});
   }
 }
 

@@ -62,6 +62,7 @@ TEST(Groups, MembersOfACommunicatorAreJoinedOnlyIfAllWereCaptured) {
 TEST(Groups, OnlyAMemberThatHasNotEnteredIsAbsent) {
   for (const int entered : {8, 9}) {
     MadeJob job;
+    job.SetWindow(kGroupsWindowUs, 0);
     for (int rank = 0; rank < 4; ++rank) {
       job.AddRank(rank);
       if (rank < 2) {
