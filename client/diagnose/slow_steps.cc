@@ -186,7 +186,8 @@ Finding DescribeStalls(const Mending& mending, const LongSteps& all,
   const JobGraph& graph = mending.graph();
   Finding finding = mending.FindingOnJob("slow_steps", what);
   std::vector<Stall> stalls;
-  for (const auto& [index, steps] : all) {
+  for (const auto& in_step : all) {
+    const std::vector<LongStep>& steps = in_step.second;
     const auto leader = std::ranges::find_if(steps, [&](const LongStep& entry) {
       return at_fault.empty() || (Leads(entry, steps) && entry.step->lane == at_fault[0]);
     });

@@ -79,6 +79,7 @@ class GraphBuilder {
     Lane& lane = graph_.lanes[index];
     std::vector<Interval> blocked;
     std::vector<Point> points;
+    points.reserve(lane.steps.size());
     for (int i = 0; i < std::ssize(lane.steps); ++i) {
       points.push_back({lane.steps[i].end_ps, Point::kStepEnd, i});
     }

@@ -19,7 +19,8 @@ struct TransferKind {
   int members = 0;
   bool is_on_device = false;
 
-  auto operator<=>(const TransferKind&) const = default;
+  auto operator<=>(const TransferKind&) const =
+      default;  // NOLINT(modernize-use-nullptr): there is no 0.
 };
 
 struct GroupTransfers {
