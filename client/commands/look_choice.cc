@@ -172,7 +172,7 @@ std::vector<RunningJob> RunningJobsOf(const Session& past, const report::Profile
 }
 
 // Empty if it has enough.
-std::string WhatHistoryLacks(const RunningJob& job) {
+std::string WhatHistoryLacks(const RunningJob& job, bool has_findings) {
   const auto only = [](absl::Duration length) {
     return "The history holds only " + FormatNanoseconds(absl::ToDoubleNanoseconds(length));
   };
@@ -181,7 +181,10 @@ std::string WhatHistoryLacks(const RunningJob& job) {
     return job.has_ranks && job.age < kLongestStartUp ? "The history holds no step yet" : "";
   }
   if (job.steps < kStepsToJudge) return "The history holds only " + Plural(job.steps, "step");
-  return job.in_steps < kLeastHistory / 2 ? only(job.in_steps) + " of steps" : "";
+  // It takes longer to rule out every fault, such as a leak, than to find one.
+  return job.in_steps < (has_findings ? kLeastHistory / 2 : 2 * kLeastHistory)
+             ? only(job.in_steps) + " of steps"
+             : "";
 }
 
 }  // namespace
@@ -229,7 +232,8 @@ std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profil
   std::optional<LiveLook> look;
   for (const RunningJob& job : jobs) {
     if (job.is_stopped) continue;
-    if (std::string lack = WhatHistoryLacks(job); !lack.empty()) return LiveLook{std::move(lack)};
+    if (std::string lack = WhatHistoryLacks(job, !findings.empty()); !lack.empty())
+      return LiveLook{std::move(lack)};
     if (job.steps == 0 && findings.empty()) {
       if (!look)
         look = {"The job has no steps, and the history's samples are too few to show slow calls",

@@ -266,7 +266,10 @@ void Writer::Contention(const Difference& drivers, const Difference* others) {
   const Difference& times = others == nullptr ? drivers : *others;
   finding_.evidence.push_back(absl::StrCat(
       others == nullptr ? Says("wait") : "The threads and workers that it depends on wait", " ",
-      About(times.own[State::kCore]), " for a core", Against(times.usual[State::kCore])));
+      About(times.own[State::kCore]), " for a core",
+      times.own[State::kCore] > times.usual[State::kCore]
+          ? Against(times.usual[State::kCore])
+          : ", on a machine that is crowded throughout."));
   const bool is_limited = AddFaults({fault::kCpuThrottled});
   Conclude(RootCause::kCpuContention, ", for lack of a core",
            is_limited ? "Raise its cgroup's CPU limit, or have it run fewer threads."

@@ -98,6 +98,7 @@ SlowJob ReplayPart(const Profile& profile, const Job& job, const Interval& time,
   Mending mending(profile, job, graph);
   AddSpeedups(mending, losses);
   FindSlowRanks(mending, result.findings);
+  FindStarvedRank(mending, result.findings);
   result.sees_links = FindSlowLinks(mending, result.findings);
   FindSlowSteps(mending, result.findings);
   FindUnevenWork(mending, result.findings);

@@ -4,6 +4,7 @@
 //   Part                       Made ideal as                    Finding
 //   planetrace's own cost      nothing                          none
 //   a rank that is always slow its peers in the same step       straggler
+//   a rank's starved transfers its peers' waits for a core      straggler
 //   a group's transfers        those of like groups             slow_link
 //   garbage collections        the rank's usual ones            slow_steps
 //   a rank's rare long steps   its usual step                   slow_steps
@@ -35,6 +36,7 @@ SlowJob ReplayJob(const Profile& profile, const Job& job, std::span<Finding> los
 
 // The checks, in their order. Each keeps what it finds mended.
 void FindSlowRanks(Mending& mending, std::vector<Finding>& findings);
+void FindStarvedRank(Mending& mending, std::vector<Finding>& findings);
 // Returns whether there was anything to judge.
 bool FindSlowLinks(Mending& mending, std::vector<Finding>& findings);
 void FindSlowSteps(Mending& mending, std::vector<Finding>& findings);

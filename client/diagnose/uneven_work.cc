@@ -100,6 +100,13 @@ void FindUnevenWork(Mending& mending, std::vector<Finding>& findings) {
   finding.when = longest[0];
   longest.resize(std::min(longest.size(), kMaxStepsExplained));
   ExplainStalls(mending.profile(), longest, finding);
+  // A rank that lacks a core shakes up the others' scheduling too.
+  const auto lacks_core = [](const Finding& other) {
+    return other.cause == RootCause::kCpuContention;
+  };
+  if (lacks_core(finding) && std::ranges::any_of(findings, lacks_core)) return;
+  if (lacks_core(finding))
+    finding.advice = "Find what else runs on the job's cores, and give each rank cores of its own.";
   // Where the model's own code or kernels take the time, it is the data that differs.
   if (finding.cause == RootCause::kGpu) finding.cause = RootCause::kCode;
   if (finding.cause == RootCause::kCode || finding.cause == RootCause::kUnknown) {

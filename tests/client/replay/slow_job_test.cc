@@ -150,6 +150,30 @@ TEST(SlowJob, ACheckpointBetweenEpochsIsOfTheRankThatWritesIt) {
               testing::Contains(testing::StartsWith("Stragglers: 3 processes")));
 }
 
+TEST(SlowJob, ARankWhoseBackendLacksACoreIsNamedUnlessAllDo) {
+  for (const bool all_do : {false, true}) {
+    MadeJob job;
+    for (int rank = 0; rank < 4; ++rank) {
+      job.AddRank(rank);
+      for (int64_t step = 0; step < 30; ++step) {
+        const int64_t now = 20'000 * step;
+        job.AddStep(100 + step, now, 20'000);
+        job.Add(LineKind::kTorch, now + 10'000, 10'000, "gloo:all_reduce");
+        job.AddSamples(now, 20'000, "job.py:1:5 main");
+        if (rank != 1 && !all_do) continue;
+        job.AddSamples(now + 11'000, 6000, "libgloo.so loop",
+                       {.activity = ThreadActivity::kWaitingForCore}, 7);
+      }
+    }
+    const Report report = job.View({"summary"});
+    ASSERT_EQ(Verdicts(report),
+              all_do ? std::vector<std::string>() : std::vector<std::string>{"straggler 1"});
+    if (all_do) continue;
+    EXPECT_EQ(report.findings[0].cause, RootCause::kCpuContention);
+    EXPECT_NEAR(report.findings[0].speedup.value_or(0), 20.0 / 14, 0.01);
+  }
+}
+
 TEST(SlowJob, OneProcessWithNoRankHasSlowStepsToo) {
   MadeJob job;
   job.AddRank(kNoRank);

@@ -71,7 +71,8 @@ TEST(Groups, OnlyAMemberThatHasNotEnteredIsAbsent) {
         AddGroupProgress(job, rank == 2 ? 7 : 8, rank == 2 ? "0-2" : "3", rank == 2 ? entered : 0);
       }
     }
-    EXPECT_EQ(Blamed(job.View({"stragglers"})), entered == 8 ? std::vector{2} : std::vector<int>());
+    EXPECT_THAT(Verdicts(job.View({"stragglers"})),
+                testing::ElementsAre(entered == 8 ? "absent 2" : "stalled "));
   }
 }
 
