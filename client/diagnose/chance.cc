@@ -4,6 +4,22 @@
 #include <cmath>
 
 namespace planetrace::report {
+namespace {
+
+// Of being this often among the slowest `share`. When a third of the ranks are slow, the least slow
+// of them never comes first, but is always among that third.
+double ChanceOfBeingAmong(double share, std::span<const Placing> placings) {
+  const auto steps = static_cast<double>(placings.size());
+  const auto hits = static_cast<double>(std::ranges::count_if(
+      placings, [&](const Placing& placing) { return placing.place <= share * placing.among; }));
+  if (hits <= share * steps) return 1;
+  const auto term = [&](double count, double expected) {
+    return count > 0 ? count * std::log(count / (expected * steps)) : 0;
+  };
+  return std::exp(-term(hits, share) - term(steps - hits, 1 - share));
+}
+
+}  // namespace
 
 // This is Chernoff's bound. Each step scores log(among / place). For any power p, the chance of a
 // sum S or more is at most the product of the steps' means of exp(p * score), over exp(p * S).
@@ -14,7 +30,11 @@ double Chances::Of(std::span<const Placing> placings) {
     const ByPower& log_means = LogMeansAmong(placing.among);
     for (size_t i = 0; i < kPowers.size(); ++i) bounds[i] += log_means[i] - kPowers[i] * score;
   }
-  return std::exp(std::min(0.0, std::ranges::min(bounds)));
+  double chance = std::exp(std::min(0.0, std::ranges::min(bounds)));
+  constexpr std::array kShares = {0.25, 0.375, 0.5};
+  for (const double share : kShares)
+    chance = std::min(chance, kShares.size() * ChanceOfBeingAmong(share, placings));
+  return chance;
 }
 
 const Chances::ByPower& Chances::LogMeansAmong(int among) {

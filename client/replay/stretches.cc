@@ -28,15 +28,7 @@ void PlaceInIterations(const Profile& profile, const Lane& lane, std::span<const
   }
 }
 
-}  // namespace
-
-void FindStretches(const Profile& profile, std::span<const CallEntry> entries, JobGraph& graph) {
-  if (graph.basis != JobGraph::Basis::kMeetings) {
-    for (Lane& lane : graph.lanes) {
-      for (const RankStep& step : lane.steps) lane.stretches.push_back({step});
-    }
-    return;
-  }
+void CutAtCalls(const Profile& profile, std::span<const CallEntry> entries, JobGraph& graph) {
   const std::span<const Call> recorded = std::span(graph.calls).first(entries.size());
   std::vector<Stretch::Place> places(recorded.size());
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
@@ -64,6 +56,18 @@ void FindStretches(const Profile& profile, std::span<const CallEntry> entries, J
     const int first = ends[i - 1].first + 1;
     graph.lanes[recorded[call].lane].stretches.push_back(
         {{first, segment + 1 - first}, places[call]});
+  }
+}
+
+}  // namespace
+
+void FindStretches(const Profile& profile, std::span<const CallEntry> entries, JobGraph& graph) {
+  if (graph.basis == JobGraph::Basis::kMeetings) CutAtCalls(profile, entries, graph);
+  // Where calls give too few fixed points, a whole step is one stretch.
+  for (Lane& lane : graph.lanes) {
+    if (2 * lane.stretches.size() >= lane.steps.size()) continue;
+    lane.stretches.clear();
+    for (const RankStep& step : lane.steps) lane.stretches.push_back({step});
   }
 }
 

@@ -43,6 +43,14 @@ TEST(SlowJob, TwoStepsAreEnoughWhereThereIsNoNoise) {
   EXPECT_THAT(report.verdict.not_checked, testing::Contains(testing::HasSubstr("two whole steps")));
 }
 
+TEST(SlowJob, AThirdOfTheRanksAreNamedAlsoBesideAStall) {
+  const auto work_us = [](int rank, int step) {
+    return (rank < 8 ? 12'000 + 50 * rank : 8000) + (rank == 15 && step == 5 ? 3000 : 0);
+  };
+  EXPECT_THAT(Verdicts(LockstepJob{.ranks = 24, .work_us = work_us}.Run()),
+              testing::ElementsAre("straggler 0,1,2,3,4,5,6,7"));
+}
+
 TEST(SlowJob, StallsAreToldWithTheirPace) {
   const auto of_one = [](int rank, int step) {
     return rank == 0 && step % 10 == 4 ? 60'000 : 8000;
