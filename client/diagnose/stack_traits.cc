@@ -51,7 +51,7 @@ State StateOfSystemCall(const std::string& call) {
   static const LazyRE2 kMemory = {"mmap|munmap|mremap|madvise|mprotect|mlock|brk"};
   static const LazyRE2 kIo = {
       "p?read|p?write|open|close|creat|[fm]?sync|fdatasync|(new|l)?f?stat|rename|unlink|mkdir"
-      "|rmdir|getdents|f?access|flock|fcntl|f?truncate|fallocate|sendfile|copy_file|io_"};
+      "|rmdir|getdents|f?access|flock|fcntl|f?truncate|falloc|sendfile|copy_file|io_"};
   const auto starts_with = [&](const LazyRE2& pattern) {
     re2::StringPiece rest(call);
     return RE2::Consume(&rest, *pattern);
