@@ -235,7 +235,7 @@ def test_time_in_zlib_is_under_its_line_and_pure_python_is_pure(daemon, version,
     job = daemon.job(*pin, *PLAIN, interpreter(version), path, first=["None"])
     job.send("augment()")
     samples = [
-        s for s in samples_of(capture_of(daemon, job, seconds=1)) if "augment" in s.functions
+        s for s in samples_of(capture_of(daemon, job, seconds=3)) if "augment" in s.functions
     ]
     in_zlib = [sample for sample in samples if sample.python_frames[-1].line == 11]
     others = [sample for sample in samples if sample not in in_zlib]

@@ -32,6 +32,9 @@ constexpr uint32_t kIdleEventTicks = 1000;
 // interrupt slows it down. It is then left alone for so many times the time that it lost.
 constexpr int64_t kInKernelNs = 6 * PerfEvent::kPeriodNs;
 constexpr int64_t kRestFactor = 300;
+// Getting back onto a core is time in the kernel too. In a virtual machine, where each period's
+// interrupt is costly, it has been seen to take 240 us.
+constexpr int64_t kBackOnCoreNs = 50 * PerfEvent::kPeriodNs;
 constexpr int64_t kSpinNs = 10 * PerfEvent::kPeriodNs;
 // `planetrace stacks` has only the first tick, so that one waits for threads to get a core.
 constexpr int64_t kFirstTickPatienceNs = 40'000'000;
@@ -201,7 +204,7 @@ std::string_view NativeStacks::TakeLate(Slot& slot, const PythonPosition& python
   if (!sample) return {};
   RestIfInKernel(slot, sample->cpu_ns);
   // The thread may have come out of a long system call, and be on its next line already.
-  if (python.exists && sample->cpu_ns > kInKernelNs && perf_ == PerfAccess::kUserOnly) return {};
+  if (python.exists && sample->cpu_ns > kBackOnCoreNs && perf_ == PerfAccess::kUserOnly) return {};
   BeginStack(sample->registers, slot.python, abi::NativeStack::kIsLate);
   PickWords(sample->stack_bytes);
   return FinishStack();
