@@ -63,17 +63,35 @@ void SplitCommunication(const Mending& mending, Finding& finding) {
                                           : "See --view stragglers for who comes last.";
 }
 
+// For each lane, the share of its loading that the whole job has. A rank that loads far longer than
+// the others is a straggler for the rest.
+std::vector<double> CommonSharesOfLoading(const Mending& mending) {
+  constexpr double kMostTimesUsual = 1.5;
+  std::vector<double> means_ns;
+  for (const Lane& lane : mending.graph().lanes) {
+    double& ns = means_ns.emplace_back();
+    for (const RankStep& step : lane.steps)
+      ns += ToNs(mending.PartsOf(step).loading_ps) / static_cast<double>(lane.steps.size());
+  }
+  std::vector<double> loading_ns = means_ns;
+  std::erase(loading_ns, 0);
+  const double usual_ns = Median(std::move(loading_ns));
+  for (double& ns : means_ns) ns = ns > kMostTimesUsual * usual_ns ? usual_ns / ns : 1;
+  return means_ns;
+}
+
 void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
   for (Finding& finding : losses) {
     if (finding.kind == "exposed_communication") SplitCommunication(mending, finding);
     const bool is_loading = finding.kind == "data_loading";
     if (!is_loading && finding.kind != "recompilation") continue;
+    const std::vector<double> shares = CommonSharesOfLoading(mending);
     bool has_parts = false;
     const auto ns_of = [&](const RankStep& step) {
       const analysis::StepParts parts = mending.PartsOf(step);
       const int64_t ps = is_loading ? parts.loading_ps : parts.compilation_ps;
       has_parts = has_parts || ps > 0;
-      return mending.ExposedNs(step, ps);
+      return mending.ExposedNs(step, ps) * (is_loading ? shares[step.lane] : 1);
     };
     const double speedup =
         mending.Try([&](Times& times) { TakeOutWork(mending.graph(), ns_of, times); }).speedup;

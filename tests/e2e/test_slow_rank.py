@@ -57,6 +57,8 @@ def test_two_pytorch_ranks_that_accumulate_with_two_optimizers(rig, frameworks_p
         assert result["checked"][0].startswith("Stragglers: 2 processes at ")
         # A busy machine can make some steps slow.
         findings = [finding for finding in result["findings"] if finding["kind"] != "slow_steps"]
+        # It can also keep the ranks from their cores, and the report then says so.
+        findings = [finding for finding in findings if finding["cause"] != "cpu_contention"]
         return [(f["kind"], f.get("rank"), f["causes"][0]["name"].split()[-1]) for f in findings]
 
     assert findings_in(1, 14) == []

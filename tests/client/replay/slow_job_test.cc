@@ -182,6 +182,23 @@ TEST(SlowJob, ARankWhoseBackendLacksACoreIsNamedUnlessAllDo) {
   }
 }
 
+TEST(SlowJob, OneRanksExtraLoadingIsNotAlsoTheWholeJobs) {
+  MadeJob job;
+  for (int rank = 0; rank < 4; ++rank) {
+    job.AddRank(rank);
+    const int64_t load_us = rank == 2 ? 60'000 : 20'000;
+    for (int64_t step = 0; step < 20; ++step) {
+      const int64_t now = 70'000 * step;
+      job.AddStep(100 + step, now, 70'000);
+      job.Add(LineKind::kPhases, now, load_us, std::string(kLoadingPhase));
+      job.Add(LineKind::kTorch, now + load_us + 9000, 61'000 - load_us, "gloo:all_reduce");
+    }
+  }
+  const Report report = job.View({"summary"});
+  ASSERT_THAT(Verdicts(report), testing::ElementsAre("straggler 2", "data_loading "));
+  EXPECT_NEAR(report.findings[1].speedup.value_or(0), 70.0 / 50, 0.02);
+}
+
 TEST(SlowJob, OneProcessWithNoRankHasSlowStepsToo) {
   MadeJob job;
   job.AddRank(kNoRank);
