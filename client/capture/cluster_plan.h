@@ -37,6 +37,9 @@ struct ClusterPlan {
   // Whether the daemons outlive this process, so that `fetch` can finish a download. A private
   // daemon does not, and a look at stacks leaves no session to finish.
   bool outlives_client = true;
+  // If not 0, daemons send summaries with this SummaryOptions::max_kept in place of events. They
+  // then keep their captures for FetchDetail, until ReleaseCaptures.
+  uint32_t summary_kept = 0;
 };
 
 }  // namespace planetrace

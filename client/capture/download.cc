@@ -5,11 +5,11 @@
 
 #include <map>
 
-#include "client/session/stream_check.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
+#include "proto/stream/stream_check.h"
 #include "proto/xplane/frame.h"
 
 namespace planetrace {
@@ -81,6 +81,7 @@ absl::Status Download::Transfer(const RetryPolicy& policy) {
   };
   v1::ReadRequest request;
   request.set_capture_id(known_.stream().capture_id());
+  if (known_.stream().has_summary()) *request.mutable_summary() = known_.stream().summary();
   for (int failures = 0;; ++failures) {
     request.set_offset(bytes_);
     const int64_t began_ns = time_.NowNs();
@@ -132,6 +133,7 @@ absl::Status Download::Receive(const v1::ReadResponse& response) {
 // Counts the events in the file itself. The daemon's counts are too high if the download broke off,
 // and too low if the daemon has restarted.
 void Download::CountArrivedEvents() {
+  if (LastReport().is_summary()) return;
   const absl::StatusOr<FrameIndex> index = IndexFrames(file_);
   if (!index.ok()) return;
   std::map<uint32_t, uint64_t> events;
@@ -145,6 +147,7 @@ void Download::CountArrivedEvents() {
 }
 
 void Download::Acknowledge(absl::Duration timeout) {
+  if (known_.stream().has_summary()) return;  // The daemon's offsets may not be those of its spool.
   const uint64_t bytes = bytes_;
   if (bytes - acknowledged_ < kAcknowledgeBytes || !file_.Sync().ok()) return;
   v1::ReleaseRequest request;
@@ -168,6 +171,8 @@ v1::Host Download::Outcome() const {
   *host.mutable_clock() = known_.clock();
   *host.mutable_stream() = known_.stream();
   host.mutable_stream()->set_bytes(bytes_);
+  // An older daemon has sent all events instead.
+  if (report_.spool_bytes() != 0 && !report_.is_summary()) host.mutable_stream()->clear_summary();
   host.mutable_stream()->set_unfinished(!is_complete_ && !IsRestLost());
   if (host.status().empty()) host.set_status(kComplete);
   if (!is_complete_) MarkIncomplete(host);

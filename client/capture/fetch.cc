@@ -45,6 +45,12 @@ void RepeatStop(HostLink& link, const v1::Host& host, int64_t stop_ns, absl::Dur
   link.Stop(request, timeout).IgnoreError();
 }
 
+std::map<std::string, HostLink*> LinksByAddress(const std::vector<LinkedHost>& hosts) {
+  std::map<std::string, HostLink*> links;
+  for (const LinkedHost& host : hosts) links.emplace(host.target.address, host.link.get());
+  return links;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
@@ -104,6 +110,49 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
   RETURN_IF_ERROR(session.Finish(manifest));
   ForEachInParallel(hosts.size(), [&](size_t i) { downloads[i].ReleaseIfComplete(timeout); });
   return manifest;
+}
+
+absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path& folder,
+                                                     const ProcessesByHost& wanted,
+                                                     const std::vector<LinkedHost>& hosts,
+                                                     absl::Duration timeout,
+                                                     v1::Manifest& manifest) {
+  const auto links = LinksByAddress(hosts);
+  const std::vector<std::pair<int, std::vector<uint32_t>>> asked(wanted.begin(), wanted.end());
+  std::vector<std::string> failures(asked.size());
+  ForEachInParallel(asked.size(), [&](size_t i) {
+    v1::Host& host = *manifest.mutable_hosts(asked[i].first);
+    v1::Host extended = host;
+    extended.mutable_stream()->mutable_summary()->mutable_detail()->Add(asked[i].second.begin(),
+                                                                        asked[i].second.end());
+    Download download(*links.at(host.address()), TimeSource::Real(), folder, extended);
+    download.Run({.timeout = timeout,
+                  .is_window_open = [] { return false; },
+                  .is_abandoned = [] { return false; }});
+    if (download.error().ok()) {
+      *host.mutable_stream() = download.Outcome().stream();
+    } else {
+      failures[i] = absl::StrCat(host.name(), ": ", download.error().message());
+      // Some of a process's events would pass for all of them.
+      std::error_code ignored;
+      std::filesystem::resize_file(folder / host.stream().file(), host.stream().bytes(), ignored);
+    }
+  });
+  std::erase(failures, "");
+  RETURN_IF_ERROR(SessionFolder::Reopen(folder).Save(manifest));
+  return failures;
+}
+
+void ReleaseCaptures(const v1::Manifest& manifest, const std::vector<LinkedHost>& hosts,
+                     absl::Duration timeout) {
+  const auto links = LinksByAddress(hosts);
+  ForEachInParallel(manifest.hosts_size(), [&](size_t i) {
+    const v1::Host& host = manifest.hosts(static_cast<int>(i));
+    if (!host.stream().has_summary() || host.stream().unfinished()) return;
+    v1::ReleaseRequest request;
+    request.set_capture_id(host.stream().capture_id());
+    links.at(host.address())->Release(request, timeout).IgnoreError();  // The spool expires anyway.
+  });
 }
 
 }  // namespace planetrace

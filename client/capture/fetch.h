@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include "absl/status/statusor.h"
 #include "client/capture/capture_observer.h"
@@ -13,5 +14,21 @@ namespace planetrace {
 absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
                                           const DialOptions& options, absl::Duration timeout,
                                           CaptureObserver& observer);
+
+// The ids of some processes, by the index of their host in the manifest.
+using ProcessesByHost = std::map<int, std::vector<uint32_t>>;
+
+// For a session of summaries that CaptureCluster has made with `hosts`. It adds the events of those
+// processes to their hosts' streams, by extending SummaryOptions::detail and reading on. A host
+// that fails to send them keeps its status and its summary. Returns a line for each such failure.
+absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path& folder,
+                                                     const ProcessesByHost& wanted,
+                                                     const std::vector<LinkedHost>& hosts,
+                                                     absl::Duration timeout,
+                                                     v1::Manifest& manifest);
+
+// Lets the daemons of such a session forget their captures, except those with unfinished streams.
+void ReleaseCaptures(const v1::Manifest& manifest, const std::vector<LinkedHost>& hosts,
+                     absl::Duration timeout);
 
 }  // namespace planetrace

@@ -162,6 +162,13 @@ absl::Status HostCapture::Start() {
   host.mutable_stream()->set_file(SessionFolder::StreamName(index_));
   host.mutable_stream()->set_capture_id(capture_id_);
   host.mutable_stream()->set_via(context_.plan.via);
+  if (context_.plan.summary_kept != 0 && link_->IsDaemon()) {
+    v1::SummaryOptions& summary = *host.mutable_stream()->mutable_summary();
+    summary.set_max_kept(context_.plan.summary_kept);
+    if (state.history_until_ns != 0) {
+      summary.set_history_until_ns(ToHostNs(clock, state.history_until_ns));
+    }
+  }
   const bool can_resume = context_.plan.outlives_client && link_->IsDaemon();
   download_ =
       std::make_unique<Download>(*link_, time, context_.folder, std::move(host), can_resume);
@@ -292,6 +299,7 @@ v1::Host HostCapture::Outcome() const {
 
 void HostCapture::Release() {
   if (download() == nullptr) return Discard();
+  if (download()->LastReport().is_summary()) return;  // Detail may still be wanted.
   download()->ReleaseIfComplete(context_.ShortTimeout());
 }
 

@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "client/session/progress.h"
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
+#include "proto/stream/progress.h"
 
 namespace planetrace {
 namespace {

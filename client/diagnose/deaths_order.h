@@ -19,7 +19,7 @@
 
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

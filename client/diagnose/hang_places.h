@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 #include "re2/re2.h"
 
 namespace planetrace::report::hang {

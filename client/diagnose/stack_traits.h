@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report::explain {
 

@@ -12,7 +12,7 @@
 #include <optional>
 #include <span>
 
-#include "client/scan/process_signs.h"
+#include "proto/scan/process_signs.h"
 
 namespace planetrace::report {
 

@@ -6,7 +6,7 @@
 
 #include "client/diagnose/slow_job.h"
 #include "client/diagnose/stragglers.h"
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "client/export/output_file.h"
-#include "client/session/progress.h"
 #include "proto/base/file.h"
+#include "proto/stream/progress.h"
 
 namespace planetrace {
 

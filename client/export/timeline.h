@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "client/session/event_stream.h"
+#include "proto/stream/event_stream.h"
 #include "proto/xplane/folding.h"
 
 namespace planetrace {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/session/progress.h"
 #include "proto/base/file.h"
+#include "proto/stream/progress.h"
 
 struct gzFile_s;
 

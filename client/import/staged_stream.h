@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "client/import/trace_layout.h"
-#include "client/session/event_stream.h"
+#include "proto/stream/event_stream.h"
 
 namespace planetrace {
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "client/session/event_stream.h"
 #include "proto/base/recent_map.h"
+#include "proto/stream/event_stream.h"
 
 namespace planetrace {
 

@@ -8,11 +8,11 @@
 #include "absl/strings/strip.h"
 #include "client/import/torch_join.h"
 #include "client/import/torch_stage.h"
-#include "client/session/progress.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
+#include "proto/stream/progress.h"
 
 namespace planetrace {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/session/event_stream.h"
+#include "proto/stream/event_stream.h"
 
 namespace planetrace {
 

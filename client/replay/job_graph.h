@@ -30,7 +30,7 @@
 #include <vector>
 
 #include "client/replay/lane_clocks.h"
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "client/report/table.h"
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

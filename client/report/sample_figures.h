@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -5,7 +5,7 @@
 
 #include "client/diagnose/stragglers.h"
 #include "client/report/table.h"
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -1,9 +1,9 @@
 #include "client/scan/endings.h"
 
 #include "absl/strings/str_cat.h"
-#include "client/session/event_stream.h"
 #include "proto/base/exit_text.h"
 #include "proto/clock/common_clock.h"
+#include "proto/stream/event_stream.h"
 #include "proto/xplane/faults.h"
 
 namespace planetrace::report {

@@ -1,8 +1,8 @@
 // How the processes of a session ended, on the profile's timeline.
 #pragma once
 
-#include "client/scan/profile.h"
 #include "client/session/session.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

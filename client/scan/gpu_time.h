@@ -4,7 +4,7 @@
 #include <cmath>
 #include <span>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 #include "proto/session.pb.h"
 
 namespace planetrace::report {

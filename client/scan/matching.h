@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

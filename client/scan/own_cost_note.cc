@@ -2,8 +2,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/scan/own_cost.h"
 #include "proto/base/units.h"
+#include "proto/scan/own_cost.h"
 
 namespace planetrace::report {
 namespace {

@@ -1,11 +1,13 @@
 // From the CPU time that the tracers took to the stretch of the steps.
+#include "client/scan/own_cost_stretch.h"
+
 #include <cmath>
 #include <map>
 #include <numeric>
 
-#include "client/scan/own_cost.h"
 #include "client/scan/own_cost_note.h"
 #include "client/scan/own_cost_samples.h"
+#include "proto/scan/own_cost.h"
 
 namespace planetrace::report {
 namespace {

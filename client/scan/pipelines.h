@@ -6,7 +6,7 @@
 // first transfer of a step, and an earlier one at the last.
 #pragma once
 
-#include "client/scan/profile.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

@@ -6,12 +6,12 @@
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
 #include "client/scan/matching.h"
-#include "client/scan/memory_use.h"
-#include "client/scan/own_cost.h"
-#include "client/scan/process_scan.h"
+#include "client/scan/own_cost_stretch.h"
 #include "client/session/import_marks.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
+#include "proto/scan/memory_use.h"
+#include "proto/scan/process_scan.h"
 
 namespace planetrace::report {
 namespace {

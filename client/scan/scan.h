@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/scan/profile.h"
 #include "client/session/session.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 

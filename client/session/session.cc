@@ -10,12 +10,12 @@
 #include "absl/algorithm/container.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
-#include "client/session/progress.h"
-#include "client/session/stream_check.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/clock/common_clock.h"
+#include "proto/stream/progress.h"
+#include "proto/stream/stream_check.h"
 #include "proto/xplane/time_base.h"
 
 namespace planetrace {
@@ -98,24 +98,8 @@ absl::Status Session::IndexHost(const fs::path& folder, v1::Host& host) {
   }
   stream.path = file->path();
   ASSIGN_OR_RETURN(CheckedFrames checked, CheckFrames(*file, host));
-  stream.frames = std::move(checked.frames);
+  SetFrames(std::move(checked.frames), host, stream);
   if (!checked.warning.empty()) Warn(checked.warning);
-
-  std::set<uint32_t> known = {0};
-  for (const v1::Process& process : host.processes()) known.insert(process.id());
-  for (const FrameLocation& frame : stream.frames) {
-    stream.chunk_bytes += frame.chunk_size;
-    if (known.insert(frame.header.process_id()).second) {
-      v1::Process& process = *host.add_processes();
-      process.set_id(frame.header.process_id());
-      process.set_rank(kNoRank);
-      Degrade(process, kPartial, "it joined after the last report that reached the client");
-    }
-    if (frame.header.rows() == 0) continue;
-    // A frame's range has a nanosecond of slack, which only rounded drift needs.
-    const int64_t slack_ns = host.clock().drift_ppb() == 0 ? 1 : 0;
-    origin_ns_ = std::min(origin_ns_, ToCommonNs(host.clock(), frame.header.start_ns()) + slack_ns);
-  }
   return absl::OkStatus();
 }
 
@@ -162,6 +146,7 @@ absl::Status Session::Absorb(Session other) {
       continue;
     }
     *manifest_.mutable_hosts(twin) = other.host(i);
+    stored_bytes_ += other.streams_[i].chunk_bytes - streams_[twin].chunk_bytes;
     streams_[twin] = std::move(other.streams_[i]);
   }
   MakeHostNamesUnique(manifest_);
@@ -174,17 +159,6 @@ absl::Status Session::Absorb(Session other) {
   origin_ns_ = std::min(origin_ns_, other.origin_ns_);
   for (TemporaryFolder& folder : other.scratch_) KeepAlive(std::move(folder));
   return absl::OkStatus();
-}
-
-absl::Duration Session::Length() const {
-  int64_t end_ns = manifest_.stop_ns();
-  for (int i = 0; i < host_count(); ++i) {
-    for (const FrameLocation& frame : streams_[i].frames) {
-      if (frame.header.rows() == 0) continue;
-      end_ns = std::max(end_ns, ToCommonNs(host(i).clock(), frame.header.end_ns()));
-    }
-  }
-  return absl::Nanoseconds(end_ns) - absl::Nanoseconds(origin_ns_);
 }
 
 void Session::Verify() {
@@ -202,17 +176,6 @@ void Session::Verify() {
       progress.Advance(frame.chunk_size);
     }
   }
-}
-
-uint64_t Session::StoredBytes() const {
-  uint64_t bytes = 0;
-  for (const HostStream& stream : streams_) bytes += stream.chunk_bytes;
-  return bytes;
-}
-
-uint64_t Session::CountRead(uint64_t bytes) {
-  if (bytes == 0 && *bytes_read_ >= StoredBytes()) *bytes_read_ = 0;
-  return *bytes_read_ += bytes;
 }
 
 void Session::Delay(int64_t delay_ns) {
@@ -242,13 +205,6 @@ absl::Status Session::SaveAs(const fs::path& folder) const {
 }
 
 void Session::KeepAlive(TemporaryFolder folder) { scratch_.push_back(std::move(folder)); }
-
-void Session::Warn(const std::string& text) {
-  const std::string warning = ValidUtf8(text);  // It may hold a file's name.
-  const auto& warnings = manifest_.warnings();
-  if (std::find(warnings.begin(), warnings.end(), warning) != warnings.end()) return;
-  manifest_.add_warnings(warning);
-}
 
 void Session::NoteOnHosts(const std::string& note) {
   for (v1::Host& host : *manifest_.mutable_hosts()) AddNote(host, ValidUtf8(note));

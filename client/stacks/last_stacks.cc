@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "client/session/stream_check.h"
 #include "proto/base/status.h"
+#include "proto/stream/stream_check.h"
 
 namespace planetrace {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_split.h"
 #include "client/import/inputs.h"
-#include "client/session/event_stream.h"
 #include "client/session/manifest.h"
 #include "proto/base/status.h"
+#include "proto/stream/event_stream.h"
 
 namespace planetrace {
 namespace {

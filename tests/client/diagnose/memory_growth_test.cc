@@ -4,7 +4,7 @@
 #include <random>
 
 #include "client/diagnose/steady_growth.h"
-#include "client/scan/memory_use.h"
+#include "proto/scan/memory_use.h"
 #include "tests/client/diagnose/losses.h"
 
 namespace planetrace::report {

@@ -1,8 +1,9 @@
-#include "client/scan/own_cost.h"
+#include "proto/scan/own_cost.h"
 
 #include <numeric>
 #include <random>
 
+#include "client/scan/own_cost_stretch.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {

@@ -1,4 +1,4 @@
-#include "client/scan/thread_timeline.h"
+#include "proto/scan/thread_timeline.h"
 
 #include <gtest/gtest.h>
 

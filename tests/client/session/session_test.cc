@@ -4,7 +4,7 @@
 #include <set>
 
 #include "client/export/xspace_export.h"
-#include "client/session/event_stream.h"
+#include "proto/stream/event_stream.h"
 #include "proto/xplane.pb.h"
 #include "proto/xplane/vocabulary.h"
 #include "tests/support/session_builder.h"
