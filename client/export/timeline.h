@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "client/session/session.h"
 #include "proto/stream/event_stream.h"
 #include "proto/xplane/folding.h"
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/export/xspace_writer.h"
+#include "client/session/session.h"
 #include "proto/stream/event_stream.h"
 
 namespace planetrace {

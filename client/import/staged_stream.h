@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "client/import/trace_layout.h"
+#include "client/session/session.h"
 #include "proto/stream/event_stream.h"
 
 namespace planetrace {

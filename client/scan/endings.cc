@@ -1,6 +1,7 @@
 #include "client/scan/endings.h"
 
 #include "absl/strings/str_cat.h"
+#include "client/session/session.h"
 #include "proto/base/exit_text.h"
 #include "proto/clock/common_clock.h"
 #include "proto/stream/event_stream.h"

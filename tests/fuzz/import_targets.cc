@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "client/import/inputs.h"
 #include "client/session/manifest.h"
+#include "client/session/session.h"
 #include "proto/base/status.h"
 #include "proto/stream/event_stream.h"
 

@@ -6,6 +6,7 @@
 #include "client/export/xspace_export.h"
 #include "client/report/formats.h"
 #include "client/report/pprof.h"
+#include "client/session/session.h"
 #include "proto/stream/event_stream.h"
 #include "tests/client/made_job.h"
 

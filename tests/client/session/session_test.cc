@@ -1,3 +1,5 @@
+#include "client/session/session.h"
+
 #include <gmock/gmock.h>
 
 #include <random>
