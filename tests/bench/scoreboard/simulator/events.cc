@@ -1,6 +1,8 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "proto/base/contract.h"
+#include "proto/xplane/chunk_builder.h"
 #include "proto/xplane/cuts.h"
 #include "proto/xplane/training_stats.h"
 #include "proto/xplane/vocabulary.h"
@@ -47,16 +49,15 @@ WorkNames NamesOf(Work work) {
 
 class EventRecorder {
  public:
-  EventRecorder(const Plan& plan, const Job& job, int rank, int pid, const Window& window,
-                SessionBuilder& session)
+  EventRecorder(const Plan& plan, const Job& job, int rank, const Window& window, ChunkSink sink)
       : plan_(plan),
         job_(job),
         rank_(job.ranks[rank]),
-        pid_(pid),
+        pid_(PidOf(rank)),
         window_(window),
-        session_(session),
+        sink_(sink),
         uuid_(absl::StrCat("GPU-", rank)),
-        gpu_(absl::StrCat(kGpuPlanePrefix, rank % kRanksPerHost), rank % kRanksPerHost) {}
+        gpu_(rank % kRanksPerHost) {}
 
   void Record() {
     for (const Span& step : rank_.steps) {
@@ -81,8 +82,7 @@ class EventRecorder {
       }
     }
     RecordQuietGroups();
-    Flush(host_);
-    Flush(gpu_);
+    for (auto& [key, plane] : planes_) Flush(plane, key.first);
   }
 
  private:
@@ -103,33 +103,42 @@ class EventRecorder {
     stats_.push_back({key, StatValue::Text(text)});
   }
 
-  void Flush(ChunkBuilder& plane) {
+  void Flush(ChunkBuilder& plane, bool is_gpu) {
     if (plane.row_count() == 0) return;
-    if (&plane == &gpu_) plane.AddPlaneStat({stat::kGpuUuid, StatValue::Text(uuid_)});
-    session_.AddChunk(plane.Finish());
+    if (is_gpu) plane.AddPlaneStat({stat::kGpuUuid, StatValue::Text(uuid_)});
+    sink_(plane.Finish());
+  }
+
+  ChunkBuilder& PlaneFor(bool is_gpu, int64_t end_ns) {
+    const std::pair key(is_gpu, window_.FlushOf(end_ns));
+    if (const auto found = planes_.find(key); found != planes_.end()) return found->second;
+    if (!is_gpu) return planes_.try_emplace(key, kHostPlane).first->second;
+    return planes_.try_emplace(key, absl::StrCat(kGpuPlanePrefix, gpu_), gpu_).first->second;
   }
 
   // Writes what the window holds of an event, with the stats that were added since the last.
   void Write(LineKind kind, int64_t start_ns, int64_t end_ns, absl::string_view name,
              int lane = 0) {
-    if (start_ns < window_.stop_ns && end_ns >= window_.start_ns) {
-      const bool began_before = start_ns < window_.start_ns;
+    const bool is_kernel = kind == LineKind::kStream;
+    const int64_t from_ns =
+        is_kernel || kind == LineKind::kCudaApi ? window_.detail_from_ns() : window_.start_ns;
+    if (std::max(start_ns, from_ns) < window_.stop_ns && end_ns >= from_ns) {
+      const bool began_before = start_ns < from_ns;
       if (end_ns > window_.stop_ns) {
         AddText(stat::kCut,
                 window_.ends_by_exit ? kCutAtExit : (began_before ? kCutAtBoth : kCutAtStop));
       } else if (began_before) {
         AddText(stat::kCut, kCutAtStart);
       }
-      start_ns = std::max(start_ns, window_.start_ns);
       end_ns = std::min(end_ns, window_.stop_ns);
-      const bool is_kernel = kind == LineKind::kStream;
-      ChunkBuilder& plane = is_kernel ? gpu_ : host_;
+      ChunkBuilder& plane = PlaneFor(is_kernel, end_ns);
+      start_ns = window_.OnHost(std::max(start_ns, from_ns));
+      end_ns = window_.OnHost(end_ns);
       const int id = is_kernel ? 6 + lane : pid_;
       const uint32_t run = plane.RunOf(
           {id, kind, is_kernel ? absl::StrCat("Stream #", id) : "python", window_.host_start_ns});
-      plane.Add(run, (start_ns - window_.start_ns) * 1000, (end_ns - start_ns) * 1000, name,
-                stats_);
-      if (plane.IsFull()) Flush(plane);
+      plane.Add(run, start_ns * 1000, (end_ns - start_ns) * 1000, name, stats_);
+      if (plane.IsFull()) Flush(plane, is_kernel);
     }
     stats_.clear();
   }
@@ -251,10 +260,10 @@ class EventRecorder {
   const Rank& rank_;
   const int pid_;
   const Window window_;
-  SessionBuilder& session_;
+  const ChunkSink sink_;
   const std::string uuid_;
-  ChunkBuilder host_{kHostPlane};
-  ChunkBuilder gpu_;
+  const int gpu_;
+  std::map<std::pair<bool, int64_t>, ChunkBuilder> planes_;  // By whether of the GPU, and flush.
   std::vector<NamedStat> stats_;
   std::map<int, std::pair<std::string, std::string>> group_texts_;  // Its name and its members.
   std::map<int, Progress> progress_;
@@ -263,9 +272,22 @@ class EventRecorder {
 
 }  // namespace
 
-void RecordEvents(const Plan& plan, const Job& job, int rank, int pid, const Window& window,
-                  SessionBuilder& session) {
-  EventRecorder(plan, job, rank, pid, window, session).Record();
+v1::Process DescribeRank(const Plan& plan, int rank) {
+  v1::Process process;
+  process.set_pid(PidOf(rank));
+  process.set_rank(rank);
+  process.set_status(kComplete);
+  process.set_job("simulated");
+  process.set_role(kRankRole);
+  process.set_command("python train.py");
+  process.set_world_size(plan.ranks);
+  process.set_local_rank(rank % kRanksPerHost);
+  return process;
+}
+
+void RecordEvents(const Plan& plan, const Job& job, int rank, const Window& window,
+                  ChunkSink sink) {
+  EventRecorder(plan, job, rank, window, sink).Record();
 }
 
 }  // namespace planetrace::simulator

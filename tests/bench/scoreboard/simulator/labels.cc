@@ -1,7 +1,9 @@
 #include "tests/bench/scoreboard/simulator/labels.h"
 
+#include <algorithm>
 #include <numeric>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "tests/bench/scoreboard/simulator/training.h"
@@ -111,16 +113,8 @@ void Enlarge(Plan& plan, size_t index) {
   }
 }
 
-}  // namespace
-
-std::string SizeAndLabelFaults(Plan& plan) {
-  bool is_slowed = false;
-  for (size_t i = 0; i < plan.faults.size(); ++i) {
-    if (plan.faults[i].is_fatal()) continue;
-    Enlarge(plan, i);
-    is_slowed = true;
-  }
-  const double now_ns = is_slowed ? TimeWith(plan, [](size_t) { return true; }) : 0;
+// `speedups` has one for each fault, or is empty.
+std::string LabelsOf(const Plan& plan, const std::vector<double>& speedups) {
   std::vector<std::string> labels;
   for (size_t i = 0; i < plan.faults.size(); ++i) {
     const Fault& fault = plan.faults[i];
@@ -130,13 +124,42 @@ std::string SizeAndLabelFaults(Plan& plan) {
     if (fault.type == FaultType::kHeavyStage) {
       absl::StrAppendFormat(&label, R"(, "stage": %d)", plan.PlaceOf(fault.rank).stage);
     }
-    if (!fault.is_fatal()) {
-      const double mended_ns = TimeWith(plan, [&](size_t other) { return other != i; });
-      absl::StrAppendFormat(&label, R"(, "speedup": %.4f)", now_ns / mended_ns);
+    if (!fault.is_fatal() && !speedups.empty()) {
+      absl::StrAppendFormat(&label, R"(, "speedup": %.4f)", speedups[i]);
     }
     labels.push_back(label + "}");
   }
   return "[" + absl::StrJoin(labels, ", ") + "]";
+}
+
+}  // namespace
+
+std::map<std::string, FaultType> FaultsByName() {
+  std::map<std::string, FaultType> faults;
+  for (size_t i = 0; i < std::size(kTruths); ++i) {
+    std::string name = absl::AsciiStrToLower(kTruths[i].fault);
+    std::ranges::replace(name, ' ', '-');
+    faults[name] = static_cast<FaultType>(i);
+  }
+  return faults;
+}
+
+std::string LabelFaults(const Plan& plan) { return LabelsOf(plan, {}); }
+
+std::string SizeAndLabelFaults(Plan& plan) {
+  bool is_slowed = false;
+  for (size_t i = 0; i < plan.faults.size(); ++i) {
+    if (plan.faults[i].is_fatal()) continue;
+    Enlarge(plan, i);
+    is_slowed = true;
+  }
+  const double now_ns = is_slowed ? TimeWith(plan, [](size_t) { return true; }) : 0;
+  std::vector<double> speedups(plan.faults.size());
+  for (size_t i = 0; i < plan.faults.size(); ++i) {
+    if (plan.faults[i].is_fatal()) continue;
+    speedups[i] = now_ns / TimeWith(plan, [&](size_t other) { return other != i; });
+  }
+  return LabelsOf(plan, speedups);
 }
 
 }  // namespace planetrace::simulator

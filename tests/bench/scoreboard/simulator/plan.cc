@@ -98,17 +98,8 @@ bool StrikesNowAndThen(FaultType type) {
   return type >= FaultType::kGcPauses && type <= FaultType::kSingleStall;
 }
 
-Fault DrawFault(Dice& dice, const Plan& plan, bool is_fatal) {
-  Fault fault{.type = DrawType(dice, plan, is_fatal),
-              .rank = dice.Below(plan.ranks),
-              .size = dice.Between(0.15, 0.9),
-              .variant = dice.Below(12)};
-  Place place = plan.PlaceOf(fault.rank);
-  if (fault.type == FaultType::kSlowLoader) place.stage = 0;  // No other stage loads.
-  if (fault.type == FaultType::kHeavyStage && dice.Chance(0.5)) place.stage = plan.stages - 1;
-  fault.rank = plan.RankAt(place);
-
-  if (is_fatal) {
+void DrawStepsAndSize(Dice& dice, const Plan& plan, Fault& fault) {
+  if (fault.is_fatal()) {
     fault.first_step = fault.last_step = plan.last_step() + 1;
   } else if (fault.type == FaultType::kUnevenSequences) {
     fault.size = dice.Between(0.15, 0.4);
@@ -128,6 +119,18 @@ Fault DrawFault(Dice& dice, const Plan& plan, bool is_fatal) {
       fault.last_step = fault.first_step + plan.steps / 3 - 1;
     }
   }
+}
+
+Fault DrawFault(Dice& dice, const Plan& plan, bool is_fatal) {
+  Fault fault{.type = DrawType(dice, plan, is_fatal),
+              .rank = dice.Below(plan.ranks),
+              .size = dice.Between(0.15, 0.9),
+              .variant = dice.Below(12)};
+  Place place = plan.PlaceOf(fault.rank);
+  if (fault.type == FaultType::kSlowLoader) place.stage = 0;  // No other stage loads.
+  if (fault.type == FaultType::kHeavyStage && dice.Chance(0.5)) place.stage = plan.stages - 1;
+  fault.rank = plan.RankAt(place);
+  DrawStepsAndSize(dice, plan, fault);
   return fault;
 }
 
@@ -201,9 +204,16 @@ std::string Plan::Describe() const {
   return text;
 }
 
-Plan DrawPlan(int64_t seed) {
+Fault FaultOn(const Plan& plan, FaultType type, int rank) {
+  Dice dice({plan.seed, 10});
+  Fault fault{.type = type, .rank = rank, .size = 0.3, .variant = dice.Below(12)};
+  DrawStepsAndSize(dice, plan, fault);
+  return fault;
+}
+
+Plan DrawPlan(int64_t seed, std::optional<int> ranks) {
   Dice dice({seed});
-  Plan plan{.seed = seed, .ranks = DrawRanks(dice)};
+  Plan plan{.seed = seed, .ranks = ranks.value_or(DrawRanks(dice))};
   DrawLayout(dice, plan);
   DrawTimes(dice, plan);
   DrawFaults(dice, plan);

@@ -2,15 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace planetrace::simulator {
 
 inline constexpr int kRanksPerHost = 8;
-// The job runs this many steps before the first that is recorded whole, and after the last.
+// The job runs this many steps before the first that is recorded whole.
 inline constexpr int kStepsBefore = 2;
-inline constexpr int kStepsAfter = 3;
 
 enum class FaultType {
   kSlowGpu,
@@ -82,8 +82,10 @@ struct Plan {
   bool has_gpu = true;           // Otherwise the host computes, and gloo communicates.
   bool runs_ahead = false;       // The host waits for the step before, not for this one.
   bool marks_steps = false;      // Otherwise a step ends with the optimizer.
+  bool has_helper_threads = false;  // Those of PyTorch and CUDA, which only wait.
 
   int steps = 0;  // Those that are recorded whole.
+  int steps_after = 3;
   int first_step_number = 0;
   bool is_captured_late = false;  // The capture begins when the job already hangs.
   double compute_ns = 0;          // Of one rank in one step.
@@ -105,6 +107,9 @@ struct Plan {
   std::string Describe() const;
 };
 
-Plan DrawPlan(int64_t seed);
+// Without `ranks`, which is a number of whole hosts, the seed chooses the size too.
+Plan DrawPlan(int64_t seed, std::optional<int> ranks = std::nullopt);
+// The seed chooses the rest of it, such as the steps in which it strikes.
+Fault FaultOn(const Plan& plan, FaultType type, int rank);
 
 }  // namespace planetrace::simulator

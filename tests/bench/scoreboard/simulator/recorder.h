@@ -1,9 +1,13 @@
-// Writes the events and stack samples that a default capture would have of one simulated rank.
+// Makes the events and stack samples that a daemon would have of one simulated rank.
 #pragma once
 
+#include <cmath>
+
+#include "absl/functional/function_ref.h"
+#include "proto/session.pb.h"
+#include "proto/xplane/chunk.h"
 #include "tests/bench/scoreboard/simulator/job.h"
 #include "tests/bench/scoreboard/simulator/plan.h"
-#include "tests/support/session_builder.h"
 
 namespace planetrace::simulator {
 
@@ -13,12 +17,33 @@ struct Window {
   int64_t stop_ns = 0;
   int64_t host_start_ns = 0;  // What its host's clock read at the start.
   bool ends_by_exit = false;
+  double drift = 0;  // Its host's clock runs faster by this share.
+  // Up to this time it is recorded as a history is: no kernels, and a tenth of the samples. After
+  // it, as a default capture is.
+  int64_t history_until_ns = -kNever;
+  int64_t flush_ns = kNever;  // After the history, chunks are closed this often.
+
+  // The time since the start, by the host's clock.
+  int64_t OnHost(int64_t ns) const {
+    return ns - start_ns + std::llround(drift * static_cast<double>(ns - start_ns));
+  }
+  int64_t detail_from_ns() const { return std::max(start_ns, history_until_ns); }
+  // Rows whose ends give the same number go into the same chunk.
+  int64_t FlushOf(int64_t end_ns) const {
+    return end_ns < history_until_ns ? -1 : (end_ns - detail_from_ns()) / flush_ns;
+  }
 };
 
-// They go to the session's last process. Its main thread has the id `pid`.
-void RecordEvents(const Plan& plan, const Job& job, int rank, int pid, const Window& window,
-                  SessionBuilder& session);
-void RecordSamples(const Plan& plan, const Job& job, int rank, int pid, const Window& window,
-                   SessionBuilder& session);
+using ChunkSink = absl::FunctionRef<void(Chunk)>;
+
+// It is also the id of the rank's main thread.
+inline int PidOf(int rank) { return 4000 + rank % kRanksPerHost; }
+// All but its id and what a capture counts.
+v1::Process DescribeRank(const Plan& plan, int rank);
+
+// Each gives the chunks of a plane in the order of their ends.
+void RecordEvents(const Plan& plan, const Job& job, int rank, const Window& window, ChunkSink sink);
+void RecordSamples(const Plan& plan, const Job& job, int rank, const Window& window,
+                   ChunkSink sink);
 
 }  // namespace planetrace::simulator

@@ -31,7 +31,7 @@ class TrainingLoop {
   }
 
   void Train() {
-    for (step_ = 0; step_ <= plan_.last_step() + kStepsAfter; ++step_) Step();
+    for (step_ = 0; step_ <= plan_.last_step() + plan_.steps_after; ++step_) Step();
   }
 
  private:
