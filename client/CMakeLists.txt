@@ -13,7 +13,7 @@ target_link_libraries(client_transport PRIVATE proto_services)
 add_folder_library(client/steps client_session proto_analysis)
 add_folder_library(client/capture client_steps client_transport)
 
-add_folder_library(client/scan client_session proto_scan)
+add_folder_library(client/scan client_session proto_summary)
 add_folder_library(client/replay client_scan)
 add_folder_library(client/diagnose client_replay)
 add_folder_library(client/report client_diagnose client_export proto_pprof)

@@ -16,7 +16,7 @@ add_folder_library(server/recording server_agents server_convert)
 add_folder_library(tracer/launchers)
 add_folder_library(server/outside server_recording tracer_launchers tracer_stacks)
 add_folder_library(server/history server_recording server_counters)
-add_folder_library(server/capture server_history server_outside)
+add_folder_library(server/capture proto_summary server_history server_outside)
 add_folder_library(server/tensorflow server_capture proto_tensorflow)
 
 # Linked privately, so that gRPC's stubs stay out of every other folder.

@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/capture/cluster_capture.h"
-#include "client/commands/judgement.h"
 #include "client/commands/look_choice.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
@@ -56,8 +55,10 @@ std::vector<std::string> ReasonsOf(const v1::Manifest& manifest) {
 // that fails or is interrupted harms no earlier one, and leaves nothing behind.
 struct Look {
   TemporaryFolder folder;
-  v1::Manifest manifest;
+  std::unique_ptr<Evidence> evidence;
   bool was_abandoned = false;
+
+  const v1::Manifest& manifest() const { return evidence->manifest(); }
 };
 
 class Inquiry {
@@ -73,6 +74,7 @@ class Inquiry {
     if (request_.last || request_.duration) {
       plan_.last = request_.last;
       plan_.duration = request_.duration;
+      if (request_.detail.WantsSummaries(cluster_)) AskHosts();
       return CaptureAndJudge();
     }
     RETURN_IF_ERROR(Survey());
@@ -80,65 +82,76 @@ class Inquiry {
 
     plan_.last = ChoosePastAndSaySo();
     ASSIGN_OR_RETURN(const Look past, Capture());
-    if (ExitCodeOf(past.manifest) == kExitFailed) {
+    if (ExitCodeOf(past.manifest()) == kExitFailed) {
       if (!HasProcessesWithoutPast() && !may_match_others_ && !has_running_processes_) {
-        return NothingToLookAt(ReasonsOf(past.manifest));
+        return NothingToLookAt(ReasonsOf(past.manifest()));
       }
       plan_.last.reset();
       return LookLive(std::nullopt);
     }
     std::optional<LiveLook> next;
-    ASSIGN_OR_RETURN(report::Report result, JudgePast(past, next));
+    ASSIGN_OR_RETURN(Judged judged, JudgePast(past, next));
+    std::vector<std::string> missing;
     if (next) {
+      judged = {};  // A profile of many ranks is large, and this one is seldom needed again.
       PrintDiagnostic(next->reason + ", so this takes a look now too.");
       if (!next->needs_past) plan_.last.reset();
       has_answer_ = true;
       absl::StatusOr<report::Report> later = LookLive(next->duration);
       if (later.ok()) return later;
-      result.missing.push_back(absl::StrCat("the look from now on: ", later.status().message()));
+      missing = {absl::StrCat("the look from now on: ", later.status().message())};
+      ASSIGN_OR_RETURN(judged, Judge(past));
     }
+    ASSIGN_OR_RETURN(judged, past.evidence->AddDetail(std::move(judged), request_.format));
+    std::ranges::move(missing, std::back_inserter(judged.report.missing));
     RETURN_IF_ERROR(Keep(past));
-    return result;
+    return std::move(judged.report);
   }
 
  private:
   // Sets `next` if the past is not enough.
-  absl::StatusOr<report::Report> JudgePast(const Look& past, std::optional<LiveLook>& next) {
-    ASSIGN_OR_RETURN(Session session, Open(past));
-    ASSIGN_OR_RETURN(const auto profile, report::Scan(session));
-    report::Report result = Judge(session, {}, *profile, request_.format);
-    next = ChooseLiveLook(session, *profile, result.findings);
+  absl::StatusOr<Judged> JudgePast(const Look& past, std::optional<LiveLook>& next) {
+    ASSIGN_OR_RETURN(Judged judged, Judge(past));
+    const std::vector<report::Finding>& findings = judged.report.findings;
+    next = ChooseLiveLook(*judged.profile, findings);
     // A process that ended well is not listed, but the history has it.
-    for (const report::ProcessProfile& process : profile->processes) {
+    for (const report::ProcessProfile& process : judged.profile->processes) {
       if (process.seen.end_ps > 0 || process.ending) unlisted_pids_.erase(process.pid);
     }
     if (HasProcessesWithoutPast()) {
       // Ranks are best compared over the same time, so the past is only for what lies in it.
       next = {.reason = "Some of the processes are in no history",
-              .needs_past =
-                  !has_running_processes_ || std::ranges::any_of(result.findings, IsIncident)};
+              .needs_past = !has_running_processes_ || std::ranges::any_of(findings, IsIncident)};
     } else if (may_match_others_ && !next) {
       next = {"A process with no agent may match as well", kShortestLiveLook};
     }
-    return result;
+    return judged;
   }
 
   bool HasProcessesWithoutPast() const { return has_host_without_past_ || !unlisted_pids_.empty(); }
 
-  absl::Status Survey() {
+  void AskHosts() {
     v1::ListProcessesRequest request;
     *request.mutable_filter() = cluster_.filter;
     request.set_progress(true);
+    answers_ = SurveyHosts(cluster_.hosts, request, flags_.connection.timeout());
+    for (const v1::ListProcessesResponse& answer : answers_) {
+      const v1::Host& host = answer.host();
+      if (host.status() == kFailed) plan_.lost_hosts[host.address()] = host.reason();
+    }
+    plan_.summary_kept = request_.detail.SummaryKept(cluster_, answers_);
+  }
+
+  absl::Status Survey() {
     // A private daemon has no history, and finds its processes when a capture begins.
     if (cluster_.private_daemon != nullptr) return absl::OkStatus();
-    answers_ = SurveyHosts(cluster_.hosts, request, flags_.connection.timeout());
+    AskHosts();
     unlisted_pids_.insert(cluster_.filter.pids().begin(), cluster_.filter.pids().end());
     std::vector<std::string> reasons;
     bool any_is_listed = false;
     for (const v1::ListProcessesResponse& answer : answers_) {
       const v1::Host& host = answer.host();
       if (host.status() == kFailed) {
-        plan_.lost_hosts[host.address()] = host.reason();
         reasons.push_back(host.name() + ": " + host.reason());
       } else if (answer.has_history()) {
         ++hosts_with_history_;
@@ -171,9 +184,10 @@ class Inquiry {
   }
 
   absl::Duration ChoosePastAndSaySo() const {
-    const PastChoice past = ChoosePast(answers_);
-    PrintDiagnostic(
-        absl::StrCat("Reading the history of ", Plural(hosts_with_history_, "host"), "."));
+    const PastChoice past = ChoosePast(answers_, plan_.summary_kept);
+    PrintDiagnostic(absl::StrCat(plan_.summary_kept == 0 ? "Reading the history of "
+                                                         : "Reading summaries of the history of ",
+                                 Plural(hosts_with_history_, "host"), "."));
     if (past.older_failure) {
       const int64_t minutes = absl::ToInt64Minutes(*past.older_failure);
       PrintDiagnostic(absl::StrCat("This is about what runs now. A process also failed ", minutes,
@@ -201,45 +215,50 @@ class Inquiry {
       if (!has_answer_) RETURN_IF_ERROR(Keep(look));  // For `fetch`.
       return absl::CancelledError("interrupted");
     }
-    if (ExitCodeOf(look.manifest) == kExitFailed) {
-      const std::vector<std::string> reasons = ReasonsOf(look.manifest);
+    if (ExitCodeOf(look.manifest()) == kExitFailed) {
+      const std::vector<std::string> reasons = ReasonsOf(look.manifest());
       if (!has_answer_) return NothingToLookAt(reasons);
       return absl::UnavailableError(reasons.empty() ? "no host gave anything" : reasons[0]);
     }
-    ASSIGN_OR_RETURN(Session session, Open(look));
-    ASSIGN_OR_RETURN(const auto profile, report::Scan(session));
-    report::Report result = Judge(session, {}, *profile, request_.format);
+    ASSIGN_OR_RETURN(Judged judged, Judge(look));
+    ASSIGN_OR_RETURN(judged, look.evidence->AddDetail(std::move(judged), request_.format));
+    report::Report& result = judged.report;
     // A history that was left out has been searched for hangs already.
     if (plan_.duration && result.findings.empty() &&
         (plan_.last || !has_answer_ || HasProcessesWithoutPast())) {
-      if (const std::string doubt = DoubtAboutHang(*profile); !doubt.empty()) {
+      if (const std::string doubt = DoubtAboutHang(*judged.profile); !doubt.empty()) {
         result.notes_on_findings.insert(result.notes_on_findings.begin(), doubt);
         if (request_.format != report::Format::kText) PrintDiagnostic(doubt);
       }
     }
     RETURN_IF_ERROR(Keep(look));
-    return result;
+    return std::move(result);
   }
 
   absl::StatusOr<Look> Capture() {
     ASSIGN_OR_RETURN(TemporaryFolder place, TemporaryFolder::Create(request_.folder));
     ASSIGN_OR_RETURN(SessionFolder folder, SessionFolder::Create(place.path()));
     Look look{std::move(place)};
+    const auto capture = [&](CaptureObserver& observer) -> absl::Status {
+      ASSIGN_OR_RETURN(v1::Manifest manifest,
+                       CaptureCluster(plan_, cluster_.hosts, folder, observer));
+      look.evidence =
+          std::make_unique<Evidence>(folder.path(), std::move(manifest), cluster_, plan_.timeout);
+      return absl::OkStatus();
+    };
     if (!plan_.duration) {
       PastObserver observer;
-      ASSIGN_OR_RETURN(look.manifest, CaptureCluster(plan_, cluster_.hosts, folder, observer));
+      RETURN_IF_ERROR(capture(observer));
       return look;
     }
     ProgressView view(/*not_before_ns=*/0, request_.is_kept && !has_answer_);
-    ASSIGN_OR_RETURN(look.manifest, CaptureCluster(plan_, cluster_.hosts, folder, view));
+    RETURN_IF_ERROR(capture(view));
     look.was_abandoned = view.was_abandoned();
     return look;
   }
 
-  absl::StatusOr<Session> Open(const Look& look) const {
-    ASSIGN_OR_RETURN(Session session, Session::Open(look.folder.path()));
-    session.set_name(FolderName(request_.folder));
-    return session;
+  absl::StatusOr<Judged> Judge(const Look& look) const {
+    return look.evidence->Judge(FolderName(request_.folder), request_.format);
   }
 
   // Moves its files to where they were asked for. The manifest is last, as it makes them a session.

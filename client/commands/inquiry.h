@@ -5,13 +5,14 @@
 //   3. Otherwise it records from now on, together with the past, and judges that in its place.
 //      If that fails, the answer from the past stands.
 //
-// So the answer always rests on one ordinary session, on which `report` finds the same.
+// So the answer always rests on one session, on which `report` finds the same.
 #pragma once
 
 #include <filesystem>
 #include <optional>
 
 #include "client/commands/cluster_flags.h"
+#include "client/commands/evidence.h"
 #include "client/report/report.h"
 
 namespace planetrace {
@@ -22,6 +23,7 @@ struct InquiryRequest {
   // With either of these, the window is exactly that, as for `capture`.
   std::optional<absl::Duration> last;
   std::optional<absl::Duration> duration;
+  DetailFlag detail;
   report::Format format = report::Format::kText;
 };
 

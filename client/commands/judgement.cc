@@ -22,7 +22,9 @@ int64_t StartOfLatestPs(const report::ProcessProfile& process) {
   int64_t fits_ps = INT64_MAX;
   if (process.has_more_steps && !process.steps.empty()) fits_ps = span_of(process.steps);
   if (process.has_more_collectives && !process.collectives.empty()) {
-    fits_ps = std::min(fits_ps, span_of(process.collectives));
+    const int64_t first_ps =
+        process.folding ? process.steps[0].start_ps : process.collectives[0].start_ps;
+    fits_ps = std::min(fits_ps, process.collectives.back().end_ps - first_ps);
   }
   if (fits_ps == INT64_MAX) return 0;
   // The steps of a hung job end long before its samples do.

@@ -1,11 +1,7 @@
 #include "client/commands/look_choice.h"
 
-#include <fcntl.h>
-
 #include <map>
-#include <set>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/commands/judgement.h"
 #include "client/diagnose/hangs.h"
@@ -32,6 +28,7 @@ struct ListedProcess {
   const v1::Process* process;
   const v1::Progress* progress;
   absl::Duration age;
+  absl::Duration still;  // Since its last progress.
   std::optional<absl::Duration> failed_ago;
 };
 
@@ -46,7 +43,8 @@ std::vector<ListedProcess> ListedProcesses(std::span<const v1::ListProcessesResp
     for (const v1::Progress& progress : answer.history().progress()) {
       const auto process = processes.find(progress.process_id());
       if (process == processes.end()) continue;
-      listed.push_back({process->second, &progress, ago(progress.since_ns())});
+      listed.push_back(
+          {process->second, &progress, ago(progress.since_ns()), ago(progress.progress_ns())});
       if (progress.ended_ns() != 0) listed.back().failed_ago = ago(progress.ended_ns());
     }
   }
@@ -88,39 +86,17 @@ std::vector<FailedRun> FailedRunsOf(const std::vector<ListedProcess>& listed) {
   return runs;
 }
 
-// The CUDA driver names the threads that it starts, and a history has the counters of the cards
-// that a process holds.
-bool ShowsGpu(const Chunk& chunk) {
-  const auto is_of_card = [](const EventType& type) { return absl::StartsWith(type.name, "GPU "); };
-  return std::ranges::any_of(chunk.runs, [&](const Run& run) {
-    return run.line.kind == LineKind::kNccl || absl::StartsWith(run.line.name, "cuda") ||
-           (run.line.kind == LineKind::kCounters && std::ranges::any_of(chunk.types, is_of_card));
-  });
-}
-
-// The processes, by their host's name and their pid, whose last few chunks show a GPU.
-std::set<std::pair<std::string, int>> GpuUsersOf(const Session& session) {
-  constexpr size_t kChunksOfEach = 12;
-  std::set<std::pair<std::string, int>> users;
-  for (int i = 0; i < session.host_count(); ++i) {
-    const absl::StatusOr<File> file = File::Open(session.stream(i).path, O_RDONLY);
-    if (!file.ok()) continue;
-    std::map<uint32_t, std::vector<const FrameLocation*>> frames;
-    for (const FrameLocation& frame : session.stream(i).frames) {
-      frames[frame.header.process_id()].push_back(&frame);
-    }
-    for (const v1::Process& process : session.host(i).processes()) {
-      const std::span own(frames[process.id()]);
-      const auto shows_gpu = [&](const FrameLocation* frame) {
-        const absl::StatusOr<Chunk> chunk = ReadChunk(*file, *frame);
-        return chunk.ok() && ShowsGpu(*chunk);
-      };
-      if (std::ranges::any_of(own.last(std::min(own.size(), kChunksOfEach)), shows_gpu)) {
-        users.emplace(session.host(i).name(), process.pid());
-      }
-    }
+// The more ranks there are, the fewer steps of each are worth the download.
+absl::Duration PastOfSummaries(const std::vector<ListedProcess>& listed, int64_t summary_kept) {
+  constexpr absl::Duration kLeastPast = absl::Seconds(30);
+  absl::Duration step;
+  for (const ListedProcess& one : listed) {
+    step = std::max(step, absl::Nanoseconds(one.progress->usual_step_ns()));
   }
-  return users;
+  if (step == absl::ZeroDuration()) return kUsualPast;
+  // A look from now on adds some steps, and the pace may have been higher.
+  const absl::Duration most = step * (summary_kept * 2 / 3);
+  return std::min({std::max(step * (summary_kept / 5), kLeastPast), most, kUsualPast});
 }
 
 // What the history has of the processes of one job that still run.
@@ -133,9 +109,8 @@ struct RunningJob {
   absl::Duration age;
 };
 
-std::vector<RunningJob> RunningJobsOf(const Session& past, const report::Profile& profile,
+std::vector<RunningJob> RunningJobsOf(const report::Profile& profile,
                                       std::span<const report::Finding> findings) {
-  const std::set<std::pair<std::string, int>> gpu_users = GpuUsersOf(past);
   std::vector<RunningJob> jobs;
   for (const report::Job& job : profile.jobs) {
     std::optional<RunningJob> running;
@@ -146,7 +121,7 @@ std::vector<RunningJob> RunningJobsOf(const Session& past, const report::Profile
       if (!running) running.emplace();
       began_ps = std::min(began_ps, process.seen.start_ps);
       running->has_ranks |= process.rank != kNoRank;
-      running->uses_gpu |= gpu_users.contains({profile.hosts[process.host].name, process.pid});
+      running->uses_gpu |= process.shows_gpu;
       if (process.step_times.count() <= running->steps) continue;
       running->steps = process.step_times.count();
       running->in_steps = absl::Nanoseconds(process.step_times.total_ns());
@@ -189,21 +164,26 @@ std::string WhatHistoryLacks(const RunningJob& job, bool has_findings) {
 
 }  // namespace
 
-PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers) {
+PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers, uint32_t summary_kept) {
   std::vector<ListedProcess> listed = ListedProcesses(answers);
   if (std::ranges::any_of(listed, IsOfJob)) std::erase_if(listed, std::not_fn(IsOfJob));
-  PastChoice choice{kUsualPast};
+  const absl::Duration usual =
+      summary_kept == 0 ? kUsualPast : PastOfSummaries(listed, summary_kept);
+  PastChoice choice{usual};
   bool any_runs = false;
   for (const ListedProcess& one : listed) {
     if (one.failed_ago) continue;
     any_runs = true;
     const absl::Duration step = absl::Nanoseconds(one.progress->usual_step_ns());
     choice.last = std::max(choice.last, kStepsOfPast * step);
+    // A job that stands still has its steps further back.
+    if (one.progress->steps() == 0) continue;
+    choice.last = std::max(choice.last, std::min(one.still + usual, kUsualPast));
   }
   const std::vector<FailedRun> runs = FailedRunsOf(listed);
   for (const FailedRun& run : runs) {
     if (run.has_survivors || (!any_runs && &run == runs.data())) {
-      choice.last = std::max(choice.last, run.first_ago + kUsualPast);
+      choice.last = std::max(choice.last, run.first_ago + usual);
     }
   }
   const auto older = std::ranges::upper_bound(runs, choice.last, {}, &FailedRun::last_ago);
@@ -219,9 +199,9 @@ bool IsIncident(const report::Finding& finding) {
          finding.kind == "memory_growth";
 }
 
-std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profile& profile,
+std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
                                        std::span<const report::Finding> findings) {
-  std::vector<RunningJob> jobs = RunningJobsOf(past, profile, findings);
+  std::vector<RunningJob> jobs = RunningJobsOf(profile, findings);
   const auto is_bystander = [](const RunningJob& job) {
     return !job.has_ranks && !job.uses_gpu && job.steps == 0;
   };

@@ -7,7 +7,6 @@
 
 #include "absl/time/time.h"
 #include "client/diagnose/findings.h"
-#include "client/session/session.h"
 #include "proto/profiler.pb.h"
 
 namespace planetrace {
@@ -22,8 +21,10 @@ struct PastChoice {
 };
 
 // Five minutes, or longer if steps are long, or if a death that matters lies further back.
-// `answers` are those of ListProcesses with `progress`.
-PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers);
+// `answers` are those of ListProcesses with `progress`. If daemons will send summaries that keep
+// `summary_kept` steps, it is no longer than those hold.
+PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers,
+                      uint32_t summary_kept = 0);
 
 // Whether the finding is one that a short look from now on could miss.
 bool IsIncident(const report::Finding& finding);
@@ -35,8 +36,8 @@ struct LiveLook {
   bool needs_past = true;  // Whether it is judged together with the history.
 };
 
-// Empty if the history says all that there is to say. `profile` and `findings` are of `past`.
-std::optional<LiveLook> ChooseLiveLook(const Session& past, const report::Profile& profile,
+// Empty if the history says all that there is to say. `profile` and `findings` are the history's.
+std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
                                        std::span<const report::Finding> findings);
 
 // For a look without findings. If a job stands still at its end, but not yet for as long as some

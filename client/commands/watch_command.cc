@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "client/capture/cluster_capture.h"
 #include "client/commands/cluster_flags.h"
+#include "client/commands/evidence.h"
 #include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "client/report/report.h"
@@ -45,6 +46,7 @@ struct WatchFlags {
   bool arguments = false;
   uint64_t max_bytes = uint64_t{2} << 30;
   std::optional<absl::Duration> before;
+  DetailFlag detail;
   ClusterFlags cluster;
 };
 
@@ -57,10 +59,11 @@ class QuietObserver : public CaptureObserver {
 
 // Fills in what the report on the incident's session finds first. Returns its gain and its advice,
 // as lines to print.
-absl::StatusOr<std::vector<std::string>> AddFirstFinding(Incident& incident) {
-  ASSIGN_OR_RETURN(Session session, Session::Open(incident.session));
-  ASSIGN_OR_RETURN(const auto profile, report::Scan(session, {}));
-  const report::Report result = report::Draft(*profile, {});
+absl::StatusOr<std::vector<std::string>> AddFirstFinding(Evidence& evidence, Incident& incident) {
+  ASSIGN_OR_RETURN(Judged judged,
+                   evidence.Judge(FolderName(incident.session), report::Format::kText));
+  ASSIGN_OR_RETURN(judged, evidence.AddDetail(std::move(judged), report::Format::kText));
+  const report::Report& result = judged.report;
   std::vector<std::string> lines;
   for (const report::Finding& finding : result.findings) {
     if (!finding.job.empty() && finding.job != incident.job) continue;
@@ -141,6 +144,7 @@ class Watcher {
       }
     }
     daemon_ids_ = std::move(daemon_ids);
+    summary_kept_ = flags_.detail.SummaryKept(cluster_, answers);
     return answers;
   }
 
@@ -155,30 +159,33 @@ class Watcher {
     if (cluster.ok()) cluster_ = *std::move(cluster);
   }
 
-  absl::Status Save(Incident& incident) {
+  absl::Status Save(Incident& incident, std::optional<Evidence>& evidence) {
     ClusterPlan plan = PlanFor(cluster_, flags_.cluster.connection);
     plan.last =
         Now() - absl::FromUnixNanos(incident.time_ns) + flags_.before.value_or(kDefaultBefore);
     plan.options.set_arguments(flags_.arguments);
+    plan.summary_kept = summary_kept_;
     ASSIGN_OR_RETURN(const SessionFolder folder, folder_.NewSession(incident));
     QuietObserver observer;
     ASSIGN_OR_RETURN(const v1::Manifest manifest,
                      CaptureCluster(plan, cluster_.hosts, folder, observer));
     if (manifest.start_ns() == 0) return absl::UnavailableError(manifest.hosts(0).reason());
     incident.session = folder.path();
+    evidence.emplace(folder.path(), manifest, cluster_, plan.timeout);
     return absl::OkStatus();
   }
 
   void Handle(Incident incident) {
     last_id_ = incident.id;
-    absl::Status saved = Save(incident);
+    std::optional<Evidence> evidence;
+    absl::Status saved = Save(incident, evidence);
     for (int tries = 1; !saved.ok() && tries < kSaveTries && watch_stop_requests == 0; ++tries) {
       absl::SleepFor(kLeastPollPeriod);
-      saved = Save(incident);
+      saved = Save(incident, evidence);
     }
     std::vector<std::string> gain_and_advice;
     if (saved.ok()) {
-      const absl::StatusOr<std::vector<std::string>> lines = AddFirstFinding(incident);
+      const absl::StatusOr<std::vector<std::string>> lines = AddFirstFinding(*evidence, incident);
       if (lines.ok()) gain_and_advice = *lines;
       saved.Update(lines.status());
       saved.Update(IncidentFolder::Describe(incident));
@@ -240,6 +247,7 @@ class Watcher {
   // By the host's address. An id is empty while the host does not answer.
   std::map<std::string, std::string> daemon_ids_;
   bool has_lost_host_ = false;
+  uint32_t summary_kept_ = 0;
   uint64_t last_id_ = 0;
   std::map<uint64_t, Incident> handled_;
 };
@@ -276,6 +284,7 @@ void AddWatchCommand(Program& program) {
       .Placeholder("CMD")
       .Flag("--json", flags->json, "Print a line of JSON for each")
       .Flag("--arguments", flags->arguments, "Save whole command lines, which may hold secrets");
+  flags->detail.AddTo(command);
   flags->cluster.AddTo(command);
   command.Run([flags] { return WatchHosts(*flags); });
 }

@@ -27,6 +27,7 @@ struct WhyFlags {
   std::string format = "text";
   std::optional<absl::Duration> duration;
   std::optional<absl::Duration> last;
+  DetailFlag detail;
   ClusterFlags cluster;
 };
 
@@ -105,6 +106,7 @@ absl::StatusOr<int> ExplainRunning(const WhyFlags& flags) {
                          .is_kept = !flags.output.empty(),
                          .last = flags.last,
                          .duration = flags.duration,
+                         .detail = flags.detail,
                          .format = FormatNamed(flags.format)};
   std::optional<TemporaryFolder> scratch;
   if (request.is_kept) {
@@ -148,6 +150,7 @@ void AddWhyCommand(Program& program) {
       .OneOf({"text", "json", "csv", "html"})
       .Option("--last", flags->last, "Read exactly this much of the history (5min)")
       .Option("-d,--duration", flags->duration, "Look for exactly this long from now on");
+  flags->detail.AddTo(command);
   flags->cluster.AddTo(command);
   command.Run([flags] { return Explain(*flags); });
 }

@@ -26,6 +26,7 @@ Interval TrainingOf(const ProcessProfile& process) {
 
 // `windows` must be in order, and apart. A step belongs to the window that holds its middle.
 Excerpt ExcerptOf(const Profile& profile, int index, std::vector<Interval> windows) {
+  profile.NeedDetailOf(index);
   Excerpt excerpt{.process = index, .windows = std::move(windows)};
   auto window = excerpt.windows.begin();
   for (const Step& step : profile.processes[index].steps) {

@@ -37,6 +37,10 @@ void NoteDoubts(const Job& job, const JobGraph& graph, SlowJob& result) {
     result.notes.push_back(absl::StrCat(
         "A replay", of_job, " gives steps of ", TimeText(replayed_ns), " against the measured ",
         TimeText(measured_ns), ", so it misses something, and its gains are rough."));
+  } else if (graph.is_folded && std::ranges::any_of(result.findings, has_speedup)) {
+    result.notes.push_back(absl::StrCat("The ranks", of_job,
+                                        " make too many collectives to replay "
+                                        "each, so gains assume that they meet once in each step."));
   } else if (std::ranges::any_of(result.findings, has_speedup)) {
     const char* why = graph.basis == JobGraph::Basis::kWaits     ? "for whom they wait"
                       : graph.basis == JobGraph::Basis::kEntries ? "when their collectives end"
@@ -125,6 +129,33 @@ SlowJob ReplayPart(const Profile& profile, const Job& job, const Interval& time,
   return result;
 }
 
+// Where collectives were folded, the latest steps still have theirs. Those show more of what is
+// slow in every step, such as a link. All steps together show what is rare, or slight.
+SlowJob ReplayFoldedOrNot(const Profile& profile, const Job& job, const Interval& time,
+                          std::span<Finding> losses) {
+  const Interval unfolded{FoldedUntilPs(profile, job), time.end_ps};
+  if (unfolded.start_ps <= time.start_ps) return ReplayPart(profile, job, time, losses);
+  const auto has_enough_steps = [&](int i) {
+    return std::ranges::count_if(profile.processes[i].steps, [&](const Step& step) {
+             return step.start_ps >= unfolded.start_ps && step.end_ps <= unfolded.end_ps;
+           }) >= kEnoughSteps;
+  };
+  if (std::ranges::none_of(job.members, has_enough_steps)) {
+    return ReplayPart(profile, job, time, losses);
+  }
+  SlowJob latest = ReplayPart(profile, job, unfolded, losses);
+  SlowJob all = ReplayPart(profile, job, time, {});
+  const auto is_rare = [](const Finding& finding) { return finding.kind == "slow_steps"; };
+  all.sees_links = latest.sees_links;
+  std::erase_if(latest.findings, is_rare);
+  if (latest.findings.empty()) return all;
+  std::erase_if(all.findings, std::not_fn(is_rare));
+  if (all.findings.empty()) all.notes.clear();
+  std::ranges::move(latest.findings, std::back_inserter(all.findings));
+  std::ranges::move(latest.notes, std::back_inserter(all.notes));
+  return all;
+}
+
 // For a job whose processes cannot be compared, as when it has only one.
 SlowJob ReplayEachAlone(const Profile& profile, const Job& job, std::span<Finding> losses) {
   std::vector<int> stepping = job.processes;
@@ -146,9 +177,9 @@ SlowJob ReplayEachAlone(const Profile& profile, const Job& job, std::span<Findin
 SlowJob ReplayJob(const Profile& profile, const Job& job, std::span<Finding> losses) {
   if (job.members.empty()) return ReplayEachAlone(profile, job, losses);
   const int64_t gpu_from_ps = GpuSeenFromPs(profile, job);
-  SlowJob result = ReplayPart(profile, job, {gpu_from_ps, INT64_MAX}, losses);
+  SlowJob result = ReplayFoldedOrNot(profile, job, {gpu_from_ps, INT64_MAX}, losses);
   if (gpu_from_ps == INT64_MIN) return result;
-  SlowJob past = ReplayPart(profile, job, {INT64_MIN, gpu_from_ps}, {});
+  SlowJob past = ReplayFoldedOrNot(profile, job, {INT64_MIN, gpu_from_ps}, {});
   // The capture shows more of each step, so it has the last word on what is slow in all of them.
   const bool has_last_word = result.steps >= kEnoughSteps;
   std::erase_if(past.findings, [&](const Finding& old) {

@@ -11,6 +11,7 @@
 #include "client/replay/stretches.h"
 #include "client/replay/unrecorded_meetings.h"
 #include "client/scan/matching.h"
+#include "proto/scan/call_folding.h"
 
 namespace planetrace::report {
 namespace {
@@ -65,6 +66,28 @@ class WorkMeter {
   int64_t read_until_ps_ = INT64_MIN;
 };
 
+// When in its step a rank waited is not known, and does not matter where ranks meet once a step.
+std::vector<Interval> FoldedWaits(const Profile& profile, const Lane& lane) {
+  const ProcessProfile& process = profile.processes[lane.process];
+  const std::vector<int64_t> waited_ps =
+      process.folding ? process.folding->waited_ps : FoldingOf(profile, process).waited_ps;
+  std::vector<Interval> waits;
+  waits.reserve(lane.steps.size());
+  for (const RankStep& step : lane.steps) {
+    if (step.step == kNone) continue;
+    waits.push_back({std::max(step.start_ps, step.end_ps - waited_ps[step.step]), step.end_ps});
+  }
+  return waits;
+}
+
+// Whether the lanes' collectives have ends, as NCCL's do not in a history.
+bool ShowsWaits(const Profile& profile, const JobGraph& graph) {
+  return std::ranges::any_of(graph.lanes, [&](const Lane& lane) {
+    return std::ranges::any_of(FoldedWaits(profile, lane),
+                               [](auto& wait) { return wait.ps() > 0; });
+  });
+}
+
 class GraphBuilder {
  public:
   GraphBuilder(const Profile& profile, JobGraph& graph)
@@ -83,6 +106,7 @@ class GraphBuilder {
     for (int i = 0; i < std::ssize(lane.steps); ++i) {
       points.push_back({lane.steps[i].end_ps, Point::kStepEnd, i});
     }
+    if (graph_.is_folded) blocked = FoldedWaits(profile_, lane);
     const std::span<const Call> all = graph_.calls;
     for (const std::span<const Call> part : {all.first(recorded_), all.subspan(recorded_)}) {
       const std::span<const Call> calls = CallsOfLane(part, index);
@@ -263,14 +287,28 @@ std::span<const Call> CallsOfLane(std::span<const Call> calls, int lane) {
           std::ranges::upper_bound(calls, lane, {}, &Call::lane)};
 }
 
+int64_t FoldedUntilPs(const Profile& profile, const Job& job) {
+  int64_t until_ps = INT64_MIN;
+  for (const int i : job.members) {
+    const std::optional<Folding>& folding = profile.processes[i].folding;
+    if (folding) until_ps = std::max(until_ps, folding->until_ps);
+  }
+  return until_ps;
+}
+
 JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& time) {
-  JobGraph graph;
+  JobGraph graph{.is_folded = time.start_ps < FoldedUntilPs(profile, job)};
   ChooseLanes(profile, job, time, graph);
   if (graph.lanes.empty()) return graph;
-  FindMeetings(profile, job, graph);
-  AssignRoles(profile, job, graph);
-  FindBlocking(profile, graph);
-  InferMeetings(profile, graph);
+  if (graph.is_folded && ShowsWaits(profile, graph)) {
+    graph.basis = JobGraph::Basis::kWaits;
+    AssignRoles(profile, job, graph);
+  } else {
+    FindMeetings(profile, job, graph);
+    AssignRoles(profile, job, graph);
+    FindBlocking(profile, graph);
+    if (!graph.is_folded) InferMeetings(profile, graph);
+  }
   GraphBuilder builder(profile, graph);
   for (int i = 0; i < std::ssize(graph.lanes); ++i) builder.AddLane(i);
   FindStretches(profile, builder.entries(), graph);

@@ -132,6 +132,8 @@ struct JobGraph {
 
   Basis basis = Basis::kMeetings;
   bool has_unseen_ranks = false;  // Some of the job's ranks are not among the lanes.
+  // It rests on how long each rank waited in each step: see proto/scan/call_folding.h.
+  bool is_folded = false;
   bool skips_start_up = false;
   int step_count = 0;
   std::vector<Lane> lanes;
@@ -151,7 +153,11 @@ struct JobGraph {
 // Those of one lane, among calls that are in the order of their lanes.
 std::span<const Call> CallsOfLane(std::span<const Call> calls, int lane);
 
-// Of the job's steps that lie in `time`. It has no lanes if there are none.
+// Before this time, some rank's list lacks collectives. It is INT64_MIN if none does.
+int64_t FoldedUntilPs(const Profile& profile, const Job& job);
+
+// Of the job's steps that lie in `time`. It has no lanes if there are none. It is folded if `time`
+// begins before FoldedUntilPs.
 JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& time);
 
 }  // namespace planetrace::report

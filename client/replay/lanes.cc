@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "client/scan/pipelines.h"
+#include "proto/scan/call_pattern.h"
 
 namespace planetrace::report {
 namespace {

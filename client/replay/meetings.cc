@@ -1,8 +1,6 @@
 #include "client/replay/meetings.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "client/replay/transfers.h"
 #include "client/scan/matching.h"
 
@@ -107,18 +105,6 @@ void TrimHostCalls(const Profile& profile, const Meeting& meeting, bool is_roote
 }
 
 }  // namespace
-
-Direction Directions::Of(const Collective& event) {
-  const auto [entry, is_new] = known_.try_emplace(event.name, Direction::kCollective);
-  if (is_new && analysis::IsPointToPoint(names_[event.name])) {
-    const std::string name = absl::AsciiStrToLower(names_[event.name]);
-    const bool sends = absl::StrContains(name, "send");
-    entry->second = sends == absl::StrContains(name, "recv") ? Direction::kBoth
-                    : sends                                  ? Direction::kSend
-                                                             : Direction::kReceive;
-  }
-  return entry->second;
-}
 
 void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
   const Matches matches = MatchCollectives(profile, job);

@@ -1,7 +1,7 @@
 #include "client/replay/stretches.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "client/scan/pipelines.h"
+#include "proto/scan/call_pattern.h"
 
 namespace planetrace::report {
 namespace {

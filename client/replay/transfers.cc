@@ -9,40 +9,11 @@
 namespace planetrace::report {
 namespace {
 
-// Tells which lane is at the other end of a send or a receive.
-class PeerFinder {
- public:
-  PeerFinder(const Profile& profile, const JobGraph& graph) : profile_(profile) {
-    for (int i = 0; i < std::ssize(graph.lanes); ++i) {
-      const ProcessProfile& process = profile.processes[graph.lanes[i].process];
-      by_rank_[process.rank] = i;
-      for (const analysis::Group& group : process.groups) {
-        if (group.own_rank >= 0) by_group_rank_[{group.communicator, group.own_rank}] = i;
-      }
-    }
-  }
-
-  int LaneOf(const Collective& event) {
-    if (event.peer < 0) return kNone;
-    if (event.members == kNoName) return Find(by_group_rank_, {event.communicator, event.peer});
-    const auto [members, is_new] = members_.try_emplace(event.members);
-    if (is_new) members->second = analysis::ParseRankList(profile_.names[event.members]);
-    return event.peer < std::ssize(members->second) ? Find(by_rank_, members->second[event.peer])
-                                                    : kNone;
-  }
-
- private:
-  template <typename Map>
-  static int Find(const Map& lanes, const typename Map::key_type& key) {
-    const auto found = lanes.find(key);
-    return found == lanes.end() ? kNone : found->second;
-  }
-
-  const Profile& profile_;
-  absl::flat_hash_map<int, int> by_rank_;
-  absl::flat_hash_map<std::pair<uint64_t, int>, int> by_group_rank_;
-  absl::flat_hash_map<NameId, std::vector<int>> members_;
-};
+template <typename Map>
+int LaneIn(const Map& lanes, const typename Map::key_type& key) {
+  const auto found = lanes.find(key);
+  return found == lanes.end() ? kNone : found->second;
+}
 
 // What one lane sends to another through one communicator, and what that one receives, by start.
 struct Channel {
@@ -145,6 +116,25 @@ void PairByEnds(std::vector<int>& calls, JobGraph& graph) {
 }
 
 }  // namespace
+
+PeerFinder::PeerFinder(const Profile& profile, const JobGraph& graph) : profile_(profile) {
+  for (int i = 0; i < std::ssize(graph.lanes); ++i) {
+    const ProcessProfile& process = profile.processes[graph.lanes[i].process];
+    by_rank_[process.rank] = i;
+    for (const analysis::Group& group : process.groups) {
+      if (group.own_rank >= 0) by_group_rank_[{group.communicator, group.own_rank}] = i;
+    }
+  }
+}
+
+int PeerFinder::LaneOf(const Collective& event) {
+  if (event.peer < 0) return kNone;
+  if (event.members == kNoName) return LaneIn(by_group_rank_, {event.communicator, event.peer});
+  const auto [members, is_new] = members_.try_emplace(event.members);
+  if (is_new) members->second = analysis::ParseRankList(profile_.names[event.members]);
+  return event.peer < std::ssize(members->second) ? LaneIn(by_rank_, members->second[event.peer])
+                                                  : kNone;
+}
 
 void MeetInTransfers(const Profile& profile, JobGraph& graph) {
   Directions directions(profile.names);

@@ -57,6 +57,7 @@ void CompleteGroupMembers(Profile& profile, const Job& job) {
     for (analysis::Group& group : process.groups) complete(group);
     for (Collective& item : process.collectives) complete(item);
     for (Collective& item : process.open) complete(item);
+    if (process.folding) complete(process.folding->first_receive);
   }
 }
 

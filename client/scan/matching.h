@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "proto/scan/profile.h"
+#include "proto/scan/time_in_collectives.h"
 
 namespace planetrace::report {
 
@@ -12,29 +12,6 @@ namespace planetrace::report {
 struct Arrival : Interval {
   int process = 0;
   const Collective* event = nullptr;  // Null where steps are matched.
-};
-
-// A collective that ran on the host counts as idle throughout.
-Exposure ExposureOf(const ProcessProfile& process, const Collective& event);
-
-// Tells for how much of any interval one of a process's collectives was under way, and no kernel
-// of its own hid that.
-class TimeInCollectives {
- public:
-  explicit TimeInCollectives(const ProcessProfile& process);
-
-  int64_t Within(const Interval& time) const {
-    return std::max<int64_t>(0, Before(time.end_ps) - Before(time.start_ps));
-  }
-
- private:
-  struct Stretch : Interval {
-    int64_t earlier_ps = 0;  // The total length of the stretches before it.
-  };
-
-  int64_t Before(int64_t time_ps) const;
-
-  std::vector<Stretch> stretches_;
 };
 
 // Collectives, or steps, that were each found in two or more processes, which can be compared

@@ -1,9 +1,10 @@
 #include "client/scan/pipelines.h"
 
 #include <cmath>
-#include <map>
+#include <set>
 
 #include "client/scan/matching.h"
+#include "proto/scan/call_pattern.h"
 
 namespace planetrace::report {
 namespace {
@@ -94,64 +95,33 @@ bool FillsAndDrains(const std::vector<Transfers>& ranks) {
          early->last_stay_ps - late->last_stay_ps > min_wait_ps;
 }
 
+// The lists of such ranks may hold too little of a step to show anything.
+bool FoldedTransfersDiffer(const Profile& profile, const Job& job) {
+  std::set<std::pair<int, NameId>> shapes;
+  for (const int i : job.members) {
+    const std::optional<Folding>& folding = profile.processes[i].folding;
+    if (!folding || folding->habits.transfers_in_step == 0) continue;
+    shapes.emplace(folding->habits.transfers_in_step, folding->habits.first_transfer);
+  }
+  return shapes.size() > 1;
+}
+
 }  // namespace
 
-std::vector<int64_t> EndsOfRarestCollective(const Profile& profile, const ProcessProfile& process) {
-  constexpr size_t kMinRepeats = 3;
-  std::map<std::tuple<uint64_t, NameId, int>, std::vector<int64_t>> ends;
-  for (const Collective& item : process.collectives) {
-    ends[{item.communicator, item.name, item.device}].push_back(item.end_ps);
-  }
-  if (ends.empty()) return {};
-  const int64_t middle_ps = process.collectives[process.collectives.size() / 2].start_ps;
-  std::vector<int64_t>* rarest = nullptr;
-  for (auto& [key, times] : ends) {
-    // Some collectives repeat only while the job starts up.
-    if (times.size() < kMinRepeats || times.back() < middle_ps) continue;
-    if (analysis::IsPointToPoint(profile.names[std::get<1>(key)])) continue;
-    // The window cuts off one call of some kinds and not of others.
-    const bool is_as_rare = rarest != nullptr && times.size() <= rarest->size() + 1 &&
-                            rarest->size() <= times.size() + 1;
-    if (rarest == nullptr ||
-        (is_as_rare ? times.front() > rarest->front() : times.size() < rarest->size())) {
-      rarest = &times;
-    }
-  }
-  if (rarest == nullptr) return {};
-  std::ranges::sort(*rarest);
-  return std::move(*rarest);
-}
-
-std::vector<int64_t> IterationEnds(const Profile& profile, const ProcessProfile& process) {
-  constexpr size_t kCutAtEnds = 2;
-  std::vector<int64_t> ends_ps = EndsOfRarestCollective(profile, process);
-  if (process.steps.empty()) return ends_ps;
-  if (ends_ps.size() > process.steps.size() + kCutAtEnds) {
-    // Gradient buckets come in a burst, and the last of each ends the iteration.
-    const double usual_ns = process.step_times.PercentileNs(50);
-    std::vector<int64_t> lasts_ps;
-    for (size_t i = 1; i < ends_ps.size(); ++i) {
-      if (2 * ToNs(ends_ps[i] - ends_ps[i - 1]) > usual_ns) lasts_ps.push_back(ends_ps[i - 1]);
-    }
-    ends_ps =
-        2 * lasts_ps.size() > process.steps.size() ? std::move(lasts_ps) : std::vector<int64_t>();
-  }
-  if (!ends_ps.empty()) return ends_ps;
-  ends_ps = {process.steps[0].start_ps};
-  for (const Step& step : process.steps) ends_ps.push_back(std::max(ends_ps.back(), step.end_ps));
-  return ends_ps;
-}
-
 void InterpretTransfers(Profile& profile, Job& job) {
+  job.is_pipeline = FoldedTransfersDiffer(profile, job);
+  if (job.is_pipeline) return;
   std::vector<Transfers> ranks;
   SumPs transfers_ps = 0;
   SumPs steps_ps = 0;
   for (const int i : job.members) {
-    if (profile.processes[i].steps.empty()) continue;
+    const ProcessProfile& process = profile.processes[i];
+    const int64_t from_ps = process.folding ? process.folding->until_ps : INT64_MIN;
+    if (process.steps.empty() || process.steps.back().start_ps < from_ps) continue;
     for (const Collective* item : ranks.emplace_back(TransfersOf(profile, i)).all) {
       transfers_ps += item->ps();
     }
-    for (const Step& step : profile.processes[i].steps) steps_ps += step.ps();
+    for (const Step& step : process.steps) steps_ps += step.OverlapPs(from_ps, INT64_MAX);
   }
   if (steps_ps == 0 || ToNs(transfers_ps) < kMinTransferShare * ToNs(steps_ps)) return;
   job.is_pipeline =

@@ -10,13 +10,6 @@
 
 namespace planetrace::report {
 
-// When the collective that the process runs least often ended, in order. Empty if none repeats.
-std::vector<int64_t> EndsOfRarestCollective(const Profile& profile, const ProcessProfile& process);
-
-// The times between which the process's transfers repeat. A collective that comes once in a step
-// shows them best, since a host may begin its next step while the GPU is in the middle of the last.
-std::vector<int64_t> IterationEnds(const Profile& profile, const ProcessProfile& process);
-
 // If the job spends much of its steps in sends and receives, either sets Job::is_pipeline or
 // renames them, so that they are compared like any other collective.
 void InterpretTransfers(Profile& profile, Job& job);

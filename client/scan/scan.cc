@@ -7,18 +7,15 @@
 #include "client/scan/jobs.h"
 #include "client/scan/matching.h"
 #include "client/scan/own_cost_stretch.h"
+#include "client/scan/summaries.h"
 #include "client/session/import_marks.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 #include "proto/scan/memory_use.h"
-#include "proto/scan/process_scan.h"
+#include "proto/scan/scanner.h"
 
 namespace planetrace::report {
 namespace {
-
-// Steps and collectives that are kept one by one, over all processes and for any one.
-constexpr size_t kMaxKeptInAll = 1'500'000;
-constexpr size_t kMaxKeptPerProcess = 200'000;
 
 struct SelectedProcess {
   int host = 0;
@@ -236,21 +233,16 @@ void NoteHistory(Profile& profile) {
 
 // The faults and the cards' counters, which belong to no process. The faults of cgroups are met
 // while their processes are read.
-void ScanHosts(Session& session, const std::vector<SelectedProcess>& chosen,
-               const Interval& selected, Profile& profile) {
+void ScanHosts(Scanner& scanner, Summaries& summaries, const std::vector<SelectedProcess>& chosen,
+               Profile& profile) {
   absl::flat_hash_set<int> scanned;
   std::vector<std::vector<MemorySeries>> cards(profile.hosts.size());
   for (size_t i = 0; i < chosen.size(); ++i) {
     const ProcessProfile& process = profile.processes[i];
     if (chosen[i].id == 0 || process.is_imported || !scanned.insert(process.host).second) continue;
-    profile.faults.BeginStream(process.host, "", selected);
-    EventStream stream(session, chosen[i].host, 0, profile.skipped_ns);
-    MemoryUse memory(selected);
-    while (const Event* event = stream.Next()) {
-      if (event->track->line.kind == LineKind::kFaults) profile.faults.Add(*event);
-      if (event->track->line.kind == LineKind::kCounters) memory.AddCounter(*event);
-    }
-    cards[process.host] = memory.Finish();
+    cards[process.host] = scanner.ScanHost(chosen[i].host, process.host);
+    if (const SummaryReader* summary = summaries.OfHost(chosen[i].host))
+      cards[process.host] = summary->ReadCards();
   }
   ShareOutCardMemory(cards, profile);
   if (profile.faults.overflowed()) {
@@ -307,11 +299,20 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   const Timeline timeline = ChooseTimeline(session, selection);
   const Interval& selected = timeline.selected;
   profile->skipped_ns = absl::ToInt64Nanoseconds(timeline.skipped);
-  EventDecoder decoder(profile->names, selected);
-  Attribution attribution(*profile, decoder);
-  const size_t max_kept =
-      std::min(kMaxKeptPerProcess, kMaxKeptInAll / std::max<size_t>(chosen.size(), 1));
-  CodeScan code(*profile, selected, selection.idle_threads, max_kept);
+  Summaries summaries(session, *profile);
+  const size_t summed_up = std::ranges::count_if(chosen, [&](const SelectedProcess& entry) {
+    return summaries.StandsFor(entry.host, entry.id);
+  });
+  if (summed_up > 0 && (selection.from || selection.to)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("--from and --to cannot cut a summary. ", session.SummaryNote()));
+  }
+  const size_t max_kept = selection.max_kept.value_or(summaries.max_kept().value_or(MaxKeptOfEach(
+      std::ranges::count_if(chosen, [](auto& entry) { return MayStep(*entry.record); }))));
+  Scanner scanner(
+      session,
+      {selected, selection.idle_threads, max_kept, MaxKeptOfEach(chosen.size() - summed_up)},
+      *profile);
   int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                                  absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
@@ -319,14 +320,16 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   std::map<int, int> hosts_with_endings;  // From the session's index to the profile's.
   for (SelectedProcess& entry : chosen) {
     ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
-    profile->faults.BeginStream(process.host, process.label, selected);
-    EventStream stream(session, entry.host, entry.id, profile->skipped_ns);
-    stream.DecodeAhead();
     process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
     process.history_until_ps = HistoryUntilPs(session, entry.host, timeline);
-    ProcessScan(*profile, process, decoder, attribution, code, max_kept).Run(*entry.record, stream);
+    if (summaries.StandsFor(entry.host, entry.id)) {
+      summaries.Read(entry.host, entry.id, process);
+    } else {
+      scanner.ScanProcess(entry.host, *entry.record, process);
+    }
     const bool rank_goes_on = &entry != &chosen.back() && (&entry)[1].profile.rank == process.rank;
-    if (process.rank == kNoRank || !rank_goes_on) code.EndRank(process.rank);
+    if (!process.is_summary && (process.rank == kNoRank || !rank_goes_on))
+      scanner.EndRank(process.rank);
     end_ps = std::max(end_ps, process.seen.end_ps);
     LeaveOutPauses(*entry.record, selection, process);
     NoteEnding(session, entry.host, *entry.record, *profile, selected, process);
@@ -334,7 +337,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     records.push_back(entry.record);
     hit_limit = hit_limit || process.has_more_steps || process.has_more_collectives;
   }
-  code.Finish();
+  scanner.Finish();
   for (const auto& [index, host] : hosts_with_endings) {
     NoteFaultsBeforeFailures(session, index, host, *profile);
   }
@@ -344,12 +347,17 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
                                               FormatNanoseconds(profile->SinceOriginNs(end_ps))));
   }
   profile->window = {selected.start_ps, std::clamp(end_ps, selected.start_ps, selected.end_ps)};
-  ScanHosts(session, chosen, selected, *profile);
+  ScanHosts(scanner, summaries, chosen, *profile);
   profile->missing = session.Shortfalls();
   if (hit_limit) {
     profile->notes.push_back(absl::StrCat(
         "Only the first ", FormatCount(max_kept),
         " steps and collectives of each process are compared: --from chooses later ones."));
+  }
+  if (std::ranges::any_of(profile->processes, [](auto& one) { return one.folding.has_value(); })) {
+    profile->notes.push_back(absl::StrCat("Of each process, the last ", FormatCount(max_kept),
+                                          " collectives are listed. Of earlier steps, only the "
+                                          "time that it waited in each is kept."));
   }
   const std::string clock_note = session.ClockNote();  // NoteLimits has its own.
   for (std::string& note : session.ImportNotes()) {

@@ -19,6 +19,8 @@ struct Selection {
   std::optional<absl::Duration> from;      // Since the capture began.
   std::optional<absl::Duration> to;
   bool idle_threads = false;  // Whether the code view counts the threads that only idle.
+  // How many steps and collectives each process keeps. The default depends on how many there are.
+  std::optional<size_t> max_kept;
 };
 
 // Reads each selected event once, in bounded memory. It fails only if nothing fits the selection.

@@ -8,6 +8,7 @@
 #include "proto/base/file.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "proto/xplane/framing.h"
 
 namespace planetrace {
 namespace {
@@ -47,10 +48,10 @@ absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
     return absl::DataLossError(absl::StrCat(
         path.string(), " is damaged or is no session: ", why.substr(0, why.find('\n'))));
   }
-  if (manifest.format_version() > kFormatVersion) {
+  if (manifest.format_version() > kSummaryFormatVersion) {
     return absl::UnimplementedError(
         absl::StrCat(path.string(), " has format version ", manifest.format_version(),
-                     " and this planetrace reads up to ", kFormatVersion, ": upgrade it"));
+                     " and this planetrace reads up to ", kSummaryFormatVersion, ": upgrade it"));
   }
   for (const v1::Host& host : manifest.hosts()) {
     const std::string& file = host.stream().file();
@@ -102,7 +103,9 @@ absl::Status SessionFolder::ReserveSpace(size_t hosts) {
 }
 
 absl::Status SessionFolder::Save(v1::Manifest manifest) {
-  manifest.set_format_version(kFormatVersion);
+  const bool has_summaries = std::ranges::any_of(
+      manifest.hosts(), [](const v1::Host& host) { return host.stream().has_summary(); });
+  manifest.set_format_version(has_summaries ? kSummaryFormatVersion : kFormatVersion);
   manifest.set_written_by("planetrace " PLANETRACE_VERSION);
   return ReplaceFile(path_ / kManifestName, ToJson(manifest));
 }

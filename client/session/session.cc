@@ -8,11 +8,13 @@
 #include <set>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/str_join.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "proto/clock/common_clock.h"
 #include "proto/stream/progress.h"
 #include "proto/stream/stream_check.h"
@@ -164,17 +166,19 @@ absl::Status Session::Absorb(Session other) {
 void Session::Verify() {
   Progress progress("Checking " + name_, StoredBytes());
   for (const HostStream& stream : streams_) {
-    if (stream.frames.empty()) continue;
+    if (stream.frames.empty() && !stream.summary) continue;
     const absl::StatusOr<File> file = File::Open(stream.path, O_RDONLY);
     if (!file.ok()) {
       Warn(MessageOf(file.status()));
       continue;
     }
-    for (const FrameLocation& frame : stream.frames) {
-      const absl::Status status = ReadChunk(*file, frame).status();
+    const auto check = [&](const FrameLocation& frame) {
+      const absl::Status status = CheckContent(*file, frame);
       if (!status.ok()) Warn(DescribeDamage(*file, frame, status));
       progress.Advance(frame.chunk_size);
-    }
+    };
+    if (stream.summary) check(*stream.summary);
+    std::ranges::for_each(stream.frames, check);
   }
 }
 
@@ -231,8 +235,35 @@ std::vector<std::string> Session::ImportNotes() const {
     if (host.clock().method() != kRecordedClock) continue;
     for (const std::string& note : host.notes()) lines.push_back(host.name() + ": " + note);
   }
+  if (std::string note = SummaryNote(); !note.empty()) lines.push_back(std::move(note));
   if (std::string note = ClockNote(); !note.empty()) lines.push_back(std::move(note));
   return lines;
+}
+
+bool Session::HasEventsOf(int index, uint32_t process_id) const {
+  const v1::Stream& stream = host(index).stream();
+  return !stream.has_summary() || absl::c_linear_search(stream.summary().detail(), process_id);
+}
+
+std::string Session::SummaryNote() const {
+  size_t summed_up = 0;
+  std::set<int> ranks;
+  for (int i = 0; i < host_count(); ++i) {
+    if (!host(i).stream().has_summary()) continue;
+    for (const v1::Process& process : host(i).processes()) {
+      if (!HasEventsOf(i, process.id())) {
+        ++summed_up;
+      } else if (process.rank() != kNoRank) {
+        ranks.insert(process.rank());
+      }
+    }
+  }
+  if (summed_up == 0) return "";
+  return absl::StrCat(
+      "Of ", Plural(summed_up, "process", "processes"),
+      " there is only a summary, which timelines and the kernels, ops, scopes and code views leave "
+      "out",
+      ranks.empty() ? "" : ". --rank " + absl::StrJoin(ranks, ",") + " has all events", ".");
 }
 
 std::string Session::ClockNote() const {

@@ -39,10 +39,16 @@ class Session : public HostStreams {
   // Everything that is not complete, one line each, for a viewer or a report.
   std::vector<std::string> Shortfalls() const;
 
-  // What a reader should know about inputs from other tools, though nothing is missing.
+  // What a reader should know about summaries and inputs from other tools, though nothing is
+  // missing.
   std::vector<std::string> ImportNotes() const;
   // One of those: that hosts share no measured clock. Empty if they do.
   std::string ClockNote() const;
+  // Another: which processes have only a summary. Empty if none does.
+  std::string SummaryNote() const;
+
+  // False for a process of which the host's stream has only a summary.
+  bool HasEventsOf(int host, uint32_t process_id) const;
 
   void set_name(std::string name) { name_ = std::move(name); }
 

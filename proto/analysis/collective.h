@@ -18,7 +18,7 @@ struct Collective : Interval {
   // gloo counts all of a group's collectives together, and its transfers for each pair of members
   // and direction. NCCL counts each kind of collective apart.
   int64_t sequence = kNoSequence;
-  uint64_t communicator = 0;  // It is 0 if unknown, and a NameId if the event gives it as text.
+  uint64_t communicator = 0;  // It is 0 if unknown, and a hash if the event gives it as text.
   NameId name = kNoName;
   int32_t device = kOnHost;  // Or which of the process's GPUs ran it, counted from 0.
 

@@ -85,7 +85,8 @@ Collective ReadCollective(EventDecoder& decoder, const DecodedEvent& event, int3
   collective.name = NameOfCollective(decoder, event, device != Collective::kOnHost);
   if (event.Has(kCommunicatorField)) {
     const NameId text = decoder.TextOf(event, kCommunicatorField);
-    collective.communicator = text == kNoName ? event.Bits(kCommunicatorField) : text;
+    collective.communicator = text == kNoName ? event.Bits(kCommunicatorField)
+                                              : std::hash<std::string>()(decoder.names()[text]);
   }
   if (event.Has(kCollectiveSequenceField)) {
     collective.sequence = static_cast<int64_t>(event.Bits(kCollectiveSequenceField));

@@ -16,6 +16,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -39,6 +40,7 @@ class ProcessAnalysis {
     Interval selected{0, kTimelineNs * 1000};
     // The longest list of steps or of collectives. Later steps still count in the step times.
     size_t max_kept = 10'000;
+    std::optional<size_t> max_collectives;  // In place of that, for the collectives.
     size_t max_pending_steps = 1 << 12;
   };
 

@@ -40,4 +40,17 @@ void FaultTally::Add(const Event& event) {
   sum.concerns_job |= event.FindStat(fault::kGpuInUse).value_or(StatValue::Int(1)).AsInt() != 0;
 }
 
+void FaultTally::AddOfProcess(Kind kind, const Sum& own) {
+  if (sums_.size() == kMaxKinds && !sums_.contains(kind)) {
+    overflowed_ = true;
+    return;
+  }
+  Sum& sum = sums_[std::move(kind)];
+  if (sum.processes++ == 0) sum.first_process = own.first_process;
+  sum.amount = {std::max(sum.amount.count, own.amount.count),
+                std::max(sum.amount.lasted_ps, own.amount.lasted_ps)};
+  sum.first_ps = std::min(sum.first_ps, own.first_ps);
+  sum.concerns_job |= own.concerns_job;
+}
+
 }  // namespace planetrace::report

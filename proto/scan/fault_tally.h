@@ -51,6 +51,8 @@ class FaultTally {
   // Comes before the events of each process, or with no label before those of a host.
   void BeginStream(int host, std::string label, analysis::Interval selected);
   void Add(const Event& event);
+  // In place of the events of one process, which `own.first_process` names.
+  void AddOfProcess(Kind kind, const Sum& own);
 
   const std::map<Kind, Sum>& sums() const { return sums_; }
   bool overflowed() const { return overflowed_; }

@@ -21,6 +21,19 @@ void Overlaps::CloseUntil(int64_t now_ps) {
   }
 }
 
+void Overlaps::Trim(const analysis::Interval& kept, size_t max_gaps) {
+  std::erase_if(closed_, [&](const Exposure& one) {
+    return one.end_ps < kept.start_ps || one.end_ps > kept.end_ps;
+  });
+  closed_.shrink_to_fit();
+  open_ = {};
+  if (gaps_.size() <= max_gaps) return;
+  std::ranges::stable_sort(gaps_, std::greater(), &analysis::Interval::ps);
+  gaps_.resize(max_gaps);
+  gaps_.shrink_to_fit();
+  std::ranges::sort(gaps_, {}, &analysis::Interval::start_ps);
+}
+
 std::optional<Exposure> Overlaps::Find(int64_t end_ps) const {
   std::optional<Exposure> longest;
   for (auto found = std::ranges::lower_bound(closed_, end_ps, {}, &Exposure::end_ps);

@@ -23,6 +23,11 @@ struct Exposure {
 // The kernels of one GPU must be added in the order of their starts.
 class Overlaps {
  public:
+  Overlaps() = default;
+  // One that is finished already. The exposures must be in the order of their ends.
+  Overlaps(std::vector<Exposure> exposures, std::vector<analysis::Interval> gaps)
+      : closed_(std::move(exposures)), gaps_(std::move(gaps)) {}
+
   // No list gets longer than `max_kept`.
   void AddCommunication(const analysis::Interval& kernel, size_t max_kept);
   void AddCompute(const analysis::Interval& kernel, size_t max_kept) {
@@ -37,6 +42,9 @@ class Overlaps {
   std::optional<Exposure> Find(int64_t end_ps) const;
   // The long stretches between kernels, in order.
   const std::vector<analysis::Interval>& gaps() const { return gaps_; }
+
+  // For after Finish: keeps the exposures that end in `kept`, and the longest gaps.
+  void Trim(const analysis::Interval& kept, size_t max_gaps);
 
  private:
   static constexpr int64_t kMinGapPs = 200'000'000;

@@ -1,6 +1,8 @@
 #include "proto/scan/process_scan.h"
 
+#include "absl/strings/match.h"
 #include "proto/analysis/scope_role.h"
+#include "proto/scan/call_folding.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace::report {
@@ -26,6 +28,16 @@ bool IsPhase(const Thread& thread, CallStack& stack, const Interval& event) {
   return parent.is_step || parent.start_ps < thread.step_start_ps;
 }
 
+// The CUDA driver names the threads that it starts, and a history has the counters of the cards
+// that a process holds.
+bool ShowsGpu(const Chunk& chunk) {
+  const auto is_of_card = [](const EventType& type) { return absl::StartsWith(type.name, "GPU "); };
+  return std::ranges::any_of(chunk.runs, [&](const Run& run) {
+    return run.line.kind == LineKind::kNccl || absl::StartsWith(run.line.name, "cuda") ||
+           (run.line.kind == LineKind::kCounters && std::ranges::any_of(chunk.types, is_of_card));
+  });
+}
+
 }  // namespace
 
 ProcessScan::ProcessScan(Profile& profile, ProcessProfile& process, EventDecoder& decoder,
@@ -42,10 +54,12 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
                                       .main_thread = process_.pid,
                                       .selected = decoder_.selected(),
                                       .max_kept = max_kept_,
+                                      .max_collectives = kMaxKeptPerProcess,
                                       .max_pending_steps = kMaxPendingSteps},
                                      profile_.names, profile_.step_budget);
   stream.OnChunk([&](const LoadedChunk& loaded) {
     analysis.AddChunk(loaded.chunk);
+    process_.shows_gpu = process_.shows_gpu || ShowsGpu(loaded.chunk);
     if (!analysis::IsDevicePlaneName(loaded.chunk.plane_name)) return;
     idle_.Start();
     memory_.AddCard(loaded.chunk);
@@ -76,6 +90,7 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   compilations_.Finish();
   process_.signs.memory = memory_.Finish();
   idle_.Finish();
+  FoldCollectives(profile_, max_kept_, process_);
 }
 
 void ProcessScan::ReadEvents(EventStream& stream) {

@@ -17,6 +17,9 @@
 
 namespace planetrace::report {
 
+// No process keeps more steps or collectives than this, even while it is read.
+inline constexpr size_t kMaxKeptPerProcess = 200'000;
+
 // Reads one process's events into the shared trees, and keeps what is compared between processes.
 //
 // Each chunk goes to proto/analysis as it is decoded, which finds the steps and collectives. The
@@ -67,7 +70,7 @@ class ProcessScan {
   CompilationList compilations_{profile_, process_.signs, decoder_.selected(), max_kept_};
   MemoryUse memory_{decoder_.selected()};
   IdleTally idle_{profile_, process_, decoder_.selected(), max_kept_};
-  DeviceScan devices_{process_, decoder_, attribution_, training_, idle_, max_kept_};
+  DeviceScan devices_{process_, decoder_, attribution_, training_, idle_, kMaxKeptPerProcess};
   std::vector<TrackState> tracks_;                     // By Track::index.
   std::map<std::pair<int, int64_t>, Thread> threads_;  // By plane and line id.
   std::vector<Thread*> followed_;                      // The threads whose own self times are kept.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -81,6 +82,25 @@ struct Ending {
   std::vector<Fault> faults_before;  // The last few of its host, if it failed.
 };
 
+// What a process's calls say about its place in the job.
+struct CallHabits {
+  static constexpr int kNobody = -1;
+
+  int upstream = kNobody;  // The partner one pipeline stage earlier.
+  bool has_partners = false;
+  int transfers_in_step = 0;
+  NameId first_transfer = kNoName;
+  uint64_t main_communicator = 0;  // The one that carries the most in collectives.
+};
+
+// What stands in for the collectives that did not fit into a process's list: see call_folding.h.
+struct Folding {
+  int64_t until_ps = 0;            // The list has all that began from then on.
+  std::vector<int64_t> waited_ps;  // In each step, and the time between it and the one before.
+  CallHabits habits;
+  Collective first_receive;  // One from the upstream partner, if there is one.
+};
+
 struct ProcessProfile : analysis::ProcessSummary {
   int host = 0;  // In Profile::hosts.
   int pid = 0;
@@ -91,6 +111,10 @@ struct ProcessProfile : analysis::ProcessSummary {
   std::string label;      // "rank 3", or "node-1 pid 41".
   std::string status;
   bool is_imported = false;  // From the profile of another tool.
+  // It comes from a daemon's summary. Its threads and self times are then coarse, and the profile's
+  // trees and samples do not count it.
+  bool is_summary = false;
+  bool shows_gpu = false;  // Something shows that it uses one, though there may be no kernels.
   uint64_t events = 0;
   uint64_t dropped = 0;
   uint64_t samples = 0;
@@ -113,6 +137,7 @@ struct ProcessProfile : analysis::ProcessSummary {
   // The calls and scopes directly inside its steps. They are kept only if it shows no collectives,
   // since one of them may then be where the ranks wait for each other.
   std::vector<Collective> phases;
+  std::optional<Folding> folding;
   LongCall last_long_call;
   std::vector<GpuUse> gpus;
   int64_t kernels = 0;
@@ -177,6 +202,13 @@ struct Profile {
   size_t idle_threads = 0;  // They are left out of the three above.
   Durations step_times;
   MemoryBudget step_budget;
+  // The processes with summaries whose detail a diagnosis has missed, the most needed first.
+  mutable std::vector<int> missed_detail;
+
+  // Call it before comparing a process's threads or self times with those of others.
+  void NeedDetailOf(int process) const {
+    if (processes[process].is_summary) missed_detail.push_back(process);
+  }
 
   std::array<Tree*, 4> trees() { return {&ops, &kernels, &scopes, &code}; }
 

@@ -37,9 +37,12 @@ SampledTime& EntryOf(StackTimes& times, StackAndState key) {
 SampledStacks::SampledStacks() : frames_{{}, {.name = kOtherNames}} {}
 
 StackId SampledStacks::Push(StackId caller, const StackFrame& frame, Names& names) {
-  const bool is_native = frame.kind != FrameKind::kPython;
-  const NameId name = names.LabelOf(names.Intern(ValidUtf8(LabelOfFrame(frame))));
-  const std::tuple key(caller, name, frame.line);
+  return Push(caller, names.LabelOf(names.Intern(ValidUtf8(LabelOfFrame(frame)))), frame.line,
+              frame.kind != FrameKind::kPython);
+}
+
+StackId SampledStacks::Push(StackId caller, NameId name, int32_t line, bool is_native) {
+  const std::tuple key(caller, name, line);
   if (const auto found = ids_.find(key); found != ids_.end()) return found->second;
   if (frames_.size() >= (is_native ? RoomForNative(kMaxFrames) : kMaxFrames)) {
     overflowed_ = true;
@@ -50,8 +53,7 @@ StackId SampledStacks::Push(StackId caller, const StackFrame& frame, Names& name
   if (!is_native || !outer.has_python) {
     functions = absl::HashOf(is_native || outer.has_python ? functions : 0, name);
   }
-  frames_.push_back(
-      {caller, name, frame.line, is_native, outer.has_python || !is_native, functions});
+  frames_.push_back({caller, name, line, is_native, outer.has_python || !is_native, functions});
   return ids_[key] = size() - 1;
 }
 

@@ -63,6 +63,8 @@ class SampledStacks {
 
   // Once it is full, a new frame's time stays with its caller, which is returned.
   StackId Push(StackId caller, const StackFrame& frame, Names& names);
+  // The same for a frame of another profile, whose name has been taken over.
+  StackId Push(StackId caller, NameId name, int32_t line, bool is_native);
 
   // The stack's node in `code`, which is added if need be.
   NodeId NodeOf(StackId stack, Tree& code);

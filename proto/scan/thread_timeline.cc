@@ -30,18 +30,6 @@ std::vector<SampleRow> JoinShortRows(std::span<const SampleRow> rows, int64_t gr
   return joined;
 }
 
-// Returns the length of the longest call that it drops, or 0.
-int64_t KeepLongestCalls(std::vector<TimedCall>& calls, size_t limit) {
-  if (calls.size() <= limit) return 0;
-  std::vector<int64_t> lengths;
-  lengths.reserve(calls.size());
-  for (const TimedCall& call : calls) lengths.push_back(call.ps());
-  const auto first_dropped = lengths.begin() + static_cast<std::ptrdiff_t>(limit);
-  std::nth_element(lengths.begin(), first_dropped, lengths.end(), std::greater());
-  std::erase_if(calls, [&](const TimedCall& call) { return call.ps() <= *first_dropped; });
-  return *first_dropped;
-}
-
 // The highest cap on each of `sizes` under which they add up to at most `limit`.
 size_t FairCap(std::vector<size_t> sizes, size_t limit) {
   std::sort(sizes.begin(), sizes.end());
@@ -54,6 +42,17 @@ size_t FairCap(std::vector<size_t> sizes, size_t limit) {
 }
 
 }  // namespace
+
+int64_t KeepLongestCalls(std::vector<TimedCall>& calls, size_t limit) {
+  if (calls.size() <= limit) return 0;
+  std::vector<int64_t> lengths;
+  lengths.reserve(calls.size());
+  for (const TimedCall& call : calls) lengths.push_back(call.ps());
+  const auto first_dropped = lengths.begin() + static_cast<std::ptrdiff_t>(limit);
+  std::nth_element(lengths.begin(), first_dropped, lengths.end(), std::greater());
+  std::erase_if(calls, [&](const TimedCall& call) { return call.ps() <= *first_dropped; });
+  return *first_dropped;
+}
 
 void ThinRows(std::vector<SampleRow>& rows, size_t limit) {
   limit = std::max<size_t>(limit, 2);

@@ -36,6 +36,9 @@ struct ThreadTimeline {
 // on average.
 void ThinRows(std::vector<SampleRow>& rows, size_t limit);
 
+// Leaves at most `limit` calls. Returns the length of the longest that it drops, or 0.
+int64_t KeepLongestCalls(std::vector<TimedCall>& calls, size_t limit);
+
 // Makes one process's timelines fit into the memory of `limit` rows. Threads get equal shares, as
 // far as they need them. If there are too many threads, those with the fewest rows are left out.
 void FitTimelines(std::vector<ThreadTimeline>& threads, size_t limit);

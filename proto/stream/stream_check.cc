@@ -6,13 +6,11 @@
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 #include "proto/stream/progress.h"
+#include "proto/xplane/compression.h"
+#include "proto/xplane/framing.h"
 
 namespace planetrace {
 namespace {
-
-constexpr uint64_t kFramePrefixBytes = 16;
-
-uint64_t EndOfFrame(const FrameLocation& frame) { return frame.chunk_offset + frame.chunk_size; }
 
 class SeenFrames {
  public:
@@ -66,11 +64,21 @@ absl::StatusOr<CheckedFrames> CheckFrames(const File& file, const v1::Host& host
 
 std::string DescribeDamage(const File& file, const FrameLocation& frame, const absl::Status& why) {
   const v1::FrameHeader& header = frame.header;
+  if (header.is_summary()) {
+    return absl::StrCat(file.path().string(),
+                        " is damaged, which loses its summary: ", why.message());
+  }
   const bool holds_samples = header.rows() > 0 && header.events() == 0;
   return absl::StrCat(
       file.path().string(), " is damaged at byte ", frame.chunk_offset, ", which loses ",
       holds_samples ? Plural(header.rows(), "row") + " of samples" : Plural(header.rows(), "event"),
       ": ", why.message());
+}
+
+absl::Status CheckContent(const File& file, const FrameLocation& frame) {
+  if (!frame.header.is_summary()) return ReadChunk(file, frame).status();
+  ASSIGN_OR_RETURN(const std::string packed, file.ReadAt(frame.chunk_offset, frame.chunk_size));
+  return Decompress(packed).status();
 }
 
 absl::StatusOr<uint64_t> SoundLength(const File& file) {
@@ -79,8 +87,7 @@ absl::StatusOr<uint64_t> SoundLength(const File& file) {
   uint64_t length = 0;
   SeenFrames seen;
   for (const FrameLocation& frame : index.frames) {
-    const uint64_t start = frame.chunk_offset - frame.header.ByteSizeLong() - kFramePrefixBytes;
-    if (start != length || !seen.Add(frame) || !ReadChunk(file, frame).ok()) break;
+    if (StartOfFrame(frame) != length || !seen.Add(frame) || !CheckContent(file, frame).ok()) break;
     length = EndOfFrame(frame);
     progress.AdvanceTo(length);
   }

@@ -18,7 +18,10 @@ struct CheckedFrames {
 // The frames that belong to the stream. Reads their headers alone.
 absl::StatusOr<CheckedFrames> CheckFrames(const File& file, const v1::Host& host);
 
-// The warning for a frame that ReadChunk fails on.
+// Whether the frame's chunk or summary can be read.
+absl::Status CheckContent(const File& file, const FrameLocation& frame);
+
+// The warning for a frame that cannot.
 std::string DescribeDamage(const File& file, const FrameLocation& frame, const absl::Status& why);
 
 // How many of the file's first bytes are whole frames that decode, none of them repeated.

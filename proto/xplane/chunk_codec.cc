@@ -10,7 +10,6 @@
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
-#include <zstd.h>
 
 #include <memory>
 
@@ -18,6 +17,7 @@
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "proto/chunk.pb.h"
+#include "proto/xplane/compression.h"
 #include "proto/xplane/stack_table_codec.h"
 
 namespace planetrace {
@@ -27,7 +27,6 @@ using google::protobuf::io::CodedOutputStream;
 using Encoded = v1::EncodedChunk;
 using EncodedStats = google::protobuf::RepeatedPtrField<Encoded::Stat>;
 
-constexpr int kZstdLevel = 1;
 constexpr uint32_t kNoRow = UINT32_MAX;
 // Far enough from the limits of int64 that sums of two times cannot overflow: 26 days.
 constexpr int64_t kMaxTimePs = int64_t{1} << 61;
@@ -205,10 +204,6 @@ std::string EncodeInUnits(const Chunk& chunk, const std::vector<uint32_t>& rows_
   return plain;
 }
 
-absl::Status Malformed(absl::string_view what) {
-  return absl::DataLossError(absl::StrCat("malformed chunk: ", what));
-}
-
 bool IsStat(const Chunk& chunk, uint32_t key, uint32_t kind) {
   return key < chunk.strings.size() && kind <= static_cast<uint32_t>(StatKind::kOccurrences);
 }
@@ -218,7 +213,7 @@ absl::Status DecodeStats(const EncodedStats& in, const Chunk& chunk, std::vector
     const auto kind = static_cast<StatKind>(stat.kind());
     if (!IsStat(chunk, stat.key(), stat.kind()) ||
         (IndexesStrings(kind) && stat.bits() >= chunk.strings.size())) {
-      return Malformed("a stat is out of range");
+      return MalformedChunk("a stat is out of range");
     }
     stats.push_back({stat.key(), kind, stat.bits()});
   }
@@ -231,7 +226,7 @@ absl::Status DecodeTables(Encoded& in, Chunk& chunk) {
   for (std::string& text : *in.mutable_strings()) chunk.strings.push_back(std::move(text));
   RETURN_IF_ERROR(DecodeStats(in.plane_stats(), chunk, chunk.plane_stats));
   for (const Encoded::StatMetadata& metadata : in.stat_metadata()) {
-    if (metadata.string() >= chunk.strings.size()) return Malformed("a stat has no name");
+    if (metadata.string() >= chunk.strings.size()) return MalformedChunk("a stat has no name");
     chunk.stat_metadata.push_back(
         {metadata.string(), metadata.id(), ValidUtf8(metadata.description())});
   }
@@ -249,7 +244,7 @@ absl::Status DecodeTables(Encoded& in, Chunk& chunk) {
     Shape& shape = chunk.shapes.emplace_back();
     for (int i = 0; i < encoded.keys_size(); ++i) {
       if (i >= encoded.kinds_size() || !IsStat(chunk, encoded.keys(i), encoded.kinds(i))) {
-        return Malformed("a shape is out of range");
+        return MalformedChunk("a shape is out of range");
       }
       shape.push_back({encoded.keys(i), static_cast<StatKind>(encoded.kinds(i))});
     }
@@ -262,9 +257,9 @@ absl::Status DecodeRows(const Encoded& in, Chunk& chunk, std::vector<uint32_t>& 
   for (const Encoded::Run& run : in.runs()) rows += run.rows();
   for (const size_t size : {in.type_column_size(), in.shape_column_size(), in.start_column_size(),
                             in.duration_column_size()}) {
-    if (size != rows || rows > kMaxChunkRows) return Malformed("its columns differ in length");
+    if (size != rows || rows > kMaxChunkRows) return MalformedChunk("its columns differ in length");
   }
-  if (in.time_unit_ps() <= 0) return Malformed("it has no time unit");
+  if (in.time_unit_ps() <= 0) return MalformedChunk("it has no time unit");
   const auto unit = static_cast<uint64_t>(in.time_unit_ps());
   std::vector<uint32_t> last_shape(chunk.types.size());
   int at = 0;
@@ -282,17 +277,17 @@ absl::Status DecodeRows(const Encoded& in, Chunk& chunk, std::vector<uint32_t>& 
     uint64_t end = start;
     for (Row& row : run.rows) {
       row.type = in.type_column(at);
-      if (row.type >= chunk.types.size()) return Malformed("an event has no type");
+      if (row.type >= chunk.types.size()) return MalformedChunk("an event has no type");
       if (in.shape_column(at) != 0) last_shape[row.type] = in.shape_column(at) - 1;
       row.shape = last_shape[row.type];
-      if (row.shape >= chunk.shapes.size()) return Malformed("an event has no shape");
+      if (row.shape >= chunk.shapes.size()) return MalformedChunk("an event has no shape");
       ++rows_of_shape[row.shape];
       const uint64_t gap = in.start_column(at);
       start = ((gap & 1) != 0 ? start : end) + (gap >> 1);
       end = start + in.duration_column(at);
       row.start_ps = static_cast<int64_t>(start * unit);
       row.duration_ps = static_cast<int64_t>(in.duration_column(at) * unit);
-      if (!InRange(row)) return Malformed("a time is out of range");
+      if (!InRange(row)) return MalformedChunk("a time is out of range");
       ++at;
     }
   }
@@ -303,7 +298,7 @@ absl::Status DecodeValues(const Encoded& in, const std::vector<uint32_t>& rows_o
                           Chunk& chunk) {
   ValuePredictor predictor(chunk, rows_of_shape);
   if (predictor.column_size() != static_cast<size_t>(in.value_column_size())) {
-    return Malformed("its values do not fit its shapes");
+    return MalformedChunk("its values do not fit its shapes");
   }
   chunk.values.resize(predictor.column_size());
   const int64_t* column = in.value_column().data();
@@ -319,7 +314,7 @@ absl::Status DecodeValues(const Encoded& in, const std::vector<uint32_t>& rows_o
         const uint64_t predicted = predicted_at == kNoRow ? 0 : chunk.values[predicted_at + i];
         const uint64_t value = FromResidual(shape[i].kind, column[first + i * stride], predicted);
         if (IndexesStrings(shape[i].kind) && value >= chunk.strings.size()) {
-          return Malformed("a text value is out of range");
+          return MalformedChunk("a text value is out of range");
         }
         if (shape[i].kind == StatKind::kString && !is_checked[value]) {
           is_checked[value] = true;
@@ -330,34 +325,6 @@ absl::Status DecodeValues(const Encoded& in, const std::vector<uint32_t>& rows_o
     }
   }
   return absl::OkStatus();
-}
-
-absl::Status TooLarge() {
-  return absl::OutOfRangeError("a chunk is past the limit of " + FormatBytes(kMaxChunkBytes));
-}
-
-absl::StatusOr<std::string> Compress(const std::string& plain) {
-  thread_local const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(),
-                                                                                  &ZSTD_freeCCtx);
-  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel, kZstdLevel);
-  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_checksumFlag, 1);
-  std::string packed(ZSTD_compressBound(plain.size()), '\0');
-  const size_t size =
-      ZSTD_compress2(context.get(), packed.data(), packed.size(), plain.data(), plain.size());
-  if (ZSTD_isError(size) != 0) return absl::InternalError(ZSTD_getErrorName(size));
-  if (size > kMaxChunkBytes) return TooLarge();
-  packed.resize(size);
-  return packed;
-}
-
-absl::StatusOr<std::string> Decompress(absl::string_view packed) {
-  const uint64_t size = ZSTD_getFrameContentSize(packed.data(), packed.size());
-  if (size >= ZSTD_CONTENTSIZE_ERROR) return Malformed("it is not zstd data");
-  if (size > kMaxChunkBytes) return TooLarge();
-  std::string plain(size, '\0');
-  const size_t result = ZSTD_decompress(plain.data(), size, packed.data(), packed.size());
-  if (ZSTD_isError(result) != 0) return Malformed(ZSTD_getErrorName(result));
-  return plain;
 }
 
 }  // namespace
@@ -377,14 +344,14 @@ absl::StatusOr<std::string> EncodeChunk(const Chunk& chunk) {
   const std::string plain = whole_us   ? EncodeInUnits<1'000'000>(chunk, rows_of_shape)
                             : whole_ns ? EncodeInUnits<1000>(chunk, rows_of_shape)
                                        : EncodeInUnits<1>(chunk, rows_of_shape);
-  if (plain.size() > kMaxChunkBytes || chunk.RowCount() > kMaxChunkRows) return TooLarge();
+  if (plain.size() > kMaxChunkBytes || chunk.RowCount() > kMaxChunkRows) return ChunkTooLarge();
   return Compress(plain);
 }
 
 absl::StatusOr<Chunk> DecodeChunk(absl::string_view bytes) {
   ASSIGN_OR_RETURN(const std::string plain, Decompress(bytes));
   thread_local Encoded encoded;  // Its columns keep their room from one chunk to the next.
-  if (!encoded.ParseFromString(plain)) return Malformed("it does not parse");
+  if (!encoded.ParseFromString(plain)) return MalformedChunk("it does not parse");
   Chunk chunk;
   RETURN_IF_ERROR(DecodeTables(encoded, chunk));
   ASSIGN_OR_RETURN(chunk.stacks, DecodeStackTable(encoded.stacks()));

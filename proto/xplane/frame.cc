@@ -8,34 +8,21 @@
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
 #include "proto/xplane/chunk_codec.h"
+#include "proto/xplane/framing.h"
 
 namespace planetrace {
 namespace {
 
-constexpr absl::string_view kMagic = "PTFR";
 constexpr uint32_t kMaxHeaderBytes = 4096;
-
-struct Prefix {
-  char magic[4];
-  uint32_t header_size;
-  uint32_t chunk_size;
-  uint32_t crc;
-};
-static_assert(sizeof(Prefix) == 16 && std::endian::native == std::endian::little);
-
-uint32_t CrcOf(const Prefix& prefix, absl::string_view header) {
-  const uint32_t sizes[] = {prefix.header_size, prefix.chunk_size};
-  return Crc32(header, Crc32({reinterpret_cast<const char*>(sizes), sizeof sizes}));
-}
 
 // The whole frame at `offset`, if there is one.
 absl::StatusOr<std::optional<FrameLocation>> FrameAt(const File& file, uint64_t offset) {
-  Prefix prefix{};
+  FramePrefix prefix{};
   if (file.size() - offset < sizeof prefix) return std::nullopt;
   RETURN_IF_ERROR(file.ReadAt(offset, sizeof prefix, reinterpret_cast<char*>(&prefix)));
   FrameLocation frame{.chunk_offset = offset + sizeof prefix + prefix.header_size,
                       .chunk_size = prefix.chunk_size};
-  if (absl::string_view(prefix.magic, sizeof prefix.magic) != kMagic ||
+  if (absl::string_view(prefix.magic, sizeof prefix.magic) != kFrameMagic ||
       prefix.header_size > kMaxHeaderBytes || prefix.chunk_size > kMaxChunkBytes ||
       frame.chunk_offset + frame.chunk_size > file.size()) {
     return std::nullopt;
@@ -52,9 +39,10 @@ absl::StatusOr<std::optional<FrameLocation>> FrameAt(const File& file, uint64_t 
 absl::StatusOr<uint64_t> FindMagic(const File& file, uint64_t offset) {
   constexpr uint64_t kBlock = 1 << 16;
   for (; offset < file.size(); offset += kBlock) {
-    ASSIGN_OR_RETURN(const std::string block,
-                     file.ReadAt(offset, std::min(kBlock + kMagic.size(), file.size() - offset)));
-    const size_t found = absl::string_view(block).find(kMagic);
+    ASSIGN_OR_RETURN(
+        const std::string block,
+        file.ReadAt(offset, std::min(kBlock + kFrameMagic.size(), file.size() - offset)));
+    const size_t found = absl::string_view(block).find(kFrameMagic);
     if (found != absl::string_view::npos) return offset + found;
   }
   return file.size();
@@ -84,13 +72,7 @@ absl::StatusOr<std::string> EncodeFrame(const Chunk& chunk, uint32_t process_id,
     header.set_end_ns(is_first ? end_ns : std::max(end_ns, header.end_ns()));
     header.set_rows(header.rows() + run.rows.size());
   }
-  const std::string header_bytes = header.SerializeAsString();
-  Prefix prefix{.header_size = static_cast<uint32_t>(header_bytes.size()),
-                .chunk_size = static_cast<uint32_t>(encoded.size())};
-  kMagic.copy(prefix.magic, sizeof prefix.magic);
-  prefix.crc = CrcOf(prefix, header_bytes);
-  return absl::StrCat(absl::string_view(reinterpret_cast<const char*>(&prefix), sizeof prefix),
-                      header_bytes, encoded);
+  return FrameOf(header, encoded);
 }
 
 absl::StatusOr<FrameIndex> IndexFrames(const File& file, uint64_t offset) {
@@ -103,10 +85,10 @@ absl::StatusOr<FrameIndex> IndexFrames(const File& file, uint64_t offset) {
       offset = next;
       continue;
     }
-    if (frame->header.format_version() > kFormatVersion) {
+    if (frame->header.format_version() > kSummaryFormatVersion) {
       return absl::UnimplementedError(
           absl::StrCat(file.path().string(), " has format version ", frame->header.format_version(),
-                       " and this planetrace reads up to ", kFormatVersion, ": upgrade it"));
+                       " and this planetrace reads up to ", kSummaryFormatVersion, ": upgrade it"));
     }
     offset = frame->chunk_offset + frame->chunk_size;
     index.frames.push_back(*std::move(frame));
@@ -120,7 +102,7 @@ absl::StatusOr<Chunk> ReadChunk(const File& file, const FrameLocation& frame) {
 }
 
 absl::StatusOr<Chunk> DecodeFrame(absl::string_view frame) {
-  Prefix prefix{};
+  FramePrefix prefix{};
   memcpy(&prefix, frame.data(), sizeof prefix);
   return DecodeChunk(frame.substr(sizeof prefix + prefix.header_size));
 }

@@ -113,6 +113,7 @@ Window LiveCapture::window() const {
 
 absl::Status LiveCapture::Take(SharedChunk& chunk) {
   if (counters_ != nullptr) counters_->Notice(chunk.chunk());
+  if (request_.steps() != 0) steps_.CountSteps(chunk.process_id(), chunk.chunk());
   const absl::StatusOr<std::string>& frame = chunk.Frame(shift_ns_);
   return frame.ok() ? spool().Append(*frame) : frame.status();
 }

@@ -4,6 +4,7 @@
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/spool.pb.h"
+#include "server/capture/summary_stream.h"
 
 namespace planetrace {
 namespace {
@@ -96,6 +97,17 @@ absl::StatusOr<std::string> SpooledCapture::Read(uint64_t offset, size_t max_byt
                                                  absl::Duration patience) {
   RenewLease();
   return spool_->Read(offset, max_bytes, patience);
+}
+
+std::unique_ptr<FrameSource> SpooledCapture::Summary(const v1::SummaryOptions& options) {
+  return NewSummaryStream(*this, options, [this, options](v1::CaptureReport report) {
+    const absl::MutexLock lock(&summary_mutex_);
+    if (summary_ == nullptr || !summary_->Serves(options)) {
+      summary_ =
+          std::make_shared<SummaryTask>(PathOf(kChunksExtension), std::move(report), options);
+    }
+    return summary_;
+  });
 }
 
 }  // namespace planetrace

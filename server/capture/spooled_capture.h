@@ -15,6 +15,8 @@
 
 namespace planetrace {
 
+class SummaryTask;
+
 // What a capture keeps in the spool folder: ID.chunks, and ID.report, which lets a daemon that has
 // restarted hand the capture out. As it stands, this class is such a left-over capture.
 class SpooledCapture : public Capture {
@@ -41,6 +43,7 @@ class SpooledCapture : public Capture {
   v1::CaptureReport Report() override { return stored_report_; }
   absl::StatusOr<std::string> Read(uint64_t offset, size_t max_bytes,
                                    absl::Duration patience) override;
+  std::unique_ptr<FrameSource> Summary(const v1::SummaryOptions& options) override;
 
  protected:
   SpooledCapture(std::filesystem::path folder, std::string id, std::optional<uid_t> only_uid,
@@ -59,6 +62,8 @@ class SpooledCapture : public Capture {
   std::unique_ptr<Spool> spool_;
   std::atomic<int64_t> last_use_ns_ = 0;
   v1::CaptureReport stored_report_;
+  absl::Mutex summary_mutex_;
+  std::shared_ptr<SummaryTask> summary_ ABSL_GUARDED_BY(summary_mutex_);  // The latest.
 };
 
 }  // namespace planetrace

@@ -27,6 +27,7 @@ class SharedChunk {
 
   // Its times are on the daemon's clock.
   const Chunk& chunk() const { return chunk_; }
+  uint32_t process_id() const { return process_id_; }
   // The chunk as a stream holds it, with `shift_ns` added to its times.
   const absl::StatusOr<std::string>& Frame(int64_t shift_ns);
 

@@ -52,7 +52,7 @@ void LogRefusal(const ServerContext& context, const absl::Status& why) {
   Log(Severity::kWarning, "refused", {{"caller", DescribePeer(context)}, {"why", MessageOf(why)}});
 }
 
-absl::Status StreamSpool(const ServerContext& context, Capture& capture, uint64_t offset,
+absl::Status StreamSpool(const ServerContext& context, FrameSource& capture, uint64_t offset,
                          grpc::ServerWriter<v1::ReadResponse>& writer) {
   SteadyClock::time_point report_due = SteadyClock::now();
   size_t piece_bytes = kFirstPieceBytes;
@@ -183,7 +183,8 @@ class ProfilerService final : public v1::Profiler::Service {
                     grpc::ServerWriter<v1::ReadResponse>* writer) override {
     return Admit(*context, [&](const Caller& caller) {
       ASSIGN_OR_RETURN(const auto capture, coordinator_.Find(caller, request->capture_id()));
-      return StreamSpool(*context, *capture, request->offset(), *writer);
+      const auto summary = request->has_summary() ? capture->Summary(request->summary()) : nullptr;
+      return StreamSpool(*context, summary ? *summary : *capture, request->offset(), *writer);
     });
   }
 

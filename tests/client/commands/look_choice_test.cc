@@ -87,7 +87,7 @@ std::optional<LiveLook> LookAfter(int64_t seconds, int steps, const std::string&
   const std::unique_ptr<report::Profile> profile = *job.TryScan();
   std::vector<report::Finding> findings;
   if (!found.empty()) findings.push_back({.kind = found, .job = profile->jobs[0].name});
-  return ChooseLiveLook(job.session(), *profile, findings);
+  return ChooseLiveLook(*profile, findings);
 }
 
 TEST(ChooseLiveLook, AHistoryWithEnoughStepsIsAllThatItTakes) { EXPECT_FALSE(LookAfter(60, 100)); }

@@ -1,0 +1,124 @@
+#include "proto/scan/call_folding.h"
+
+#include <map>
+
+#include "proto/scan/call_pattern.h"
+#include "proto/scan/time_in_collectives.h"
+
+namespace planetrace::report {
+namespace {
+
+constexpr size_t kCallsKeptAnyway = 16;
+
+// A thread that enters another call was not waiting until then for those that are still open.
+TimeInCollectives TimeBlocked(const ProcessProfile& process) {
+  const std::vector<Collective>& calls = process.collectives;
+  std::vector<Interval> blocked;
+  blocked.reserve(calls.size());
+  for (auto call = calls.begin(); call != calls.end(); ++call) {
+    int64_t from_ps = call->end_ps - ExposureOf(process, *call).idle_ps;
+    if (call->device == Collective::kOnHost) {
+      const auto later =
+          std::ranges::lower_bound(call + 1, calls.end(), call->end_ps, {}, &Collective::start_ps);
+      from_ps = std::prev(later)->start_ps;
+    }
+    if (from_ps < call->end_ps) blocked.push_back({from_ps, call->end_ps});
+  }
+  return TimeInCollectives(std::move(blocked));
+}
+
+// Where collectives have no ends, the first of each step is all that shows who comes late.
+std::vector<Collective> FirstEntriesOfSteps(const ProcessProfile& process) {
+  std::vector<Collective> firsts;
+  int64_t from_ps = process.steps[0].start_ps;
+  for (const Step& step : process.steps) {
+    const auto first =
+        std::ranges::lower_bound(process.collectives, from_ps, {}, &Collective::start_ps);
+    if (first == process.collectives.end()) break;
+    if (first->start_ps < step.end_ps && first->ps() == 0) firsts.push_back(*first);
+    from_ps = std::max(from_ps, step.end_ps);
+  }
+  return firsts;
+}
+
+void KeepEarliestCalls(size_t count, ProcessProfile& process) {
+  if (count >= process.collectives.size()) return;
+  process.collectives.resize(count);
+  process.has_more_collectives = true;
+}
+
+// They are if they hold enough steps for a replay, or may show how the process came to a halt.
+bool AreOfUse(const ProcessProfile& process, std::span<const Collective> latest) {
+  const std::vector<Step>& steps = process.steps;
+  return (std::ssize(steps) >= kEnoughSteps &&
+          steps.end()[-kEnoughSteps].start_ps >= latest[0].start_ps) ||
+         ToNs(process.seen.end_ps - steps.back().end_ps) > 2 * process.step_times.mean_ns();
+}
+
+void KeepLatestCalls(const Profile& profile, size_t max_kept, ProcessProfile& process) {
+  Folding& folding = process.folding.emplace(FoldingOf(profile, process));
+  const TimeInCollectives time(process);
+  for (Step& step : process.steps) step.collective_ps = time.Within(step);
+  std::vector<Collective> kept = FirstEntriesOfSteps(process);
+  // A hang is told by the last few, so some room is theirs in any case.
+  const size_t room = std::max(max_kept - std::min(max_kept, kept.size()), max_kept / 4 + 1);
+  std::span<const Collective> latest = std::span(process.collectives).last(room);
+  if (!AreOfUse(process, latest)) latest = latest.last(std::min(room, kCallsKeptAnyway));
+  folding.until_ps = latest[0].start_ps;
+  std::erase_if(kept, [&](const Collective& call) { return call.start_ps >= folding.until_ps; });
+  kept.insert(kept.end(), latest.begin(), latest.end());
+  process.collectives = std::move(kept);
+}
+
+}  // namespace
+
+Folding FoldingOf(const Profile& profile, const ProcessProfile& process) {
+  Folding folding;
+  const TimeInCollectives blocked = TimeBlocked(process);
+  folding.waited_ps.reserve(process.steps.size());
+  const Step* before = nullptr;
+  for (const Step& step : process.steps) {
+    const bool follows = before != nullptr && step.number <= before->number + 1;
+    folding.waited_ps.push_back(
+        blocked.Within({follows ? before->end_ps : step.start_ps, step.end_ps}));
+    before = &step;
+  }
+
+  std::vector<const Collective*> calls;
+  calls.reserve(process.collectives.size());
+  for (const Collective& call : process.collectives) calls.push_back(&call);
+  // A partner goes by the index of the first call to or from it.
+  std::map<std::pair<uint64_t, int>, int> partners;
+  const auto partner_of = [&](size_t i) {
+    if (calls[i]->peer < 0) return CallHabits::kNobody;
+    return partners.try_emplace({calls[i]->communicator, calls[i]->peer}, i).first->second;
+  };
+  Directions directions(profile.names);
+  folding.habits = HabitsOf(calls, IterationEnds(profile, process), directions, partner_of);
+  if (folding.habits.upstream != CallHabits::kNobody) {
+    folding.first_receive = *calls[folding.habits.upstream];
+  }
+  return folding;
+}
+
+void FoldCollectives(const Profile& profile, size_t max_kept, ProcessProfile& process) {
+  std::vector<Collective>& calls = process.collectives;
+  if (process.steps.empty()) {
+    KeepEarliestCalls(max_kept, process);
+  } else if (process.has_more_steps && calls.size() > max_kept) {
+    const auto later =
+        std::ranges::upper_bound(calls, process.steps.back().end_ps, {}, &Collective::start_ps);
+    KeepEarliestCalls(later - calls.begin() + 1, process);
+  }
+  if (calls.size() > max_kept) KeepLatestCalls(profile, max_kept, process);
+  calls.shrink_to_fit();
+  for (GpuUse& gpu : process.gpus) {
+    Interval kept{process.folding ? process.folding->until_ps : INT64_MIN, INT64_MAX};
+    if (process.has_more_collectives && !calls.empty()) {
+      kept.end_ps = std::ranges::max(calls, {}, &Collective::end_ps).end_ps;
+    }
+    gpu.overlaps.Trim(kept, max_kept);
+  }
+}
+
+}  // namespace planetrace::report
