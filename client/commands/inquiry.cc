@@ -7,6 +7,7 @@
 #include "client/commands/look_choice.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
+#include "client/session/session.h"
 #include "client/transport/survey.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"

@@ -7,6 +7,7 @@
 #include "proto/base/status.h"
 #include "proto/clock/common_clock.h"
 #include "proto/stream/chunk_prefetcher.h"
+#include "proto/stream/host_time_base.h"
 #include "proto/stream/stream_check.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -16,10 +17,6 @@ namespace {
 // A scope that spans many chunks is stored in the last of them, which is then needed long before
 // the rest of its events. Past this much memory such chunks are set aside and decoded again.
 constexpr size_t kMaxLoadedBytes = 128 << 20;
-
-TimeBase TimeBaseOf(const v1::HostClock& clock, int64_t origin_ns) {
-  return TimeBase(origin_ns + clock.offset_ns(), clock.drift_ppb(), clock.reference_ns());
-}
 
 }  // namespace
 

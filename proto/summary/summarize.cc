@@ -6,6 +6,7 @@
 #include "proto/scan/scanner.h"
 #include "proto/summary/summary_writer.h"
 #include "proto/xplane/compression.h"
+#include "proto/xplane/framing.h"
 
 namespace planetrace {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "proto/base/status.h"
 #include "proto/base/text.h"
-#include "proto/clock/common_clock.h"
+#include "proto/stream/host_time_base.h"
 #include "proto/summary.pb.h"
 #include "proto/xplane/compression.h"
 
