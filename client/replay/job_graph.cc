@@ -302,6 +302,7 @@ JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& t
   if (graph.lanes.empty()) return graph;
   if (graph.is_folded && ShowsWaits(profile, graph)) {
     graph.basis = JobGraph::Basis::kWaits;
+    graph.clocks = LaneClocks(profile, graph);
     AssignRoles(profile, job, graph);
   } else {
     FindMeetings(profile, job, graph);
