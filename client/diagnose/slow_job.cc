@@ -146,7 +146,6 @@ SlowJob ReplayFoldedOrNot(const Profile& profile, const Job& job, const Interval
   SlowJob latest = ReplayPart(profile, job, unfolded, losses);
   SlowJob all = ReplayPart(profile, job, time, {});
   const auto is_rare = [](const Finding& finding) { return finding.kind == "slow_steps"; };
-  all.sees_links = latest.sees_links;
   std::erase_if(latest.findings, is_rare);
   if (latest.findings.empty()) return all;
   std::erase_if(all.findings, std::not_fn(is_rare));

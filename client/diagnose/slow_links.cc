@@ -6,6 +6,7 @@
 #include "client/diagnose/bus_bandwidth.h"
 #include "client/diagnose/number_text.h"
 #include "client/diagnose/slow_job.h"
+#include "client/diagnose/transfer_series.h"
 
 namespace planetrace::report {
 namespace {
@@ -16,71 +17,20 @@ constexpr double kMinTimesLikeGroups = 1.5;
 constexpr double kMinTimesOwnBest = 2;
 constexpr size_t kMinTransfers = 3;
 constexpr double kMostTimesLess = 20;
-// The time of a smaller transfer between hosts' CPUs says more of their load than of the link.
-constexpr int64_t kMinHostBytes = 1 << 20;
 // A slow spell holds at least one in this many of a group's transfers.
 constexpr size_t kMostSpells = 16;
-
-// Meetings that should all take the same time.
-struct TransferKind {
-  NameId name = kNoName;
-  int64_t bytes = 0;
-  size_t members = 0;
-  size_t hosts = 0;
-
-  auto operator<=>(const TransferKind&) const =
-      default;  // NOLINT(modernize-use-nullptr): there is no 0.
-};
-
-// One group's meetings of one kind, in order.
-struct Series {
-  std::vector<int> meetings;
-  std::vector<double> ns;
-};
 
 struct SlowSeries {
   TransferKind kind;
   const std::vector<int>* lanes = nullptr;
   std::vector<int> meetings;  // Those that are slow.
+  size_t count = 0;
   double ns = 0;
   double usual_ns = 0;
   bool is_recent = false;  // It is compared with its own earlier transfers.
 
-  double lost_ns() const { return (ns - usual_ns) * static_cast<double>(meetings.size()); }
+  double lost_ns() const { return (ns - usual_ns) * static_cast<double>(count); }
 };
-
-using SeriesByGroup = std::map<std::vector<int>, Series>;
-
-std::map<TransferKind, SeriesByGroup> SortMeetings(const Mending& mending) {
-  const JobGraph& graph = mending.graph();
-  std::map<TransferKind, SeriesByGroup> kinds;
-  for (int i = 0; i < std::ssize(graph.meetings); ++i) {
-    const Meeting& meeting = graph.meetings[i];
-    std::vector<int> lanes;
-    std::set<int> hosts;
-    double ns = INFINITY;
-    NameId name = UINT32_MAX;  // The two ends of a transfer differ in it.
-    for (const int index : meeting.calls) {
-      const Call& call = graph.calls[index];
-      lanes.push_back(call.lane);
-      hosts.insert(mending.profile().processes[graph.lanes[call.lane].process].host);
-      name = std::min(name, call.event->name);
-      if (call.awaited == std::ssize(meeting.calls))
-        ns = std::min(ns, mending.times().transfer_ns[index]);
-    }
-    const Collective& event = *graph.calls[meeting.calls[0]].event;
-    if (event.device == Collective::kOnHost && (event.bytes < kMinHostBytes || hosts.size() < 2))
-      continue;
-    if (event.bytes <= 0 || ns <= 0) continue;
-    std::ranges::sort(lanes);
-    // Links inside a host are faster than those between hosts.
-    Series& series =
-        kinds[{name, event.bytes, lanes.size(), std::min<size_t>(hosts.size(), 2)}][lanes];
-    series.meetings.push_back(i);
-    series.ns.push_back(ns);
-  }
-  return kinds;
-}
 
 // The meetings in long runs that are all far slower than the series at its best.
 SlowSeries SlowSpellsOf(const Series& series, size_t steps) {
@@ -100,6 +50,7 @@ SlowSeries SlowSpellsOf(const Series& series, size_t steps) {
     for (auto at = first; at != end; ++at)
       spells.meetings.push_back(series.meetings[at - series.ns.begin()]);
   }
+  spells.count = spells.meetings.size();
   spells.ns = Median(std::move(slow_ns));
   return spells;
 }
@@ -109,16 +60,16 @@ bool FindSlowSeries(const TransferKind& kind, const SeriesByGroup& groups, size_
                     std::vector<SlowSeries>& slow, std::set<int>& cleared) {
   std::vector<double> medians_ns;
   for (const auto& [lanes, series] : groups) {
-    if (series.ns.size() >= kMinTransfers) medians_ns.push_back(Median(series.ns));
+    if (series.count >= kMinTransfers) medians_ns.push_back(Median(series.ns));
   }
   if (medians_ns.empty()) return false;
   std::ranges::sort(medians_ns);
   const double usual_ns = medians_ns[(medians_ns.size() - 1) / 2];
   for (const auto& [lanes, series] : groups) {
-    if (series.ns.size() < kMinTransfers) continue;
+    if (series.count < kMinTransfers) continue;
     const double own_ns = Median(series.ns);
     if (own_ns >= kMinTimesLikeGroups * usual_ns) {
-      slow.push_back({kind, &lanes, series.meetings, own_ns, usual_ns});
+      slow.push_back({kind, &lanes, series.meetings, series.count, own_ns, usual_ns});
       continue;
     }
     if (SlowSeries spells = SlowSpellsOf(series, steps); !spells.meetings.empty()) {
@@ -146,6 +97,25 @@ std::vector<int> CommonLanes(const std::vector<SlowSeries>& slow, const std::set
   }
   if (common.size() != 1 || smallest == 1 || cleared.contains(common[0])) return {};
   return common;
+}
+
+// Ranks are taken to meet once in a step. That meeting is shorter by what the worst lane loses.
+void ShortenFoldedSteps(const Mending& mending, const std::vector<SlowSeries>& slow, Times& times) {
+  std::map<int, double> lost_ns;  // By lane, in each step.
+  double most_ns = 0;
+  for (const SlowSeries& series : slow) {
+    for (const int lane : *series.lanes) {
+      const ProcessProfile& process =
+          mending.profile().processes[mending.graph().lanes[lane].process];
+      // The history's part of a session has no transfers.
+      const auto steps = std::ranges::count_if(process.steps, [&](const Step& step) {
+        return process.gpus.empty() || step.end_ps > process.history_until_ps;
+      });
+      lost_ns[lane] += series.lost_ns() / static_cast<double>(steps + 1);
+      most_ns = std::max(most_ns, lost_ns[lane]);
+    }
+  }
+  for (double& ns : times.transfer_ns) ns = std::max(0.0, ns - most_ns);
 }
 
 Finding DescribeSlowLink(const Mending& mending, const std::vector<SlowSeries>& slow,
@@ -195,7 +165,8 @@ bool FindSlowLinks(Mending& mending, std::vector<Finding>& findings) {
   const JobGraph& graph = mending.graph();
   // The wait for a rank that nobody captured would pass for a transfer.
   if (graph.has_unseen_ranks) return false;
-  const std::map<TransferKind, SeriesByGroup> kinds = SortMeetings(mending);
+  if (graph.is_folded && graph.basis != JobGraph::Basis::kWaits) return false;
+  const std::map<TransferKind, SeriesByGroup> kinds = SortTransfers(mending);
   std::vector<SlowSeries> slow;
   std::set<int> cleared;
   bool has_judged = false;
@@ -207,6 +178,7 @@ bool FindSlowLinks(Mending& mending, std::vector<Finding>& findings) {
   const double least_ns = slow[0].lost_ns() / kMostTimesLess;
   std::erase_if(slow, [&](const SlowSeries& series) { return series.lost_ns() < least_ns; });
   Mending::Trial trial = mending.Try([&](Times& times) {
+    if (graph.is_folded) return ShortenFoldedSteps(mending, slow, times);
     for (const SlowSeries& series : slow) {
       for (const int meeting : series.meetings) {
         for (const int call : graph.meetings[meeting].calls)

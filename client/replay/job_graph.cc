@@ -67,10 +67,8 @@ class WorkMeter {
 };
 
 // When in its step a rank waited is not known, and does not matter where ranks meet once a step.
-std::vector<Interval> FoldedWaits(const Profile& profile, const Lane& lane) {
-  const ProcessProfile& process = profile.processes[lane.process];
-  const std::vector<int64_t> waited_ps =
-      process.folding ? process.folding->waited_ps : FoldingOf(profile, process).waited_ps;
+std::vector<Interval> FoldedWaits(const Lane& lane) {
+  const std::vector<int64_t>& waited_ps = lane.folding.waited_ps;
   std::vector<Interval> waits;
   waits.reserve(lane.steps.size());
   for (const RankStep& step : lane.steps) {
@@ -81,10 +79,9 @@ std::vector<Interval> FoldedWaits(const Profile& profile, const Lane& lane) {
 }
 
 // Whether the lanes' collectives have ends, as NCCL's do not in a history.
-bool ShowsWaits(const Profile& profile, const JobGraph& graph) {
-  return std::ranges::any_of(graph.lanes, [&](const Lane& lane) {
-    return std::ranges::any_of(FoldedWaits(profile, lane),
-                               [](auto& wait) { return wait.ps() > 0; });
+bool ShowsWaits(const JobGraph& graph) {
+  return std::ranges::any_of(graph.lanes, [](const Lane& lane) {
+    return std::ranges::any_of(FoldedWaits(lane), [](auto& wait) { return wait.ps() > 0; });
   });
 }
 
@@ -106,7 +103,7 @@ class GraphBuilder {
     for (int i = 0; i < std::ssize(lane.steps); ++i) {
       points.push_back({lane.steps[i].end_ps, Point::kStepEnd, i});
     }
-    if (graph_.is_folded) blocked = FoldedWaits(profile_, lane);
+    if (graph_.is_folded) blocked = FoldedWaits(lane);
     const std::span<const Call> all = graph_.calls;
     for (const std::span<const Call> part : {all.first(recorded_), all.subspan(recorded_)}) {
       const std::span<const Call> calls = CallsOfLane(part, index);
@@ -300,7 +297,13 @@ JobGraph BuildJobGraph(const Profile& profile, const Job& job, const Interval& t
   JobGraph graph{.is_folded = time.start_ps < FoldedUntilPs(profile, job)};
   ChooseLanes(profile, job, time, graph);
   if (graph.lanes.empty()) return graph;
-  if (graph.is_folded && ShowsWaits(profile, graph)) {
+  for (Lane& lane : graph.lanes) {
+    if (!graph.is_folded) break;
+    // A rank with fewer calls than the others may have kept all of its own.
+    const ProcessProfile& process = profile.processes[lane.process];
+    lane.folding = process.folding ? *process.folding : FoldingOf(profile, process);
+  }
+  if (graph.is_folded && ShowsWaits(graph)) {
     graph.basis = JobGraph::Basis::kWaits;
     graph.clocks = LaneClocks(profile, graph);
     AssignRoles(profile, job, graph);

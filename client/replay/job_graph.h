@@ -72,6 +72,7 @@ struct Lane {
   std::vector<RankStep> steps;
   std::vector<Stretch> stretches;  // The whole ones.
   int start_node = kNone;
+  Folding folding;  // Only in a graph that is folded.
 };
 
 // Lanes that do the same work: all of the job's, or those of one stage of a pipeline.

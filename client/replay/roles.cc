@@ -4,7 +4,6 @@
 
 #include "client/replay/meetings.h"
 #include "client/replay/transfers.h"
-#include "proto/scan/call_folding.h"
 
 namespace planetrace::report {
 namespace {
@@ -31,12 +30,11 @@ std::vector<CallHabits> HabitsOfLanes(const Profile& profile, const JobGraph& gr
   std::vector<CallHabits> habits;
   habits.reserve(graph.lanes.size());
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
-    const ProcessProfile& process = profile.processes[graph.lanes[i].process];
     if (!graph.is_folded) {
       habits.push_back(HabitsOfLane(profile, graph, i, directions));
       continue;
     }
-    const Folding folding = process.folding ? *process.folding : FoldingOf(profile, process);
+    const Folding& folding = graph.lanes[i].folding;
     CallHabits& own = habits.emplace_back(folding.habits);
     if (own.upstream == CallHabits::kNobody) continue;
     own.upstream = peers.LaneOf(folding.first_receive);

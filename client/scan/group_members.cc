@@ -57,7 +57,9 @@ void CompleteGroupMembers(Profile& profile, const Job& job) {
     for (analysis::Group& group : process.groups) complete(group);
     for (Collective& item : process.collectives) complete(item);
     for (Collective& item : process.open) complete(item);
-    if (process.folding) complete(process.folding->first_receive);
+    if (!process.folding) continue;
+    complete(process.folding->first_receive);
+    for (Folding::Repeated& kind : process.folding->heaviest) complete(kind.shortest);
   }
 }
 

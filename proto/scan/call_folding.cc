@@ -41,6 +41,25 @@ std::vector<Collective> FirstEntriesOfSteps(const ProcessProfile& process) {
   return firsts;
 }
 
+std::vector<Folding::Repeated> HeaviestCalls(const ProcessProfile& process) {
+  constexpr size_t kMostKinds = 8;
+  std::map<std::tuple<uint64_t, NameId, int, int64_t>, Folding::Repeated> kinds;
+  for (const Collective& call : process.collectives) {
+    if (call.bytes <= 0 || call.ps() == 0 || call.communicator == 0) continue;
+    Folding::Repeated& kind = kinds[{call.communicator, call.name, call.peer, call.bytes}];
+    if (kind.count++ == 0 || call.ps() < kind.shortest.ps()) kind.shortest = call;
+  }
+  std::vector<Folding::Repeated> heaviest;
+  heaviest.reserve(kinds.size());
+  for (const auto& [key, kind] : kinds) heaviest.push_back(kind);
+  std::ranges::stable_sort(heaviest, std::greater(), [](const Folding::Repeated& kind) {
+    return static_cast<double>(kind.shortest.bytes) * static_cast<double>(kind.count);
+  });
+  heaviest.resize(std::min(heaviest.size(), kMostKinds));
+  heaviest.shrink_to_fit();
+  return heaviest;
+}
+
 void KeepEarliestCalls(size_t count, ProcessProfile& process) {
   if (count >= process.collectives.size()) return;
   process.collectives.resize(count);
@@ -73,7 +92,7 @@ void KeepLatestCalls(const Profile& profile, size_t max_kept, ProcessProfile& pr
 }  // namespace
 
 Folding FoldingOf(const Profile& profile, const ProcessProfile& process) {
-  Folding folding;
+  Folding folding{.heaviest = HeaviestCalls(process)};
   const TimeInCollectives blocked = TimeBlocked(process);
   folding.waited_ps.reserve(process.steps.size());
   const Step* before = nullptr;

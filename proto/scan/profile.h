@@ -95,10 +95,17 @@ struct CallHabits {
 
 // What stands in for the collectives that did not fit into a process's list: see call_folding.h.
 struct Folding {
+  // Calls that are alike in their communicator, name, peer and size.
+  struct Repeated {
+    Collective shortest;  // It waited least for others, so it is nearest to the transfer alone.
+    int64_t count = 0;
+  };
+
   int64_t until_ps = 0;            // The list has all that began from then on.
   std::vector<int64_t> waited_ps;  // In each step, and the time between it and the one before.
   CallHabits habits;
-  Collective first_receive;  // One from the upstream partner, if there is one.
+  Collective first_receive;        // One from the upstream partner, if there is one.
+  std::vector<Repeated> heaviest;  // The few kinds that move the most bytes.
 };
 
 struct ProcessProfile : analysis::ProcessSummary {

@@ -21,6 +21,7 @@ void RenumberCalls(const Renumbering& to, ProcessProfile& process) {
   }
   if (!process.folding) return;
   RenumberCall(to, process.folding->first_receive);
+  for (Folding::Repeated& kind : process.folding->heaviest) RenumberCall(to, kind.shortest);
   process.folding->habits.first_transfer = to.name(process.folding->habits.first_transfer);
 }
 

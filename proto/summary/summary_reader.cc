@@ -167,6 +167,10 @@ void ReadCollectives(const summary::HostSummary& host, const SummaryClock& clock
     folding.habits.upstream = 0;
     folding.first_receive = call;
   }
+  for (const Collective& call : ReadCalls(host, clock, in.folding().heaviest(), Order::kAny)) {
+    folding.heaviest.push_back(
+        {call, Count(At(in.folding().heaviest_counts(), folding.heaviest.size()))});
+  }
 }
 
 std::vector<Exposure> ReadExposures(const summary::Collectives& in, const ProcessProfile& process) {

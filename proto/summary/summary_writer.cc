@@ -277,6 +277,9 @@ void SummaryWriter::WriteCollectives(const ProcessProfile& process, summary::Col
   folding.set_transfers_in_step(habits.transfers_in_step);
   folding.set_first_transfer(habits.first_transfer);
   folding.set_main_communicator(habits.main_communicator);
+  WriteCalls(process.folding->heaviest, *folding.mutable_heaviest(), &Folding::Repeated::shortest);
+  for (const Folding::Repeated& kind : process.folding->heaviest)
+    folding.add_heaviest_counts(kind.count);
 }
 
 void SummaryWriter::AddProcess(uint32_t id, ProcessProfile process, const FaultTally& faults) {
