@@ -44,6 +44,19 @@ TEST_F(ChoosePastTest, LongStepsNeedMoreThanFiveMinutes) {
   EXPECT_EQ(Choose().last, Minutes(20));
 }
 
+TEST_F(ChoosePastTest, SummariesOfManyRanksHoldFewerStepsButStillThoseBeforeAStandstill) {
+  v1::Progress& progress = Add("a", 0, Hours(9));
+  progress.set_steps(1000);
+  progress.set_usual_step_ns(absl::ToInt64Nanoseconds(Seconds(1)));
+  progress.set_progress_ns(answer_.history().now_ns());
+  EXPECT_EQ(ChoosePast({&answer_, 1}, 10'000).last, Minutes(5));
+  EXPECT_EQ(ChoosePast({&answer_, 1}, 150).last, Seconds(30));
+  progress.set_usual_step_ns(absl::ToInt64Nanoseconds(absl::Milliseconds(100)));
+  EXPECT_EQ(ChoosePast({&answer_, 1}, 150).last, Seconds(10));
+  progress.set_progress_ns(answer_.history().now_ns() - absl::ToInt64Nanoseconds(Minutes(2)));
+  EXPECT_EQ(ChoosePast({&answer_, 1}, 150).last, Seconds(130));
+}
+
 TEST_F(ChoosePastTest, ReachesTheFirstDeathOfTheLastRun) {
   Add("a", 0, Hours(20), Hours(19));
   Add("a", 0, Hours(9), Hours(8));
