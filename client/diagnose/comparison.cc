@@ -44,7 +44,7 @@ Excerpt WholeTrainingOf(const Profile& profile, int index) {
   const ProcessProfile& process = profile.processes[index];
   Excerpt excerpt = ExcerptOf(profile, index, {TrainingOf(process)});
   // This also has the loading between marked steps, and that of other tools' traces.
-  if (!process.has_more_steps && !process.has_more_collectives) {
+  if (process.step_times.count() == std::ssize(process.steps) && !process.has_more_collectives) {
     excerpt.parts.loading_ps = std::max(excerpt.parts.loading_ps, process.in_training.loader_ps);
   }
   return excerpt;

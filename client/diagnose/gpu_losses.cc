@@ -29,9 +29,12 @@ const std::string& AddLargestKernel(const Profile& profile, Kind kind, Finding& 
     if (node.kind == kind && node.self_ps > largest->self_ps) largest = &node;
   }
   const std::string& name = profile.names[largest->name];
-  finding.evidence.push_back(absl::StrCat("The largest part is ", ShortKernelName(name), ": ",
-                                          Plural(largest->calls.count(), "call"), ", ",
-                                          TimeText(largest->calls.total_ns()), " over all GPUs."));
+  if (largest->calls.count() == 0) return name;  // No process has more than a summary.
+  const bool lacks_some = std::ranges::any_of(profile.processes, &ProcessProfile::is_summary);
+  finding.evidence.push_back(absl::StrCat(
+      "The largest part is ", ShortKernelName(name), ": ", Plural(largest->calls.count(), "call"),
+      ", ", TimeText(largest->calls.total_ns()),
+      lacks_some ? " over the GPUs whose events were fetched." : " over all GPUs."));
   return name;
 }
 

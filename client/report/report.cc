@@ -77,7 +77,7 @@ std::map<std::string, double> MeanStepsOf(const Profile& profile) {
 std::vector<std::string> NotesOnFindings(const Profile& profile,
                                          const std::vector<std::string>& of_diagnosis) {
   const auto is_on_limit = [](const std::string& note) {
-    return note.starts_with("Only the first ");
+    return note.starts_with("Only the first ") || note.starts_with("Only the last ");
   };
   const auto is_on_restart = [](const std::string& note) {
     return absl::StrContains(note, " was restarted ");

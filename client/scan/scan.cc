@@ -309,10 +309,13 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   }
   const size_t max_kept = selection.max_kept.value_or(summaries.max_kept().value_or(MaxKeptOfEach(
       std::ranges::count_if(chosen, [](auto& entry) { return MayStep(*entry.record); }))));
-  Scanner scanner(
-      session,
-      {selected, selection.idle_threads, max_kept, MaxKeptOfEach(chosen.size() - summed_up)},
-      *profile);
+  Scanner scanner(session,
+                  {.selected = selected,
+                   .idle_threads = selection.idle_threads,
+                   .max_kept = max_kept,
+                   .max_rows = MaxKeptOfEach(chosen.size() - summed_up),
+                   .keeps_latest = summaries.max_kept().has_value()},
+                  *profile);
   int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                                  absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
@@ -353,6 +356,13 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     profile->notes.push_back(absl::StrCat(
         "Only the first ", FormatCount(max_kept),
         " steps and collectives of each process are compared: --from chooses later ones."));
+  }
+  const auto lacks_earlier_steps = [](const ProcessProfile& process) {
+    return !process.has_more_steps && process.step_times.count() > std::ssize(process.steps);
+  };
+  if (summed_up > 0 && std::ranges::any_of(profile->processes, lacks_earlier_steps)) {
+    profile->notes.push_back(absl::StrCat("Only the last ", FormatCount(max_kept),
+                                          " steps of each process are compared."));
   }
   if (std::ranges::any_of(profile->processes, [](auto& one) { return one.folding.has_value(); })) {
     profile->notes.push_back(absl::StrCat("Of each process, the last ", FormatCount(max_kept),

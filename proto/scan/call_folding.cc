@@ -120,6 +120,29 @@ Folding FoldingOf(const Profile& profile, const ProcessProfile& process) {
   return folding;
 }
 
+void KeepLatestSteps(size_t max_kept, ProcessProfile& process) {
+  if (process.steps.size() <= max_kept) return;
+  const size_t dropped = process.steps.size() - max_kept;
+  const auto drop = [dropped](auto& list) {
+    list.erase(list.begin(), list.begin() + std::min(dropped, list.size()));
+    list.shrink_to_fit();
+  };
+  drop(process.steps);
+  drop(process.own_cost.step_ps);
+  process.first_step_is_start_up = false;
+  std::erase_if(process.collectives,
+                [&](const Collective& call) { return call.end_ps < process.steps[0].start_ps; });
+  // These sums are of the steps that have parts, and are not known for each.
+  const size_t with_parts = process.steps_with_parts - std::min(process.steps_with_parts, dropped);
+  analysis::StepParts& phases = process.phases_in_collectives;
+  for (int64_t* ps : {&process.ps_in_collectives, &phases.loading_ps, &phases.forward_ps,
+                      &phases.backward_ps, &phases.optimizer_ps}) {
+    *ps = static_cast<int64_t>(SumPs(*ps) * with_parts /
+                               std::max<size_t>(process.steps_with_parts, 1));
+  }
+  process.steps_with_parts = with_parts;
+}
+
 void FoldCollectives(const Profile& profile, size_t max_kept, ProcessProfile& process) {
   std::vector<Collective>& calls = process.collectives;
   if (process.steps.empty()) {

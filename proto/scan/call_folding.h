@@ -16,6 +16,9 @@ namespace planetrace::report {
 // What would stand in for the collectives that the process has now.
 Folding FoldingOf(const Profile& profile, const ProcessProfile& process);
 
+// Drops the earliest steps, with their collectives. They still count in the process's totals.
+void KeepLatestSteps(size_t max_kept, ProcessProfile& process);
+
 // Leaves at most `max_kept` collectives, and sets `folding` if that drops any. A process without
 // steps has nothing to fold them into, so it keeps the earliest.
 void FoldCollectives(const Profile& profile, size_t max_kept, ProcessProfile& process);

@@ -41,19 +41,21 @@ bool ShowsGpu(const Chunk& chunk) {
 }  // namespace
 
 ProcessScan::ProcessScan(Profile& profile, ProcessProfile& process, EventDecoder& decoder,
-                         Attribution& attribution, CodeScan& code, size_t max_kept)
+                         Attribution& attribution, CodeScan& code, size_t max_kept,
+                         bool keeps_latest)
     : profile_(profile),
       process_(process),
       decoder_(decoder),
       attribution_(attribution),
       code_(code),
-      max_kept_(max_kept) {}
+      max_kept_(max_kept),
+      keeps_latest_(keeps_latest) {}
 
 void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   analysis::ProcessAnalysis analysis({.time_base = stream.time_base(),
                                       .main_thread = process_.pid,
                                       .selected = decoder_.selected(),
-                                      .max_kept = max_kept_,
+                                      .max_kept = keeps_latest_ ? kMaxKeptPerProcess : max_kept_,
                                       .max_collectives = kMaxKeptPerProcess,
                                       .max_pending_steps = kMaxPendingSteps},
                                      profile_.names, profile_.step_budget);
@@ -90,6 +92,7 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   compilations_.Finish();
   process_.signs.memory = memory_.Finish();
   idle_.Finish();
+  if (keeps_latest_) KeepLatestSteps(max_kept_, process_);
   FoldCollectives(profile_, max_kept_, process_);
 }
 

@@ -27,9 +27,10 @@ inline constexpr size_t kMaxKeptPerProcess = 200'000;
 // one.
 class ProcessScan {
  public:
-  // No list that is kept for the process gets longer than `max_kept`.
+  // No list that is kept for the process gets longer than `max_kept`. Of too many steps it keeps
+  // the earliest, unless it `keeps_latest`.
   ProcessScan(Profile& profile, ProcessProfile& process, EventDecoder& decoder,
-              Attribution& attribution, CodeScan& code, size_t max_kept);
+              Attribution& attribution, CodeScan& code, size_t max_kept, bool keeps_latest);
 
   void Run(const v1::Process& record, EventStream& stream);
 
@@ -65,6 +66,7 @@ class ProcessScan {
   Attribution& attribution_;
   CodeScan& code_;
   size_t max_kept_;
+  bool keeps_latest_;
   TrainingTime training_{process_};
   OwnCostMeter own_cost_;
   CompilationList compilations_{profile_, process_.signs, decoder_.selected(), max_kept_};

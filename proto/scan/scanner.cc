@@ -17,7 +17,8 @@ void Scanner::ScanProcess(int host, const v1::Process& record, ProcessProfile& p
   profile_.faults.BeginStream(process.host, process.label, options_.selected);
   EventStream stream(streams_, host, record.id(), profile_.skipped_ns);
   if (options_.decodes_ahead) stream.DecodeAhead();
-  ProcessScan(profile_, process, decoder_, attribution_, code_, options_.max_kept)
+  ProcessScan(profile_, process, decoder_, attribution_, code_, options_.max_kept,
+              options_.keeps_latest)
       .Run(record, stream);
 }
 

@@ -23,6 +23,7 @@ class Scanner {
     size_t max_kept = 0;        // Steps, and collectives, of each process.
     size_t max_rows = 0;        // Half as many as the timelines of its threads may have.
     bool decodes_ahead = true;  // On a second thread.
+    bool keeps_latest = false;  // Of too many steps. Otherwise it is the earliest.
   };
 
   Scanner(HostStreams& streams, const Options& options, Profile& profile);

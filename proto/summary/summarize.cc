@@ -104,7 +104,8 @@ absl::StatusOr<std::string> Summarize(HostStreams& streams, const v1::SummaryOpt
                            .idle_threads = true,
                            .max_kept = max_kept,
                            .max_rows = report::MaxKeptOfEach(1),
-                           .decodes_ahead = false},
+                           .decodes_ahead = false,
+                           .keeps_latest = true},
                           *profile);
   report::SummaryWriter writer(*profile, streams.origin_ns());
   const int64_t history_ns = std::clamp(options.history_until_ns(), streams.origin_ns(),

@@ -113,11 +113,11 @@ void ReadSteps(const SummaryClock& clock, const summary::Steps& in, Profile& pro
     step.parts = ReadParts(in.parts(), i);
     step.collective_ps = std::min(step.ps(), Ps(At(in.in_collectives(), i)));
     profile.step_times.Add(step.ps(), profile.step_budget);
-    if (!in.has_more()) process.step_times.Add(step.ps(), profile.step_budget);
+    if (in.count() == 0) process.step_times.Add(step.ps(), profile.step_budget);
   }
-  const uint64_t count = in.has_more() ? std::clamp<uint64_t>(in.count(), process.steps.size(),
-                                                              kMostSteps + process.steps.size())
-                                       : 0;
+  const uint64_t count = in.count() != 0 ? std::clamp<uint64_t>(in.count(), process.steps.size(),
+                                                                kMostSteps + process.steps.size())
+                                         : 0;
   for (uint64_t i = 0; i < count; ++i) {
     process.step_times.Add(Ps(At(in.percentiles(), i * 100 / count)), profile.step_budget);
   }

@@ -51,8 +51,8 @@ void WriteSteps(const ProcessProfile& process, summary::Steps& out) {
     WriteParts(step.parts, *out.mutable_parts());
     if (process.folding) out.add_in_collectives(Us(step.collective_ps));
   }
-  if (process.has_more_steps) {
-    out.set_has_more(true);
+  out.set_has_more(process.has_more_steps);
+  if (process.step_times.count() > std::ssize(process.steps)) {
     out.set_count(process.step_times.count());
     for (int percent = 1; percent <= 100; ++percent) {
       out.add_percentiles(std::llround(process.step_times.PercentileNs(percent) / 1000));

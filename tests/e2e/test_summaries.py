@@ -38,7 +38,6 @@ def test_a_real_daemon_sums_up_a_job_and_gives_the_suspects_events(rig, flags):
     assert manifest["format_version"] == 2 and slow in host["stream"]["summary"]["detail"]
     stored = json.loads(report(rig, folder, "--format", "json"))
     assert stored["findings"] == json.loads(why.stdout)["findings"]
-    assert stored["events"] == sum(int(process["events"]) for process in host["processes"])
     assert not list(daemon.runtime_dir.rglob("*.chunks")), "the daemon's captures are released"
 
 

@@ -28,15 +28,15 @@ Report ReportKeeping(MadeJob& job, size_t max_kept) { return job.View({}, {.max_
 TEST(FoldedCalls, LeaveEveryStepToBeCompared) {
   MadeJob job;
   LockstepJob plan = WithSlowRank(8, -1);
-  plan.gc_us = [](int rank, int step) {
-    return rank == 5 && step % 8 == 2 && step < 20 ? 30'000 : 0;
+  plan.work_us = [](int rank, int step) {
+    return rank == 5 && step % 4 == 2 && step < 15 ? 50'000 : 8000;
   };
   plan.AddTo(job);
   const auto profile = *job.TryScan({.max_kept = kRoomForSome});
   const ProcessProfile& process = profile->processes[0];
   EXPECT_EQ(process.collectives.size(), kRoomForSome);
   EXPECT_EQ(process.folding->waited_ps.size(), 40);
-  // All the pauses come before the first call that is kept.
+  // All the stalls come before the first call that is kept.
   const Report report = ReportKeeping(job, kRoomForSome);
   EXPECT_THAT(Verdicts(report), Contains("slow_steps 5"));
   EXPECT_NEAR(*report.findings[0].speedup, *ReportKeeping(job, kRoomForAll).findings[0].speedup,
@@ -125,6 +125,24 @@ TEST(SummariesOfDaemons, GiveTheVerdictOfAllEventsFromTheDetailOfAFewRanks) {
     EXPECT_LE(summed_up.processes_in_detail(), 10);
     EXPECT_THAT(judged.report.notes, Contains(HasSubstr("there is only a summary")));
   }
+}
+
+TEST(SummariesOfDaemons, KeepTheLatestOfTooManySteps) {
+  MadeJob job;
+  LockstepJob plan = WithSlowRank(16, -1);
+  plan.steps = 100;
+  plan.work_us = [](int rank, int step) {
+    return rank == 9 && step > 80 && step % 4 == 1 ? 100'000 : 8000;
+  };
+  plan.AddTo(job);
+  SummedUp summed_up(job.session(), 30);
+  const Judged judged = *summed_up.Judge();
+  EXPECT_EQ(Verdicts(judged.report)[0], "slow_steps 9");
+  for (const ProcessProfile& process : judged.profile->processes) {
+    EXPECT_EQ(process.steps[0].number, 170);
+    EXPECT_EQ(process.step_times.count(), 100);
+  }
+  EXPECT_THAT(judged.report.notes_on_findings, Contains(HasSubstr("Only the last 30 steps")));
 }
 
 TEST(SummariesOfDaemons, CannotBeCutInTimeUnlessTheChosenRanksHaveTheirEvents) {
