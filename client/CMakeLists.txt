@@ -18,6 +18,8 @@ add_folder_library(client/replay client_scan)
 add_folder_library(client/diagnose client_replay)
 add_folder_library(client/report client_diagnose client_export proto_pprof)
 include(report/page/embed.cmake)
+add_folder_library(client/tables client_scan)
+target_include_directories(client_tables SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS})
 
 add_folder_library(client/stacks client_session proto_analysis)
 target_include_directories(client_stacks SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
@@ -25,7 +27,7 @@ add_folder_library(client/watch client_session)
 target_include_directories(client_watch SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
 
 add_folder_library(client/commands client_capture client_export client_import client_report
-                   client_stacks client_watch)
+                   client_stacks client_tables client_watch)
 
 add_executable(planetrace main.cc)
 target_link_libraries(planetrace PRIVATE client_commands)

@@ -1,4 +1,5 @@
 #include "client/commands/command.h"
+#include "client/commands/tables_command.h"
 #include "client/commands/terminal.h"
 
 namespace planetrace {
@@ -16,6 +17,7 @@ void AddCommands(Program& program) {
   AddMergeCommand(program);
   AddExportCommand(program);
   AddReportCommand(program);
+  AddTablesCommand(program);
   AddDoctorCommand(program);
   AddCompletionCommand(program);
 }

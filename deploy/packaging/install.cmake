@@ -48,6 +48,8 @@ if(SKBUILD)
   return()
 endif()
 
+install(DIRECTORY tracer/python/package/planetrace DESTINATION lib/python3/dist-packages
+        OPTIONAL PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY docs/ DESTINATION ${docs} PATTERN __pycache__ EXCLUDE)
 if(PLANETRACE_DAEMON)
   install(FILES deploy/systemd/planetraced.service DESTINATION lib/systemd/system)

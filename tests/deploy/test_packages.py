@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
+import pyarrow.parquet as pq
 import pytest
 from cluster import BEACON_JOB
 from harness import Session
@@ -38,6 +40,12 @@ def expect_outside_project_is_captured(rig, prefix):
     assert len(recorded(rig, prefix, project / "traced_job").events("work")) == 10
 
 
+def expect_tables_are_written(rig, *python):
+    session, tables = ROOT / "tests/data/session-v1", rig.new_path("tables")
+    output(*python, "-m", "planetrace.tables", session, "-o", tables)
+    assert pq.read_table(tables / "events").num_rows > 0
+
+
 def packed(generator, folder, pattern):
     output("cpack", "--config", BUILD / "CPackConfig.cmake", "-G", generator, "-B", folder)
     (package,) = folder.glob(pattern)
@@ -56,6 +64,8 @@ def test_the_deb_captures_a_project_that_links_it(rig, tmp_path):
     assert re.search(r"elfutils \d", (others / "RELINKING").read_text())
     assert {"GPL-3", "libdw-dev", "libelf-dev"} <= {path.name for path in others.iterdir()}
     assert (prefix / "share/doc/planetrace/examples/read-processes.conf").exists()
+    path = f"PYTHONPATH={prefix}/lib/python3/dist-packages"
+    expect_tables_are_written(rig, "env", "-i", path, sys.executable)
     expect_outside_project_is_captured(rig, prefix)
 
 
@@ -146,13 +156,15 @@ def test_pip_gives_the_programs_the_agent_and_the_package(rig, tmp_path, way):
     wanted = f"git+file://{source}"
     if way == "wheel":
         output(prefix / "bin/pip", "wheel", "--wheel-dir", tmp_path, source)
-        (wanted,) = tmp_path.glob("planetrace-*-py3-none-linux_*.whl")
-    output(prefix / "bin/pip", "install", wanted)
+        (wheel,) = tmp_path.glob("planetrace-*-py3-none-linux_*.whl")
+        wanted = wheel.as_uri()
+    output(prefix / "bin/pip", "install", f"planetrace[tables] @ {wanted}")
     shutil.rmtree(source)
 
     job = "import planetrace\nwith planetrace.scope('work'): pass"
     assert len(recorded(rig, prefix, prefix / "bin/python", "-c", job).events("work")) == 1
     assert elsewhere(prefix / "bin/planetraced", "--version").startswith("planetraced ")
+    expect_tables_are_written(rig, prefix / "bin/python")
     # Nothing of the launcher's interpreter reaches the job.
     state = ["sh", "-c", "grep SigIgn /proc/self/status; echo $LC_CTYPE"]
     assert output(prefix / "bin/planetrace", "run", "--", *state, env={}) == output(*state, env={})

@@ -1,0 +1,70 @@
+// The stats of each event, as a map from text to text.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "client/tables/table.h"
+#include "proto/xplane/chunk.h"
+
+namespace planetrace::tables {
+
+// Its buffers are where each map begins, then the keys, then the values. The stats that an imported
+// plane keeps with an event's type are among them. SQL allows a key only once in a map, so of those
+// that repeat the last keeps its name, and the ones before it become "KEY#2" and so on.
+class StatsColumn : public Column {
+ public:
+  // A number under the key `apart` is left out, since it has a column of its own.
+  StatsColumn(Table& table, const char* name, absl::string_view apart)
+      : Column(table, name, "map", "string"), apart_(apart) {}
+
+  // The rows that follow are of that chunk, which must last until they have been added.
+  void BeginChunk(const Chunk& chunk);
+
+  struct Found {
+    std::optional<StatValue> apart;
+    std::optional<int64_t> step_number;
+    bool is_copy = false;
+    bool is_aggregate = false;  // The event stands for many others, and has no place in time.
+  };
+  Found Find(const Row& row);
+  void Add(const Row& row, bool skips_step_number = false);
+
+ private:
+  struct Entry {
+    TextCode key;
+    StatKind kind = StatKind::kNone;
+    std::optional<uint32_t> position;  // In the row's shape. Empty for a stat of its type.
+    // The last value, which the next row is likely to repeat.
+    uint64_t bits = 0;
+    TextCode value;
+  };
+  // What is the same for all rows of one shape and type.
+  struct Plan {
+    std::vector<Entry> entries;
+    std::optional<uint32_t> apart_at;
+    std::optional<uint32_t> step_number_at;
+    bool is_copy = false;
+    bool is_aggregate = false;
+  };
+
+  Plan& PlanOf(const Row& row);
+  Plan MakePlan(const Row& row);
+  TextCode CodeOf(StatKind kind, uint64_t bits);
+  void ListBuffers(Buffers& buffers) override;
+  void Clear() override;
+
+  absl::string_view apart_;
+  std::vector<int32_t> offsets_ = {0};
+  TextArray keys_;
+  TextArray values_;
+
+  // These hold TextCodes, so they last for one chunk or one batch, whichever ends first.
+  const Chunk* chunk_ = nullptr;
+  std::vector<TextCode> codes_of_strings_;
+  std::vector<std::optional<Plan>> plans_of_shapes_;  // For types that have no stats.
+  absl::flat_hash_map<std::pair<uint32_t, uint32_t>, Plan> plans_of_types_;  // And shapes.
+};
+
+}  // namespace planetrace::tables
