@@ -5,13 +5,18 @@ add_folder_library(client/import client_session)
 target_include_directories(client_import SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS})
 add_folder_library(client/export client_session proto_perfetto)
 
+add_folder_library(client/async proto_base proto_clock)
 add_folder_library(client/discovery proto_base proto_clock)
 target_include_directories(client_discovery SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
-add_folder_library(client/transport client_discovery client_import proto_clock proto_tensorflow)
+add_folder_library(client/transport client_async client_discovery client_import proto_tensorflow)
 # Linked privately, so that gRPC's stubs stay out of every other folder.
 target_link_libraries(client_transport PRIVATE proto_services)
 add_folder_library(client/steps client_session proto_analysis)
 add_folder_library(client/capture client_steps client_transport)
+# In a unity build, g++ 12 takes a coroutine's frame for a class that a header shares.
+foreach(target client_transport client_capture)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endforeach()
 
 add_folder_library(client/scan client_session proto_summary)
 add_folder_library(client/replay client_scan)

@@ -2,7 +2,6 @@
 
 #include <string>
 
-#include "absl/synchronization/mutex.h"
 #include "client/capture/capture_context.h"
 #include "client/transport/host_link.h"
 
@@ -13,33 +12,31 @@ namespace planetrace {
 // A probe is a burst of round trips. Those from the host to the reference host stay inside the
 // cluster and are the more precise. Those from the client are used where that does not work. Any
 // probe also renews the capture's lease on the daemon.
-//
-// Only the host's own thread probes. Any thread may call Fit and peer_error.
 class ClockProber {
  public:
   ClockProber(CaptureContext& context, size_t index, HostLink& link)
       : context_(context), index_(index), link_(link) {}
 
   // The first probe, which fails if the host's clock cannot be measured.
-  absl::Status Begin(const std::string& capture_id);
-  // Has the host probe the candidate for the reference that `state` names.
-  void TryReference(const Schedule::State& state);
+  Task<absl::Status> Begin(const std::string& capture_id);
+  // Has the host probe the candidate for the reference that the schedule names.
+  Task<> TryReference();
   // A periodic probe, which is due at next_probe_ns.
-  void Probe(const Schedule::State& state);
+  Task<> Probe();
   // The probe after the window. With trips on both sides of the window, the fit interpolates.
-  void ProbeLast(const Schedule::State& state);
+  Task<> ProbeLast();
 
   int64_t next_probe_ns() const { return next_probe_ns_; }
 
   // The best fit so far. Ends of the window that are not decided yet count as now.
   v1::HostClock Fit(CommonWindow window) const;
   // Why the last probe of the reference failed. Empty if it did not.
-  std::string peer_error() const;
+  const std::string& peer_error() const { return peer_error_; }
 
  private:
-  absl::Status ProbeFromClient(absl::Duration timeout);
-  void ProbeReference(const Schedule::State& state);
-  void Stagger() const;
+  Task<absl::Status> ProbeFromClient(absl::Duration timeout);
+  Task<> ProbeReference();
+  Task<> Stagger() const;
   int64_t PeriodNs() const;
 
   CaptureContext& context_;
@@ -47,9 +44,7 @@ class ClockProber {
   HostLink& link_;
   std::string capture_id_;
   int64_t next_probe_ns_ = 0;
-
-  mutable absl::Mutex mutex_;
-  std::string peer_error_ ABSL_GUARDED_BY(mutex_);
+  std::string peer_error_;
 };
 
 }  // namespace planetrace

@@ -1,6 +1,7 @@
 #include "client/capture/cluster_clock.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "proto/base/contract.h"
 #include "proto/clock/common_clock.h"
@@ -30,26 +31,30 @@ v1::HostClock ThroughClient(const v1::HostClock& host, const v1::HostClock& refe
 
 }  // namespace
 
+const std::optional<v1::HostClock>& ClusterClock::CachedFit::Solve(CommonWindow window) const {
+  if (std::exchange(solved_for_, window) != window) {
+    solution_ = fit_.Solve(window.start_ns, window.stop_ns);
+  }
+  return solution_;
+}
+
 void ClusterClock::AddClientTrips(size_t host, const std::vector<v1::ClockSample>& samples) {
-  const absl::MutexLock lock(&mutex_);
   Trips& trips = hosts_[host];
   for (const v1::ClockSample& sample : samples) {
-    trips.client.AddTripToHost(sample);
+    trips.client.Change().AddTripToHost(sample);
     const int64_t trip_ns = sample.received_ns() - sample.sent_ns();
     trips.quickest_ns = trips.quickest_ns == 0 ? trip_ns : std::min(trips.quickest_ns, trip_ns);
   }
 }
 
 void ClusterClock::AddPeerTrips(size_t host, const v1::ProbePeerResponse& response) {
-  const absl::MutexLock lock(&mutex_);
   for (const v1::ClockSample& sample : response.samples()) {
-    hosts_[host].peer.AddTripFromHost(sample);
+    hosts_[host].peer.Change().AddTripFromHost(sample);
   }
 }
 
 void ClusterClock::SetReference(size_t host, int64_t now_ns) {
-  const absl::MutexLock lock(&mutex_);
-  const std::optional<v1::HostClock> fit = hosts_[host].client.Solve(now_ns, now_ns);
+  const std::optional<v1::HostClock> fit = hosts_[host].client.Solve({now_ns, now_ns});
   if (!fit) return;
   reference_ = host;
   // This is never fitted again. The client's link is slow, so a new fit would move the window that
@@ -58,25 +63,19 @@ void ClusterClock::SetReference(size_t host, int64_t now_ns) {
 }
 
 v1::HostClock ClusterClock::ClockOf(size_t host, CommonWindow window) const {
-  // The fits are solved on copies, so that the other hosts' threads are not held up.
-  absl::ReleasableMutexLock lock(&mutex_);
-  const Trips trips = hosts_[host];
-  const std::optional<size_t> reference = reference_;
-  const ClockFit reference_trips = reference ? hosts_[*reference].client : ClockFit();
+  const Trips& trips = hosts_[host];
   const int64_t shift_ns = reference_shift_ns_;
-  lock.Release();
-
   v1::HostClock clock;
   clock.set_error_bound_ns(kUnknownBound);
-  const auto from_client = trips.client.Solve(window.start_ns, window.stop_ns);
+  const auto from_client = trips.client.Solve(window);
   if (!from_client) return clock;
-  const auto reference_fit = reference_trips.Solve(window.start_ns, window.stop_ns);
+  const auto reference_fit = reference_ ? hosts_[*reference_].client.Solve(window) : std::nullopt;
   clock = reference_fit ? ThroughClient(*from_client, *reference_fit) : *from_client;
   clock.set_method("client");
   if (!reference_fit) return clock;
 
-  const auto from_peer = trips.peer.Solve(window.start_ns + shift_ns, window.stop_ns + shift_ns);
-  if (host == reference) {
+  const auto from_peer = trips.peer.Solve({window.start_ns + shift_ns, window.stop_ns + shift_ns});
+  if (host == reference_) {
     clock.Clear();
     clock.set_reference_ns(reference_fit->reference_ns());
     clock.set_method("reference");
@@ -94,14 +93,8 @@ v1::HostClock ClusterClock::ClockOf(size_t host, CommonWindow window) const {
   return clock;
 }
 
-int64_t ClusterClock::RoundTripNs(size_t host) const {
-  const absl::MutexLock lock(&mutex_);
-  return hosts_[host].quickest_ns;
-}
+int64_t ClusterClock::RoundTripNs(size_t host) const { return hosts_[host].quickest_ns; }
 
-bool ClusterClock::HasPeerTrips(size_t host) const {
-  const absl::MutexLock lock(&mutex_);
-  return hosts_[host].peer.constraint_count() > 0;
-}
+bool ClusterClock::HasPeerTrips(size_t host) const { return hosts_[host].peer.has_trips(); }
 
 }  // namespace planetrace

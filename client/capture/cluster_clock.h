@@ -3,7 +3,6 @@
 #include <optional>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
 #include "proto/clock/clock_fit.h"
 
 namespace planetrace {
@@ -12,10 +11,12 @@ namespace planetrace {
 struct CommonWindow {
   int64_t start_ns = 0;
   int64_t stop_ns = 0;
+
+  bool operator==(const CommonWindow&) const = default;
 };
 
 // Puts the hosts of a capture on one clock. With a reference host, that is the reference's clock,
-// shifted once to agree with the client's; without one it is the client's. Thread-safe.
+// shifted once to agree with the client's; without one it is the client's.
 class ClusterClock {
  public:
   explicit ClusterClock(size_t hosts) : hosts_(hosts) {}
@@ -36,17 +37,30 @@ class ClusterClock {
   bool HasPeerTrips(size_t host) const;
 
  private:
+  // Every save of the manifest asks for every host's fit, and few of them have changed since.
+  class CachedFit {
+   public:
+    ClockFit& Change() {
+      solved_for_.reset();
+      return fit_;
+    }
+    const std::optional<v1::HostClock>& Solve(CommonWindow window) const;
+    bool has_trips() const { return fit_.constraint_count() > 0; }
+
+   private:
+    ClockFit fit_;
+    mutable std::optional<CommonWindow> solved_for_;
+    mutable std::optional<v1::HostClock> solution_;
+  };
   struct Trips {
-    ClockFit client;  // The host against the client.
-    ClockFit peer;    // The host against the reference.
+    CachedFit client;  // The host against the client.
+    CachedFit peer;    // The host against the reference.
     int64_t quickest_ns = 0;
   };
 
-  mutable absl::Mutex mutex_;
-  std::vector<Trips> hosts_ ABSL_GUARDED_BY(mutex_);
-  std::optional<size_t> reference_ ABSL_GUARDED_BY(mutex_);
-  // The reference's clock minus the common clock.
-  int64_t reference_shift_ns_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Trips> hosts_;
+  std::optional<size_t> reference_;
+  int64_t reference_shift_ns_ = 0;  // The reference's clock minus the common clock.
 };
 
 }  // namespace planetrace

@@ -40,6 +40,16 @@ struct ClusterPlan {
   // If not 0, daemons send summaries with this SummaryOptions::max_kept in place of events. They
   // then keep their captures for FetchDetail, until ReleaseCaptures.
   uint32_t summary_kept = 0;
+
+  // The session is read at once by this process, and is of no use to `fetch` before it is finished.
+  // So no time goes into keeping it safe from a crash or a full disk.
+  bool IsScratch() const { return options.only_samples() || summary_kept != 0; }
 };
+
+v1::PrepareRequest PrepareRequestFor(const ClusterPlan& plan);
+
+// Warns of the ranks or pids that were asked for and that no host has. It does so only if they are
+// the only filter, since otherwise another filter may have excluded them.
+void WarnOfMissingProcesses(const v1::ProcessFilter& filter, v1::Manifest& manifest);
 
 }  // namespace planetrace

@@ -5,7 +5,9 @@
 
 #include <map>
 
+#include "client/async/worker_pool.h"
 #include "proto/base/outcome.h"
+#include "proto/base/short_reports.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -33,9 +35,9 @@ absl::StatusOr<UniqueFd> LockSession(const std::filesystem::path& folder) {
   return absl::FailedPreconditionError("another planetrace is still writing " + folder.string());
 }
 
-Download::Download(HostLink& link, TimeSource& time, const std::filesystem::path& folder,
-                   v1::Host host, bool can_resume)
-    : link_(link), time_(time), folder_(folder), known_(std::move(host)), can_resume_(can_resume) {
+Download::Download(HostLink& link, const std::filesystem::path& folder, v1::Host host,
+                   Options options)
+    : link_(link), folder_(folder), known_(std::move(host)), options_(std::move(options)) {
   absl::StatusOr<File> file =
       File::Open(folder / known_.stream().file(), O_RDWR | O_CREAT | O_NOFOLLOW);
   if (file.ok()) {
@@ -47,73 +49,90 @@ Download::Download(HostLink& link, TimeSource& time, const std::filesystem::path
   *report_.mutable_host() = known_;
 }
 
-void Download::PlanRepair() {
-  if (!file_.is_open()) return;
-  bytes_ = SoundLength(file_).value_or(file_.size());
-  fallback_offsets_ = {file_.size(), known_.stream().bytes()};
+Task<> Download::PlanRepair() {
+  if (!file_.is_open()) co_return;
+  uint64_t sound_bytes = 0;
+  const auto check = [&] { sound_bytes = SoundLength(file_).value_or(file_.size()); };
+  co_await WorkerPool::ForFiles().Run(check);
+  bytes_ = sound_bytes;
+  fallback_offsets_.insert(file_.size());
+  fallback_offsets_.insert(known_.stream().bytes());
 }
 
-void Download::Run(const RetryPolicy& policy) {
+Task<> Download::Run() {
   if (file_.is_open()) {
-    const absl::Status status = Transfer(policy);
+    const absl::Status status = co_await Transfer();
     if (!status.ok()) bytes_ = std::max(file_.size(), known_.stream().bytes());
-    if (!status.ok() || LastReport().host().status() != kComplete) CountArrivedEvents();
-    const absl::MutexLock lock(&mutex_);
+    if (!status.ok() || report_.host().status() != kComplete) co_await CountArrivedEvents();
     error_ = status;
     is_complete_ = status.ok();
   }
   is_over_ = true;
+  NoteChange();
 }
 
-absl::Status Download::Transfer(const RetryPolicy& policy) {
+Task<absl::Status> Download::Transfer() {
+  const EventLoop& loop = EventLoop::Current();
   absl::Status abandoned = absl::CancelledError("the download was interrupted");
-  const auto since = [&](int64_t ns) { return absl::Nanoseconds(time_.NowNs() - ns); };
-  int64_t heard_ns = time_.NowNs();  // The last message of any kind.
-  int64_t advanced_ns = heard_ns;    // The last that had data, or came while the window was open.
-  const auto receive = [&](const v1::ReadResponse& response) {
+  const auto since = [&](int64_t ns) { return absl::Nanoseconds(loop.NowNs() - ns); };
+  int64_t heard_ns = loop.NowNs();  // The last message of any kind.
+  int64_t advanced_ns = heard_ns;   // The last that had data, or came while the window was open.
+  const HostLink::Receiver receive = [&](const v1::ReadResponse& response) {
     RETURN_IF_ERROR(Receive(response));
-    heard_ns = time_.NowNs();
-    if (!response.data().empty() || policy.is_window_open()) advanced_ns = heard_ns;
-    if (since(advanced_ns) > policy.timeout + kFlushAllowance) {
+    heard_ns = loop.NowNs();
+    if (!response.data().empty() || options_.is_window_open()) advanced_ns = heard_ns;
+    if (since(advanced_ns) > options_.timeout + kFlushAllowance) {
       return absl::DeadlineExceededError("the host does not finish the capture");
     }
-    return policy.is_abandoned() ? abandoned : absl::OkStatus();
+    return options_.is_abandoned() ? abandoned : absl::OkStatus();
   };
   v1::ReadRequest request;
   request.set_capture_id(known_.stream().capture_id());
   if (known_.stream().has_summary()) *request.mutable_summary() = known_.stream().summary();
+  const absl::Duration idle_timeout = std::max(options_.idle_timeout, kMinIdleTimeout);
   for (int failures = 0;; ++failures) {
     request.set_offset(bytes_);
-    const int64_t began_ns = time_.NowNs();
-    // A stream gets half of the timeout, which leaves time to try a new connection.
-    absl::Status status =
-        link_.Read(request, std::max(policy.timeout / 2, kMinIdleTimeout), receive);
-    const v1::CaptureReport report = LastReport();
-    if (report.finished() && bytes_ >= report.spool_bytes()) return FinishFile();
-    if (policy.is_abandoned()) return abandoned;
-    if (const auto later = fallback_offsets_.upper_bound(bytes_);
-        absl::IsOutOfRange(status) && later != fallback_offsets_.end()) {
+    const int64_t began_ns = loop.NowNs();
+    absl::Status status = co_await link_.Read(request, idle_timeout, receive);
+    if (report_.finished() && bytes_ >= report_.spool_bytes()) co_return co_await FinishFile();
+    if (options_.is_abandoned()) co_return abandoned;
+    const auto later = fallback_offsets_.upper_bound(bytes_);
+    if (absl::IsOutOfRange(status) && later != fallback_offsets_.end()) {
       bytes_ = *later;
       continue;
     }
     if (status.ok()) status = absl::UnavailableError("the daemon ended the download early");
-    if (!absl::IsUnavailable(status)) return status;
+    if (!absl::IsUnavailable(status)) co_return status;
     if (heard_ns > began_ns) failures = 0;
-    if (failures > 0 && since(heard_ns) >= policy.timeout && !policy.is_window_open()) {
-      return status;
+    if (failures > 0 && since(heard_ns) >= options_.timeout && !options_.is_window_open()) {
+      co_return status;
     }
-    {
-      const absl::MutexLock lock(&mutex_);
-      error_ = status;
-    }
-    time_.SleepFor(kRetryPause);
+    SetError(status);
+    co_await Sleep(kRetryPause);
   }
 }
 
 // Whatever lies past the daemon's last byte is no part of the stream.
-absl::Status Download::FinishFile() {
-  if (file_.size() > bytes_) RETURN_IF_ERROR(file_.Truncate(bytes_));
-  return file_.Sync();
+Task<absl::Status> Download::FinishFile() {
+  if (file_.size() > bytes_) CO_RETURN_IF_ERROR(file_.Truncate(bytes_));
+  if (!options_.must_sync) co_return absl::OkStatus();
+  co_return co_await Sync();
+}
+
+Task<absl::Status> Download::Sync() {
+  absl::Status status;
+  const auto sync = [&] { status = file_.Sync(); };
+  co_await WorkerPool::ForFiles().Run(sync);
+  co_return status;
+}
+
+void Download::SetError(absl::Status error) {
+  if (error.ok() != error_.ok()) NoteChange();
+  error_ = std::move(error);
+}
+
+void Download::NoteChange() const {
+  if (options_.changed != nullptr) options_.changed->Set();
 }
 
 absl::Status Download::Receive(const v1::ReadResponse& response) {
@@ -124,47 +143,57 @@ absl::Status Download::Receive(const v1::ReadResponse& response) {
                                                      : file_.WriteAt(bytes_, response.data());
   if (!status.ok()) return DiskError(status);
   bytes_ += response.data().size();
-  const absl::MutexLock lock(&mutex_);
-  error_ = absl::OkStatus();
-  if (response.has_report()) report_ = response.report();
+  SetError(absl::OkStatus());
+  if (response.has_report() && known_.stream().has_summary()) {
+    UpdateReport(response.report(), report_);
+  } else if (response.has_report()) {
+    report_ = response.report();
+  }
+  if (response.report().finished() || IsWorthAcknowledging()) NoteChange();
   return absl::OkStatus();
 }
 
 // Counts the events in the file itself. The daemon's counts are too high if the download broke off,
 // and too low if the daemon has restarted.
-void Download::CountArrivedEvents() {
-  if (LastReport().is_summary()) return;
-  const absl::StatusOr<FrameIndex> index = IndexFrames(file_);
-  if (!index.ok()) return;
+Task<> Download::CountArrivedEvents() {
+  if (report_.is_summary()) co_return;
+  absl::StatusOr<FrameIndex> index;
+  const auto read = [&] { index = IndexFrames(file_); };
+  co_await WorkerPool::ForFiles().Run(read);
+  if (!index.ok()) co_return;
   std::map<uint32_t, uint64_t> events;
   for (const FrameLocation& frame : index->frames) {
     events[frame.header.process_id()] += frame.header.events();
   }
-  const absl::MutexLock lock(&mutex_);
   for (v1::Process& process : *report_.mutable_host()->mutable_processes()) {
     process.set_events(events[process.id()]);
   }
 }
 
-void Download::Acknowledge(absl::Duration timeout) {
-  if (known_.stream().has_summary()) return;  // The daemon's offsets may not be those of its spool.
-  const uint64_t bytes = bytes_;
-  if (bytes - acknowledged_ < kAcknowledgeBytes || !file_.Sync().ok()) return;
-  v1::ReleaseRequest request;
-  request.set_capture_id(known_.stream().capture_id());
-  request.set_before_offset(bytes);
-  if (link_.Release(request, timeout).ok()) acknowledged_ = bytes;
+bool Download::IsWorthAcknowledging() const {
+  // The offsets of a summary may not be those of the daemon's spool.
+  return !known_.stream().has_summary() && bytes_ >= acknowledged_ + kAcknowledgeBytes;
 }
 
-void Download::ReleaseIfComplete(absl::Duration timeout) {
-  if (!is_over_ || !error().ok()) return;
+Task<> Download::Acknowledge(absl::Duration timeout) {
+  if (!IsWorthAcknowledging()) co_return;
   v1::ReleaseRequest request;
   request.set_capture_id(known_.stream().capture_id());
-  link_.Release(request, timeout).IgnoreError();  // If it fails, the spool expires.
+  request.set_before_offset(bytes_);
+  absl::Status status = co_await Sync();
+  if (status.ok()) status = co_await link_.Release(request, timeout);
+  if (status.ok()) acknowledged_ = request.before_offset();
+}
+
+Task<> Download::ReleaseIfComplete(absl::Duration timeout) {
+  if (!is_over_ || !error_.ok()) co_return;
+  v1::ReleaseRequest request;
+  request.set_capture_id(known_.stream().capture_id());
+  const absl::Status status = co_await link_.Release(request, timeout);
+  status.IgnoreError();  // If it fails, the spool expires.
 }
 
 v1::Host Download::Outcome() const {
-  const absl::MutexLock lock(&mutex_);
   v1::Host host = report_.host();
   host.set_name(known_.name());
   host.set_address(known_.address());
@@ -181,7 +210,7 @@ v1::Host Download::Outcome() const {
 
 // The host no longer has the bytes, or will not have them, so `fetch` cannot help.
 bool Download::IsRestLost() const {
-  return !can_resume_ || absl::IsNotFound(error_) || absl::IsOutOfRange(error_);
+  return !options_.can_resume || absl::IsNotFound(error_) || absl::IsOutOfRange(error_);
 }
 
 void Download::MarkIncomplete(v1::Host& host) const {
@@ -204,7 +233,6 @@ void Download::MarkIncomplete(v1::Host& host) const {
 }
 
 HostProgress Download::Progress() const {
-  const absl::MutexLock lock(&mutex_);
   HostProgress progress{.name = known_.name(),
                         .processes = static_cast<uint64_t>(report_.host().processes_size()),
                         .bytes = bytes_,
@@ -216,16 +244,6 @@ HostProgress Download::Progress() const {
   }
   progress.bytes_waiting = std::max(report_.spool_bytes(), progress.bytes) - progress.bytes;
   return progress;
-}
-
-v1::CaptureReport Download::LastReport() const {
-  const absl::MutexLock lock(&mutex_);
-  return report_;
-}
-
-absl::Status Download::error() const {
-  const absl::MutexLock lock(&mutex_);
-  return error_;
 }
 
 }  // namespace planetrace

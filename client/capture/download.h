@@ -1,13 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <optional>
 #include <set>
 
-#include "absl/synchronization/mutex.h"
-#include "client/capture/time_source.h"
+#include "client/async/event_loop.h"
 #include "client/transport/host_link.h"
 #include "proto/base/file.h"
 
@@ -25,66 +23,73 @@ struct HostProgress {
 };
 
 // Copies one host's spool into its file in a session, from where the file ends, and keeps the
-// host's entry in the manifest. One thread calls Run; any may call the rest.
+// host's entry in the manifest.
 class Download {
  public:
-  struct RetryPolicy {
-    absl::Duration timeout;                // How long a silent host is waited for.
-    std::function<bool()> is_window_open;  // While it is, the download never gives up.
-    std::function<bool()> is_abandoned;
+  struct Options {
+    absl::Duration timeout;  // How long a silent host is waited for.
+    // How long one stream may be silent. Half of the timeout leaves time to try a new connection.
+    absl::Duration idle_timeout = timeout / 2;
+    bool can_resume = true;  // Whether `fetch` could finish this download later.
+    bool must_sync = true;   // Whether the file must outlast a crash of this machine.
+    // While it is, the download never gives up.
+    std::function<bool()> is_window_open = [] { return false; };
+    std::function<bool()> is_abandoned = [] { return false; };
+    // Set when it stalls, goes on or ends, when the capture finishes, and when Acknowledge has
+    // work.
+    Wakeup* changed = nullptr;
   };
 
-  // `host.stream()` names the capture and the file. `can_resume` says whether `fetch` could finish
-  // this download later.
-  Download(HostLink& link, TimeSource& time, const std::filesystem::path& folder, v1::Host host,
-           bool can_resume = true);
+  // `host.stream()` names the capture and the file.
+  Download(HostLink& link, const std::filesystem::path& folder, v1::Host host, Options options);
 
   // For a file that an earlier client left. Run then starts where the file is first damaged. If the
   // daemon has freed those bytes, it starts at the earliest offset that the daemon still has.
-  void PlanRepair();
+  Task<> PlanRepair();
 
   // Returns once everything has arrived, or another try would be of no use.
-  void Run(const RetryPolicy& policy);
+  Task<> Run();
 
   // Lets the daemon free what is safely on this disk, if that is worth a call.
-  void Acknowledge(absl::Duration timeout);
+  Task<> Acknowledge(absl::Duration timeout);
   // Lets it free the whole capture, if all of it is here. Call this once the manifest is saved.
-  void ReleaseIfComplete(absl::Duration timeout);
+  Task<> ReleaseIfComplete(absl::Duration timeout);
 
   // The host's entry in the manifest, as it would be if nothing more arrived.
   v1::Host Outcome() const;
-  v1::CaptureReport LastReport() const;
+  const v1::CaptureReport& last_report() const { return report_; }
   HostProgress Progress() const;
   bool is_over() const { return is_over_; }
   // Why it is stalled or has given up. UNAVAILABLE means that the host cannot be reached.
-  absl::Status error() const;
+  const absl::Status& error() const { return error_; }
   // Whether it gave up because the file here could not be written.
   bool has_disk_error() const { return absl::IsAborted(error()); }
 
  private:
-  absl::Status Transfer(const RetryPolicy& policy);
-  absl::Status FinishFile();
+  Task<absl::Status> Transfer();
+  Task<absl::Status> FinishFile();
+  Task<absl::Status> Sync();
   absl::Status Receive(const v1::ReadResponse& response);
-  bool IsRestLost() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void MarkIncomplete(v1::Host& host) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void CountArrivedEvents();
+  void SetError(absl::Status error);
+  void NoteChange() const;
+  bool IsWorthAcknowledging() const;
+  bool IsRestLost() const;
+  void MarkIncomplete(v1::Host& host) const;
+  Task<> CountArrivedEvents();
 
   HostLink& link_;
-  TimeSource& time_;
   const std::filesystem::path folder_;
   const v1::Host known_;  // The entry as it was before this download.
-  const bool can_resume_;
+  const Options options_;
   File file_;
-  std::atomic<uint64_t> bytes_ = 0;  // The offset of the next byte to arrive.
+  uint64_t bytes_ = 0;  // The offset of the next byte to arrive.
   uint64_t acknowledged_ = 0;
   // Later offsets to try if the daemon has already freed the bytes at `bytes_`.
   std::set<uint64_t> fallback_offsets_;
-  std::atomic<bool> is_over_ = false;
-
-  mutable absl::Mutex mutex_;
-  v1::CaptureReport report_ ABSL_GUARDED_BY(mutex_);
-  absl::Status error_ ABSL_GUARDED_BY(mutex_);
-  bool is_complete_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_over_ = false;
+  v1::CaptureReport report_;
+  absl::Status error_;
+  bool is_complete_ = false;
 };
 
 // Two clients that appended to one session would damage it. The lock lasts as long as the result.

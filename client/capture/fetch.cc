@@ -2,14 +2,11 @@
 
 #include <deque>
 #include <map>
-#include <thread>
 
-#include "absl/time/clock.h"
 #include "client/capture/download.h"
 #include "client/discovery/kubernetes.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
-#include "client/transport/parallel.h"
 #include "proto/base/status.h"
 #include "proto/clock/client_clock.h"
 #include "proto/clock/common_clock.h"
@@ -37,12 +34,23 @@ absl::StatusOr<std::vector<LinkedHost>> Redial(const std::vector<v1::Host*>& hos
   return linked;
 }
 
-// The client may have died before it could tell the host when the window ends.
-void RepeatStop(HostLink& link, const v1::Host& host, int64_t stop_ns, absl::Duration timeout) {
+Task<> Resume(HostLink& link, const v1::Host& host, int64_t stop_ns, absl::Duration timeout,
+              Download& download) {
+  // The client may have died before it could tell the host when the window ends.
   v1::StopRequest request;
   request.set_capture_id(host.stream().capture_id());
   request.set_stop_ns(ToHostNs(host.clock(), stop_ns));
-  link.Stop(request, timeout).IgnoreError();
+  const absl::Status status = co_await link.Stop(request, timeout / 2);
+  status.IgnoreError();
+  co_await download.PlanRepair();
+  co_await download.Run();
+}
+
+Task<> ReleaseCapture(HostLink& link, const v1::Host& host, absl::Duration timeout) {
+  v1::ReleaseRequest request;
+  request.set_capture_id(host.stream().capture_id());
+  const absl::Status status = co_await link.Release(request, timeout);
+  status.IgnoreError();  // The spool expires anyway.
 }
 
 std::map<std::string, HostLink*> LinksByAddress(const std::vector<LinkedHost>& hosts) {
@@ -69,36 +77,31 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
   RETURN_IF_ERROR(session.ReserveSpace(manifest.hosts_size()));
 
   std::deque<Download> downloads;
+  bool is_abandoned = false;
+  EventLoop& loop = EventLoop::Real();
+  TaskGroup tasks(loop);
   for (size_t i = 0; i < hosts.size(); ++i) {
-    downloads.emplace_back(*linked[i].link, TimeSource::Real(), folder, *hosts[i]);
+    const auto is_window_open = [&, i] {
+      return ClientNowNs() < manifest.stop_ns() && downloads[i].error().ok();
+    };
+    downloads.emplace_back(*linked[i].link, folder, *hosts[i],
+                           Download::Options{.timeout = timeout,
+                                             .is_window_open = is_window_open,
+                                             .is_abandoned = [&] { return is_abandoned; }});
+    tasks.Start(Resume(*linked[i].link, *hosts[i], manifest.stop_ns(), timeout, downloads[i]));
   }
-  std::atomic<bool> is_abandoned = false;
-  std::atomic<bool> is_done = false;
-  std::thread workers([&] {
-    ForEachInParallel(hosts.size(), [&](size_t i) {
-      RepeatStop(*linked[i].link, *hosts[i], manifest.stop_ns(), timeout / 2);
-      downloads[i].PlanRepair();
-      downloads[i].Run(
-          {.timeout = timeout,
-           .is_window_open =
-               [&] { return ClientNowNs() < manifest.stop_ns() && downloads[i].error().ok(); },
-           .is_abandoned = [&] { return is_abandoned.load(); }});
-    });
-    is_done = true;
-  });
   const auto progress = [&] {
     std::vector<HostProgress> all;
     all.reserve(downloads.size());
     for (const Download& download : downloads) all.push_back(download.Progress());
     return all;
   };
-  for (; !is_done; absl::SleepFor(absl::Milliseconds(10))) {
+  for (; tasks.running() != 0; loop.RunFor(absl::Milliseconds(10))) {
     const auto action = observer.OnTick({CaptureObserver::Phase::kDownloading, {}, progress});
     if (action == CaptureObserver::Action::kContinue) continue;
     is_abandoned = true;
     for (const LinkedHost& host : linked) host.link->CancelCalls();
   }
-  workers.join();
 
   const bool lacked_ranks = TakeMissingRankWarnings(manifest);
   for (size_t i = 0; i < hosts.size(); ++i) {
@@ -108,7 +111,8 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
   ReconcileJobNames(manifest);
   if (lacked_ranks) AddMissingRankWarnings(manifest);
   RETURN_IF_ERROR(session.Finish(manifest));
-  ForEachInParallel(hosts.size(), [&](size_t i) { downloads[i].ReleaseIfComplete(timeout); });
+  for (Download& download : downloads) tasks.Start(download.ReleaseIfComplete(timeout));
+  tasks.RunAll();
   return manifest;
 }
 
@@ -118,27 +122,32 @@ absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path
                                                      absl::Duration timeout,
                                                      v1::Manifest& manifest) {
   const auto links = LinksByAddress(hosts);
-  const std::vector<std::pair<int, std::vector<uint32_t>>> asked(wanted.begin(), wanted.end());
-  std::vector<std::string> failures(asked.size());
-  ForEachInParallel(asked.size(), [&](size_t i) {
-    v1::Host& host = *manifest.mutable_hosts(asked[i].first);
-    v1::Host extended = host;
-    extended.mutable_stream()->mutable_summary()->mutable_detail()->Add(asked[i].second.begin(),
-                                                                        asked[i].second.end());
-    Download download(*links.at(host.address()), TimeSource::Real(), folder, extended);
-    download.Run({.timeout = timeout,
-                  .is_window_open = [] { return false; },
-                  .is_abandoned = [] { return false; }});
+  // The answer can do without the detail, so a host that is lost gets one more connection and no
+  // more.
+  const Download::Options options{
+      .timeout = absl::ZeroDuration(), .idle_timeout = timeout / 4, .must_sync = false};
+  std::map<int, Download> downloads;
+  TaskGroup tasks(EventLoop::Real());
+  for (const auto& [index, processes] : wanted) {
+    v1::Host host = manifest.hosts(index);
+    host.mutable_stream()->mutable_summary()->mutable_detail()->Add(processes.begin(),
+                                                                    processes.end());
+    HostLink& link = *links.at(host.address());
+    tasks.Start(downloads.try_emplace(index, link, folder, host, options).first->second.Run());
+  }
+  tasks.RunAll();
+  std::vector<std::string> failures;
+  for (const auto& [index, download] : downloads) {
+    v1::Host& host = *manifest.mutable_hosts(index);
     if (download.error().ok()) {
       *host.mutable_stream() = download.Outcome().stream();
     } else {
-      failures[i] = absl::StrCat(host.name(), ": ", download.error().message());
+      failures.push_back(absl::StrCat(host.name(), ": ", download.error().message()));
       // Some of a process's events would pass for all of them.
       std::error_code ignored;
       std::filesystem::resize_file(folder / host.stream().file(), host.stream().bytes(), ignored);
     }
-  });
-  std::erase(failures, "");
+  }
   RETURN_IF_ERROR(SessionFolder::Reopen(folder).Save(manifest));
   return failures;
 }
@@ -146,13 +155,14 @@ absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path
 void ReleaseCaptures(const v1::Manifest& manifest, const std::vector<LinkedHost>& hosts,
                      absl::Duration timeout) {
   const auto links = LinksByAddress(hosts);
-  ForEachInParallel(manifest.hosts_size(), [&](size_t i) {
-    const v1::Host& host = manifest.hosts(static_cast<int>(i));
-    if (!host.stream().has_summary() || host.stream().unfinished()) return;
-    v1::ReleaseRequest request;
-    request.set_capture_id(host.stream().capture_id());
-    links.at(host.address())->Release(request, timeout).IgnoreError();  // The spool expires anyway.
-  });
+  // Nothing depends on the answers, so they get little more than the time that so many calls take.
+  timeout = std::min(timeout, absl::Seconds(1) + absl::Milliseconds(1) * manifest.hosts_size());
+  TaskGroup tasks(EventLoop::Real());
+  for (const v1::Host& host : manifest.hosts()) {
+    if (!host.stream().has_summary() || host.stream().unfinished()) continue;
+    tasks.Start(ReleaseCapture(*links.at(host.address()), host, timeout));
+  }
+  tasks.RunAll();
 }
 
 }  // namespace planetrace

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 
-#include "absl/synchronization/mutex.h"
 #include "client/capture/capture_context.h"
 #include "client/capture/clock_prober.h"
 #include "client/capture/download.h"
@@ -16,10 +14,10 @@ namespace planetrace {
 //
 //   kPreparing   asks the daemon to attach its tracers, and measures its clock
 //   kPrepared    keeps probing the clock until the window is decided, then sends Start
-//   kRecording   downloads on a second thread, and tells the daemon when the window's end moves
+//   kRecording   downloads in a second task, and tells the daemon when the window's end moves
 //   kDone        also reached from any earlier stage, on a failure that Outcome then gives
 //
-// One thread calls Run. Any thread may call the other methods.
+// A look at stacks needs no common window and no clock, so it goes through these without a wait.
 class HostCapture {
  public:
   enum class Stage { kPreparing, kPrepared, kRecording, kDone };
@@ -27,18 +25,22 @@ class HostCapture {
   // `index` is the host's place among the context's hosts.
   HostCapture(CaptureContext& context, size_t index, LinkedHost host);
 
-  void Run();
+  Task<> Run();
+
+  // Asks whether the host is there, unless that is under way or was done a moment ago.
+  void PingIfDue(absl::Duration patience, TaskGroup& tasks);
+  // Whether the last ping got no answer, and nothing else has come since.
+  bool is_silent() const { return !silence_.ok(); }
 
   Stage stage() const { return stage_; }
+  int64_t prepared_ns() const { return prepared_ns_; }  // 0 until it is prepared.
+  bool has_started() const { return download_ != nullptr; }
   // The last of the schedule's peer rounds that this host has completed.
   int peer_round() const { return peer_round_; }
   // Whether the daemon is in this capture under another address. Known once the stage is kDone.
   bool is_duplicate() const { return is_duplicate_; }
-  // For a capture of the past, once it is prepared: where its history begins, by the client's
-  // clock. 0 if it keeps none.
-  int64_t history_since_ns() const { return history_since_ns_; }
   // Where other hosts can probe this one's clock. It has no addresses if they cannot.
-  v1::PeerEndpoint peer() const;
+  const v1::PeerEndpoint& peer() const { return peer_; }
   HostProgress Progress() const;
   HostStepStatus StepStatus() const;
   // The host's entry in the manifest, as it would be if nothing more arrived.
@@ -48,44 +50,53 @@ class HostCapture {
 
   // For after Run. Release lets the daemon forget the capture, unless it still holds data that
   // `fetch` could get. Discard does so in any case.
-  void Release();
-  void Discard();
+  Task<> Release();
+  Task<> Discard();
 
  private:
-  absl::Status Prepare();
-  void AskForStepTimes();
-  absl::Status AwaitWindow();
-  absl::Status Start();
-  void Record(Download& download);
-  void FollowSchedule(Download& download);
+  Task<> Ping(absl::Duration patience);
+  Task<absl::Status> Prepare();
+  absl::Status TakePrepared(const v1::PrepareResponse& response);
+  Task<> AskForStepTimes();
+  Task<absl::Status> AwaitWindow();
+  Task<> JoinPeerRound();
+  Task<absl::Status> Start();
+  v1::StartRequest PlanStart();
+  void CreateDownload();
+  Task<> Record();
+  Task<> FollowSchedule();
+  Task<> EndLook();
   void Fail(const absl::Status& status);
 
-  void SendStop(const CommonWindow& window);
-  void CorrectStop(const CommonWindow& window);
-  int64_t HostStopNs(const CommonWindow& window) const;
-  Download* download() const;
+  Task<> SendStop();
+  bool ShouldCorrectStop() const;
+  int64_t HostStopNs() const;
+  bool is_look() const { return context_.plan.options.only_samples(); }
 
   CaptureContext& context_;
+  const Schedule::State& state_;
   const size_t index_;
   const std::shared_ptr<HostLink> link_;
   const std::string address_;
   const bool keeps_name_;  // The target names the host, so the daemon's own name is not used.
   ClockProber prober_;
-  std::atomic<Stage> stage_ = Stage::kPreparing;
-  std::atomic<int> peer_round_ = 0;
-  std::atomic<bool> is_duplicate_ = false;
-  std::atomic<int64_t> history_since_ns_ = 0;
+  Wakeup wake_;  // Set when the schedule or the download has changed.
+  Stage stage_ = Stage::kPreparing;
+  int64_t prepared_ns_ = 0;
+  int peer_round_ = 0;
+  bool is_duplicate_ = false;
+  bool has_history_ = false;  // Set only for a capture of the past.
+  int64_t next_ping_ns_ = 0;
+  absl::Status silence_;
 
-  // Only Run's thread writes these.
   std::string capture_id_;
   int64_t sent_stop_ns_ = 0;       // The last end of the window that the host was told.
   int64_t sent_host_stop_ns_ = 0;  // The same, on the host's clock as it was fitted then.
 
-  mutable absl::Mutex mutex_;
-  v1::Host host_ ABSL_GUARDED_BY(mutex_);  // The download keeps the entry once there is one.
-  v1::PeerEndpoint peer_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint32_t, int64_t> usual_step_ns_ ABSL_GUARDED_BY(mutex_);  // By the process's id.
-  std::unique_ptr<Download> download_ ABSL_GUARDED_BY(mutex_);
+  v1::Host host_;  // The download keeps the entry once there is one.
+  v1::PeerEndpoint peer_;
+  std::map<uint32_t, int64_t> usual_step_ns_;  // By the process's id.
+  std::unique_ptr<Download> download_;
 };
 
 }  // namespace planetrace

@@ -1,18 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
+#include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include "absl/functional/function_ref.h"
+#include "client/async/event_loop.h"
 #include "client/capture/cluster_clock.h"
-#include "client/capture/time_source.h"
 
 namespace planetrace {
 
-// What the main thread of a capture has decided. It publishes here, and the hosts' threads follow.
+// What has been decided for all hosts of a capture. The hosts' tasks follow it.
 class Schedule {
  public:
   struct State {
-    uint64_t version = 0;  // Rises with each update.
     // Each round names a host that may become the clock reference, and `peer` says where it
     // answers. The other hosts probe it, and then report the round as done.
     int peer_round = 0;
@@ -20,48 +21,38 @@ class Schedule {
     v1::PeerEndpoint peer;
     CommonWindow window;
     int64_t history_until_ns = 0;  // Where a host that keeps no history begins. 0 if none is read.
-    bool is_abandoned = false;     // The hosts' threads must end at once.
+    bool is_abandoned = false;     // The hosts' tasks must end at once.
 
     bool IsWindowOver(int64_t now_ns) const {
       return window.stop_ns != 0 && now_ns >= window.stop_ns;
     }
   };
 
-  explicit Schedule(TimeSource& time) : time_(time) {}
+  // It may change whenever a task waits.
+  const State& state() const { return state_; }
 
-  State Get() const {
-    const absl::MutexLock lock(&mutex_);
-    return state_;
-  }
+  // `changed` is set at each update.
+  void Subscribe(Wakeup& changed) { subscribers_.push_back(&changed); }
 
   void Update(absl::FunctionRef<void(State&)> change) {
-    const absl::MutexLock lock(&mutex_);
     change(state_);
-    ++state_.version;
-    changed_.SignalAll();
+    for (Wakeup* changed : subscribers_) changed->Set();
   }
 
-  // Returns when the state is newer than `seen`, or at `deadline_ns`.
-  State Await(const State& seen, int64_t deadline_ns) const {
-    const absl::MutexLock lock(&mutex_);
-    const auto is_newer = [&] {
-      mutex_.AssertHeld();
-      return state_.version != seen.version;
-    };
-    time_.Await(mutex_, changed_, is_newer, deadline_ns);
-    return state_;
-  }
+  // A host's history reaches back to this time.
+  void NoteHistory(int64_t since_ns) { history_since_ns_ = std::min(history_since_ns_, since_ns); }
 
-  // Has the waiting threads look at their deadlines again. Abseil times a wait by the wall clock,
-  // so they would oversleep if that were set back.
-  void RecheckDeadlines() { changed_.SignalAll(); }
+  // Moves the window's start back by `history_ns`, but no further than any host's history reaches.
+  // One that joins late may take it further. That concerns no other host, so none is woken.
+  void ExtendIntoPast(int64_t history_ns) {
+    const int64_t until_ns = state_.history_until_ns;
+    state_.window.start_ns = std::clamp(history_since_ns_, until_ns - history_ns, until_ns);
+  }
 
  private:
-  TimeSource& time_;
-  mutable absl::Mutex mutex_;
-  // Not an absl::Condition, which every unlock would evaluate for each of thousands of hosts.
-  mutable absl::CondVar changed_;
-  State state_ ABSL_GUARDED_BY(mutex_);
+  State state_;
+  int64_t history_since_ns_ = INT64_MAX;
+  std::vector<Wakeup*> subscribers_;
 };
 
 }  // namespace planetrace

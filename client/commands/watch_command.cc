@@ -74,6 +74,13 @@ absl::StatusOr<std::vector<std::string>> AddFirstFinding(Evidence& evidence, Inc
   return lines;
 }
 
+v1::ListProcessesRequest ProgressRequest(const v1::ProcessFilter& filter) {
+  v1::ListProcessesRequest request;
+  *request.mutable_filter() = filter;
+  request.set_progress(true);
+  return request;
+}
+
 class Watcher {
  public:
   Watcher(const WatchFlags& flags, Cluster cluster, IncidentFolder folder)
@@ -96,7 +103,7 @@ class Watcher {
       }
       const absl::Duration period =
           std::max(kLeastPollPeriod, kPollPeriodPerHost * static_cast<int64_t>(answers.size()));
-      // The moment of asking, since a host that does not answer holds up the others' answers.
+      // The moment of asking, since the poll may have waited a little for a slow host.
       const int64_t asked_ns = absl::ToUnixNanos(began);
       for (Incident& incident :
            detector_.Observe(hosts_.Read(std::move(answers), asked_ns), asked_ns)) {
@@ -122,16 +129,14 @@ class Watcher {
 
   // Says when a host's state changes, and not at every poll.
   std::vector<v1::ListProcessesResponse> Poll() {
-    v1::ListProcessesRequest request;
-    *request.mutable_filter() = cluster_.filter;
-    request.set_progress(true);
-    auto answers = SurveyHosts(cluster_.hosts, request, flags_.cluster.connection.timeout());
+    auto answers = survey_.Poll(cluster_.hosts);
     std::map<std::string, std::string> daemon_ids;
-    has_lost_host_ = false;
+    lost_hosts_.clear();
     for (const v1::ListProcessesResponse& answer : answers) {
       const v1::Host& host = answer.host();
+      if (host.status() == kSkipped) continue;
       const std::string& id = daemon_ids[host.address()] = answer.daemon_id();
-      has_lost_host_ |= id.empty();
+      if (id.empty()) lost_hosts_[host.address()] = host.reason();
       const auto before = daemon_ids_.find(host.address());
       if (before != daemon_ids_.end() && before->second == id) continue;
       if (id.empty()) {
@@ -148,7 +153,8 @@ class Watcher {
   }
 
   void RediscoverIfDue() {
-    if (Now() - discovered_ < (has_lost_host_ ? kRediscoverWhileLost : kRediscoverPeriod)) return;
+    if (Now() - discovered_ < (lost_hosts_.empty() ? kRediscoverPeriod : kRediscoverWhileLost))
+      return;
     absl::StatusOr<Cluster> cluster = OpenCluster(flags_.cluster);
     discovered_ = Now();
     const std::string error = MessageOf(cluster.status());
@@ -164,6 +170,7 @@ class Watcher {
         Now() - absl::FromUnixNanos(incident.time_ns) + flags_.before.value_or(kDefaultBefore);
     plan.options.set_arguments(flags_.arguments);
     plan.summary_kept = summary_kept_;
+    plan.lost_hosts = lost_hosts_;
     ASSIGN_OR_RETURN(const SessionFolder folder, folder_.NewSession(incident));
     QuietObserver observer;
     ASSIGN_OR_RETURN(const v1::Manifest manifest,
@@ -239,14 +246,15 @@ class Watcher {
   Cluster cluster_;
   const IncidentFolder folder_;
   IncidentHook hook_;
+  RepeatedSurvey survey_{ProgressRequest(cluster_.filter), flags_.cluster.connection.timeout()};
   WatchedHosts hosts_;
   IncidentDetector detector_{ClientNowNs()};
   absl::Time discovered_ = Now();
   std::string discovery_error_;
   // By the host's address. An id is empty while the host does not answer.
   std::map<std::string, std::string> daemon_ids_;
-  bool has_lost_host_ = false;
   uint32_t summary_kept_ = 0;
+  std::map<std::string, std::string> lost_hosts_;  // As ClusterPlan has them.
   uint64_t last_id_ = 0;
   std::map<uint64_t, Incident> handled_;
 };

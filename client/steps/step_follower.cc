@@ -68,6 +68,32 @@ void StepFollower::ReadStream(int index, const v1::Host& host, size_t max_frames
   }
 }
 
+void StepFollower::FollowEvents(const ProcessKey& key, int64_t now_ns, Followed& followed) const {
+  if (!choice_.steps.contains(key)) followed.steps.Analyze();
+  const size_t progress = std::min(followed.steps.list().steps.size(), count_ + kSpareSteps) +
+                          (followed.steps.has_ended_a_cut_step() ? 1 : 0);
+  if (std::exchange(followed.progress, progress) != progress) followed.progress_ns = now_ns;
+  const uint64_t activity = followed.steps.activity();
+  if (std::exchange(followed.activity, activity) != activity) followed.activity_ns = now_ns;
+}
+
+void StepFollower::FollowCounts(const v1::Process& process, const HostStepStatus& status,
+                                int64_t now_ns, Followed& followed) {
+  const auto ended = status.ended_steps.find(process.id());
+  if (ended != status.ended_steps.end() && ended->second > followed.ended_steps) {
+    if (followed.ended_steps != 0) {
+      const auto added = static_cast<int64_t>(ended->second - followed.ended_steps);
+      followed.longest_step_ns =
+          std::max(followed.longest_step_ns, (now_ns - followed.progress_ns) / added);
+    }
+    followed.progress = followed.ended_steps = ended->second;
+    followed.progress_ns = now_ns;
+  }
+  if (std::exchange(followed.activity, process.events()) != process.events()) {
+    followed.activity_ns = now_ns;
+  }
+}
+
 void StepFollower::Read(const v1::Manifest& manifest, std::span<const HostStepStatus> statuses,
                         int64_t now_ns, size_t max_frames) {
   for (int i = 0; i < manifest.hosts_size(); ++i) {
@@ -80,16 +106,17 @@ void StepFollower::Read(const v1::Manifest& manifest, std::span<const HostStepSt
                                               names_, budget_),
                                  now_ns, now_ns, now_ns});
     }
-    ReadStream(i, host, max_frames);
+    if (!host.stream().has_summary()) {
+      ReadStream(i, host, max_frames);
+      continue;
+    }
+    for (const v1::Process& process : host.processes()) {
+      FollowCounts(process, statuses[i], now_ns, followed_.at({i, process.id()}));
+    }
   }
   for (auto& [key, followed] : followed_) {
     const HostStepStatus& status = statuses[key.first];
-    if (!choice_.steps.contains(key)) followed.steps.Analyze();
-    const size_t progress = std::min(followed.steps.list().steps.size(), count_ + kSpareSteps) +
-                            (followed.steps.has_ended_a_cut_step() ? 1 : 0);
-    if (std::exchange(followed.progress, progress) != progress) followed.progress_ns = now_ns;
-    const uint64_t activity = followed.steps.activity();
-    if (std::exchange(followed.activity, activity) != activity) followed.activity_ns = now_ns;
+    if (!manifest.hosts(key.first).stream().has_summary()) FollowEvents(key, now_ns, followed);
     if (followed.finished_ns == 0 && (status.is_done || status.finished.contains(key.second))) {
       followed.finished_ns = now_ns;
     }
@@ -244,6 +271,7 @@ bool StepFollower::IsWorthWaitingFor(const Group& group, int64_t now_ns) const {
   for (const Member& member : group) {
     const Followed& followed = *member.followed;
     if (followed.finished_ns != 0) return false;
+    patience_ns = std::max(patience_ns, kStepsOfLookPatience * followed.longest_step_ns);
     for (const RecordedStep& step : followed.steps.list().steps) {
       patience_ns = std::max(patience_ns, kStepsOfLookPatience * (step.end_ns - step.start_ns));
     }
@@ -266,7 +294,9 @@ bool StepFollower::HasSeenEnough(const v1::Manifest& manifest,
     // A rank that makes no steps at all, such as a parameter server, is not waited for.
     size_t fewest = 0;
     for (const Member& member : group) {
-      const size_t steps = StepsOf(member, now_ns).steps.size();
+      // The first step that a daemon counts may have begun before the window.
+      const size_t counted = std::max<size_t>(member.followed->ended_steps, 1) - 1;
+      const size_t steps = std::max(StepsOf(member, now_ns).steps.size(), counted);
       if (steps > 0) fewest = fewest == 0 ? steps : std::min(fewest, steps);
     }
     steps_so_far_ = std::min(steps_so_far_, fewest);

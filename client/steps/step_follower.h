@@ -24,6 +24,8 @@ struct HostStepStatus {
   std::set<uint32_t> finished;
   std::map<uint32_t, int64_t> usual_step_ns;  // From its history, if it keeps one.
   bool is_done = false;                       // Nothing more will come from the host.
+  // For a host that sends a summary, and so no events in which to find the steps.
+  std::map<uint32_t, uint32_t> ended_steps;
 };
 
 class StepFollower {
@@ -58,6 +60,9 @@ class StepFollower {
     bool is_stepping = false;
     int64_t usual_step_ns = 0;
     std::string failure;  // Why its job was given up, if it is its first member.
+    // What its daemon has counted, if that sends a summary. The longest step is an estimate.
+    size_t ended_steps = 0;
+    int64_t longest_step_ns = 0;
   };
   struct Member {
     ProcessKey key;
@@ -71,6 +76,9 @@ class StepFollower {
   void Read(const v1::Manifest& manifest, std::span<const HostStepStatus> statuses, int64_t now_ns,
             size_t max_frames);
   void ReadStream(int index, const v1::Host& host, size_t max_frames);
+  static void FollowCounts(const v1::Process& process, const HostStepStatus& status, int64_t now_ns,
+                           Followed& followed);
+  void FollowEvents(const ProcessKey& key, int64_t now_ns, Followed& followed) const;
   std::vector<Group> GroupsOf(const v1::Manifest& manifest);
   const StepList& StepsOf(const Member& member, int64_t now_ns) const;
   size_t Choose(const Group& group, int64_t now_ns);

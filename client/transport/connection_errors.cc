@@ -11,12 +11,13 @@
 namespace planetrace {
 namespace {
 
-std::string ExplainSilence(const Endpoint& endpoint) {
-  const auto is_up = [](const SocketAddress& one) {
-    return one.family() == AF_UNIX || one.IsLoopback() || AcceptsConnections(one);
-  };
+bool IsOnThisMachine(const SocketAddress& address) {
+  return address.family() == AF_UNIX || address.IsLoopback();
+}
+
+std::string ExplainSilence(const Endpoint& endpoint, bool has_connected) {
   const std::vector<SocketAddress>& addresses = endpoint.dialled.addresses;
-  if (std::none_of(addresses.begin(), addresses.end(), is_up)) {
+  if (!has_connected && std::none_of(addresses.begin(), addresses.end(), IsOnThisMachine)) {
     return "the host is down, hung or behind a firewall";
   }
   return absl::StrCat(endpoint.kind == ServerKind::kDaemon ? "the daemon" : "the job",
@@ -57,7 +58,8 @@ std::string ExplainFailure(const Endpoint& endpoint, const ProbeResult& probe) {
   const std::string& address = endpoint.address;
   if (probe.fault == ConnectionFault::kNone) return "the connection to " + address + " broke";
   if (probe.fault == ConnectionFault::kNoAnswer) {
-    return absl::StrCat("no answer from ", address, ": ", ExplainSilence(endpoint));
+    return absl::StrCat("no answer from ", address, ": ",
+                        ExplainSilence(endpoint, probe.has_connected));
   }
   if (IsUnixAddress(address)) return ExplainUnixFailure(address, probe);
   if (endpoint.kind == ServerKind::kXlaProfiler &&
@@ -79,10 +81,16 @@ absl::Status ConnectionError(const Endpoint& endpoint, const ProbeResult& probe)
   return absl::UnavailableError(ExplainFailure(endpoint, probe));
 }
 
-absl::Status TimeoutError(const Endpoint& endpoint, absl::Duration timeout) {
-  return absl::UnavailableError(absl::StrCat("no answer from ", endpoint.address, " within ",
-                                             FormatNanoseconds(absl::ToDoubleNanoseconds(timeout)),
-                                             ": ", ExplainSilence(endpoint)));
+Task<absl::Status> TimeoutError(const Endpoint& endpoint, absl::Duration timeout) {
+  bool has_connected = false;
+  for (const SocketAddress& address : endpoint.dialled.addresses) {
+    if (has_connected || IsOnThisMachine(address)) break;
+    has_connected = co_await AcceptsConnections(address);
+  }
+  co_return absl::UnavailableError(
+      absl::StrCat("no answer from ", endpoint.address, " within ",
+                   FormatNanoseconds(absl::ToDoubleNanoseconds(timeout)), ": ",
+                   ExplainSilence(endpoint, has_connected)));
 }
 
 absl::Status WrongServerError(const Endpoint& endpoint) {

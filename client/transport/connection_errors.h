@@ -24,7 +24,7 @@ struct Endpoint {
 absl::Status ConnectionError(const Endpoint& endpoint, const ProbeResult& probe);
 
 // For a call that ran out of time. The code is UNAVAILABLE.
-absl::Status TimeoutError(const Endpoint& endpoint, absl::Duration timeout);
+Task<absl::Status> TimeoutError(const Endpoint& endpoint, absl::Duration timeout);
 
 // For a server that does not have the method that was called.
 absl::Status WrongServerError(const Endpoint& endpoint);

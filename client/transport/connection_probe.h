@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/async/task.h"
 #include "proto/base/address.h"
 
 namespace planetrace {
@@ -34,6 +35,7 @@ enum class ConnectionFault {
 struct ProbeResult {
   ConnectionFault fault = ConnectionFault::kNone;
   int error = 0;  // The errno of a kSystemError.
+  bool has_connected = false;
 };
 
 struct ProbeRequest {
@@ -43,10 +45,11 @@ struct ProbeRequest {
 };
 
 // `keep_waiting` is asked many times a second while the server is silent.
-ProbeResult ProbeConnection(const ProbeRequest& request, absl::FunctionRef<bool()> keep_waiting);
+Task<ProbeResult> ProbeConnection(const ProbeRequest& request,
+                                  absl::FunctionRef<bool()> keep_waiting);
 
 // The kernel completes a connection even for a program that never accepts it, so this tells a
 // hung server from a host that is down. It waits for a fraction of a second at most.
-bool AcceptsConnections(const SocketAddress& address);
+Task<bool> AcceptsConnections(const SocketAddress& address);
 
 }  // namespace planetrace

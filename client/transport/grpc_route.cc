@@ -8,6 +8,9 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "client/async/event_loop.h"
+#include "client/async/worker_pool.h"
+#include "client/transport/grpc_calls.h"
 #include "proto/base/address.h"
 #include "proto/base/secrets.h"
 #include "proto/base/text.h"
@@ -19,6 +22,7 @@ namespace {
 // Finding out why a call could not connect may use what is left of its timeout, within these.
 constexpr absl::Duration kMinProbeTime = absl::Seconds(1);
 constexpr absl::Duration kMaxProbeTime = absl::Seconds(5);
+constexpr absl::Duration kOpeningPoll = absl::Milliseconds(10);
 constexpr size_t kMaxServerMessageBytes = 2000;
 
 struct Destination {
@@ -57,10 +61,17 @@ absl::StatusOr<Destination> DestinationOf(const std::string& text) {
   return destination;
 }
 
+bool NeedsNameServer(const std::string& text) {
+  if (IsUnixAddress(text)) return false;
+  const absl::StatusOr<Address> address = ParseAddress(text, kDefaultPort);
+  return address.ok() && !Network::Parse(address->host).ok();
+}
+
 grpc::ChannelArguments ChannelArgumentsFor(const RouteOptions& options) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // With the global pool, a new channel would reuse the dead connection of the one before.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A fixed flow-control window bounds the memory that many hosts take together.
@@ -114,26 +125,53 @@ absl::StatusOr<GrpcRoute::Connection> GrpcRoute::NewConnection() const {
   return connection;
 }
 
-absl::StatusOr<std::shared_ptr<const GrpcRoute::Connection>> GrpcRoute::Connect() {
+GrpcRoute::SharedConnection GrpcRoute::connection() {
   const absl::MutexLock lock(&connection_mutex_);
-  if (connection_ == nullptr) {
-    ASSIGN_OR_RETURN(Connection connection, NewConnection());
-    connection_ = std::make_shared<const Connection>(std::move(connection));
-  }
   return connection_;
 }
 
-void GrpcRoute::Redial() {
+absl::StatusOr<GrpcRoute::SharedConnection> GrpcRoute::Connect() {
+  const absl::MutexLock opening(&opening_mutex_);
+  if (SharedConnection standing = connection()) return standing;
+  ASSIGN_OR_RETURN(Connection made, NewConnection());
   const absl::MutexLock lock(&connection_mutex_);
-  connection_ = nullptr;
+  return connection_ = std::make_shared<const Connection>(std::move(made));
 }
 
-// Returns the tunnel's error, if it has one. That is read under the lock, before another call can
-// reopen the tunnel.
-absl::Status GrpcRoute::DropConnection() {
+Task<absl::StatusOr<GrpcRoute::SharedConnection>> GrpcRoute::ConnectWithoutBlocking() {
+  const uint64_t cancellations = cancellations_;
+  // One host that is slow to open must not take several of the pool's threads.
+  while (is_task_opening_) co_await Sleep(kOpeningPoll);
+  absl::StatusOr<SharedConnection> result = connection();
+  const auto connect = [&] {
+    if (cancellations_ == cancellations) result = Connect();
+  };
+  if (*result != nullptr) {
+    // It stands already.
+  } else if (target_.tunnel == nullptr && !NeedsNameServer(target_.address)) {
+    connect();
+  } else {
+    is_task_opening_ = true;
+    co_await WorkerPool::ForNetwork().Run(connect);
+    is_task_opening_ = false;
+  }
+  if (cancellations_ != cancellations) co_return CutOffError();
+  co_return result;
+}
+
+void GrpcRoute::Redial() { Drop(connection()); }
+
+void GrpcRoute::Drop(const SharedConnection& connection) {
   const absl::MutexLock lock(&connection_mutex_);
-  connection_ = nullptr;
-  return target_.tunnel != nullptr ? target_.tunnel->last_error() : absl::OkStatus();
+  if (connection_ == connection) connection_ = nullptr;
+}
+
+// A tunnel may keep this waiting while it is being opened.
+Task<absl::Status> GrpcRoute::TunnelError() {
+  absl::Status error;
+  const auto ask = [&] { error = target_.tunnel->last_error(); };
+  if (target_.tunnel != nullptr) co_await WorkerPool::ForNetwork().Run(ask);
+  co_return error;
 }
 
 bool GrpcRoute::IsPrivate() {
@@ -148,60 +186,110 @@ void GrpcRoute::CancelCalls() {
 }
 
 absl::Status GrpcRoute::Call(grpc::ClientContext& context, absl::Duration timeout, CallBody body) {
-  return Run(context, timeout, /*has_deadline=*/timeout != absl::InfiniteDuration(), body);
+  return RunBlocking(context, timeout, /*has_deadline=*/timeout != absl::InfiniteDuration(), body);
 }
 
 absl::Status GrpcRoute::Stream(grpc::ClientContext& context, absl::Duration idle_timeout,
                                CallBody body) {
-  return Run(context, idle_timeout, /*has_deadline=*/false, body);
+  return RunBlocking(context, idle_timeout, /*has_deadline=*/false, body);
 }
 
-absl::Status GrpcRoute::Run(grpc::ClientContext& context, absl::Duration timeout, bool has_deadline,
-                            CallBody body) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Connection> connection, Connect());
+absl::Status GrpcRoute::RunBlocking(grpc::ClientContext& context, absl::Duration timeout,
+                                    bool has_deadline, CallBody body) {
+  ASSIGN_OR_RETURN(const SharedConnection connection, Connect());
+  const Attempt attempt = BeginCall(connection, context, timeout, has_deadline);
+  const grpc::Status status = body(connection->channel);
+  EndCall(context);
+  return EventLoop::Real().Run(Explain(attempt, status));
+}
+
+Task<absl::Status> GrpcRoute::Run(absl::Duration timeout, bool has_deadline, TaskBody body) {
+  const absl::StatusOr<SharedConnection> connection = co_await ConnectWithoutBlocking();
+  if (!connection.ok()) co_return connection.status();
+  grpc::ClientContext context;
+  const Attempt attempt = BeginCall(*connection, context, timeout, has_deadline);
+  const grpc::Status status = co_await body((*connection)->channel, context);
+  EndCall(context);
+  co_return co_await Explain(attempt, status);
+}
+
+Task<absl::Status> GrpcRoute::Ask(std::string method, const google::protobuf::MessageLite& request,
+                                  google::protobuf::MessageLite& response, absl::Duration timeout,
+                                  v1::ClockSample* trip) {
+  const auto call = [&](const auto& channel, grpc::ClientContext& context) {
+    return CallUnary(channel, context, method, request, response, trip);
+  };
+  co_return co_await Run(timeout, /*has_deadline=*/timeout != absl::InfiniteDuration(), call);
+}
+
+// Any answer will do, also that the server has no such method. The connection is kept in any case.
+Task<absl::Status> GrpcRoute::Ping(absl::Duration timeout) {
+  const SharedConnection standing = connection();
+  if (standing == nullptr) co_return absl::OkStatus();  // The host has not been asked anything yet.
+  const std::string method = "/grpc.health.v1.Health/Check";
+  const v1::StopResponse empty;
+  v1::StopResponse ignored;
+  grpc::ClientContext context;
+  BeginCall(standing, context, timeout, /*has_deadline=*/true);
+  const grpc::Status status =
+      co_await CallUnary(standing->channel, context, method, empty, ignored, nullptr);
+  EndCall(context);
+  if (status.error_code() != grpc::DEADLINE_EXCEEDED) co_return absl::OkStatus();
+  CO_RETURN_IF_ERROR(co_await TunnelError());
+  co_return co_await TimeoutError(standing->endpoint, timeout);
+}
+
+GrpcRoute::Attempt GrpcRoute::BeginCall(SharedConnection connection, grpc::ClientContext& context,
+                                        absl::Duration timeout, bool has_deadline) {
   if (connection->is_private && !options_.token.empty() && !IsUnixAddress(target_.address)) {
     context.AddMetadata(kTokenHeader, kTokenPrefix + options_.token);
   }
   if (has_deadline) {
     context.set_deadline(gpr_time_from_millis(absl::ToInt64Milliseconds(timeout), GPR_TIMESPAN));
   }
-  const int64_t began_ns = ClientNowNs();
-  const uint64_t cancellations = cancellations_;
-  {
-    const absl::MutexLock lock(&calls_mutex_);
-    running_calls_.insert(&context);
-  }
-  const grpc::Status status = body(connection->channel);
-  {
-    const absl::MutexLock lock(&calls_mutex_);
-    running_calls_.erase(&context);
-  }
+  const absl::MutexLock lock(&calls_mutex_);
+  running_calls_.insert(&context);
+  return {std::move(connection), timeout, ClientNowNs(), cancellations_};
+}
 
-  if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
-    RETURN_IF_ERROR(DropConnection());
-    return TimeoutError(connection->endpoint, timeout);
+void GrpcRoute::EndCall(grpc::ClientContext& context) {
+  const absl::MutexLock lock(&calls_mutex_);
+  running_calls_.erase(&context);
+}
+
+Task<absl::Status> GrpcRoute::Explain(const Attempt& attempt, const grpc::Status& status) {
+  const Connection& connection = *attempt.connection;
+  const bool has_timed_out = status.error_code() == grpc::DEADLINE_EXCEEDED;
+  if (!has_timed_out && status.error_code() != grpc::UNAVAILABLE) {
+    co_return ServerError(connection, status);
   }
-  if (status.error_code() != grpc::UNAVAILABLE) return ServerError(*connection, status);
-  const bool failed_to_connect = FailedToConnect(*connection->channel);
-  RETURN_IF_ERROR(DropConnection());
-  if (!failed_to_connect) return ConnectionError(connection->endpoint, {});
-  const absl::Duration left = timeout - absl::Nanoseconds(ClientNowNs() - began_ns);
+  const bool failed_to_connect = FailedToConnect(*connection.channel);
+  // The tunnel is asked first, before another call can reopen it.
+  const absl::Status tunnel_error = co_await TunnelError();
+  Drop(attempt.connection);
+  CO_RETURN_IF_ERROR(tunnel_error);
+  if (has_timed_out) co_return co_await TimeoutError(connection.endpoint, attempt.timeout);
+  const absl::Duration left = attempt.timeout - absl::Nanoseconds(ClientNowNs() - attempt.began_ns);
   const int64_t deadline_ns =
       ClientNowNs() + absl::ToInt64Nanoseconds(std::clamp(left, kMinProbeTime, kMaxProbeTime));
   const auto keep_waiting = [&] {
-    return ClientNowNs() < deadline_ns && cancellations_ == cancellations;
+    return ClientNowNs() < deadline_ns && cancellations_ == attempt.cancellations;
   };
-  return ConnectionError(connection->endpoint,
-                         ProbeConnection(connection->endpoint.dialled, keep_waiting));
+  ProbeResult probe;
+  if (failed_to_connect)
+    probe = co_await ProbeConnection(connection.endpoint.dialled, keep_waiting);
+  co_return ConnectionError(connection.endpoint, probe);
+}
+
+absl::Status GrpcRoute::CutOffError() const {
+  return absl::UnavailableError("the call to " + target_.address + " was cut off");
 }
 
 // The outcome of a call that did not fail because of the network.
 absl::Status GrpcRoute::ServerError(const Connection& connection,
                                     const grpc::Status& status) const {
   const grpc::StatusCode code = status.error_code();
-  if (code == grpc::CANCELLED) {
-    return absl::UnavailableError("the call to " + target_.address + " was cut off");
-  }
+  if (code == grpc::CANCELLED) return CutOffError();
   if (code == grpc::UNIMPLEMENTED) return WrongServerError(connection.endpoint);
   if (code == grpc::UNAUTHENTICATED && !connection.is_private && !options_.token.empty()) {
     return absl::UnauthenticatedError(

@@ -37,15 +37,29 @@ struct RouteOptions {
 };
 
 // The connection to one server, and the calls that run on it. It connects on the first call, and
-// again after a network fault. Errors are worded for the user, as HostLink's are. Thread-safe.
+// again after a network fault. Errors are worded for the user, as HostLink's are. The tasks are for
+// one EventLoop; any thread may call the rest.
 class GrpcRoute {
  public:
   // Makes the call on the channel, with the context that was passed along with it.
   using CallBody = absl::FunctionRef<grpc::Status(const std::shared_ptr<grpc::Channel>&)>;
+  using TaskBody = absl::FunctionRef<Task<grpc::Status>(const std::shared_ptr<grpc::Channel>&,
+                                                        grpc::ClientContext&)>;
 
   GrpcRoute(Target target, RouteOptions options);
 
-  // Runs a call that must end within `timeout`. `context` gets the token if the route is private.
+  // Runs a call of grpc_calls.h. Without a deadline, `body` returns DEADLINE_EXCEEDED if the server
+  // has been silent for `timeout`.
+  Task<absl::Status> Run(absl::Duration timeout, bool has_deadline, TaskBody body);
+  // The same for CallUnary.
+  Task<absl::Status> Ask(std::string method, const google::protobuf::MessageLite& request,
+                         google::protobuf::MessageLite& response, absl::Duration timeout,
+                         v1::ClockSample* trip = nullptr);
+  // As HostLink::Ping.
+  Task<absl::Status> Ping(absl::Duration timeout);
+
+  // Blocks for a call that must end within `timeout`. `context` gets the token if the route is
+  // private.
   absl::Status Call(grpc::ClientContext& context, absl::Duration timeout, CallBody body);
 
   // The same for a stream, which has no deadline. `body` returns DEADLINE_EXCEEDED if the server
@@ -81,19 +95,38 @@ class GrpcRoute {
     bool is_private = false;
   };
 
-  absl::StatusOr<std::shared_ptr<const Connection>> Connect();
+  using SharedConnection = std::shared_ptr<const Connection>;
+  // A call, from when it has a connection until its outcome is known.
+  struct Attempt {
+    SharedConnection connection;
+    absl::Duration timeout;
+    int64_t began_ns = 0;
+    uint64_t cancellations = 0;
+  };
+
+  SharedConnection connection();
+  absl::StatusOr<SharedConnection> Connect();
+  Task<absl::StatusOr<SharedConnection>> ConnectWithoutBlocking();
   absl::StatusOr<Connection> NewConnection() const;
-  absl::Status Run(grpc::ClientContext& context, absl::Duration timeout, bool has_deadline,
-                   CallBody body);
-  absl::Status DropConnection();
+  absl::Status RunBlocking(grpc::ClientContext& context, absl::Duration timeout, bool has_deadline,
+                           CallBody body);
+  Attempt BeginCall(SharedConnection connection, grpc::ClientContext& context,
+                    absl::Duration timeout, bool has_deadline);
+  void EndCall(grpc::ClientContext& context);
+  Task<absl::Status> Explain(const Attempt& attempt, const grpc::Status& status);
+  void Drop(const SharedConnection& connection);
+  Task<absl::Status> TunnelError();
+  absl::Status CutOffError() const;
   absl::Status ServerError(const Connection& connection, const grpc::Status& status) const;
 
   const Target target_;
   const RouteOptions options_;
 
   // Held while a name is resolved or a tunnel opens, which can take seconds.
+  absl::Mutex opening_mutex_;
+  bool is_task_opening_ = false;
   absl::Mutex connection_mutex_;
-  std::shared_ptr<const Connection> connection_ ABSL_GUARDED_BY(connection_mutex_);
+  SharedConnection connection_ ABSL_GUARDED_BY(connection_mutex_);
 
   absl::Mutex calls_mutex_;
   std::set<grpc::ClientContext*> running_calls_ ABSL_GUARDED_BY(calls_mutex_);

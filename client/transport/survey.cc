@@ -1,32 +1,39 @@
 #include "client/transport/survey.h"
 
+#include <algorithm>
 #include <set>
 
 #include "client/session/jobs.h"
 #include "client/session/session.h"
-#include "client/transport/parallel.h"
 #include "proto/base/outcome.h"
 
 namespace planetrace {
+namespace {
 
-std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>& hosts,
-                                                   v1::ListProcessesRequest request,
-                                                   absl::Duration timeout) {
-  request.set_protocol_version(kProtocolVersion);
-  std::vector<v1::ListProcessesResponse> answers(hosts.size());
-  ForEachInParallel(hosts.size(), [&](size_t i) {
-    const auto answer = hosts[i].link->ListProcesses(request, timeout);
-    if (answer.ok()) answers[i] = *answer;
-    v1::Host& host = *answers[i].mutable_host();
-    if (!request.arguments()) LeaveOutUnaskedArguments(host);
-    host.set_address(hosts[i].target.address);
-    if (host.name().empty() || !hosts[i].target.name.empty()) {
-      host.set_name(FallbackName(hosts[i].target));
-    }
-    if (host.status().empty()) host.set_status(kComplete);
-    if (!answer.ok()) Degrade(host, kFailed, answer.status().message());
-  });
+// After the last answer, a poll waits for the rest for as long again as it has taken, or this long.
+constexpr int64_t kLeastPollGraceNs = 1'000'000'000;
+constexpr absl::Duration kSurveyTick = absl::Milliseconds(10);
 
+v1::ListProcessesResponse AsListed(const Target& target, const v1::ListProcessesRequest& request,
+                                   absl::StatusOr<v1::ListProcessesResponse> answer) {
+  v1::ListProcessesResponse listed;
+  if (answer.ok()) listed.Swap(&*answer);
+  v1::Host& host = *listed.mutable_host();
+  if (!request.arguments()) LeaveOutUnaskedArguments(host);
+  host.set_address(target.address);
+  if (host.name().empty() || !target.name.empty()) host.set_name(FallbackName(target));
+  if (host.status().empty()) host.set_status(kComplete);
+  if (!answer.ok()) Degrade(host, kFailed, answer.status().message());
+  return listed;
+}
+
+Task<> AskHost(const LinkedHost& host, const v1::ListProcessesRequest& request,
+               absl::Duration timeout, v1::ListProcessesResponse& listed) {
+  auto answer = co_await host.link->ListProcesses(request, timeout);
+  listed = AsListed(host.target, request, std::move(answer));
+}
+
+void ListEachDaemonOnce(std::vector<v1::ListProcessesResponse>& answers) {
   std::set<std::string> daemons;
   std::erase_if(answers, [&](const v1::ListProcessesResponse& answer) {
     return !answer.daemon_id().empty() && !daemons.insert(answer.daemon_id()).second;
@@ -37,6 +44,82 @@ std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>
   for (int i = 0; i < names.hosts_size(); ++i) {
     answers[i].mutable_host()->set_name(names.hosts(i).name());
   }
+}
+
+}  // namespace
+
+std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>& hosts,
+                                                   v1::ListProcessesRequest request,
+                                                   absl::Duration timeout) {
+  request.set_protocol_version(kProtocolVersion);
+  std::vector<v1::ListProcessesResponse> answers(hosts.size());
+  TaskGroup calls(EventLoop::Real());
+  for (size_t i = 0; i < hosts.size(); ++i) {
+    calls.Start(AskHost(hosts[i], request, timeout, answers[i]));
+  }
+  calls.RunAll();
+  ListEachDaemonOnce(answers);
+  return answers;
+}
+
+RepeatedSurvey::RepeatedSurvey(v1::ListProcessesRequest request, absl::Duration timeout,
+                               EventLoop& loop)
+    : request_(std::move(request)), timeout_(timeout), loop_(loop) {
+  request_.set_protocol_version(kProtocolVersion);
+}
+
+RepeatedSurvey::~RepeatedSurvey() {
+  for (; calls_.running() != 0; loop_.RunFor(kSurveyTick)) {
+    for (const auto& [address, asked] : asked_) asked.host.link->CancelCalls();
+  }
+}
+
+Task<> RepeatedSurvey::Ask(Asked& asked) {
+  co_await AskHost(asked.host, request_, timeout_, asked.answer);
+  asked.is_pending = false;
+  if (std::exchange(asked.is_awaited, false)) --awaited_;
+  if (!asked.answer.daemon_id().empty()) answered_ns_ = loop_.NowNs();
+}
+
+std::vector<v1::ListProcessesResponse> RepeatedSurvey::Poll(const std::vector<LinkedHost>& hosts) {
+  const int64_t began_ns = loop_.NowNs();
+  answered_ns_ = 0;
+  std::set<std::string> addresses;
+  for (const LinkedHost& host : hosts) {
+    addresses.insert(host.target.address);
+    const auto [entry, is_new] = asked_.try_emplace(host.target.address);
+    Asked& asked = entry->second;
+    if (asked.is_pending) continue;
+    if (is_new) {
+      asked.answer = AsListed(host.target, request_, v1::ListProcessesResponse());
+      asked.answer.mutable_host()->set_status(kSkipped);
+    }
+    asked.host = host;
+    asked.is_pending = true;
+    asked.is_awaited = is_new || !asked.answer.daemon_id().empty();
+    awaited_ += asked.is_awaited ? 1 : 0;
+    calls_.Start(Ask(asked));
+  }
+  // With no answer from anyone there is nothing to go on with, so every call is then waited for.
+  const auto is_over = [&] {
+    if (answered_ns_ == 0) return calls_.running() == 0;
+    return awaited_ == 0 ||
+           loop_.NowNs() - answered_ns_ >= std::max(kLeastPollGraceNs, answered_ns_ - began_ns);
+  };
+  while (!is_over()) loop_.RunUntil(is_over, loop_.NsAfter(kSurveyTick));
+
+  std::vector<v1::ListProcessesResponse> answers;
+  answers.reserve(hosts.size());
+  for (const LinkedHost& host : hosts) {
+    Asked& asked = asked_.at(host.target.address);
+    answers.push_back(asked.answer);
+    if (asked.answer.has_history()) asked.answer.mutable_history()->clear_progress();
+    if (std::exchange(asked.is_awaited, false)) --awaited_;
+  }
+  std::erase_if(asked_, [&](const auto& entry) {
+    return !entry.second.is_pending && !addresses.contains(entry.first);
+  });
+  ListEachDaemonOnce(answers);
   return answers;
 }
 

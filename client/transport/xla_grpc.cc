@@ -1,7 +1,6 @@
 #include "absl/strings/match.h"
 #include "client/transport/grpc_route.h"
 #include "client/transport/xla_server.h"
-#include "proto/tensorflow_profiler.grpc.pb.h"
 
 namespace planetrace {
 namespace {
@@ -24,29 +23,37 @@ class GrpcXlaServer final : public XlaServer {
       : route_(std::move(target),
                {.kind = ServerKind::kXlaProfiler, .max_response_bytes = INT_MAX}) {}
 
-  absl::StatusOr<std::string> Profile(tensorflow::ProfileRequest request,
-                                      absl::Duration timeout) override {
+  Task<absl::StatusOr<std::string>> Profile(const tensorflow::ProfileRequest& wanted,
+                                            absl::Duration timeout,
+                                            v1::ClockSample* trip) override {
+    tensorflow::ProfileRequest request = wanted;
     request.set_emit_xspace(true);
     request.set_repository_root(absl::StrCat(kUnwritablePath, "/planetrace"));
-    auto response = route_.Unary(&XlaStub::Profile, request, timeout);
-    if (response.ok() && response->has_xspace()) return std::move(*response->mutable_xspace());
-    if (!response.ok() && !FailedToSaveProfile(response.status())) return response.status();
-    return absl::FailedPreconditionError(
+    tensorflow::ProfileResponse response;
+    const absl::Status status =
+        co_await route_.Ask(Method("Profile"), request, response, timeout, trip);
+    if (status.ok() && response.has_xspace()) co_return std::move(*response.mutable_xspace());
+    if (!status.ok() && !FailedToSaveProfile(status)) co_return status;
+    co_return absl::FailedPreconditionError(
         "this profiler server can only write a profile to its own disk, as TensorFlow's and old "
         "JAX's do: upgrade the job, or capture it with XProf and add the file with `planetrace "
         "merge`");
   }
 
-  absl::Status Terminate(const std::string& session_id, absl::Duration timeout) override {
+  Task<absl::Status> Terminate(const std::string& session_id, absl::Duration timeout) override {
     tensorflow::TerminateRequest request;
     request.set_session_id(session_id);
-    return route_.Unary(&XlaStub::Terminate, request, timeout).status();
+    tensorflow::TerminateResponse response;
+    co_return co_await route_.Ask(Method("Terminate"), request, response, timeout);
   }
 
+  Task<absl::Status> Ping(absl::Duration timeout) override { return route_.Ping(timeout); }
   void CancelCalls() override { route_.CancelCalls(); }
 
  private:
-  using XlaStub = tensorflow::ProfilerService::Stub;
+  static std::string Method(absl::string_view name) {
+    return absl::StrCat("/tensorflow.ProfilerService/", name);
+  }
 
   GrpcRoute route_;
 };

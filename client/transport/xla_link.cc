@@ -1,9 +1,8 @@
 #include <fcntl.h>
 #include <google/protobuf/io/coded_stream.h>
 
-#include <thread>
-
-#include "absl/synchronization/mutex.h"
+#include "client/async/event_loop.h"
+#include "client/async/worker_pool.h"
 #include "client/import/imported_host.h"
 #include "client/import/xspace_import.h"
 #include "client/transport/xla_server.h"
@@ -11,7 +10,6 @@
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
-#include "proto/clock/client_clock.h"
 #include "proto/xplane.pb.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -92,26 +90,25 @@ absl::StatusOr<Session> ImportReply(std::string space) {
   return ImportXSpace(parts, "");
 }
 
-// A worker thread makes one Profile call for the whole window, and converts the reply to frames.
-// Read then serves those as a daemon serves its spool.
+// Read makes one Profile call for the whole window, converts the reply to frames, and serves those
+// as a daemon serves its spool.
 class XlaLink final : public HostLink {
  public:
   explicit XlaLink(std::unique_ptr<XlaServer> server) : server_(std::move(server)) {}
-  ~XlaLink() override { Abandon(); }
 
-  absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
-      const v1::ListProcessesRequest& /*request*/, Timeout timeout) override {
+  Reply<v1::ListProcessesResponse> ListProcesses(const v1::ListProcessesRequest& /*request*/,
+                                                 Timeout timeout) override {
+    const absl::StatusOr<XlaIdentity> identity = co_await Identify(timeout);
+    CO_RETURN_IF_ERROR(identity.status());
     v1::ListProcessesResponse response;
-    ASSIGN_OR_RETURN(XlaIdentity identity, Identify(timeout));
-    *response.mutable_host() = std::move(identity.host);
+    *response.mutable_host() = identity->host;
     response.set_daemon_id(request_.session_id());
-    return response;
+    co_return response;
   }
 
-  absl::StatusOr<v1::PrepareResponse> Prepare(const v1::PrepareRequest& request,
-                                              Timeout timeout) override {
-    ASSIGN_OR_RETURN(const XlaIdentity identity, Identify(timeout));
-    const absl::MutexLock lock(&mutex_);
+  Reply<v1::PrepareResponse> Prepare(const v1::PrepareRequest& request, Timeout timeout) override {
+    const absl::StatusOr<XlaIdentity> identity = co_await Identify(timeout);
+    CO_RETURN_IF_ERROR(identity.status());
     const v1::CaptureOptions& wanted = request.options();
     tensorflow::ProfileOptions& options = *request_.mutable_opts();
     options.set_host_tracer_level(wanted.level() != 0 ? wanted.level() : 2);
@@ -119,30 +116,32 @@ class XlaLink final : public HostLink {
     options.set_python_tracer_level(wanted.python() ? 1 : 0);
     options.set_enable_hlo_proto(true);
     options.set_include_dataset_ops(true);
-    *report_.mutable_host() = identity.host;
+    report_.Clear();
+    frames_ = File();
+    *report_.mutable_host() = identity->host;
     v1::PrepareResponse response;
     response.set_capture_id(request_.session_id());
-    *response.mutable_host() = identity.host;
-    return response;
+    *response.mutable_host() = identity->host;
+    co_return response;
   }
 
-  absl::StatusOr<std::vector<v1::ClockSample>> ProbeClock(const std::string& /*capture_id*/,
-                                                          int trips, Timeout timeout) override {
+  Reply<std::vector<v1::ClockSample>> ProbeClock(const std::string& /*capture_id*/, int trips,
+                                                 Timeout timeout) override {
     std::vector<v1::ClockSample> samples;
     for (int trip = 0; trip < std::min(trips, kXlaClockTrips); ++trip) {
-      ASSIGN_OR_RETURN(const XlaIdentity identity, Identify(timeout));
-      samples.push_back(identity.clock);
+      const absl::StatusOr<XlaIdentity> identity = co_await Identify(timeout);
+      CO_RETURN_IF_ERROR(identity.status());
+      samples.push_back(identity->clock);
     }
-    return samples;
+    co_return samples;
   }
 
-  absl::StatusOr<v1::ProbePeerResponse> ProbePeer(const v1::ProbePeerRequest& /*request*/,
-                                                  Timeout /*timeout*/) override {
-    return v1::ProbePeerResponse();
+  Reply<v1::ProbePeerResponse> ProbePeer(const v1::ProbePeerRequest& /*request*/,
+                                         Timeout /*timeout*/) override {
+    co_return v1::ProbePeerResponse();
   }
 
-  absl::Status Start(const v1::StartRequest& request, Timeout /*timeout*/) override {
-    const absl::MutexLock lock(&mutex_);
+  Task<absl::Status> Start(const v1::StartRequest& request, Timeout /*timeout*/) override {
     const int64_t duration_ms =
         request.stop_ns() == 0
             ? kOpenEndedMs
@@ -152,89 +151,96 @@ class XlaLink final : public HostLink {
     request_.mutable_opts()->set_start_timestamp_ns(request.start_ns());
     report_.set_start_ns(request.start_ns());
     report_.set_stop_ns(request.start_ns() + duration_ms * 1'000'000);
-    is_running_ = true;
-    worker_ = std::thread([this] { ProfileAndImport(); });
-    return absl::OkStatus();
+    co_return absl::OkStatus();
   }
 
-  absl::Status Stop(const v1::StopRequest& request, Timeout timeout) override {
-    {
-      const absl::MutexLock lock(&mutex_);
-      if (!is_running_) return absl::OkStatus();
-    }
-    RETURN_IF_ERROR(server_->Terminate(request_.session_id(), timeout));
-    const absl::MutexLock lock(&mutex_);
+  Task<absl::Status> Stop(const v1::StopRequest& request, Timeout timeout) override {
+    if (report_.start_ns() == 0 || report_.finished()) co_return absl::OkStatus();
+    CO_RETURN_IF_ERROR(co_await server_->Terminate(request_.session_id(), timeout));
     report_.set_stop_ns(request.stop_ns());
-    return absl::OkStatus();
+    co_return absl::OkStatus();
   }
 
-  absl::Status Read(const v1::ReadRequest& request, Timeout /*idle_timeout*/,
-                    const Receiver& receive) override {
+  Task<absl::Status> Read(const v1::ReadRequest& request, Timeout /*idle_timeout*/,
+                          const Receiver& receive) override {
     if (request.capture_id() != request_.session_id()) {
-      return absl::NotFoundError("an XLA profiler server keeps no profile for later");
+      co_return absl::NotFoundError("an XLA profiler server keeps no profile for later");
     }
-    for (uint64_t offset = request.offset();;) {
-      v1::ReadResponse response;
-      {
-        const absl::MutexLock lock(&mutex_);
-        AwaitFinish();
-        *response.mutable_report() = report_;
-        if (offset < frames_.size()) {
-          ASSIGN_OR_RETURN(
-              *response.mutable_data(),
-              frames_.ReadAt(offset, std::min(kXlaPieceBytes, frames_.size() - offset)));
-        }
-      }
-      response.set_offset(offset);
-      response.set_crc32(Crc32(response.data()));
-      RETURN_IF_ERROR(receive(response));
-      offset += response.data().size();
-      const v1::CaptureReport& report = response.report();
-      if (report.finished() && offset >= report.spool_bytes()) return absl::OkStatus();
-    }
+    Wakeup finished;
+    TaskGroup profile;
+    if (!report_.finished()) profile.Start(ProfileAndImport(finished));
+    absl::Status status;
+    uint64_t offset = request.offset();
+    do {
+      if (!report_.finished())
+        co_await finished.Wait(EventLoop::Current().NsAfter(kXlaReportPeriod));
+      status = Serve(offset, receive);
+    } while (status.ok() && (!report_.finished() || offset < frames_.size()));
+    if (!report_.finished()) server_->CancelCalls();
+    co_await profile.Join();
+    co_return status;
   }
 
-  absl::Status Release(const v1::ReleaseRequest& request, Timeout /*timeout*/) override {
-    if (!request.has_before_offset()) Abandon();
-    return absl::OkStatus();
+  Task<absl::Status> Release(const v1::ReleaseRequest& /*request*/, Timeout /*timeout*/) override {
+    co_return absl::OkStatus();
   }
 
+  Task<absl::Status> Ping(Timeout timeout) override { return server_->Ping(timeout); }
   bool IsDaemon() const override { return false; }
   void CancelCalls() override { server_->CancelCalls(); }
 
  private:
   // The protocol has no call for the time, but every profile says when it started.
-  absl::StatusOr<XlaIdentity> Identify(Timeout timeout) {
+  Reply<XlaIdentity> Identify(Timeout timeout) {
     const tensorflow::ProfileRequest request = EmptyProfileRequest();
     XlaIdentity identity;
-    identity.clock.set_sent_ns(ClientNowNs());
-    ASSIGN_OR_RETURN(const std::string bytes, server_->Profile(request, timeout));
-    identity.clock.set_received_ns(ClientNowNs());
+    const absl::StatusOr<std::string> bytes =
+        co_await server_->Profile(request, timeout, &identity.clock);
+    CO_RETURN_IF_ERROR(bytes.status());
     tensorflow::profiler::XSpace space;
-    if (!space.ParseFromString(bytes) || PlaneNumber(space, stat::kProfileStartTime) == 0) {
-      return absl::FailedPreconditionError(
+    if (!space.ParseFromString(*bytes) || PlaneNumber(space, stat::kProfileStartTime) == 0) {
+      co_return absl::FailedPreconditionError(
           "this server's profiles do not say when they began, so they cannot be aligned");
     }
     identity.clock.set_remote_ns(static_cast<int64_t>(PlaneNumber(space, stat::kProfileStartTime)));
     identity.host = XlaHostOf(space);
     identity.host.mutable_processes(0)->set_pid(
         static_cast<int32_t>(PlaneNumber(space, "process_id")));
-    return identity;
+    co_return identity;
   }
 
-  // Runs on `worker_`, for the whole window.
-  void ProfileAndImport() {
-    absl::StatusOr<std::string> space = server_->Profile(request_, absl::InfiniteDuration());
-    if (!space.ok()) return Finish(space.status(), {});
-    const std::vector<std::string> errors = ProfilerErrorsIn(*space);
-    Finish(ImportReply(*std::move(space)), errors);
+  // Passes on the next piece, if there is one, with a report.
+  absl::Status Serve(uint64_t& offset, const Receiver& receive) const {
+    v1::ReadResponse response;
+    *response.mutable_report() = report_;
+    if (offset < frames_.size()) {
+      ASSIGN_OR_RETURN(*response.mutable_data(),
+                       frames_.ReadAt(offset, std::min(kXlaPieceBytes, frames_.size() - offset)));
+    }
+    response.set_offset(offset);
+    response.set_crc32(Crc32(response.data()));
+    offset += response.data().size();
+    return receive(response);
+  }
+
+  Task<> ProfileAndImport(Wakeup& finished) {
+    absl::StatusOr<std::string> space =
+        co_await server_->Profile(request_, absl::InfiniteDuration(), nullptr);
+    std::vector<std::string> errors;
+    std::optional<absl::StatusOr<Session>> session;
+    const auto convert = [&] {
+      if (space.ok()) errors = ProfilerErrorsIn(*space);
+      session.emplace(space.ok() ? ImportReply(*std::move(space)) : space.status());
+    };
+    co_await WorkerPool::ForFiles().Run(convert);
+    Finish(*session, errors);
+    finished.Set();
   }
 
   void Finish(const absl::StatusOr<Session>& session, const std::vector<std::string>& errors) {
     // The imported session's folder is temporary, but a file that is open stays readable.
     absl::StatusOr<File> frames =
         session.ok() ? File::Open(session->stream(0).path, O_RDONLY) : session.status();
-    const absl::MutexLock lock(&mutex_);
     v1::Host& host = *report_.mutable_host();
     v1::Process& process = *host.mutable_processes(0);
     if (frames.ok()) {
@@ -258,32 +264,12 @@ class XlaLink final : public HostLink {
     }
     report_.set_spool_bytes(frames_.size());
     report_.set_finished(true);
-    is_running_ = false;
-  }
-
-  // Waits for the profile, but no longer than until the next report is due.
-  void AwaitFinish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const auto is_finished = +[](bool* is_running) { return !*is_running; };
-    mutex_.AwaitWithTimeout(absl::Condition(is_finished, &is_running_), kXlaReportPeriod);
-  }
-
-  void Abandon() {
-    {
-      const absl::MutexLock lock(&mutex_);
-      // It is repeated, since the worker may not have begun its call yet.
-      for (; is_running_; AwaitFinish()) server_->CancelCalls();
-    }
-    if (worker_.joinable()) worker_.join();
   }
 
   const std::unique_ptr<XlaServer> server_;
-  tensorflow::ProfileRequest request_ = EmptyProfileRequest();  // Fixed from Start on.
-  std::thread worker_;
-
-  absl::Mutex mutex_;
-  bool is_running_ ABSL_GUARDED_BY(mutex_) = false;
-  v1::CaptureReport report_ ABSL_GUARDED_BY(mutex_);
-  File frames_ ABSL_GUARDED_BY(mutex_);
+  tensorflow::ProfileRequest request_ = EmptyProfileRequest();
+  v1::CaptureReport report_;
+  File frames_;
 };
 
 }  // namespace

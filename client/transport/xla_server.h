@@ -10,16 +10,19 @@
 
 namespace planetrace {
 
-// Any thread may call any method. Errors are as HostLink's.
+// Calls and errors are as HostLink's.
 class XlaServer {
  public:
   virtual ~XlaServer() = default;
 
   // Returns the encoded XSpace. FAILED_PRECONDITION if the server is too old to return it.
-  virtual absl::StatusOr<std::string> Profile(tensorflow::ProfileRequest request,
-                                              absl::Duration timeout) = 0;
+  // With `trip`, it also says when the request left and the answer came.
+  virtual Task<absl::StatusOr<std::string>> Profile(const tensorflow::ProfileRequest& request,
+                                                    absl::Duration timeout,
+                                                    v1::ClockSample* trip) = 0;
   // Ends a running Profile early, which then returns what it has.
-  virtual absl::Status Terminate(const std::string& session_id, absl::Duration timeout) = 0;
+  virtual Task<absl::Status> Terminate(const std::string& session_id, absl::Duration timeout) = 0;
+  virtual Task<absl::Status> Ping(absl::Duration timeout) = 0;
   virtual void CancelCalls() = 0;
 };
 

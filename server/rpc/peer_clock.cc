@@ -11,6 +11,7 @@
 #include <cstring>
 #include <optional>
 
+#include "absl/numeric/int128.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "proto/base/status.h"
@@ -24,6 +25,10 @@ constexpr int kMaxPeerAddresses = 32;
 constexpr int kAnswerWaitMs = 100;
 constexpr int kMaxSilences = 3;
 constexpr int kPeerRoundTrips = 100;
+// A burst ends early once this many trips in a row have not been clearly the quickest so far.
+constexpr int kTripsWithoutGain = 16;
+// Each asker has one question on its way at most. The kernel may allow less than this.
+constexpr int kQuestionBufferBytes = 8 << 20;
 constexpr absl::Duration kPeerBurstLimit = absl::Milliseconds(100);
 
 struct ProbeHeader {
@@ -95,6 +100,21 @@ ProbePath* FirstToAnswer(std::vector<ProbePath>& paths) {
   return nullptr;
 }
 
+// A burst is too short to show drift, so only its quickest way there and its quickest way back
+// narrow the offset down. The peer's times are not trusted to be small.
+v1::ProbePeerResponse TightestOf(const std::vector<v1::ClockSample>& trips) {
+  const auto there = [](const v1::ClockSample& trip) {
+    return absl::int128(trip.remote_ns()) - trip.sent_ns();
+  };
+  const auto back = [](const v1::ClockSample& trip) {
+    return absl::int128(trip.received_ns()) - trip.remote_ns();
+  };
+  v1::ProbePeerResponse response;
+  *response.add_samples() = *std::ranges::min_element(trips, {}, there);
+  *response.add_samples() = *std::ranges::min_element(trips, {}, back);
+  return response;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PeerClockServer>> PeerClockServer::Start(const Address& address,
@@ -106,6 +126,7 @@ absl::StatusOr<std::unique_ptr<PeerClockServer>> PeerClockServer::Start(const Ad
       getsockname(fd.get(), bound.get(), &bound.size) != 0) {
     return ErrnoError("cannot listen for peers on " + address.ToString());
   }
+  setsockopt(fd.get(), SOL_SOCKET, SO_RCVBUF, &kQuestionBufferBytes, sizeof kQuestionBufferBytes);
   return std::unique_ptr<PeerClockServer>(new PeerClockServer(std::move(fd), bound, coordinator));
 }
 
@@ -170,7 +191,9 @@ absl::StatusOr<v1::ProbePeerResponse> ProbePeerClock(const Capture& capture,
     paths.emplace_back(*address, peer.secret());
   }
 
-  v1::ProbePeerResponse response;
+  std::vector<v1::ClockSample> trips;
+  int64_t quickest_ns = INT64_MAX;
+  int last_gain = 0;
   ProbePath* const path = FirstToAnswer(paths);
   const int64_t limit_ns = capture.NowNs() + absl::ToInt64Nanoseconds(kPeerBurstLimit);
   for (int trip = 0; path != nullptr && trip < kPeerRoundTrips; ++trip) {
@@ -180,14 +203,19 @@ absl::StatusOr<v1::ProbePeerResponse> ProbePeerClock(const Capture& capture,
     const std::optional<int64_t> remote_ns = path->Listen();
     const int64_t received_ns = capture.NowNs();
     if (remote_ns) {
-      v1::ClockSample& sample = *response.add_samples();
+      v1::ClockSample& sample = trips.emplace_back();
       sample.set_sent_ns(sent_ns);
       sample.set_remote_ns(*remote_ns);
       sample.set_received_ns(received_ns);
+      if (received_ns - sent_ns < quickest_ns - quickest_ns / 16) {
+        quickest_ns = received_ns - sent_ns;
+        last_gain = trip;
+      }
     }
+    if (trip - last_gain >= kTripsWithoutGain) break;
     if (received_ns > limit_ns && trip >= kMaxSilences) break;
   }
-  if (!response.samples().empty()) return response;
+  if (!trips.empty()) return TightestOf(trips);
   return absl::NotFoundError("no answer over UDP from " + absl::StrJoin(peer.addresses(), ", "));
 }
 

@@ -44,7 +44,8 @@ def finish(what, process, log, began):
 def capture_and_export(rig, jobs, work, events, *arguments):
     began = time.monotonic()
     session = start_capture(rig, "-d", "1h", *arguments)
-    print(f"window open after {time.monotonic() - began:.2f} s")
+    threads = len(os.listdir(f"/proc/{session.process.pid}/task"))
+    print(f"window open after {time.monotonic() - began:.2f} s (target 2), with {threads} threads")
     for job in jobs:
         job.process.stdin.write(f"{work}\n".encode())
     for job in jobs:

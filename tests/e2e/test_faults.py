@@ -17,8 +17,8 @@ from cluster import (
     stream_size,
     two_machines,
 )
-from harness import wait_for
-from rig import PLANETRACED
+from harness import Session, wait_for
+from rig import PLANETRACE, PLANETRACED
 
 BRISK = ("--timeout", "2s")
 
@@ -50,6 +50,35 @@ def test_dead_and_hung_hosts_do_not_hold_up_the_rest(rig):
     assert "refused" in session.hosts[0]["reason"] and "hung" in session.hosts[1]["reason"]
     assert len(session.space.events("numbered")) == 10
     assert rig.client("ps", dead, good.address).returncode == 3
+
+
+def test_the_window_opens_without_a_silent_host_which_joins_late(rig):
+    (good, good_job), (late, late_job) = host_with_job(rig, "good"), host_with_job(rig, "late")
+    late.process.send_signal(signal.SIGSTOP)
+    session = start_capture(rig, good.address, late.address, "-d", "1h")
+    good_job.do("write 10")
+    late.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: reread(session).hosts[1].get("stream"), "the late host")
+    late_job.do("write 5")
+    session.process.send_signal(signal.SIGINT)
+    assert session.process.wait() == 3
+    session = reread(session)
+    assert statuses(session) == {"good": "complete", "late": "partial"}
+    assert "late" in session.processes[1]["reason"]
+    assert len(session.space.events("numbered")) == 15
+
+
+def test_a_host_that_answers_late_still_gives_its_past(rig):
+    (good, _), (late, job) = (host_with_job(rig, name, "--history", "1min") for name in "ab")
+    job.do("write 5")
+    late.process.send_signal(signal.SIGSTOP)
+    session = Session(rig, rig.new_path("session"))
+    command = [PLANETRACE, "capture", good.address, late.address, "--last", "1min"]
+    process, log = rig.start("capture", [*command, "-o", session.folder])
+    wait_for(lambda: "no answer from" in log.read_text(), "the window")
+    late.process.send_signal(signal.SIGCONT)
+    assert process.wait() == 0, log.read_text()
+    assert int(session.processes[1]["samples"]) + int(session.processes[1]["events"]) > 0
 
 
 def test_hosts_that_die_hang_restart_or_stop_keep_what_arrived(rig):

@@ -100,5 +100,66 @@ TEST_F(ClusterCaptureTest, AStopBeforeTheWindowReleasesEveryHost) {
   for (const ScriptedHost& host : hosts_) EXPECT_TRUE(host.is_released);
 }
 
+TEST_F(ClusterCaptureTest, AHungHostHoldsUpNeitherTheWindowNorTheEnd) {
+  hosts_[1].silent_until_ns = kNoDeadline;
+  const v1::Manifest manifest = *Capture();
+  EXPECT_LT(manifest.start_ns() - SimulatedTime::kEpochNs, 2'500'000'000);
+  EXPECT_LT(time_.NowNs() - manifest.stop_ns(), 200'000'000);
+  EXPECT_EQ(manifest.hosts(0).status(), kComplete);
+  EXPECT_EQ(manifest.hosts(1).status(), kFailed);
+  EXPECT_EQ(manifest.hosts(1).reason(), "no answer");
+}
+
+TEST_F(ClusterCaptureTest, ARefusedConnectionCostsNoTime) {
+  hosts_[1].is_reachable = false;
+  EXPECT_LT(Capture()->start_ns() - SimulatedTime::kEpochNs, 100'000'000);
+}
+
+TEST_F(ClusterCaptureTest, AHostThatAnswersWhileItAttachesIsWaitedFor) {
+  hosts_[1].attach_time = absl::Seconds(9);
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_GT(manifest.start_ns(), hosts_[1].prepared_at_ns);
+}
+
+TEST_F(ClusterCaptureTest, WithNoOtherToGoOnWithASilentHostGetsTheWholeTimeout) {
+  for (ScriptedHost& host : hosts_) host.silent_until_ns = time_.NsAfter(absl::Seconds(11));
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_GT(manifest.start_ns(), hosts_[1].prepared_at_ns);
+}
+
+TEST_F(ClusterCaptureTest, ALateHostJoinsTheWindowAndTheReference) {
+  plan_.duration = absl::Seconds(10);
+  hosts_[0].answers_peers = true;
+  hosts_[1].silent_until_ns = time_.NsAfter(absl::Seconds(6));
+  const v1::Manifest manifest = *Capture();
+  EXPECT_LT(manifest.start_ns(), hosts_[1].prepared_at_ns);
+  EXPECT_LT(std::abs(hosts_[1].start_ns - hosts_[1].ClockAt(manifest.start_ns())), 1000);
+  EXPECT_EQ(manifest.hosts(1).clock().method(), "peer");
+  EXPECT_TRUE(hosts_[1].is_released);
+}
+
+TEST_F(ClusterCaptureTest, ALateHostStillGivesAllOfItsPast) {
+  plan_.duration.reset();
+  plan_.last = absl::Minutes(10);
+  for (ScriptedHost& host : hosts_) host.history_reach = absl::Minutes(1);
+  hosts_[1].history_reach = absl::Minutes(15);
+  hosts_[1].silent_until_ns = time_.NsAfter(absl::Seconds(11));
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_LT(manifest.stop_ns(), hosts_[1].prepared_at_ns);
+  EXPECT_EQ(manifest.stop_ns() - manifest.start_ns(), 600'000'000'000);
+  EXPECT_EQ(hosts_[1].start_ns, hosts_[1].ClockAt(manifest.start_ns()));
+}
+
+TEST_F(ClusterCaptureTest, ALookAtStacksNeedsNoClockAndWaitsForASlowHost) {
+  plan_.options.set_only_samples(true);
+  hosts_[1].silent_until_ns = time_.NsAfter(absl::Seconds(11));
+  EXPECT_EQ(ExitCodeOf(*Capture()), kExitComplete);
+  EXPECT_LT(hosts_[0].stop_ns, hosts_[0].ClockAt(hosts_[1].prepared_at_ns));
+  for (const ScriptedHost& host : hosts_) EXPECT_EQ(host.client_probes, 0);
+}
+
 }  // namespace
 }  // namespace planetrace

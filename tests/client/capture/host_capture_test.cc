@@ -20,15 +20,15 @@ class HostCaptureTest : public testing::Test {
   using Stage = HostCapture::Stage;
 
   ~HostCaptureTest() override {
-    if (!thread_.joinable()) return;
+    if (task_.running() == 0) return;
     Abandon();
     Finish();
   }
 
   // Returns when the host is prepared or has failed.
   void Prepare() {
-    thread_ = time_.StartThread([this] { capture_.Run(); });
-    time_.WaitUntil([this] { return capture_.stage() != Stage::kPreparing; }, INT64_MAX);
+    task_.Start(capture_.Run());
+    time_.RunUntil([this] { return capture_.stage() != Stage::kPreparing; });
   }
 
   // The window opens in 100 ms. With no length, it stays open.
@@ -48,13 +48,13 @@ class HostCaptureTest : public testing::Test {
   }
 
   v1::Host Finish() {
-    time_.Join(thread_);
+    task_.RunAll();
     EXPECT_EQ(capture_.stage(), Stage::kDone);
-    capture_.Release();
+    time_.Run(capture_.Release());
     return capture_.Outcome();
   }
 
-  void Pass(double seconds) { time_.SleepFor(absl::Seconds(seconds)); }
+  void Pass(double seconds) { time_.RunFor(absl::Seconds(seconds)); }
   int64_t In(absl::Duration delay) const { return time_.NowNs() + absl::ToInt64Nanoseconds(delay); }
   double SecondsSince(int64_t ns) const { return static_cast<double>(time_.NowNs() - ns) / 1e9; }
 
@@ -71,11 +71,11 @@ class HostCaptureTest : public testing::Test {
   ScriptedHost host_{.clock_offset_ns = 3'600'000'000'000};
   TemporaryFolder folder_ = *TemporaryFolder::Create();
   // The plan's timeout is 10 s, and its lease 30 s.
-  CaptureContext context_{.folder = folder_.path(), .host_count = 1, .time = time_};
+  CaptureContext context_{.folder = folder_.path(), .host_count = 1, .loop = time_};
   HostCapture capture_{
       context_, 0, {{.address = "dialled:7431"}, std::make_unique<ScriptedLink>(host_, time_)}};
   CommonWindow window_;
-  std::thread thread_;
+  TaskGroup task_{time_};
 };
 
 TEST_F(HostCaptureTest, GivesTheWindowOnTheHostsClockAndDownloadsAll) {
@@ -215,7 +215,7 @@ TEST_F(HostCaptureTest, AHostThatStaysSilentIsLeftToFetch) {
   Pass(1);
   host_.is_reachable = false;
   const int64_t lost_ns = time_.NowNs();
-  time_.WaitUntil([this] { return capture_.stage() == Stage::kDone; }, INT64_MAX);
+  time_.RunUntil([this] { return capture_.stage() == Stage::kDone; });
   EXPECT_NEAR(SecondsSince(lost_ns), 10, 0.5);
   host_.is_reachable = true;
   const v1::Host host = Finish();

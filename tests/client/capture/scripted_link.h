@@ -25,6 +25,9 @@ struct ScriptedHost {
   bool is_reachable = true;
   int damaged_pieces = 0;  // This many of the next pieces arrive with a wrong checksum.
   bool never_finishes = false;
+  int64_t silent_until_ns = 0;  // Until then it answers no ListProcesses, Prepare or ping.
+  absl::Duration attach_time;   // How long Prepare takes once it is heard.
+  std::optional<absl::Duration> history_reach;
   std::string spool;
   uint64_t events = 0;
 
@@ -59,56 +62,68 @@ class ScriptedLink final : public HostLink {
   ScriptedLink(ScriptedHost& host, SimulatedTime& time, const ScriptedHost* reference = nullptr)
       : host_(host), time_(time), reference_(reference) {}
 
-  absl::StatusOr<v1::ListProcessesResponse> ListProcesses(const v1::ListProcessesRequest&,
-                                                          Timeout) override {
-    return absl::UnimplementedError("a capture does not list processes");
+  Reply<v1::ListProcessesResponse> ListProcesses(const v1::ListProcessesRequest&,
+                                                 Timeout timeout) override {
+    CO_RETURN_IF_ERROR(co_await Ping(timeout));
+    v1::ListProcessesResponse response;
+    response.set_daemon_id(host_.name);
+    *response.mutable_host() = Describe();
+    response.mutable_history()->add_progress()->set_process_id(1);
+    co_return response;
   }
 
-  absl::StatusOr<v1::PrepareResponse> Prepare(const v1::PrepareRequest&, Timeout) override {
-    if (!host_.is_reachable) return Unreachable();
-    if (!host_.prepare_status.ok()) return host_.prepare_status;
+  Reply<v1::PrepareResponse> Prepare(const v1::PrepareRequest&, Timeout timeout) override {
+    CO_RETURN_IF_ERROR(co_await Ping(timeout));
+    co_await Sleep(host_.attach_time);
+    if (!host_.is_reachable) co_return Unreachable();
+    if (!host_.prepare_status.ok()) co_return host_.prepare_status;
     host_.prepared_at_ns = time_.NowNs();
     v1::PrepareResponse response;
     response.set_capture_id("capture");
     *response.mutable_host() = Describe();
+    if (host_.history_reach)
+      response.set_history_reach_ns(absl::ToInt64Nanoseconds(*host_.history_reach));
     if (host_.answers_peers) response.mutable_peer()->add_addresses("127.0.0.1:7432");
-    return response;
+    co_return response;
   }
 
-  absl::StatusOr<std::vector<v1::ClockSample>> ProbeClock(const std::string&, int,
-                                                          Timeout) override {
-    if (!host_.is_reachable) return Unreachable();
+  Reply<std::vector<v1::ClockSample>> ProbeClock(const std::string&, int, Timeout) override {
+    if (!host_.is_reachable) co_return Unreachable();
     ++host_.client_probes;
     host_.last_probe_ns = time_.NowNs();
-    return std::vector{Trip(ScriptedHost(), host_, kOneWay)};
+    const ScriptedHost client;
+    const v1::ClockSample trip = co_await Trip(client, host_, kOneWay);
+    co_return std::vector(1, trip);
   }
 
-  absl::StatusOr<v1::ProbePeerResponse> ProbePeer(const v1::ProbePeerRequest&, Timeout) override {
-    if (!host_.peer_status.ok()) return host_.peer_status;
+  Reply<v1::ProbePeerResponse> ProbePeer(const v1::ProbePeerRequest&, Timeout) override {
+    if (!host_.peer_status.ok()) co_return host_.peer_status;
     v1::ProbePeerResponse response;
-    *response.add_samples() = Trip(host_, *reference_, kOneWay / 10);
-    return response;
+    const v1::ClockSample trip = co_await Trip(host_, *reference_, kOneWay / 10);
+    *response.add_samples() = trip;
+    co_return response;
   }
 
-  absl::Status Start(const v1::StartRequest& request, Timeout) override {
-    if (!host_.is_reachable) return Unreachable();
-    if (!host_.start_status.ok()) return host_.start_status;
+  Task<absl::Status> Start(const v1::StartRequest& request, Timeout) override {
+    if (!host_.is_reachable) co_return Unreachable();
+    if (!host_.start_status.ok()) co_return host_.start_status;
     host_.start_ns = request.start_ns();
     host_.stop_ns = request.stop_ns();
-    return absl::OkStatus();
+    co_return absl::OkStatus();
   }
 
-  absl::Status Stop(const v1::StopRequest& request, Timeout) override {
-    if (!host_.is_reachable) return Unreachable();
-    host_.stop_ns = request.stop_ns();
-    return absl::OkStatus();
+  Task<absl::Status> Stop(const v1::StopRequest& request, Timeout) override {
+    if (!host_.is_reachable) co_return Unreachable();
+    host_.stop_ns = request.stop_ns() != 0 ? request.stop_ns() : host_.ClockAt(time_.NowNs());
+    co_return absl::OkStatus();
   }
 
-  absl::Status Read(const v1::ReadRequest& request, Timeout, const Receiver& receive) override {
+  Task<absl::Status> Read(const v1::ReadRequest& request, Timeout,
+                          const Receiver& receive) override {
     host_.read_offsets.push_back(request.offset());
-    for (uint64_t offset = request.offset();; time_.SleepFor(absl::Milliseconds(100))) {
-      if (!host_.is_reachable) return Unreachable();
-      if (!host_.read_status.ok()) return host_.read_status;
+    for (uint64_t offset = request.offset();;) {
+      if (!host_.is_reachable) co_return Unreachable();
+      if (!host_.read_status.ok()) co_return host_.read_status;
       v1::ReadResponse response;
       response.set_offset(offset);
       response.set_data(host_.spool.substr(offset));
@@ -119,33 +134,47 @@ class ScriptedLink final : public HostLink {
       report.set_spool_bytes(offset = host_.spool.size());
       report.set_finished(!host_.never_finishes && host_.stop_ns != 0 &&
                           host_.ClockAt(time_.NowNs()) >= host_.stop_ns);
-      if (absl::Status status = receive(response); !status.ok() || report.finished()) return status;
+      const absl::Status status = receive(response);
+      if (!status.ok() || report.finished()) co_return status;
+      co_await Sleep(absl::Milliseconds(100));
     }
   }
 
-  absl::Status Release(const v1::ReleaseRequest& request, Timeout) override {
-    if (!host_.is_reachable) return Unreachable();
+  Task<absl::Status> Release(const v1::ReleaseRequest& request, Timeout) override {
+    if (!host_.is_reachable) co_return Unreachable();
     if (request.has_before_offset()) {
       host_.acknowledged_bytes = request.before_offset();
     } else {
       host_.is_released = true;
     }
-    return absl::OkStatus();
+    co_return absl::OkStatus();
   }
 
-  void CancelCalls() override {}  // No call here blocks for long.
+  Task<absl::Status> Ping(Timeout timeout) override {
+    const int64_t deadline_ns = time_.NsAfter(timeout);
+    const int cancellations = cancellations_;
+    while (time_.NowNs() < host_.silent_until_ns) {
+      if (cancellations_ != cancellations) co_return absl::UnavailableError("cut off");
+      if (time_.NowNs() >= deadline_ns) co_return absl::UnavailableError("no answer");
+      co_await Sleep(absl::Milliseconds(10));
+    }
+    co_return absl::OkStatus();
+  }
+
+  void CancelCalls() override { ++cancellations_; }
 
  private:
   static absl::Status Unreachable() { return absl::UnavailableError("the link is down"); }
 
-  v1::ClockSample Trip(const ScriptedHost& from, const ScriptedHost& to, absl::Duration one_way) {
+  Task<v1::ClockSample> Trip(const ScriptedHost& from, const ScriptedHost& to,
+                             absl::Duration one_way) {
     v1::ClockSample sample;
     sample.set_sent_ns(from.ClockAt(time_.NowNs()));
-    time_.SleepFor(one_way);
+    co_await Sleep(one_way);
     sample.set_remote_ns(to.ClockAt(time_.NowNs()));
-    time_.SleepFor(one_way);
+    co_await Sleep(one_way);
     sample.set_received_ns(from.ClockAt(time_.NowNs()));
-    return sample;
+    co_return sample;
   }
 
   v1::Host Describe() const {
@@ -164,6 +193,7 @@ class ScriptedLink final : public HostLink {
   ScriptedHost& host_;
   SimulatedTime& time_;
   const ScriptedHost* reference_;
+  int cancellations_ = 0;
 };
 
 }  // namespace planetrace

@@ -4,6 +4,7 @@
 
 #include <gmock/gmock.h>
 
+#include "client/async/event_loop.h"
 #include "client/transport/connection_errors.h"
 
 namespace planetrace {
@@ -21,11 +22,11 @@ class ConnectionProbeTest : public testing::Test {
       SendAll(UniqueFd(accept(listener.get(), nullptr, nullptr)).get(), answer);
       return true;
     };
-    return ProbeConnection(request_, answer_once).fault;
+    return EventLoop::Real().Run(ProbeConnection(request_, answer_once)).fault;
   }
 
   ProbeResult ProbeOnce() {
-    return ProbeConnection(request_, [] { return false; });
+    return EventLoop::Real().Run(ProbeConnection(request_, [] { return false; }));
   }
 
   TemporaryFolder folder_ = *TemporaryFolder::Create("/tmp");

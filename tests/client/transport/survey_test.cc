@@ -1,0 +1,49 @@
+#include "client/transport/survey.h"
+
+#include <gmock/gmock.h>
+
+#include "tests/client/capture/scripted_link.h"
+
+namespace planetrace {
+namespace {
+
+class RepeatedSurveyTest : public testing::Test {
+ protected:
+  // Polls after a pause of a second, and returns what it says of the second host.
+  v1::ListProcessesResponse Poll() {
+    time_.RunFor(absl::Seconds(1));
+    const int64_t began_ns = time_.NowNs();
+    const std::vector<v1::ListProcessesResponse> answers = survey_.Poll(linked_);
+    waited_ += absl::Nanoseconds(time_.NowNs() - began_ns);
+    EXPECT_EQ(answers.at(0).history().progress_size(), 1);
+    return answers.at(1);
+  }
+
+  SimulatedTime time_;
+  ScriptedHost good_{.name = "good"};
+  ScriptedHost other_{.name = "other"};
+  std::vector<LinkedHost> linked_ = {
+      {{.address = "good:1"}, std::make_shared<ScriptedLink>(good_, time_)},
+      {{.address = "other:1"}, std::make_shared<ScriptedLink>(other_, time_)}};
+  RepeatedSurvey survey_{{}, absl::Seconds(10), time_};
+  absl::Duration waited_;
+};
+
+TEST_F(RepeatedSurveyTest, AHungHostCostsOneGraceAndFailsOnlyAtTheTimeout) {
+  Poll();
+  other_.silent_until_ns = kNoDeadline;
+  for (int poll = 0; poll < 8; ++poll) {
+    const v1::ListProcessesResponse pending = Poll();
+    EXPECT_EQ(pending.host().status(), kComplete);
+    EXPECT_EQ(pending.history().progress_size(), 0);
+  }
+  for (int poll = 0; poll < 30; ++poll) Poll();
+  EXPECT_EQ(Poll().host().reason(), "no answer");
+  EXPECT_LT(waited_, absl::Milliseconds(1100));
+  other_.silent_until_ns = 0;
+  Poll();
+  EXPECT_EQ(Poll().history().progress_size(), 1);
+}
+
+}  // namespace
+}  // namespace planetrace
