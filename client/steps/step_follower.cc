@@ -294,9 +294,8 @@ bool StepFollower::HasSeenEnough(const v1::Manifest& manifest,
     // A rank that makes no steps at all, such as a parameter server, is not waited for.
     size_t fewest = 0;
     for (const Member& member : group) {
-      // The first step that a daemon counts may have begun before the window.
-      const size_t counted = std::max<size_t>(member.followed->ended_steps, 1) - 1;
-      const size_t steps = std::max(StepsOf(member, now_ns).steps.size(), counted);
+      const size_t steps =
+          std::max(StepsOf(member, now_ns).steps.size(), member.followed->ended_steps);
       if (steps > 0) fewest = fewest == 0 ? steps : std::min(fewest, steps);
     }
     steps_so_far_ = std::min(steps_so_far_, fewest);

@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "proto/base/contract.h"
 #include "proto/base/secrets.h"
+#include "proto/base/short_reports.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/profiler.grpc.pb.h"
@@ -52,8 +53,11 @@ void LogRefusal(const ServerContext& context, const absl::Status& why) {
   Log(Severity::kWarning, "refused", {{"caller", DescribePeer(context)}, {"why", MessageOf(why)}});
 }
 
-absl::Status StreamSpool(const ServerContext& context, FrameSource& capture, uint64_t offset,
+absl::Status StreamSpool(const ServerContext& context, FrameSource& capture,
+                         const v1::ReadRequest& request,
                          grpc::ServerWriter<v1::ReadResponse>& writer) {
+  uint64_t offset = request.offset();
+  ReportShortener shortener;
   SteadyClock::time_point report_due = SteadyClock::now();
   size_t piece_bytes = kFirstPieceBytes;
   while (!context.IsCancelled()) {
@@ -66,6 +70,7 @@ absl::Status StreamSpool(const ServerContext& context, FrameSource& capture, uin
     offset += response.data().size();
     if (response.data().empty() || SteadyClock::now() >= report_due) {
       *response.mutable_report() = capture.Report();
+      if (request.has_summary()) shortener.Shorten(*response.mutable_report());
       report_due = SteadyClock::now() + kReportPeriod;
     }
     if (!writer.Write(response)) break;
@@ -184,7 +189,7 @@ class ProfilerService final : public v1::Profiler::Service {
     return Admit(*context, [&](const Caller& caller) {
       ASSIGN_OR_RETURN(const auto capture, coordinator_.Find(caller, request->capture_id()));
       const auto summary = request->has_summary() ? capture->Summary(request->summary()) : nullptr;
-      return StreamSpool(*context, summary ? *summary : *capture, request->offset(), *writer);
+      return StreamSpool(*context, summary ? *summary : *capture, *request, *writer);
     });
   }
 
