@@ -1,9 +1,9 @@
-"""What --python and --torch add to a call and an operator, beside cProfile and torch.profiler.
+"""What --python adds to a call, beside cProfile. torch_tracer.py measures --torch.
 
-Usage: build/venv/bin/python tests/bench/host_tracers.py [--python PYTHON]... [--torch PYTHON]...
+Usage: build/venv/bin/python tests/bench/host_tracers.py [--python PYTHON]...
 
-Times are the calling thread's CPU time, the least of all rounds. What the other profilers spend
-after their window is not counted, and neither is the daemon. `idle` is a process with the agent,
+Times are the calling thread's CPU time, the least of all rounds. What cProfile spends
+after its window is not counted, and neither is the daemon. `idle` is a process with the agent,
 between captures, less one without; `noise` is the difference between two without.
 """
 
@@ -21,18 +21,8 @@ from harness import Job  # noqa: E402
 from rig import BUILD, Rig  # noqa: E402
 
 JOB = Path(__file__).with_name("host_tracers_job.py")
-# The workload, our flag, and the job's word for the other profiler.
-PYTHON_CASES = [
-    ("function_calls", "--python", "cProfile"),
-    ("builtin_calls", "--python", "cProfile"),
-    ("library_code", "--python", "cProfile"),
-]
-TORCH_CASES = [
-    ("operators", "--torch", "torch.profiler"),
-    ("operators_with_autograd", "--torch", "torch.profiler"),
-    ("operators", "--torch-shapes", "shapes"),
-]
-ROW = "{:<24} {:<15} {:>7} {:>7} {:>7} {:>7} {:>7} {:>6}"
+WORKLOADS = ["function_calls", "builtin_calls", "library_code"]
+ROW = "{:<24} {:>7} {:>7} {:>7} {:>7} {:>7} {:>6}"
 
 
 def plain_job(rig, python):
@@ -40,17 +30,17 @@ def plain_job(rig, python):
     return Job(rig.start("plain", [python, JOB], **pipes)[0])
 
 
-def compare(python, cases, rounds):
-    """Returns whether each case met the target: at most half of the other profiler's cost."""
+def compare(python, rounds):
+    """Returns whether each workload met the target: at most half of cProfile's cost."""
     version = subprocess.check_output([python, "--version"], text=True).strip()
     print(f"\n{version} at {python}; nanoseconds each")
-    print(ROW.format("workload", "flag", "plain", "noise", "idle", "ours", "theirs", "ratio"))
+    print(ROW.format("workload", "plain", "noise", "idle", "ours", "theirs", "ratio"))
     met = True
     with tempfile.TemporaryDirectory() as folder, Rig(folder) as rig:
         daemon = rig.daemon()
         ours = daemon.job(python, JOB)
         plain, twin, theirs = (plain_job(rig, python) for _ in range(3))
-        for workload, flag, other in cases:
+        for workload in WORKLOADS:
             times = collections.defaultdict(list)
 
             def measure(key, job, profiler="none", workload=workload, times=times):
@@ -60,8 +50,8 @@ def compare(python, cases, rounds):
                 measure("plain", plain)
                 measure("twin", twin)
                 measure("idle", ours)
-                measure("theirs", theirs, other)
-                with daemon.capture(flag) as session:
+                measure("theirs", theirs, "cProfile")
+                with daemon.capture("--python") as session:
                     measure("ours", ours)
                 session.expect_complete()  # A dropped event is cheaper.
             base = min(times["plain"])
@@ -69,21 +59,18 @@ def compare(python, cases, rounds):
             ratio = added["ours"] / added["theirs"]
             met &= ratio <= 0.5
             figures = (f"{value:+.1f}" for value in added.values())
-            print(ROW.format(workload, flag, f"{base:.1f}", *figures, f"{ratio:.2f}"), flush=True)
+            print(ROW.format(workload, f"{base:.1f}", *figures, f"{ratio:.2f}"), flush=True)
     return met
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--python", action="append", default=[], help="an interpreter")
-    parser.add_argument("--torch", action="append", default=[], help="one that has PyTorch")
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
-    if not flags.python and not flags.torch:
+    if not flags.python:
         flags.python = ["/usr/bin/python3", *sorted(BUILD.glob("conda/python3.1?/bin/python"))]
-        flags.torch = list(BUILD.glob("venv-frameworks/bin/python"))
-    met = [compare(python, PYTHON_CASES, flags.rounds) for python in flags.python]
-    met += [compare(python, TORCH_CASES, flags.rounds) for python in flags.torch]
+    met = [compare(python, flags.rounds) for python in flags.python]
     print("\nEvery ratio is at most 0.5." if all(met) else "\nA ratio is above the target of 0.5.")
 
 

@@ -1,4 +1,4 @@
-"""Answers `WORKLOAD PROFILER` with `ok` and the CPU nanoseconds of one call or operator."""
+"""Answers `WORKLOAD PROFILER` with `ok` and the CPU nanoseconds of one call."""
 
 import ast
 import contextlib
@@ -42,40 +42,11 @@ def library_code():
     return 3 * calls
 
 
-@functools.cache
-def tensor(requires_grad):
-    import torch
-
-    torch.set_num_threads(1)
-    return torch.ones(4, requires_grad=requires_grad)
-
-
-def operators(requires_grad=False):
-    x = tensor(requires_grad)
-    for _ in range(10_000):
-        x.neg()  # One operator, with no other inside it.
-    return 10_000
-
-
-def operators_with_autograd():
-    return operators(True)
-
-
-def profiler(name):
-    if name == "cProfile":
-        return cProfile.Profile()
-    if name == "none":
-        return contextlib.nullcontext()
-    from torch.profiler import ProfilerActivity, profile
-
-    return profile(activities=[ProfilerActivity.CPU], record_shapes=name == "shapes")
-
-
 library_work()
 gc.disable()
 for line in sys.stdin:
     workload, name = line.split()
-    with profiler(name):
+    with cProfile.Profile() if name == "cProfile" else contextlib.nullcontext():
         start = time.thread_time_ns()
         count = globals()[workload]()
         elapsed = time.thread_time_ns() - start
