@@ -7,6 +7,7 @@
 #include "client/capture/host_capture.h"
 #include "client/session/jobs.h"
 #include "client/session/session.h"
+#include "proto/base/process_choice.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 
@@ -37,7 +38,7 @@ constexpr size_t kReferenceCandidates = 2;
 // Whether a missing rank makes the capture partial. It does not if the user chose the processes, by
 // a filter or by recording one command. Nor does it with an XLA server, which names no ranks.
 bool ExpectsAllRanks(const ClusterPlan& plan, const std::vector<LinkedHost>& hosts) {
-  return plan.filter.ByteSizeLong() == 0 && (plan.outlives_client || plan.options.only_samples()) &&
+  return TakesWholeJobs(plan.filter) && (plan.outlives_client || plan.options.only_samples()) &&
          std::all_of(hosts.begin(), hosts.end(),
                      [](const LinkedHost& host) { return host.link->IsDaemon(); });
 }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "proto/base/contract.h"
 #include "proto/base/machine_name.h"
+#include "proto/base/process_choice.h"
 #include "proto/base/text.h"
 
 namespace planetrace {
@@ -29,7 +30,7 @@ std::string OwnerName() {
 
 v1::PrepareRequest PrepareRequestFor(const ClusterPlan& plan) {
   v1::PrepareRequest request;
-  request.set_protocol_version(kProtocolVersion);
+  request.set_protocol_version(ProtocolVersionFor(plan.filter));
   request.set_session_id(RandomId());
   request.set_owner(OwnerName());
   *request.mutable_options() = plan.options;

@@ -5,6 +5,7 @@
 #include "client/session/manifest.h"
 #include "proto/base/contract.h"
 #include "proto/base/outcome.h"
+#include "proto/base/process_choice.h"
 #include "proto/base/status.h"
 #include "proto/clock/common_clock.h"
 
@@ -126,7 +127,7 @@ absl::Status HostCapture::TakePrepared(const v1::PrepareResponse& response) {
 // this call fails, the wait goes by what the capture itself sees.
 Task<> HostCapture::AskForStepTimes() {
   v1::ListProcessesRequest request;
-  request.set_protocol_version(kProtocolVersion);
+  request.set_protocol_version(ProtocolVersionFor(context_.plan.filter));
   *request.mutable_filter() = context_.plan.filter;
   request.set_progress(true);
   const auto response = co_await link_->ListProcesses(request, context_.ShortTimeout());

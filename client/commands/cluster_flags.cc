@@ -80,7 +80,8 @@ void ClusterFlags::AddTo(Command& command) {
       .Group("Hosts (HOST is NAME, NAME:PORT, [::1]:PORT or gpu[01-16]; none: this machine)")
       .Option("--hosts-file,--hostfile", sources.files, "A file of hosts, such as MPI's")
       .Placeholder("FILE")
-      .Option("--slurm-job", sources.slurm_jobs, "The nodes of a running Slurm job")
+      .Option("--slurm-job", sources.slurm_jobs,
+              "A running Slurm job alone: 42, 42_3, 42_* or 42+1")
       .Placeholder("ID")
       .Option("--dns", sources.dns_names, "Every address behind this name")
       .Placeholder("NAME")
@@ -118,9 +119,12 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_da
   Cluster cluster;
   ASSIGN_OR_RETURN(cluster.filter, FilterOf(flags));
   ASSIGN_OR_RETURN(const auto dialer, Dialer::Create(flags.connection.dial));
+  ASSIGN_OR_RETURN(const SlurmJobs slurm,
+                   FindSlurmJobs(flags.sources.slurm_jobs, flags.connection.timeout()));
+  cluster.filter.mutable_slurm_jobs()->Add(slurm.ids.begin(), slurm.ids.end());
   const auto resolve = [&](const std::string& name) { return dialer->ResolveAll(name); };
   ASSIGN_OR_RETURN(std::vector<Target> targets,
-                   DiscoverTargets(flags.sources, resolve, flags.connection.timeout()));
+                   DiscoverTargets(flags.sources, slurm.nodes, resolve));
   if (targets.empty() && !flags.connection.dial.via.empty()) {
     return absl::InvalidArgumentError("--via needs the hosts that it is to reach");
   }

@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
+#include "client/discovery/slurm.h"
 #include "client/discovery/target.h"
 #include "proto/base/contract.h"
 
@@ -25,8 +25,10 @@ struct HostSources {
 using NameResolver =
     absl::FunctionRef<absl::StatusOr<std::vector<std::string>>(const std::string& name)>;
 
-// The result is empty if there is no source. INVALID_ARGUMENT and OUT_OF_RANGE mean wrong usage.
+// `slurm_nodes` are those of `sources.slurm_jobs`. The result is empty if there is no source.
+// INVALID_ARGUMENT and OUT_OF_RANGE mean wrong usage.
 absl::StatusOr<std::vector<Target>> DiscoverTargets(const HostSources& sources,
-                                                    NameResolver resolve, absl::Duration timeout);
+                                                    const std::vector<SlurmNode>& slurm_nodes,
+                                                    NameResolver resolve);
 
 }  // namespace planetrace

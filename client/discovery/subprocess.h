@@ -1,4 +1,4 @@
-// Runs the tools that know where the hosts are: kubectl and squeue.
+// Runs the tools that know where the hosts are: kubectl, squeue and sinfo.
 #pragma once
 
 #include <memory>

@@ -6,6 +6,7 @@
 #include "client/session/jobs.h"
 #include "client/session/session.h"
 #include "proto/base/outcome.h"
+#include "proto/base/process_choice.h"
 
 namespace planetrace {
 namespace {
@@ -51,7 +52,7 @@ void ListEachDaemonOnce(std::vector<v1::ListProcessesResponse>& answers) {
 std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>& hosts,
                                                    v1::ListProcessesRequest request,
                                                    absl::Duration timeout) {
-  request.set_protocol_version(kProtocolVersion);
+  request.set_protocol_version(ProtocolVersionFor(request.filter()));
   std::vector<v1::ListProcessesResponse> answers(hosts.size());
   TaskGroup calls(EventLoop::Real());
   for (size_t i = 0; i < hosts.size(); ++i) {
@@ -65,7 +66,7 @@ std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>
 RepeatedSurvey::RepeatedSurvey(v1::ListProcessesRequest request, absl::Duration timeout,
                                EventLoop& loop)
     : request_(std::move(request)), timeout_(timeout), loop_(loop) {
-  request_.set_protocol_version(kProtocolVersion);
+  request_.set_protocol_version(ProtocolVersionFor(request_.filter()));
 }
 
 RepeatedSurvey::~RepeatedSurvey() {

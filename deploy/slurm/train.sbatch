@@ -21,7 +21,10 @@ srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --
 daemons=$!
 trap 'kill "$daemons" 2>/dev/null || true' EXIT
 
-printf 'To capture: planetrace capture --slurm-job %s --port %s' "$SLURM_JOB_ID" "$port"
+# One task of an array has the id of the whole array, so a task goes by its index.
+job=$SLURM_JOB_ID
+[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+printf 'To capture: planetrace capture --slurm-job %s --port %s' "$job" "$port"
 printf ' --tls-ca %q --tls-name planetrace --token-file %q\n' "$keys/ca.pem" "$keys/token"
 
 srun planetrace run -- "$@"

@@ -10,6 +10,7 @@
 #include "proto/base/outcome.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/text.h"
+#include "server/agents/slurm_job.h"
 #include "tracer/abi/stack_records.h"
 
 namespace planetrace {
@@ -79,6 +80,19 @@ std::string Agent::release() const {
 bool Agent::IsStoppedBySignal() const {
   const auto stat = host_pid() == 0 ? std::nullopt : ReadProcessStat(host_pid());
   return stat && (stat->state == 'T' || stat->state == 't');
+}
+
+std::string Agent::slurm_job() const {
+  const absl::MutexLock lock(&mutex_);
+  return slurm_job_;
+}
+
+void Agent::FindSlurmJob(const std::filesystem::path& proc) {
+  std::string job = SlurmJobAround(proc, host_pid());
+  // An agent of the first release names no job.
+  if (job.empty() && Describe().job().empty()) job = SlurmJobInEnvironment(proc, host_pid());
+  const absl::MutexLock lock(&mutex_);
+  slurm_job_ = std::move(job);
 }
 
 void Agent::Send(const abi::Message& message, int fd) const {

@@ -56,6 +56,8 @@ class Agent {
   // Of its latest hello. 0 if the agent does not number them.
   uint64_t hello_serial() const;
   bool IsStoppedBySignal() const;
+  // Empty if only the `job` of Describe can tell: see slurm_job.h.
+  std::string slurm_job() const;
 
   // Never blocks. A process that does not read its socket only misses the message.
   void Send(const abi::Message& message, int fd = -1) const;
@@ -66,7 +68,8 @@ class Agent {
   std::shared_ptr<const abi::Message> AwaitFindings(uint64_t serial, absl::Time deadline) const;
   Departure departure() const;
 
-  // Call it at the first hello, before anything else is sent. Only then is its exit known.
+  // Call these two at the first hello, before anything else is sent. Only then is its exit known.
+  void FindSlurmJob(const std::filesystem::path& proc);
   void WatchForExit(std::shared_ptr<ExitContext> context);
   // See ExitWatch::WatchMemory.
   void WatchMemory() const;
@@ -100,6 +103,7 @@ class Agent {
   // Null for an agent that does not say who it descends from. Its role is then unknown.
   std::shared_ptr<ProcessTree::Node> node_ ABSL_GUARDED_BY(mutex_);
   std::string command_line_ ABSL_GUARDED_BY(mutex_);  // With abi::kArgumentSeparator.
+  std::string slurm_job_ ABSL_GUARDED_BY(mutex_);
   std::string release_ ABSL_GUARDED_BY(mutex_);
   uint32_t accounts_ ABSL_GUARDED_BY(mutex_) = 0;
   bool has_sampler_ ABSL_GUARDED_BY(mutex_) = false;

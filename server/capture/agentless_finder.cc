@@ -66,6 +66,7 @@ std::optional<AgentlessProcess> AgentlessFinder::Examine(const ProcessTable::Ent
   if (!is_visible && !(as_caller.status().ok() && ReadProcessStatus(ProcFolderOf(pid)))) {
     return std::nullopt;
   }
+  if (!filter_.MatchesSlurmJobOf(pid)) return std::nullopt;
   const std::vector<std::string> arguments =
       is_visible ? ReadArguments(pid) : std::vector<std::string>();
   // It has no command line while it exits, which with a GPU may take seconds, or as a zombie.
@@ -172,7 +173,10 @@ std::string HintAtAgentlessProcesses(const Caller& caller, const ProcessFilter& 
   for (const auto& [pid, entry] : table.entries()) {
     if (!IsNamedPython(ProcFolderOf(pid))) continue;
     const std::optional<ProcessStatus> status = ReadProcessStatus(ProcFolderOf(pid));
-    if (status && caller.only_uid.value_or(status->uid.real) == status->uid.real) ++count;
+    if (status && caller.only_uid.value_or(status->uid.real) == status->uid.real &&
+        filter.MatchesSlurmJobOf(pid)) {
+      ++count;
+    }
   }
   if (count == 0) return "";
   return absl::StrCat("it has ", Plural(count, "Python process", "Python processes"),

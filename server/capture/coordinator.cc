@@ -53,6 +53,7 @@ class HostCoordinator : public Coordinator {
     std::shared_ptr<Recording> recording;  // Destroyed, if at all, once the lock is released.
     const absl::MutexLock lock(&mutex_);
     if (event == Agent::Event::kHello && !recordings_.contains(agent->id())) {
+      agent->FindSlurmJob(options_.host_root / "proc");
       agent->WatchForExit(exit_context_);
       recordings_[agent->id()] = std::make_shared<Recording>(recording_context_, agent);
     }
@@ -98,7 +99,7 @@ class HostCoordinator : public Coordinator {
     host.set_status(kComplete);
     if (request.progress() && history_ != nullptr) {
       const auto is_wanted = [&](const RememberedProcess& one) {
-        return filter.Matches(one.process, one.host_pid);
+        return filter.Matches(one.process, one.host_pid, one.slurm_job);
       };
       history_->List(is_wanted, request.arguments(), response);
       return response;

@@ -38,7 +38,7 @@ PastPart::PastPart(History& history, const v1::PrepareRequest& request, const Pr
       reach_note_(ReachNote(now_ns)) {}
 
 bool PastPart::IsWanted(const RememberedProcess& remembered) const {
-  return filter_.Matches(remembered.process, remembered.host_pid);
+  return filter_.Matches(remembered.process, remembered.host_pid, remembered.slurm_job);
 }
 
 bool PastPart::IsWanted(const KeptFrame& frame) const {

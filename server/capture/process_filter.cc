@@ -3,6 +3,7 @@
 #include <re2/re2.h>
 
 #include "absl/algorithm/container.h"
+#include "server/agents/slurm_job.h"
 
 namespace planetrace {
 
@@ -19,10 +20,15 @@ absl::StatusOr<ProcessFilter> ProcessFilter::Create(const v1::ProcessFilter& wan
 
 bool ProcessFilter::Matches(const Agent& agent) const {
   return Matches(agent.Describe(/*with_arguments=*/!wanted_.command_regex().empty()),
-                 agent.host_pid());
+                 agent.host_pid(), agent.slurm_job());
 }
 
-bool ProcessFilter::Matches(const v1::Process& process, pid_t host_pid) const {
+bool ProcessFilter::Matches(const v1::Process& process, pid_t host_pid,
+                            const std::string& slurm_job) const {
+  if (!wanted_.slurm_jobs().empty() &&
+      !NamesSlurmJob(slurm_job.empty() ? SlurmJobInName(process.job()) : slurm_job)) {
+    return false;
+  }
   return only_uid_.value_or(process.uid()) == process.uid() && MatchesRank(process.rank()) &&
          (MatchesPid(process.pid()) || MatchesPid(host_pid)) && MatchesCommand(process.command());
 }
@@ -37,6 +43,16 @@ bool ProcessFilter::MatchesCommand(const std::string& command_line) const {
 
 bool ProcessFilter::MatchesRank(int32_t rank) const {
   return wanted_.ranks().empty() || absl::c_linear_search(wanted_.ranks(), rank);
+}
+
+bool ProcessFilter::MatchesSlurmJobOf(pid_t pid) const {
+  if (wanted_.slurm_jobs().empty()) return true;
+  const std::string job = SlurmJobAround("/proc", pid);
+  return NamesSlurmJob(job.empty() ? SlurmJobInEnvironment("/proc", pid) : job);
+}
+
+bool ProcessFilter::NamesSlurmJob(const std::string& id) const {
+  return !id.empty() && absl::c_linear_search(wanted_.slurm_jobs(), id);
 }
 
 }  // namespace planetrace

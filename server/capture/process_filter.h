@@ -23,19 +23,23 @@ class ProcessFilter {
 
   bool MaySee(const Agent& agent) const { return !only_uid_ || agent.uid() == *only_uid_; }
   bool Matches(const Agent& agent) const;
-  // `process` has its whole command line.
-  bool Matches(const v1::Process& process, pid_t host_pid) const;
+  // `process` has its whole command line. The other two are as its Agent gave them.
+  bool Matches(const v1::Process& process, pid_t host_pid, const std::string& slurm_job) const;
 
   // For a process with no agent, of which each fact takes work to learn.
   bool MatchesPid(pid_t pid) const;
   bool MatchesCommand(const std::string& command_line) const;
   bool MatchesRank(int32_t rank) const;
+  // It reads the process's environment, if it must, with the rights of the calling thread.
+  bool MatchesSlurmJobOf(pid_t pid) const;
 
   bool names_pids() const { return !wanted_.pids().empty(); }
   // Whether it also reaches processes that have no agent.
   bool names_processes() const { return names_pids() || !wanted_.command_regex().empty(); }
 
  private:
+  bool NamesSlurmJob(const std::string& id) const;
+
   v1::ProcessFilter wanted_;
   std::optional<uid_t> only_uid_;
   std::shared_ptr<const re2::RE2> command_;

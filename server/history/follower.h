@@ -28,7 +28,8 @@ struct RememberedProcess {
   v1::Process process;
   std::string short_command;
   pid_t host_pid = 0;
-  int64_t since_ns = 0;  // When the history began to follow it.
+  std::string slurm_job;  // As Agent::slurm_job.
+  int64_t since_ns = 0;   // When the history began to follow it.
   int64_t ended_ns = kNeverNs;
 };
 

@@ -7,6 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_replace.h"
 #include "proto/base/contract.h"
+#include "proto/base/process_choice.h"
 #include "proto/base/secrets.h"
 #include "proto/base/short_reports.h"
 #include "proto/base/status.h"
@@ -27,8 +28,8 @@ constexpr auto kReportPeriod = std::chrono::milliseconds(500);
 constexpr size_t kFirstPieceBytes = 4 << 10;
 constexpr size_t kMaxPieceBytes = 64 << 10;
 
-absl::Status CheckProtocol(uint32_t version) {
-  if (version <= kProtocolVersion) return absl::OkStatus();
+absl::Status CheckProtocol(uint32_t version, const v1::ProcessFilter& filter) {
+  if (version <= ProtocolVersionFor(filter)) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       "the client speaks protocol ", version, " and this planetraced (" PLANETRACE_VERSION ") ",
       "speaks ", kProtocolVersion, ": upgrade the daemon"));
@@ -112,7 +113,7 @@ class ProfilerService final : public v1::Profiler::Service {
   grpc::Status ListProcesses(ServerContext* context, const v1::ListProcessesRequest* request,
                              v1::ListProcessesResponse* response) override {
     return Admit(*context, [&](const Caller& caller) {
-      RETURN_IF_ERROR(CheckProtocol(request->protocol_version()));
+      RETURN_IF_ERROR(CheckProtocol(request->protocol_version(), request->filter()));
       RETURN_IF_ERROR(CheckDescriptors());  // Or the list would lack those that wait.
       ASSIGN_OR_RETURN(*response, coordinator_.ListProcesses(caller, *request));
       response->set_protocol_version(kProtocolVersion);
@@ -124,7 +125,7 @@ class ProfilerService final : public v1::Profiler::Service {
   grpc::Status Prepare(ServerContext* context, const v1::PrepareRequest* request,
                        v1::PrepareResponse* response) override {
     return Admit(*context, [&](const Caller& caller) {
-      RETURN_IF_ERROR(CheckProtocol(request->protocol_version()));
+      RETURN_IF_ERROR(CheckProtocol(request->protocol_version(), request->filter()));
       RETURN_IF_ERROR(CheckDescriptors());
       ASSIGN_OR_RETURN(*response, coordinator_.Prepare(caller, *request));
       response->set_protocol_version(kProtocolVersion);

@@ -7,7 +7,7 @@ for shapes asks for the inputs: PyTorch charges that to any tracer.
 
 Two processes, or two seconds of one, differ by more than any of this. So one process takes turns of
 a few milliseconds, with PyTorch's callbacks switched off and on. A figure is the median of what a
-turn takes beyond the one before it, in the calling thread's CPU time. `noise` is that figure with no
+turn takes beyond the one before it, in the calling thread's CPU time; `noise` is that with no
 callback. What torch.profiler spends after its window is not counted, and neither is the daemon.
 """
 

@@ -1,0 +1,101 @@
+#include "client/discovery/slurm.h"
+
+#include <map>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "client/discovery/host_list.h"
+#include "client/discovery/subprocess.h"
+#include "proto/base/address.h"
+#include "proto/base/contract.h"
+#include "proto/base/status.h"
+
+namespace planetrace {
+namespace {
+
+constexpr size_t kMaxSlurmOutputBytes = 64 << 20;
+
+// One job that has nodes, as squeue lists it.
+struct Allocation {
+  std::string nodes;  // Like "gpu[01-04]".
+  std::string id;
+  std::string label;  // Like "4242", "4242_3" or "4242+1".
+};
+
+absl::StatusOr<std::vector<Allocation>> AskSqueue(const std::string& job, absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const CommandResult result,
+                   RunCommand({"squeue", "--noheader", "--format=%N|%A|%i", "--jobs=" + job},
+                              kMaxSlurmOutputBytes, timeout));
+  if (result.exit_code == kCommandNotFound) {
+    return absl::NotFoundError("--slurm-job needs squeue: run this on a node of the cluster");
+  }
+  if (result.exit_code != 0) return absl::NotFoundError("squeue could not look up the job " + job);
+  std::vector<Allocation> allocations;
+  for (const absl::string_view line : absl::StrSplit(result.output, '\n')) {
+    std::vector<std::string> fields = absl::StrSplit(absl::StripAsciiWhitespace(line), '|');
+    fields.resize(3, job);
+    if (!fields[0].empty()) allocations.push_back({fields[0], fields[1], fields[2]});
+  }
+  if (allocations.empty()) {
+    return absl::NotFoundError("the Slurm job " + job + " has no nodes: it is pending or over");
+  }
+  return allocations;
+}
+
+// An array's id is also the SLURM_JOB_ID of one of its tasks, so it may mean that task or all.
+absl::StatusOr<std::vector<Allocation>> AllocationsOf(absl::string_view job,
+                                                      absl::Duration timeout) {
+  const bool wants_all_tasks = absl::ConsumeSuffix(&job, "_*");
+  if (job.empty()) return absl::InvalidArgumentError("--slurm-job needs a job's id, like 4242");
+  ASSIGN_OR_RETURN(std::vector<Allocation> allocations, AskSqueue(std::string(job), timeout));
+  const std::string& first = allocations[0].label;
+  if (wants_all_tasks || allocations.size() == 1 || !absl::StrContains(first, '_')) {
+    return allocations;
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the Slurm job ", job, " is an array with ", allocations.size(),
+      " running tasks: name one, like --slurm-job ", first, ", or all, as '", job, "_*'"));
+}
+
+// By node name. It is empty on a cluster that hides its nodes from users (PrivateData=nodes).
+absl::StatusOr<std::map<std::string, std::string>> AskSinfoForAddresses(absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const CommandResult result,
+                   RunCommand({"sinfo", "--noheader", "--all", "--Node", "--format=%N|%o"},
+                              kMaxSlurmOutputBytes, timeout, StandardError::kHidden));
+  std::map<std::string, std::string> addresses;
+  for (const absl::string_view line : absl::StrSplit(result.output, '\n')) {
+    const std::pair<std::string, std::string> node =
+        absl::StrSplit(absl::StripAsciiWhitespace(line), '|');
+    if (!node.second.empty()) addresses.insert(node);
+  }
+  return addresses;
+}
+
+}  // namespace
+
+absl::StatusOr<SlurmJobs> FindSlurmJobs(const std::vector<std::string>& lists,
+                                        absl::Duration timeout) {
+  SlurmJobs jobs;
+  if (lists.empty()) return jobs;
+  HostList names(kDefaultPort);
+  for (const std::string& list : lists) {
+    for (const absl::string_view job : absl::StrSplit(list, ',')) {
+      ASSIGN_OR_RETURN(const std::vector<Allocation> allocations, AllocationsOf(job, timeout));
+      for (const Allocation& allocation : allocations) {
+        jobs.ids.push_back(allocation.id);
+        RETURN_IF_ERROR(names.Add(allocation.nodes));
+      }
+    }
+  }
+  ASSIGN_OR_RETURN(const auto addresses, AskSinfoForAddresses(timeout));
+  for (const std::string& name_and_port : names.Unique()) {
+    ASSIGN_OR_RETURN(const Address node, ParseAddress(name_and_port, kDefaultPort));
+    const auto found = addresses.find(node.host);
+    jobs.nodes.push_back({node.host, found == addresses.end() ? node.host : found->second});
+  }
+  return jobs;
+}
+
+}  // namespace planetrace
