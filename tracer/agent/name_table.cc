@@ -1,10 +1,5 @@
 #include "tracer/agent/name_table.h"
 
-#include <cstring>
-
-#include "tracer/abi/shared_memory.h"
-#include "tracer/agent/hash.h"
-
 namespace planetrace::agent {
 namespace {
 
@@ -35,16 +30,8 @@ uint32_t NameTable::Add(uint32_t period, std::string_view name) {
   return at / abi::kNameAlignment;
 }
 
-bool NameTable::Equals(uint32_t id, std::string_view name) const {
-  const char* entry = entries_ + size_t{id} * abi::kNameAlignment;
-  uint32_t size = 0;
-  memcpy(&size, entry, sizeof size);
-  return size == name.size() && memcmp(entry + sizeof size, name.data(), size) == 0;
-}
-
-uint32_t NameTable::Intern(uint32_t period, std::string_view name) {
+uint32_t NameTable::FindOrAdd(uint32_t period, std::string_view name, uint32_t hash) {
   constexpr uint32_t kMaxProbes = 8;
-  const uint32_t hash = HashOf(name);
   for (uint32_t probe = 0; probe < kMaxProbes; ++probe) {
     const std::atomic_ref slot(halves_[period % 2].hash_slots[(hash + probe) % kHashSlots]);
     uint64_t seen = slot.load(std::memory_order_acquire);
@@ -67,7 +54,10 @@ bool NameTable::IsNearlyFull(uint32_t period) const {
 
 void NameTable::BeginPeriod(uint32_t period) {
   Half& half = halves_[period % 2];
-  if (half.names.exchange(0) != 0) memset(half.hash_slots, 0, sizeof half.hash_slots);
+  if (half.names.exchange(0) != 0) {
+    memset(half.recent_ids, 0, sizeof half.recent_ids);
+    memset(half.hash_slots, 0, sizeof half.hash_slots);
+  }
   half.used_bytes = abi::kNameAlignment;
 }
 

@@ -1,32 +1,12 @@
 #include "tracer/torch/operators.h"
 
-#include <cstdlib>
 #include <utility>
 
-#include "tracer/agent/events.h"
+#include "tracer/agent/quick_records.h"
+#include "tracer/torch/observation.h"
 #include "tracer/torch/shapes.h"
 
 namespace planetrace::agent {
-
-// What the agent remembers of one operator. PyTorch keeps it from the operator's start to its end,
-// and then deletes it as an at::ObserverContext, which has a virtual destructor and nothing else.
-struct Observation {
-  enum class Kind : uint8_t {
-    kScope,
-    kForward,  // A scope that may make an autograd node, which the backward pass links to.
-    kRange,    // An asynchronous operator, which may end on any thread.
-  };
-
-  static void* operator new(size_t size) noexcept { return malloc(size); }
-  static void operator delete(void* memory) { free(memory); }
-  virtual ~Observation() = default;
-
-  planetrace_handle handle = 0;
-  uint32_t start = 0;
-  uint32_t scope_number = 0;  // See OperatorThread.
-  Kind kind = Kind::kScope;
-};
-
 namespace {
 
 struct OperatorThread {
@@ -108,24 +88,30 @@ void TurnInnerScopesIntoRanges(planetrace_handle scope) {
 __attribute__((noinline)) void JoinOperatorStart(uint32_t start) {
   operator_thread = {.start = start, .last_scope_number = operator_thread.last_scope_number};
   ForgetOpenScopes(Track::kTorch);
+  KeepSpareObservations();
 }
 
-// Writes up to three arguments that tie the operator to autograd, and returns how many.
-size_t DescribeAutograd(const RecordFunction& function, Observation& observation,
-                        planetrace_arg* args) {
-  const int64_t sequence = SequenceOf(function);
-  if (sequence < 0) return 0;
-  args[0] = IntArg("sequence_nr", sequence);
-  // Only an operator of the backward pass names a forward thread.
-  const auto forward_thread = FieldAt<int64_t>(&function, libtorch.forward_thread_at);
-  if (forward_thread == 0) {
-    observation.kind = Observation::Kind::kForward;
-    args[1] = IntArg("torch_thread", ThreadOf(function));
-    return 2;
+// Begins the operator's scope or range. `shape` comes last, and is left out if it is empty.
+template <typename... Arg>
+__attribute__((always_inline)) inline void BeginOperator(const RecordFunction& function,
+                                                         Observation& observation,
+                                                         std::string_view shape,
+                                                         const Arg&... args) {
+  const std::string_view name = libtorch.name(&function);
+  const bool is_async = FieldAt<bool>(&function, libtorch.is_async_at);
+  if (!is_async) [[likely]] {
+    observation.handle = shape.empty()
+                             ? TryBegin(Track::kTorch, name, args...)
+                             : TryBegin(Track::kTorch, name, args..., TextArg("shape", shape));
+    if (observation.handle != 0) [[likely]] {
+      return;
+    }
   }
-  args[1] = IntArg("forward_thread", forward_thread);
-  args[2] = AutogradFlow(PLANETRACE_ARG_FLOW_IN, forward_thread, sequence);
-  return 3;
+  const planetrace_arg all[] = {args..., TextArg("shape", shape)};
+  const Args present(all, std::size(all) - shape.empty());
+  if (is_async) observation.kind = Observation::Kind::kRange;
+  observation.handle = is_async ? StartRange(Track::kTorch, Name::Interned(name), present)
+                                : Begin(Track::kTorch, Name::Interned(name), present);
 }
 
 }  // namespace
@@ -140,21 +126,24 @@ OwnedObservation OnOperatorStart(const RecordFunction& function) {
   if (observation == nullptr) return {nullptr};
   observation->start = start;
 
-  planetrace_arg args[4];
-  size_t count = DescribeAutograd(function, *observation, args);
   char buffer[2048];
-  if (records_shapes.load(std::memory_order_relaxed)) {
-    const std::string_view shapes = FormatShapes(function, buffer);
-    if (!shapes.empty()) args[count++] = TextArg("shape", shapes);
+  const std::string_view shape =
+      records_shapes.load(std::memory_order_relaxed) ? FormatShapes(function, buffer) : "";
+  const int64_t sequence = SequenceOf(function);
+  // Only an operator of the backward pass names a forward thread.
+  const auto forward_thread = FieldAt<int64_t>(&function, libtorch.forward_thread_at);
+  if (sequence < 0) {
+    BeginOperator(function, *observation, shape);
+  } else if (forward_thread == 0) {
+    observation->kind = Observation::Kind::kForward;
+    BeginOperator(function, *observation, shape, IntArg("sequence_nr", sequence),
+                  IntArg("torch_thread", ThreadOf(function)));
+  } else {
+    BeginOperator(function, *observation, shape, IntArg("sequence_nr", sequence),
+                  IntArg("forward_thread", forward_thread),
+                  AutogradFlow(PLANETRACE_ARG_FLOW_IN, forward_thread, sequence));
   }
-
-  const std::string_view name = libtorch.name(&function);
-  if (FieldAt<bool>(&function, libtorch.is_async_at)) {
-    observation->kind = Observation::Kind::kRange;
-    observation->handle = StartRange(Track::kTorch, Name::Interned(name), {args, count});
-    return {observation};
-  }
-  observation->handle = Begin(Track::kTorch, Name::Interned(name), {args, count});
+  if (observation->kind == Observation::Kind::kRange) return {observation};
   observation->scope_number = ++operator_thread.last_scope_number;
   if (uint32_t* number = ScopeNumberAt(observation->handle)) *number = observation->scope_number;
   return {observation};
@@ -174,7 +163,8 @@ void OnOperatorEnd(const RecordFunction& function, Observation* observation) {
   if (observation->kind == Kind::kForward && MadeAutogradNode(SequenceOf(function))) {
     const planetrace_arg flow =
         AutogradFlow(PLANETRACE_ARG_FLOW_OUT, ThreadOf(function), SequenceOf(function));
-    return End(Track::kTorch, handle, {&flow, 1});
+    if (!TryEnd(Track::kTorch, handle, flow)) End(Track::kTorch, handle, {&flow, 1});
+    return;
   }
   End(Track::kTorch, handle);
 }
