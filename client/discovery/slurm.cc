@@ -36,7 +36,9 @@ absl::StatusOr<std::vector<Allocation>> AskSqueue(const std::string& job, absl::
   for (const absl::string_view line : absl::StrSplit(result.output, '\n')) {
     std::vector<std::string> fields = absl::StrSplit(absl::StripAsciiWhitespace(line), '|');
     fields.resize(3, job);
-    if (!fields[0].empty()) allocations.push_back({fields[0], fields[1], fields[2]});
+    // squeue takes "4242+0" for "4242", and lists all components.
+    if (fields[0].empty() || (absl::StrContains(job, '+') && fields[2] != job)) continue;
+    allocations.push_back({fields[0], fields[1], fields[2]});
   }
   if (allocations.empty()) {
     return absl::NotFoundError("the Slurm job " + job + " has no nodes: it is pending or over");

@@ -118,14 +118,21 @@ def test_a_heterogeneous_job_is_whole_unless_a_component_is_named(slurm):
 
 def test_the_example_script_prints_a_command_for_its_own_task_of_an_array(slurm):
     keys = make_certificates(slurm.rig.folder / "keys")
-    size = ["--nodes=1", "--ntasks-per-node=1", "--array=1-2", f"--export=ALL,PLANETRACE_KEYS={keys}"]
+    size = [
+        "--nodes=1",
+        "--ntasks-per-node=1",
+        "--array=1-2",
+        f"--export=ALL,PLANETRACE_KEYS={keys}",
+    ]
     # This cluster has no GPUs.
     script = re.sub(r"#SBATCH --gpus.*\n", "", (ROOT / "deploy/slurm/train.sbatch").read_text())
     (slurm.rig.folder / "train.sbatch").write_text(script)
     array = slurm.submit(*size, "train.sbatch", DEBIAN, "-c", "import time; time.sleep(600)")
     for task in (1, 2):
         output = slurm.rig.folder / f"slurm-{array}_{task}.out"
-        wait_for(lambda output=output: output.exists() and "ready" in output.read_text(), "a daemon")
+        wait_for(
+            lambda output=output: output.exists() and "ready" in output.read_text(), "a daemon"
+        )
         flags = re.search(r"To capture: planetrace capture (.*)", output.read_text())[1].split()
         assert flags[:2] == ["--slurm-job", f"{array}_{task}"]
         await_processes(slurm, 1, *flags)
