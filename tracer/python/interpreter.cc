@@ -47,6 +47,8 @@ bool FindPythonSymbols(void* library) {
   find("Py_IncRef", python.incref);
   find("Py_DecRef", python.decref);
   find("PyErr_Clear", python.clear_error);
+  find("PyErr_Fetch", python.fetch_error);
+  find("PyErr_Restore", python.restore_error);
   find("PyImport_ImportModule", python.import_module);
   find("PyImport_GetModuleDict", python.modules);
   find("PySys_GetObject", python.sys_attribute);

@@ -88,6 +88,8 @@ struct Interpreter : stacks::PythonRuntime {
   void (*incref)(PyObject*);
   void (*decref)(PyObject*);  // Takes null.
   void (*clear_error)();
+  void (*fetch_error)(PyObject**, PyObject**, PyObject**);
+  void (*restore_error)(PyObject*, PyObject*, PyObject*);
   PyObject* (*import_module)(const char*);
   PyObject* (*modules)();
   PyObject* (*sys_attribute)(const char*);

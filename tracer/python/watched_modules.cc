@@ -10,6 +10,7 @@
 #include "tracer/python/builtin_wrapper.h"
 #include "tracer/python/fatal_exception.h"
 #include "tracer/python/function_wrapper.h"
+#include "tracer/python/ray_preload.h"
 #include "tracer/training/framework_hooks.h"
 
 namespace planetrace::agent {
@@ -76,6 +77,8 @@ constinit WatchedFunction watched_functions[] = {
      CallThen<AfterTorchGroupIsMade>},
     {"jax._src.distributed", "State", "initialize", CallThen<AfterJaxInitialize>},
     {"jax._src.profiler", nullptr, "clear_metadata", CallThen<AfterJaxProfilerBegins>},
+    {"ray._private.services", nullptr, "start_ray_process", StartRayProcess},
+    {"ray._private.services", nullptr, "propagate_jemalloc_env_var", ChooseRayAllocator},
     {"ctypes", "CDLL", "__getitem__", CallThen<AfterCtypesLookup>},
 };
 

@@ -5,6 +5,7 @@
 //   ctypes                               a lookup in libc of one of agent/single_thread_calls.h
 //   multiprocessing                      an exception that ends a child: see fatal_exception.h
 //   jax.profiler                         its start, before which a capture must give up CUPTI
+//   ray                                  the start of its servers: see ray_preload.h
 //   torch, jax                           steps and compilations: see training/framework_hooks.h
 //
 // importlib runs each module's code through the built-in `exec`. The agent stands in front of that,
