@@ -11,6 +11,7 @@
 #include "proto/base/process_stat.h"
 #include "proto/base/text.h"
 #include "server/agents/slurm_job.h"
+#include "server/counters/kernel_files.h"
 #include "tracer/abi/stack_records.h"
 
 namespace planetrace {
@@ -200,6 +201,7 @@ bool Agent::Receive(const abi::Message& message) {
     version_ = head.version;
     accounts_ = std::min<uint32_t>(NumberOf(message, abi::field::kAccounts, 0), abi::kMaxAccounts);
     wants_exit_page_ = message.Number(abi::field::kWantsExitPage) != 0;
+    offers_io_ = message.Number(abi::field::kOffersIo) != 0;
     has_sampler_ = message.Number(abi::field::kHasSampler) != 0;
     ReadIdentity(message);
     if (version_ > abi::kAbiVersion) {
@@ -235,12 +237,40 @@ std::shared_ptr<ExitWatch> Agent::exit_watch() const {
 void Agent::WatchForExit(std::shared_ptr<ExitContext> context) {
   const auto watch = std::make_shared<ExitWatch>(std::move(context), host_pid(), socket());
   watch->WatchMemory();
+  const std::string io_file = absl::StrCat("/proc/", host_pid(), "/io");
+  const bool is_io_hidden =
+      host_pid() == 0 || (access(io_file.c_str(), F_OK) == 0 && KernelText(io_file).empty());
   const absl::MutexLock lock(&mutex_);
+  is_io_hidden_ = is_io_hidden;
   exit_watch_ = watch;
   if (!wants_exit_page_) return;
   if (const UniqueFd page = watch->CreatePage(); page.valid()) {
-    Send(abi::Message(abi::MessageType::kExitPage, 0), page.get());
+    abi::Message message(abi::MessageType::kExitPage, 0);
+    message.Add(abi::field::kWantsIo, is_io_hidden_);
+    Send(message, page.get());
   }
+}
+
+SampledProcess Agent::Sampled() const {
+  SampledProcess sampled{id_, host_pid()};
+  const absl::MutexLock lock(&mutex_);
+  if (!is_io_hidden_ || !offers_io_) return sampled;
+  sampled.io_from_agent = [weak = std::weak_ptr(exit_watch_)] {
+    const std::shared_ptr<ExitWatch> watch = weak.lock();
+    return watch != nullptr ? watch->ReadIoTotals() : std::nullopt;
+  };
+  return sampled;
+}
+
+std::string Agent::WhyCountersAreMissing() const {
+  if (host_pid() == 0) {
+    return "no CPU or memory counters, since the daemon cannot see into that pid namespace: share "
+           "it (shareProcessNamespace or hostPID in a pod)";
+  }
+  const absl::MutexLock lock(&mutex_);
+  if (!is_io_hidden_ || offers_io_) return "";
+  return "no I/O counters, since the daemon may not read /proc/PID/io and the agent does not "
+         "send it: upgrade the agent, or give the daemon the drop-in read-processes.conf";
 }
 
 void Agent::WatchMemory() const {

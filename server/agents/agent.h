@@ -71,6 +71,10 @@ class Agent {
   // Call these two at the first hello, before anything else is sent. Only then is its exit known.
   void FindSlurmJob(const std::filesystem::path& proc);
   void WatchForExit(std::shared_ptr<ExitContext> context);
+  // What its counters are read by.
+  SampledProcess Sampled() const;
+  // Like "no I/O counters, since...", or empty.
+  std::string WhyCountersAreMissing() const;
   // See ExitWatch::WatchMemory.
   void WatchMemory() const;
 
@@ -111,6 +115,8 @@ class Agent {
   std::vector<Answer> answers_ ABSL_GUARDED_BY(mutex_);  // In the order in which they came.
   std::shared_ptr<const abi::Message> findings_ ABSL_GUARDED_BY(mutex_);
   bool wants_exit_page_ ABSL_GUARDED_BY(mutex_) = false;
+  bool offers_io_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_io_hidden_ ABSL_GUARDED_BY(mutex_) = false;  // From the daemon, by the kernel.
   std::shared_ptr<ExitWatch> exit_watch_ ABSL_GUARDED_BY(mutex_);
   Departure departure_ ABSL_GUARDED_BY(mutex_) = Departure::kNone;
 };

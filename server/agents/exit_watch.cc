@@ -38,7 +38,7 @@ ExitWatch::~ExitWatch() {
 
 UniqueFd ExitWatch::CreatePage() {
   constexpr size_t kBytes = sizeof(abi::ExitPage);
-  UniqueFd fd(memfd_create("exit-page-of-planetrace", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  UniqueFd fd(memfd_create(kExitPageName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd.valid() || ftruncate(fd.get(), kBytes) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return {};
@@ -48,6 +48,15 @@ UniqueFd ExitWatch::CreatePage() {
   const absl::MutexLock lock(&mutex_);
   untrusted_page_ = static_cast<const abi::ExitPage*>(memory);
   return fd;
+}
+
+std::optional<IoTotals> ExitWatch::ReadIoTotals() {
+  const absl::MutexLock lock(&mutex_);
+  if (untrusted_page_ == nullptr) return std::nullopt;
+  IoTotals totals{.time_ms = untrusted_page_->io_ms};
+  std::ranges::copy(untrusted_page_->io_bytes, totals.bytes.begin());
+  if (totals.time_ms == 0 || totals.time_ms != untrusted_page_->io_ms) return std::nullopt;
+  return totals;
 }
 
 void ExitWatch::WatchMemory() {

@@ -7,10 +7,14 @@
 #include "absl/synchronization/mutex.h"
 #include "proto/session.pb.h"
 #include "server/agents/kernel_exit.h"
+#include "server/counters/collector.h"
 #include "server/counters/memory_kills.h"
 #include "tracer/abi/exit_page.h"
 
 namespace planetrace {
+
+// What the memory maps of a connected process call its exit page.
+inline constexpr char kExitPageName[] = "exit-page-of-planetrace";
 
 // What all of a daemon's exit watches share.
 struct ExitContext {
@@ -37,6 +41,8 @@ class ExitWatch {
 
   // The memfd for the agent. It is not valid if there is none to be had.
   UniqueFd CreatePage();
+  // From the page. Nothing before the agent has written them, or while it does.
+  std::optional<IoTotals> ReadIoTotals();
   // Call it at least once a second while the process is followed.
   void WatchMemory();
 

@@ -53,12 +53,16 @@ class HostCoordinator : public Coordinator {
     std::shared_ptr<Recording> recording;  // Destroyed, if at all, once the lock is released.
     const absl::MutexLock lock(&mutex_);
     if (event == Agent::Event::kHello && !recordings_.contains(agent->id())) {
+      unreached_.NoteHello(*agent);
       agent->FindSlurmJob(options_.host_root / "proc");
       agent->WatchForExit(exit_context_);
       recordings_[agent->id()] = std::make_shared<Recording>(recording_context_, agent);
     }
     const auto found = recordings_.find(agent->id());
-    if (found == recordings_.end()) return;  // It left without a hello.
+    if (found == recordings_.end()) {  // It left without a hello.
+      if (agent->departure() != Agent::Departure::kSentGarbage) unreached_.NoteHangUp(*agent);
+      return;
+    }
     recording = found->second;
     if (event == Agent::Event::kDeparture) recordings_.erase(found);
     if (event != Agent::Event::kHello) return recording->Wake();
@@ -97,6 +101,11 @@ class HostCoordinator : public Coordinator {
     host.set_name(options_.host_name);
     host.set_version(PLANETRACE_VERSION);
     host.set_status(kComplete);
+    const bool searches =
+        request.all() || request.diagnose() || (agents.empty() && !request.progress());
+    ReportUnreached(unreached_.Refusing(filter),
+                    searches ? unreached_.CutOff(filter, Agents()) : std::vector<std::string>(),
+                    request.diagnose(), response);
     if (request.progress() && history_ != nullptr) {
       const auto is_wanted = [&](const RememberedProcess& one) {
         return filter.Matches(one.process, one.host_pid, one.slurm_job);
@@ -332,6 +341,7 @@ class HostCoordinator : public Coordinator {
   BufferBudget buffer_budget_{options_.buffer_budget_bytes};
   const std::shared_ptr<SpoolBudget> spool_budget_ = std::make_shared<SpoolBudget>();
   std::atomic<int> read_from_outside_ = 0;
+  UnreachedAgents unreached_{options_.runtime_dir, *options_.clock};
   CaptureSign sign_{options_.runtime_dir};
   const std::shared_ptr<ExitContext> exit_context_ =
       std::make_shared<ExitContext>([this] { return clock_.NowNs(); }, options_.host_root);
@@ -346,7 +356,8 @@ class HostCoordinator : public Coordinator {
       spool_budget_,
       [this](const v1::CaptureReport& report) { CountFinished(report); },
       [this] { return Agents(); },
-      read_from_outside_};
+      read_from_outside_,
+      unreached_};
   std::atomic<uint64_t> last_inspection_ = 0;
   std::atomic<uint64_t> captures_finished_ = 0;
   std::atomic<uint64_t> events_ = 0;

@@ -3,6 +3,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "proto/base/contract.h"
+#include "proto/base/outcome.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "server/counters/gpu_counters.h"
@@ -27,6 +28,11 @@ void AddAgentFindings(const Agent& agent, const abi::Message& answer,
                       v1::ListProcessesResponse& response) {
   AddFinding(response, agent.id(), v1::Finding::INFO, "agent",
              absl::StrCat("release ", agent.release(), ", answering"));
+  if (const std::string lack = agent.WhyCountersAreMissing(); !lack.empty()) {
+    // A sidecar is meant to do without them.
+    AddFinding(response, agent.id(),
+               agent.host_pid() == 0 ? v1::Finding::INFO : v1::Finding::WARNING, "counters", lack);
+  }
   answer.ForEach([&](std::string_view key, std::string_view value) {
     if (key != abi::field::kInfo && key != abi::field::kWarning && key != abi::field::kProblem) {
       return;
@@ -83,6 +89,17 @@ void DiagnoseAgentless(const std::vector<v1::Process>& processes,
                       "start it with `planetrace run`, and keep the LD_PRELOAD which that sets"
                     : "it has none, and cannot be read from outside: " + process.reason());
   }
+}
+
+void ReportUnreached(const std::vector<std::string>& refusing,
+                     const std::vector<std::string>& cut_off, bool as_findings,
+                     v1::ListProcessesResponse& response) {
+  const auto add = [&](v1::Finding::Level level, const std::string& text) {
+    if (as_findings) return AddFinding(response, 0, level, "agents", text);
+    AddNote(*response.mutable_host(), text);
+  };
+  for (const std::string& text : refusing) add(v1::Finding::PROBLEM, text);
+  for (const std::string& text : cut_off) add(v1::Finding::WARNING, text);
 }
 
 void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,

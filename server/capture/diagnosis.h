@@ -19,4 +19,9 @@ void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t 
 void DiagnoseAgentless(const std::vector<v1::Process>& processes,
                        v1::ListProcessesResponse& response);
 
+// Adds the texts of UnreachedAgents, as findings or else as the host's notes.
+void ReportUnreached(const std::vector<std::string>& refusing,
+                     const std::vector<std::string>& cut_off, bool as_findings,
+                     v1::ListProcessesResponse& response);
+
 }  // namespace planetrace

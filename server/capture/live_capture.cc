@@ -1,7 +1,9 @@
 #include "server/capture/live_capture.h"
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/str_join.h"
 #include "proto/base/outcome.h"
+#include "proto/base/process_choice.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -153,6 +155,11 @@ bool LiveCapture::Add(const std::shared_ptr<Recording>& recording,
   }
   reports_[agent.id()] = agent.Describe(request_.options().arguments());
   outside_.HandOverTo(agent);
+  if (!request_.options().no_counters() && !is_brief() && agent.host_pid() != 0) {
+    if (const std::string lack = agent.WhyCountersAreMissing(); !lack.empty()) {
+      AddNote(host_, "some processes have " + lack);
+    }
+  }
   if (!request_.options().no_samples() && !IsAllPast(request_) &&
       (!agent.has_sampler() || agent.IsStoppedBySignal())) {
     using AgentFault = OutsideMembers::AgentFault;
@@ -351,6 +358,28 @@ void LiveCapture::StartCounters() {
       });
 }
 
+void LiveCapture::ExplainAbsentProcesses() {
+  std::vector<std::string> texts = context_.unreached.Refusing(filter_);
+  if (BuildReport(false).host().processes().empty()) {
+    for (std::string& text : context_.unreached.CutOff(filter_, context_.connected_agents())) {
+      texts.push_back(std::move(text));
+    }
+    if (texts.empty()) texts.push_back(HintAtAgentlessProcesses(caller_, filter_));
+    const absl::MutexLock lock(&mutex_);
+    hint_if_empty_ = absl::StrJoin(texts, "; ");
+    return;
+  }
+  const absl::MutexLock lock(&mutex_);
+  for (const std::string& text : texts) {
+    // Otherwise it may not be one of those that were asked for, or was read from outside.
+    if (TakesWholeJobs(request_.filter())) {
+      Degrade(host_, kPartial, text);
+    } else {
+      AddNote(host_, text);
+    }
+  }
+}
+
 void LiveCapture::Finish() {
   if (records_on()) context_.sign.Lower();
   if (counters_ != nullptr) {
@@ -359,11 +388,7 @@ void LiveCapture::Finish() {
     const absl::MutexLock lock(&mutex_);
     for (const std::string& note : notes) AddNote(host_, note);
   }
-  if (BuildReport(false).host().processes().empty()) {
-    std::string hint = HintAtAgentlessProcesses(caller_, filter_);
-    const absl::MutexLock lock(&mutex_);
-    hint_if_empty_ = std::move(hint);
-  }
+  ExplainAbsentProcesses();
   const v1::CaptureReport report = BuildReport(true);
   SaveReport(report);
   context_.on_finish(report);
@@ -399,7 +424,7 @@ Pause LiveCapture::Step() {
       if (member.stage == Stage::kFinished) {
         finished.push_back(member.recording);
       } else {
-        processes.push_back({id, member.recording->agent().host_pid()});
+        processes.push_back(member.recording->agent().Sampled());
       }
       return member.stage == Stage::kFinished;
     });

@@ -14,6 +14,7 @@
 #include "server/capture/process_filter.h"
 #include "server/capture/spooled_capture.h"
 #include "server/capture/step_status.h"
+#include "server/capture/unreached_agents.h"
 #include "server/counters/counter_sampler.h"
 #include "server/recording/recording.h"
 
@@ -38,6 +39,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
     std::function<void(const v1::CaptureReport&)> on_finish;
     std::function<std::vector<std::shared_ptr<Agent>>()> connected_agents;
     std::atomic<int>& read_from_outside;
+    const UnreachedAgents& unreached;
   };
   static absl::StatusOr<std::shared_ptr<LiveCapture>> Create(const Context& context,
                                                              const Caller& caller,
@@ -99,6 +101,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   v1::CaptureReport BuildReport(bool is_final) const;
   void StartCounters();
   Pause Step();
+  void ExplainAbsentProcesses();
   void Finish();
 
   const Context& context_;

@@ -3,7 +3,9 @@
 #include <re2/re2.h>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/str_join.h"
 #include "server/agents/slurm_job.h"
+#include "server/outside/process_table.h"
 
 namespace planetrace {
 
@@ -49,6 +51,12 @@ bool ProcessFilter::MatchesSlurmJobOf(pid_t pid) const {
   if (wanted_.slurm_jobs().empty()) return true;
   const std::string job = SlurmJobAround("/proc", pid);
   return NamesSlurmJob(job.empty() ? SlurmJobInEnvironment("/proc", pid) : job);
+}
+
+bool ProcessFilter::MayMatch(uid_t uid, pid_t pid) const {
+  return MaySee(uid) && MatchesPid(pid) && MatchesSlurmJobOf(pid) &&
+         (wanted_.command_regex().empty() ||
+          MatchesCommand(absl::StrJoin(ReadArguments(pid), " ")));
 }
 
 bool ProcessFilter::NamesSlurmJob(const std::string& id) const {

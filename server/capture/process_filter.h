@@ -21,10 +21,11 @@ class ProcessFilter {
   static absl::StatusOr<ProcessFilter> Create(const v1::ProcessFilter& wanted,
                                               std::optional<uid_t> only_uid);
 
-  bool MaySee(const Agent& agent) const { return !only_uid_ || agent.uid() == *only_uid_; }
+  bool MaySee(uid_t uid) const { return !only_uid_ || uid == *only_uid_; }
+  bool MaySee(const Agent& agent) const { return MaySee(agent.uid()); }
   bool Matches(const Agent& agent) const;
   // `process` has its whole command line. The other two are as its Agent gave them.
-  bool Matches(const v1::Process& process, pid_t host_pid, const std::string& slurm_job) const;
+  bool Matches(const v1::Process& process, pid_t host_pid, const std::string& slurm_job = "") const;
 
   // For a process with no agent, of which each fact takes work to learn.
   bool MatchesPid(pid_t pid) const;
@@ -32,6 +33,9 @@ class ProcessFilter {
   bool MatchesRank(int32_t rank) const;
   // It reads the process's environment, if it must, with the rights of the calling thread.
   bool MatchesSlurmJobOf(pid_t pid) const;
+
+  // By all but its rank, which only its agent could tell.
+  bool MayMatch(uid_t uid, pid_t pid) const;
 
   bool names_pids() const { return !wanted_.pids().empty(); }
   // Whether it also reaches processes that have no agent.

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -15,9 +16,17 @@ namespace planetrace {
 
 using ChunkDelivery = std::function<void(const Chunk& chunk, uint32_t process_id)>;
 
+// What an agent has read of its own process's /proc/PID/io.
+struct IoTotals {
+  uint32_t time_ms = 0;             // On a clock of its own, which wraps around.
+  std::array<uint64_t, 4> bytes{};  // In the order of abi::kIoKeys.
+};
+
 struct SampledProcess {
   uint32_t id = 0;
   pid_t pid = 0;  // In the daemon's pid namespace, or 0 if it has none there.
+  // Set if the daemon may not read that file itself. Any thread may call it.
+  std::function<std::optional<IoTotals>()> io_from_agent;
 };
 
 struct Reading {

@@ -1,5 +1,6 @@
 #include "server/counters/machine_counters.h"
 
+#include <cmath>
 #include <map>
 
 #include "absl/strings/ascii.h"
@@ -9,6 +10,7 @@
 #include "server/counters/cgroups.h"
 #include "server/counters/kernel_files.h"
 #include "server/counters/thread_waits.h"
+#include "tracer/abi/exit_page.h"
 
 namespace planetrace {
 namespace {
@@ -17,6 +19,9 @@ namespace fs = std::filesystem;
 
 constexpr double kPerMebibyte = 1.0 / (1 << 20);
 constexpr double kPercentPerNs = 100 / 1e9;
+// In the order of abi::kIoKeys.
+constexpr const char* kIoCounters[] = {"reads (MiB/s)", "writes (MiB/s)", "storage reads (MiB/s)",
+                                       "storage writes (MiB/s)"};
 
 void AddTotal(Readings& readings, std::string name, std::optional<uint64_t> total, double scale,
               bool is_rare = true) {
@@ -32,13 +37,20 @@ class ProcessCollector final : public Collector {
   std::vector<Readings> Collect(const std::vector<SampledProcess>& processes) override {
     std::vector<Readings> all;
     std::map<uint32_t, ThreadWaits> waits;
+    std::map<uint32_t, IoTotals> agents_io;
     for (const SampledProcess& process : processes) {
+      if (process.io_from_agent) {
+        const IoTotals before = agents_io_[process.id];
+        const IoTotals now = agents_io[process.id] = process.io_from_agent().value_or(before);
+        AddTransferRates(before, now, all.emplace_back(Readings{.process_id = process.id}));
+      }
       if (process.pid == 0 || has_foreign_pids_) continue;
       const fs::path folder = root_ / "proc" / absl::StrCat(process.pid);
       Readings& readings = all.emplace_back(Readings{.process_id = process.id});
       AddUsage(folder, waits[process.id] = std::move(waits_[process.id]), readings);
-      AddTransfers(folder, readings);
+      if (!process.io_from_agent) AddTransfers(folder, readings);
     }
+    agents_io_ = std::move(agents_io);
     waits_ = std::move(waits);
     Readings& host = all.emplace_back();
     cgroups_.Update(processes);
@@ -63,16 +75,30 @@ class ProcessCollector final : public Collector {
 
   static void AddTransfers(const fs::path& folder, Readings& readings) {
     const KernelFile io(folder / "io");
-    AddTotal(readings, "reads (MiB/s)", io.NumberAfter("rchar:"), kPerMebibyte);
-    AddTotal(readings, "writes (MiB/s)", io.NumberAfter("wchar:"), kPerMebibyte);
-    AddTotal(readings, "storage reads (MiB/s)", io.NumberAfter("read_bytes:"), kPerMebibyte);
-    AddTotal(readings, "storage writes (MiB/s)", io.NumberAfter("write_bytes:"), kPerMebibyte);
+    for (size_t i = 0; i < std::size(kIoCounters); ++i) {
+      const std::string key(abi::kIoKeys[i]);
+      AddTotal(readings, kIoCounters[i], io.NumberAfter(key), kPerMebibyte);
+    }
+  }
+
+  // The agent reads at a pace of its own, so the rates go by its clock.
+  static void AddTransferRates(const IoTotals& before, const IoTotals& now, Readings& readings) {
+    if (before.time_ms == 0 || now.time_ms == before.time_ms) return;
+    const double seconds = (now.time_ms - before.time_ms) / 1e3;
+    for (size_t i = 0; i < std::size(kIoCounters); ++i) {
+      if (now.bytes[i] < before.bytes[i]) continue;
+      const double rate =
+          static_cast<double>(now.bytes[i] - before.bytes[i]) * kPerMebibyte / seconds;
+      readings.values.push_back(
+          {.name = kIoCounters[i], .value = std::round(rate * 1000) / 1000, .is_rare = true});
+    }
   }
 
   const fs::path root_;
   const bool has_foreign_pids_;
   CgroupFinder cgroups_;
   std::map<uint32_t, ThreadWaits> waits_;
+  std::map<uint32_t, IoTotals> agents_io_;
 };
 
 class NetworkCollector final : public Collector {

@@ -16,15 +16,14 @@ constexpr absl::Duration kHistoryAttachTimeout = absl::Seconds(20);
 
 Follower::Follower(std::shared_ptr<Recording> recording, FrameRing& ring, DaemonClock& clock)
     : id_(recording->agent().id()),
-      host_pid_(recording->agent().host_pid()),
+      sampled_(recording->agent().Sampled()),
       ring_(ring),
       clock_(clock),
       recording_(std::move(recording)),
       tracker_(recording_->agent().Describe().pid()) {
   const Agent& agent = recording_->agent();
-  remembered_ = {.host_pid = host_pid_,
-                 .slurm_job = agent.slurm_job(),
-                 .since_ns = clock_.NowNs()};
+  remembered_ = {
+      .host_pid = sampled_.pid, .slurm_job = agent.slurm_job(), .since_ns = clock_.NowNs()};
   window_.start_ns = remembered_.since_ns;
   if (agent.has_sampler()) return;
   subscribe_at_ns_ = kNeverNs;

@@ -54,7 +54,7 @@ class Follower : private Subscriber {
 
   bool is_subscribed() const;
   bool AwaitsLastEvents() const;
-  SampledProcess sampled() const { return {id_, host_pid_}; }
+  const SampledProcess& sampled() const { return sampled_; }
   // Both are kNeverNs while it lives, and the second also if it ended well.
   int64_t ended_ns() const;
   int64_t failed_ns() const;
@@ -79,7 +79,7 @@ class Follower : private Subscriber {
   void NoteGap(int64_t now_ns, std::string reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint32_t id_;
-  const pid_t host_pid_;
+  const SampledProcess sampled_;
   FrameRing& ring_;
   DaemonClock& clock_;
 

@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "tracer/agent/daemon_trust.h"
 #include "tracer/agent/system.h"
 
 namespace planetrace::agent {
@@ -20,14 +21,7 @@ constexpr size_t kMaxSocketPath = sizeof(sockaddr_un::sun_path);
 
 char runtime_folders[2][kMaxSocketPath];
 std::atomic<const char*> connected_folder;
-uid_t named_daemon_uid;
-
-bool IsTrusted(int fd) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return false;
-  return peer.uid == 0 || peer.uid == geteuid() || peer.uid == named_daemon_uid;
-}
+DaemonSettings daemon_settings;
 
 bool PathIn(const char* folder, const char* name, char (&path)[kMaxSocketPath]) {
   return folder[0] != '\0' &&
@@ -38,7 +32,8 @@ bool PathIn(const char* folder, const char* name, char (&path)[kMaxSocketPath]) 
 
 void ReadDaemonSettingsFromEnvironment() {
   const char* folder = secure_getenv("PLANETRACE_RUNTIME_DIR");
-  if (folder != nullptr && folder[0] != '\0') {
+  daemon_settings.is_folder_named = folder != nullptr && folder[0] != '\0';
+  if (daemon_settings.is_folder_named) {
     // The job may change its working directory later.
     char here[kMaxSocketPath] = "";
     const bool is_relative = folder[0] != '/' && getcwd(here, sizeof here) != nullptr;
@@ -49,10 +44,10 @@ void ReadDaemonSettingsFromEnvironment() {
     runtime_folders[1][0] = '\0';
   } else {
     snprintf(runtime_folders[0], kMaxSocketPath, "/tmp/planetrace-%u", geteuid());
-    snprintf(runtime_folders[1], kMaxSocketPath, "/run/planetrace");
+    snprintf(runtime_folders[1], kMaxSocketPath, "%s", kSystemRuntimeFolder);
   }
   const char* uid = secure_getenv("PLANETRACE_DAEMON_UID");
-  named_daemon_uid = uid == nullptr ? 0 : static_cast<uid_t>(strtoul(uid, nullptr, 10));
+  daemon_settings.named_uid = uid == nullptr ? 0 : static_cast<uid_t>(strtoul(uid, nullptr, 10));
 }
 
 bool CaptureIsRunning() {
@@ -72,7 +67,8 @@ bool Connection::Connect(const char* folder) {
     return false;
   }
   fd_ = static_cast<int>(syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
-  if (fd_ >= 0 && (syscall(SYS_connect, fd_, &address, sizeof address) != 0 || !IsTrusted(fd_))) {
+  if (fd_ >= 0 && (syscall(SYS_connect, fd_, &address, sizeof address) != 0 ||
+                   !IsTrustedDaemon(fd_, folder, daemon_settings))) {
     Close();
   }
   return fd_ >= 0;

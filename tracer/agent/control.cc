@@ -6,6 +6,7 @@
 #include "tracer/agent/connection.h"
 #include "tracer/agent/exit_page.h"
 #include "tracer/agent/identity.h"
+#include "tracer/agent/io_totals.h"
 #include "tracer/agent/join_wait.h"
 #include "tracer/agent/keeper.h"
 #include "tracer/agent/lineage.h"
@@ -109,6 +110,7 @@ class Conversation {
     hello.Add(abi::field::kAccounts, abi::kMaxAccounts);
     hello.Add(abi::field::kHasSampler, 1);
     hello.Add(abi::field::kWantsExitPage, 1);
+    hello.Add(abi::field::kOffersIo, CanReadIoTotals());
     if (with_command_line) {
       SendWithCommandLine(hello, connection);
     } else {
@@ -131,6 +133,7 @@ class Conversation {
     }
     // A capture that has passed this process over may want it under its next rank or title.
     is_passed_over_ = captures_.region() == nullptr && CaptureIsRunning();
+    if (daemon_wants_io_ && captures_.region() != nullptr) PublishIoTotals();
     const int sleep_ms = SleepMs();
     outcome = connection.Receive(message, fd, sleep_ms);
     if (outcome == Connection::Outcome::kNothing) {
@@ -171,6 +174,7 @@ class Conversation {
         break;
       case MessageType::kExitPage:
         if (fd >= 0) MapExitPage(fd);
+        daemon_wants_io_ = message.Number(abi::field::kWantsIo) != 0;
         break;
       default:
         break;
@@ -210,6 +214,7 @@ class Conversation {
 
   Captures& captures_;
   bool daemon_numbers_answers_ = false;
+  bool daemon_wants_io_ = false;
   uint32_t hello_version_ = 0;  // These four are of the latest hello.
   uint64_t hello_serial_ = 0;
   int64_t hello_ms_ = 0;
