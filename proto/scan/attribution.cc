@@ -94,8 +94,10 @@ void Attribution::ReleaseCalls(Thread& thread) {
 
 void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const NameTraits& traits,
                            bool is_op, bool is_in_step) {
-  const CallStack::Entry parent = thread.scopes.ParentOf(scope);
-  NodeId node = parent.node;
+  // Push may move the entry.
+  const CallStack::Entry& around = thread.scopes.ParentOf(scope);
+  const Origin parent{.scope = around.node, .op = around.op};
+  NodeId node = parent.scope;
   if (traits.path.empty()) node = EnterChild(profile_.scopes, node, traits.label, scope);
   for (const NameId part : traits.path) node = EnterChild(profile_.scopes, node, part, scope);
 
@@ -109,7 +111,7 @@ void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const Name
       type == kNoName ? parent.op : EnterChild(profile_.ops, kRoot, type, scope, Kind::kHost);
   const bool is_step = scope.Has(kStepField) && scope.Has(kRootField);
   if (thread.long_calls.Wants(scope.selected_ps) && traits.op_type == kNoName && !is_step &&
-      !scope.Has(kCorrelationField) && node != parent.node) [[unlikely]] {
+      !scope.Has(kCorrelationField) && node != parent.scope) [[unlikely]] {
     KeepLongCall(thread,
                  {decoder_.SelectedPartOf(scope), node, true, profile_.scopes[node].self_ps == 0});
   }
@@ -123,8 +125,13 @@ void Attribution::AddScope(Thread& thread, const DecodedEvent& scope, const Name
   if (scope.Has(kSequenceField)) LinkAutograd(thread, scope);
   if (scope.Has(kCorrelationField)) {
     if (thread.holds_calls) ReleaseCalls(thread);  // A thread that launches GPU work is not idle.
-    AddLaunch(scope.Bits(kCorrelationField), {parent.node, thread.code.At(scope.start_ps).node,
-                                              parent.op, traits.launches_graph, is_in_step});
+    const NodeId frame = thread.code.At(scope.start_ps).node;
+    const uint64_t correlation = scope.Bits(kCorrelationField);
+    // A runtime call and the driver call inside it share their id.
+    if (launches_.Find(correlation) != nullptr) return;
+    Origin& launch = launches_.Put(correlation);
+    launch = {parent.scope, frame, parent.op, traits.launches_graph, is_in_step};
+    if (!unlaunched_.empty()) ChargeEarlyWork(correlation, launch);
   }
 }
 
@@ -136,16 +143,16 @@ void Attribution::LinkAutograd(Thread& thread, const DecodedEvent& op) {
   const uint64_t forward_thread = op.Has(kForwardThreadField) ? op.Bits(kForwardThreadField) : 0;
   if (forward_thread == 0) {
     const uint64_t own_thread = op.Has(kTorchThreadField) ? op.Bits(kTorchThreadField) : 0;
-    forward_ops_.Put(AutogradKey(own_thread, sequence), {.code = thread.code.At(op.start_ps).node});
+    forward_ops_.Put(AutogradKey(own_thread, sequence)) = thread.code.At(op.start_ps).node;
     return;
   }
-  const Origin* forward = forward_ops_.Find(AutogradKey(forward_thread, sequence));
+  const NodeId* forward = forward_ops_.Find(AutogradKey(forward_thread, sequence));
   // PyTorch's own traces do not number the thread of a forward op.
   if (forward == nullptr) forward = forward_ops_.Find(AutogradKey(0, sequence));
-  if (forward == nullptr || forward->code == kRoot) return;
+  if (forward == nullptr || *forward == kRoot) return;
 
   Tree& code = profile_.code;
-  const Node& frame = code[forward->code];
+  const Node& frame = code[*forward];
   const NodeId gradient = code.Child(frame.parent, frame.name, Kind::kGradient);
   // The engine's wrapper and the function inside it carry the same number.
   const NodeId parent = thread.code.ParentOf(op).node;
@@ -163,14 +170,10 @@ void Attribution::AddRange(const DecodedEvent& range) {
   if (type != kNoName) AddLeafTime(profile_.ops, type, Kind::kHost, range.selected_ps);
 }
 
-inline void Attribution::AddLaunch(uint64_t correlation, const Origin& origin) {
-  // A runtime call and the driver call inside it share their id.
-  if (launches_.Find(correlation) != nullptr) return;
-  launches_.Put(correlation, origin);
-  if (unlaunched_.empty()) return;
+void Attribution::ChargeEarlyWork(uint64_t correlation, const Origin& launch) {
   const auto early = unlaunched_.find(correlation);
   if (early == unlaunched_.end()) return;
-  for (const DeviceWork& work : early->second) Charge(work, origin);
+  for (const DeviceWork& work : early->second) Charge(work, launch);
   unlaunched_count_ -= early->second.size();
   unlaunched_.erase(early);
 }
@@ -244,8 +247,13 @@ void Attribution::Charge(const DeviceWork& work, const Origin& launch) {
 }
 
 void Attribution::ChargeUnlaunched() {
-  for (const auto& [correlation, works] : unlaunched_) {
-    for (const DeviceWork& work : works) Charge(work, {});
+  // The order of a hash map differs from run to run, and the order of new nodes must not.
+  std::vector<uint64_t> correlations;
+  correlations.reserve(unlaunched_.size());
+  for (const auto& [correlation, works] : unlaunched_) correlations.push_back(correlation);
+  std::ranges::sort(correlations);
+  for (const uint64_t correlation : correlations) {
+    for (const DeviceWork& work : unlaunched_[correlation]) Charge(work, {});
   }
   unlaunched_.clear();
   unlaunched_count_ = 0;

@@ -3,9 +3,8 @@
 // Python frame of its forward op.
 #pragma once
 
-#include <cstdlib>
+#include <array>
 #include <memory>
-#include <new>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -76,31 +75,43 @@ class Attribution {
   void FinishProcess();
 
  private:
-  // The latest origins in fixed memory, by an id that counts up. A new id replaces the one that is
-  // kSize before it.
+  // The latest origins in bounded memory, by an id that counts up. A new id replaces the one that
+  // is kPages * kPageSize before it. Pages are made as they are needed, since most processes need
+  // few.
+  template <typename Value>
   class RecentOrigins {
    public:
-    RecentOrigins() {
-      if (slots_ == nullptr) throw std::bad_alloc();
+    [[gnu::always_inline]] Value& Put(uint64_t id) {
+      std::unique_ptr<Page>& page = pages_[id / kPageSize % kPages];
+      if (page == nullptr) [[unlikely]] {
+        page = std::make_unique<Page>();
+      }
+      Slot& slot = (*page)[id % kPageSize];
+      __builtin_prefetch(&(*page)[(id + kSlotsAhead) % kPageSize]);
+      slot.id = id;
+      slot.generation = generation_;
+      return slot.origin;
     }
-
-    void Put(uint64_t id, const Origin& origin) { slots_[id % kSize] = {id, generation_, origin}; }
-    const Origin* Find(uint64_t id) const {
-      const Slot& slot = slots_[id % kSize];
+    const Value* Find(uint64_t id) const {
+      const Page* page = pages_[id / kPageSize % kPages].get();
+      if (page == nullptr) return nullptr;
+      const Slot& slot = (*page)[id % kPageSize];
       return slot.id == id && slot.generation == generation_ ? &slot.origin : nullptr;
     }
     void Clear() { ++generation_; }
 
    private:
-    static constexpr size_t kSize = 1 << 19;
+    static constexpr size_t kPages = 512;
+    static constexpr size_t kPageSize = 1024;
+    static constexpr size_t kSlotsAhead = 16;
     struct Slot {
       uint64_t id = 0;
       uint32_t generation = 0;
-      Origin origin;
+      Value origin{};
     };
-    // Unlike a vector, calloc leaves the pages untouched until they are used, and most never are.
-    std::unique_ptr<Slot[], decltype(&std::free)> slots_{
-        static_cast<Slot*>(std::calloc(kSize, sizeof(Slot))), &std::free};
+    using Page = std::array<Slot, kPageSize>;
+
+    std::array<std::unique_ptr<Page>, kPages> pages_;
     uint32_t generation_ = 1;
   };
 
@@ -119,7 +130,7 @@ class Attribution {
   void HoldCall(Thread& thread, const HeldCall& call);
   void ReleaseCalls(Thread& thread);
   void LinkAutograd(Thread& thread, const DecodedEvent& op);
-  void AddLaunch(uint64_t correlation, const Origin& origin);
+  void ChargeEarlyWork(uint64_t correlation, const Origin& launch);
   DeviceWork Describe(const DecodedEvent& event, bool is_imported);
   NodeId ScopeOfLevels(const DecodedEvent& event);
   void Charge(const DeviceWork& work, const Origin& launch);
@@ -130,8 +141,8 @@ class Attribution {
   NameId no_op_;
   NameId no_scope_;
   NameId no_frame_;
-  RecentOrigins launches_;     // By correlation id.
-  RecentOrigins forward_ops_;  // By thread and sequence number.
+  RecentOrigins<Origin> launches_;     // By correlation id.
+  RecentOrigins<NodeId> forward_ops_;  // Their Python frames, by thread and sequence number.
   // A GPU's clock can put a kernel a little before its launch, so it waits here for that.
   absl::flat_hash_map<uint64_t, std::vector<DeviceWork>> unlaunched_;
   size_t unlaunched_count_ = 0;

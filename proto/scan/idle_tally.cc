@@ -67,60 +67,86 @@ IdleTally::IdleTally(Profile& profile, ProcessProfile& process, const Interval& 
   if (process.is_imported) Start();
 }
 
+// Makes `slice` the first part of that time in which the host does one thing. It is filled in
+// place, since copying a struct whose fields were just written stalls the processor.
+[[gnu::always_inline]] inline void IdleTally::DescribeStart(int64_t from_ps, int64_t to_ps,
+                                                            Slice& slice) {
+  const auto lasts = [&](int64_t end_ps) {
+    if (end_ps <= from_ps) return false;
+    to_ps = std::min(to_ps, end_ps);
+    return true;
+  };
+  const auto find_key = [&] {
+    if (spans_end_ps_ > from_ps) {
+      // A collection can interrupt the other two, and a loader can compile.
+      for (const HostWork work :
+           {HostWork::kCollectingGarbage, HostWork::kCompiling, HostWork::kLoading}) {
+        if (lasts(span_ends_ps_[static_cast<size_t>(work)])) return static_cast<uint32_t>(work);
+      }
+    }
+    const bool launcher_works = launcher_ != nullptr && launcher_->scopes.At(from_ps).node != kRoot;
+    Thread* thread = launcher_works ? launcher_ : driver_;
+    if (thread == nullptr) return kUnknownKey;
+    const CallStack::Entry& scope = thread->scopes.At(from_ps);
+    lasts(scope.end_ps);
+    if (WorkOfScope(scope.node) == HostWork::kOwnCode) {
+      const CallStack::Entry& frame = thread->code.At(from_ps);
+      lasts(frame.end_ps);
+      if (frame.node != kRoot) return KeyOfNode(frame.node, true);
+      slice.needs_samples = !process_.is_imported;
+    }
+    return scope.node == kRoot ? kUnknownKey : KeyOfNode(scope.node, false);
+  };
+  slice.is_in_step = lasts(steps_end_ps_);
+  slice.key = find_key();
+  slice.start_ps = from_ps;
+  slice.end_ps = to_ps;
+}
+
+[[gnu::always_inline]] inline void IdleTally::AddCodeSpan(int64_t start_ps, int64_t end_ps,
+                                                          int64_t idle_ps) {
+  if (!code_spans_.empty() && end_ps - code_spans_.back().start_ps <= span_ps_) {
+    code_spans_.back().end_ps = end_ps;
+    code_spans_.back().idle_ps += idle_ps;
+    return;
+  }
+  code_spans_.push_back({{start_ps, end_ps}, idle_ps});
+  if (code_spans_.size() > kMaxCodeSpans) WidenCodeSpans();
+}
+
+void IdleTally::WidenCodeSpans() {
+  span_ps_ *= 2;
+  for (const CodeSpan& old : std::exchange(code_spans_, {})) {
+    AddCodeSpan(old.start_ps, old.end_ps, old.idle_ps);
+  }
+}
+
 void IdleTally::ChargeUntil(int64_t now_ps) {
   const int64_t from_ps = std::exchange(idle_from_ps_, now_ps);
   if (from_ps == INT64_MIN) return;  // The stacks no longer show what came before the start.
   if (!std::exchange(is_in_gap_, true)) {
     launched_before_gap_ = latest_call_end_ps_ <= from_ps ? latest_call_ : earlier_call_;
   }
-  Interval idle{std::max(from_ps, counted_.start_ps), std::min(now_ps, counted_.end_ps)};
-  while (idle.start_ps < idle.end_ps) {
-    idle.start_ps = gap_.emplace_back(FirstSliceOf(idle)).end_ps;
+  const int64_t to_ps = std::min(now_ps, counted_.end_ps);
+  for (int64_t at_ps = std::max(from_ps, counted_.start_ps); at_ps < to_ps;) {
+    Slice& slice = gap_.emplace_back();
+    DescribeStart(at_ps, to_ps, slice);
+    at_ps = slice.end_ps;
     if (gap_.size() == kMaxWaitingSlices) EndGap(/*host_was_ahead=*/false);
   }
-}
-
-IdleTally::Slice IdleTally::FirstSliceOf(const Interval& idle) {
-  Slice slice{idle, kUnknownKey};
-  const auto lasts = [&](int64_t end_ps) {
-    if (end_ps <= slice.start_ps) return false;
-    slice.end_ps = std::min(slice.end_ps, end_ps);
-    return true;
-  };
-  slice.is_in_step = lasts(steps_end_ps_);
-  // A collection can interrupt the other two, and a loader can compile.
-  for (const HostWork work :
-       {HostWork::kCollectingGarbage, HostWork::kCompiling, HostWork::kLoading}) {
-    if (!lasts(span_ends_ps_[static_cast<size_t>(work)])) continue;
-    slice.key = static_cast<uint32_t>(work);
-    return slice;
-  }
-  const bool launcher_works =
-      launcher_ != nullptr && launcher_->scopes.At(idle.start_ps).node != kRoot;
-  Thread* thread = launcher_works ? launcher_ : driver_;
-  if (thread == nullptr) return slice;
-  const CallStack::Entry& scope = thread->scopes.At(idle.start_ps);
-  lasts(scope.end_ps);
-  if (scope.node != kRoot) slice.key = KeyOfNode(scope.node, false);
-  if (WorkOfScope(scope.node) != HostWork::kOwnCode) return slice;
-  const CallStack::Entry& frame = thread->code.At(idle.start_ps);
-  lasts(frame.end_ps);
-  if (frame.node != kRoot) slice.key = KeyOfNode(frame.node, true);
-  slice.needs_samples = frame.node == kRoot && !process_.is_imported;
-  return slice;
 }
 
 void IdleTally::EndGap(bool host_was_ahead) {
   for (const Slice& slice : gap_) {
     const uint32_t key = host_was_ahead ? static_cast<uint32_t>(HostWork::kAhead) : slice.key;
     if (key != kUnknownKey) (slice.is_in_step ? times_ : unsure_).Add(key, slice.ps());
-    if (slice.needs_samples && !host_was_ahead) AddCodeSpan({slice, slice.ps()});
+    if (slice.needs_samples && !host_was_ahead)
+      AddCodeSpan(slice.start_ps, slice.end_ps, slice.ps());
   }
   gap_.clear();
 }
 
-HostWork IdleTally::WorkOfScope(NodeId node) {
-  if (node < scope_work_.size() && scope_work_[node]) return *scope_work_[node];
+HostWork IdleTally::FindWork(NodeId node) {
   scope_work_.resize(profile_.scopes.size());
   scope_work_[kRoot] = HostWork::kOwnCode;
   std::vector<NodeId> unknown;
@@ -129,9 +155,9 @@ HostWork IdleTally::WorkOfScope(NodeId node) {
     const Node& scope = profile_.scopes[*at];
     // All that an operator calls is part of it, and so is the copy by which a value is read.
     const HostWork around = *scope_work_[scope.parent];
-    scope_work_[*at] = around == HostWork::kSynchronizing
-                           ? around
-                           : WorkOfName(profile_.names[scope.name]).value_or(around);
+    const auto [own, is_new] = work_of_name_.try_emplace(scope.name);
+    if (is_new) own->second = WorkOfName(profile_.names[scope.name]);
+    scope_work_[*at] = around == HostWork::kSynchronizing ? around : own->second.value_or(around);
   }
   return *scope_work_[node];
 }
@@ -164,18 +190,6 @@ void IdleTally::AddStep(Thread& thread, const Interval& step) {
 void IdleTally::Settle() {
   if (!std::exchange(has_gpu_work_, true) && !process_.is_imported) unsure_.Clear();
   unsure_.MoveTo(times_);
-}
-
-void IdleTally::AddCodeSpan(const CodeSpan& span) {
-  if (code_spans_.empty() || span.end_ps - code_spans_.back().start_ps > span_ps_) {
-    code_spans_.push_back(span);
-  } else {
-    code_spans_.back().end_ps = span.end_ps;
-    code_spans_.back().idle_ps += span.idle_ps;
-  }
-  if (code_spans_.size() <= kMaxCodeSpans) return;
-  span_ps_ *= 2;
-  for (const CodeSpan& old : std::exchange(code_spans_, {})) AddCodeSpan(old);
 }
 
 // Shares out the idle time in the job's own code among the stacks that samples found then.

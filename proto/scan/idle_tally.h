@@ -65,6 +65,7 @@ class IdleTally {
   void AddSpan(HostWork work, int64_t end_ps) {
     int64_t& until_ps = span_ends_ps_[static_cast<size_t>(work)];
     until_ps = std::max(until_ps, end_ps);
+    spans_end_ps_ = std::max(spans_end_ps_, end_ps);
   }
 
   // Sets ProcessSigns::idle_times. The process's steps and threads must be final.
@@ -74,7 +75,7 @@ class IdleTally {
   // Times by a small number, which can be added to another's at the cost of those that it holds.
   class Times {
    public:
-    void Add(uint32_t key, int64_t ps) {
+    [[gnu::always_inline]] void Add(uint32_t key, int64_t ps) {
       if (key >= ps_.size()) ps_.resize(2 * key + 1);
       if (ps_[key] == 0) keys_.push_back(key);
       ps_[key] += ps;
@@ -102,12 +103,16 @@ class IdleTally {
   };
 
   void ChargeUntil(int64_t now_ps);
-  Slice FirstSliceOf(const Interval& idle);
+  void DescribeStart(int64_t from_ps, int64_t to_ps, Slice& slice);
   void EndGap(bool host_was_ahead);
-  HostWork WorkOfScope(NodeId node);
+  HostWork WorkOfScope(NodeId node) {
+    return node < scope_work_.size() && scope_work_[node] ? *scope_work_[node] : FindWork(node);
+  }
+  HostWork FindWork(NodeId node);
   void ConsiderLauncher(Thread& thread, const DecodedEvent& scope);
   void Settle();
-  void AddCodeSpan(const CodeSpan& span);
+  void AddCodeSpan(int64_t start_ps, int64_t end_ps, int64_t idle_ps);
+  void WidenCodeSpans();
   std::vector<IdleTime> TimesFromSamples();
 
   Profile& profile_;
@@ -119,7 +124,9 @@ class IdleTally {
   Thread* launcher_ = nullptr;
   absl::flat_hash_set<const Thread*> launchers_;
   std::array<int64_t, 3> span_ends_ps_{};            // By HostWork.
+  int64_t spans_end_ps_ = 0;                         // The latest of those.
   std::vector<std::optional<HostWork>> scope_work_;  // By node.
+  absl::flat_hash_map<NameId, std::optional<HostWork>> work_of_name_;
 
   // The correlation ids of the launcher's last two calls of the runtime. They count up.
   uint64_t earlier_call_ = 0;

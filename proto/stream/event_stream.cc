@@ -18,6 +18,9 @@ namespace {
 // the rest of its events. Past this much memory such chunks are set aside and decoded again.
 constexpr size_t kMaxLoadedBytes = 128 << 20;
 
+// The reader waits for its first chunks anyway, and a chunk has up to 65,536 rows.
+constexpr uint64_t kMinRowsToDecodeAhead = 100'000;
+
 }  // namespace
 
 EventStream::EventStream(HostStreams& streams, int host_index, std::optional<uint32_t> process_id,
@@ -80,14 +83,19 @@ void EventStream::Preview(absl::FunctionRef<void(const Track&, const Chunk&, con
 void EventStream::DecodeAhead() {
   std::vector<const FrameLocation*> locations;
   locations.reserve(frames_.size());
-  for (const Frame& frame : frames_) locations.push_back(frame.location);
+  uint64_t rows = 0;
+  for (const Frame& frame : frames_) {
+    locations.push_back(frame.location);
+    rows += frame.location->header.rows();
+  }
+  if (rows < kMinRowsToDecodeAhead) return;
   prefetcher_ = std::make_shared<ChunkPrefetcher>(file_, std::move(locations));
 }
 
 const Event* EventStream::Next() {
   if (is_first_taken_) Advance();
   if (heap_.empty()) return Refill();
-  const Event& event = heap_[0]->event;
+  const Event& event = heap_[0].cursor->event;
   const bool is_ready = (event.start_ps | turn_mask_ps_) < next_open_ps_ && event.source != nullptr;
   return is_ready ? &event : Refill();
 }
@@ -97,7 +105,7 @@ const Event* EventStream::Refill() {
   while (true) {
     while (next_frame_ < frames_.size() &&
            (heap_.empty() ||
-            frames_[next_frame_].start_ps <= (heap_[0]->event.start_ps | turn_mask_ps_))) {
+            frames_[next_frame_].start_ps <= (heap_[0].cursor->event.start_ps | turn_mask_ps_))) {
       Open(frames_[next_frame_++]);
     }
     next_open_ps_ = next_frame_ < frames_.size() ? frames_[next_frame_].start_ps : INT64_MAX;
@@ -106,7 +114,8 @@ const Event* EventStream::Refill() {
       progress_.reset();
       return nullptr;
     }
-    if (heap_[0]->event.source != nullptr || Load(*heap_[0]->frame)) return &heap_[0]->event;
+    if (heap_[0].cursor->event.source != nullptr || Load(*heap_[0].cursor->frame))
+      return &heap_[0].cursor->event;
     PopCursor();
   }
 }
@@ -117,58 +126,67 @@ void EventStream::ClearMemos() {
   }
 }
 
-inline bool EventStream::Before(const Cursor* a, const Cursor* b) {
-  if (a->turn != b->turn) return a->turn < b->turn;
-  if (a->event.start_ps != b->event.start_ps) return a->event.start_ps < b->event.start_ps;
-  if (a->event.duration_ps != b->event.duration_ps) {
-    return a->event.duration_ps > b->event.duration_ps;
+[[gnu::always_inline]] inline bool EventStream::Before(const HeapEntry& a, const HeapEntry& b) {
+  if (a.turn != b.turn) [[likely]] {
+    return a.turn < b.turn;
   }
-  return std::tie(a->frame, a->run) < std::tie(b->frame, b->run);
+  const Cursor& x = *a.cursor;
+  const Cursor& y = *b.cursor;
+  return std::tie(x.event.start_ps, y.event.duration_ps, x.frame, x.run) <
+         std::tie(y.event.start_ps, x.event.duration_ps, y.frame, y.run);
 }
 
-[[gnu::always_inline]] inline void EventStream::ReadTimes(Cursor& cursor) const {
+[[gnu::always_inline]] inline EventStream::HeapEntry EventStream::ReadTimes(Cursor& cursor) const {
   Event& event = cursor.event;
-  event.start_ps = cursor.line_ps + event.row->start_ps;
-  event.duration_ps = event.row->duration_ps;
+  int64_t start_ps = cursor.line_ps + event.row->start_ps;
+  int64_t duration_ps = event.row->duration_ps;
   if (time_base_.has_drift()) {
-    const int64_t end_ps = time_base_.WithoutDrift(event.end_ps());
-    event.start_ps = time_base_.WithoutDrift(event.start_ps);
-    event.duration_ps = end_ps - event.start_ps;
+    const int64_t end_ps = time_base_.WithoutDrift(start_ps + duration_ps);
+    start_ps = time_base_.WithoutDrift(start_ps);
+    duration_ps = end_ps - start_ps;
   }
-  if (turn_mask_ps_ != 0)
-    cursor.turn = (event.start_ps & ~turn_mask_ps_) | cursor.frame->process_id;
+  event.start_ps = start_ps;
+  event.duration_ps = duration_ps;
+  if (turn_mask_ps_ == 0) return {start_ps, &cursor};
+  return {(start_ps & ~turn_mask_ps_) | cursor.frame->process_id, &cursor};
 }
 
 // Unlike a pop and a push, this costs two comparisons when the same run goes on.
-[[gnu::always_inline]] inline void EventStream::SiftDown() {
-  Cursor** const heap = heap_.data();
-  Cursor* const sinking = heap[0];
+[[gnu::always_inline]] inline void EventStream::ReplaceFirst(HeapEntry entry) {
+  HeapEntry* const heap = heap_.data();
   const size_t size = heap_.size();
   size_t at = 0;
   for (size_t child = 1; child < size; at = child, child = 2 * at + 1) {
     if (child + 1 < size && Before(heap[child + 1], heap[child])) ++child;
-    if (!Before(heap[child], sinking)) break;
-    heap[at] = heap[child];
+    if (!Before(heap[child], entry)) break;
+    heap[at].turn = heap[child].turn;  // One wide load would wait for the two stores before it.
+    heap[at].cursor = heap[child].cursor;
   }
-  heap[at] = sinking;
+  heap[at] = entry;
 }
 
 void EventStream::PopCursor() {
-  Frame& frame = *heap_[0]->frame;
-  heap_[0] = heap_.back();
+  Frame& frame = *heap_[0].cursor->frame;
+  const HeapEntry last = heap_.back();
   heap_.pop_back();
-  if (!heap_.empty()) SiftDown();
+  if (!heap_.empty()) ReplaceFirst(last);
   if (--frame.live_cursors > 0) return;
   frame.cursors = std::vector<Cursor>();
   Unload(frame);
 }
 
 [[gnu::always_inline]] inline void EventStream::Advance() {
-  Cursor& first = *heap_[0];
+  Cursor& first = *heap_[0].cursor;
   if (--first.rows_left == 0) return PopCursor();
-  ++first.event.row;
-  ReadTimes(first);
-  SiftDown();
+  const Row* row = ++first.event.row;
+  // The open chunks do not fit into the cache, and with many runs read in turn the processor does
+  // not fetch ahead by itself.
+  constexpr uint32_t kRowsAhead = 16;
+  if (first.rows_left > kRowsAhead) {
+    __builtin_prefetch(row + kRowsAhead);
+    __builtin_prefetch(first.values + row[kRowsAhead / 2].values_at);
+  }
+  ReplaceFirst(ReadTimes(first));
 }
 
 void EventStream::Open(Frame& frame) {
@@ -183,15 +201,15 @@ void EventStream::Open(Frame& frame) {
     if (rows.empty()) continue;
     Cursor& cursor = frame.cursors.emplace_back(
         Cursor{.event = {.track = &track, .source = frame.loaded.get(), .row = rows.data()},
+               .values = frame.loaded->chunk.values.data(),
                .line_ps = line_ps,
                .frame = &frame,
                .run = i,
                .rows_left = static_cast<uint32_t>(rows.size()),
                .end_row = static_cast<uint32_t>(rows.data() + rows.size() - runs[i].rows.data())});
-    ReadTimes(cursor);
-    heap_.push_back(&cursor);
+    heap_.push_back(ReadTimes(cursor));
     std::push_heap(heap_.begin(), heap_.end(),
-                   [](const Cursor* a, const Cursor* b) { return Before(b, a); });
+                   [](const HeapEntry& a, const HeapEntry& b) { return Before(b, a); });
     ++frame.live_cursors;
   }
   if (on_chunk_) on_chunk_(*frame.loaded);
@@ -216,6 +234,7 @@ bool EventStream::Load(Frame& frame, bool is_first_time) {
   for (Cursor& cursor : frame.cursors) {
     const std::vector<Row>& rows = frame.loaded->chunk.runs[cursor.run].rows;
     cursor.event.source = frame.loaded.get();
+    cursor.values = frame.loaded->chunk.values.data();
     cursor.event.row = rows.data() + cursor.end_row - cursor.rows_left;
   }
   return true;
@@ -231,7 +250,7 @@ void EventStream::Unload(Frame& frame) {
 void EventStream::MakeRoom() {
   if (loaded_bytes_ <= kMaxLoadedBytes) return;
   std::map<Frame*, int64_t> next_use;
-  for (const Cursor* cursor : heap_) {
+  for (const auto& [turn, cursor] : heap_) {
     if (cursor->frame->loaded == nullptr) continue;
     int64_t& time_ps = next_use.try_emplace(cursor->frame, INT64_MAX).first->second;
     time_ps = std::min(time_ps, cursor->event.start_ps);

@@ -87,7 +87,8 @@ class EventStream {
   // which is faster, since fewer chunks are in the cache at once. Call it before Next.
   void TakeTurns() { turn_mask_ps_ = (int64_t{1} << 32) - 1; }
 
-  // Decodes on a second thread, for about 50 MiB more memory. Call it before Next.
+  // Decodes on a second thread, for about 50 MiB more memory, if there are enough events to pay for
+  // starting one. Call it before Next.
   void DecodeAhead();
 
   // Decodes everything one more time, for a writer that cannot go back. `visit` sees each run of
@@ -111,13 +112,19 @@ class EventStream {
   struct Frame;
   // Points at the next event of one run. The cursors of all open chunks are merged through a heap.
   struct Cursor {
-    Event event;  // It has no source while its chunk is set aside.
-    int64_t turn = 0;
+    Event event;                       // It has no source while its chunk is set aside.
+    const uint64_t* values = nullptr;  // Of its chunk.
     int64_t line_ps = 0;
     Frame* frame = nullptr;
     uint32_t run = 0;
     uint32_t rows_left = 0;
     uint32_t end_row = 0;  // The index in its run after its last row on the timeline.
+  };
+  // The heap compares mostly by `turn` alone. It is the event's start, or after TakeTurns the
+  // 4 ms that hold this and then the process.
+  struct HeapEntry {
+    int64_t turn = 0;
+    Cursor* cursor = nullptr;
   };
   // One stored chunk. Past the limit on memory it is set aside, which means that it is freed and
   // decoded again when its next event is due.
@@ -131,10 +138,10 @@ class EventStream {
     uint32_t process_id = 0;
   };
 
-  static bool Before(const Cursor* a, const Cursor* b);
+  static bool Before(const HeapEntry& a, const HeapEntry& b);
   void NoteLeftOut();
-  void ReadTimes(Cursor& cursor) const;
-  void SiftDown();
+  HeapEntry ReadTimes(Cursor& cursor) const;
+  void ReplaceFirst(HeapEntry entry);
   void PopCursor();
   void Advance();
   const Event* Refill();
@@ -157,7 +164,7 @@ class EventStream {
   std::vector<Frame> frames_;
   size_t next_frame_ = 0;
   size_t loaded_bytes_ = 0;
-  std::vector<Cursor*> heap_;
+  std::vector<HeapEntry> heap_;
   bool is_first_taken_ = false;       // The event of heap_[0] has been handed out.
   int64_t next_open_ps_ = INT64_MIN;  // When the next frame is due.
   std::function<void(LoadedChunk&)> on_chunk_;

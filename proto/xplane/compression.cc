@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/units.h"
 #include "proto/xplane/chunk_codec.h"
+#include "proto/xplane/varint_reader.h"
 
 namespace planetrace {
 namespace {
@@ -37,8 +38,12 @@ absl::StatusOr<std::string> Decompress(absl::string_view packed) {
   const uint64_t size = ZSTD_getFrameContentSize(packed.data(), packed.size());
   if (size >= ZSTD_CONTENTSIZE_ERROR) return MalformedChunk("it is not zstd data");
   if (size > kMaxChunkBytes) return ChunkTooLarge();
-  std::string plain(size, '\0');
-  const size_t result = ZSTD_decompress(plain.data(), size, packed.data(), packed.size());
+  thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
+                                                                                  &ZSTD_freeDCtx);
+  std::string plain;
+  plain.reserve(size + VarintReader::kPadding);  // DecodeChunk appends that.
+  plain.resize(size);
+  const size_t result = ZSTD_decompressDCtx(context.get(), plain.data(), size, packed.data(), packed.size());
   if (ZSTD_isError(result) != 0) return MalformedChunk(ZSTD_getErrorName(result));
   return plain;
 }

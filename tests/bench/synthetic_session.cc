@@ -1,5 +1,5 @@
-// Writes a session like that of a GPU training job with 8 ranks on one host, of any length.
-// Usage: synthetic_session FOLDER EVENTS
+// Writes a session like that of a GPU training job with 8 ranks on each host, of any length.
+// Usage: synthetic_session FOLDER EVENTS [HOSTS]
 #include <cstdio>
 #include <random>
 
@@ -79,11 +79,11 @@ class SyntheticRank {
   int64_t launches_ = 0;
 };
 
-absl::Status WriteSyntheticSession(const char* folder, int64_t events) {
+absl::Status WriteSyntheticSession(const char* folder, int64_t events, int hosts) {
   SessionBuilder session;
-  session.AddHost("node");
-  for (int rank = 0; rank < kRanks; ++rank) {
-    SyntheticRank(session, rank).Run(events / kRanks / kEventsPerStep + 1);
+  for (int rank = 0; rank < hosts * kRanks; ++rank) {
+    if (rank % kRanks == 0) session.AddHost(absl::StrCat("node", rank / kRanks));
+    SyntheticRank(session, rank).Run(events / hosts / kRanks / kEventsPerStep + 1);
   }
   return session.Open().SaveAs(folder);
 }
@@ -93,9 +93,11 @@ absl::Status WriteSyntheticSession(const char* folder, int64_t events) {
 
 int main(int argc, char** argv) {
   int64_t events = 0;
-  const absl::Status status = argc == 3 && absl::SimpleAtoi(argv[2], &events)
-                                  ? planetrace::WriteSyntheticSession(argv[1], events)
-                                  : absl::InvalidArgumentError("usage: FOLDER EVENTS");
+  int hosts = 1;
+  const bool is_valid = (argc == 3 || (argc == 4 && absl::SimpleAtoi(argv[3], &hosts))) &&
+                        absl::SimpleAtoi(argv[2], &events) && hosts > 0;
+  const absl::Status status = is_valid ? planetrace::WriteSyntheticSession(argv[1], events, hosts)
+                                       : absl::InvalidArgumentError("usage: FOLDER EVENTS [HOSTS]");
   if (!status.ok()) fprintf(stderr, "%s\n", status.ToString().c_str());
   return status.ok() ? 0 : 1;
 }
