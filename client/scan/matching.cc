@@ -28,12 +28,14 @@ std::map<GroupKey, std::vector<Queue>> GroupCollectives(
     const Profile& profile, const Job& job, std::vector<Collective> ProcessProfile::*list) {
   std::map<GroupKey, std::vector<Queue>> groups;
   for (const int i : job.members) {
-    std::map<std::pair<GroupKey, int>, Queue> queues;
+    absl::flat_hash_map<std::pair<GroupKey, int>, Queue> by_key;
     for (const Collective& item : profile.processes[i].*list) {
       const GroupKey key(item.communicator, item.name, item.device >= 0,
                          item.sequence != Collective::kNoSequence);
-      queues[{key, item.device}].items.push_back(&item);
+      by_key[{key, item.device}].items.push_back(&item);
     }
+    std::map<std::pair<GroupKey, int>, Queue> queues(std::move_iterator(by_key.begin()),
+                                                     std::move_iterator(by_key.end()));
     for (auto& [key, queue] : queues) {
       if (analysis::IsPointToPoint(profile.names[std::get<1>(key.first)])) continue;
       queue.process = i;
@@ -63,21 +65,24 @@ void MatchByNumber(const std::vector<Queue>& queues, Matches& matches) {
 // Skips each queue's next collective if it was over before the others' began: its partners lie
 // before the window, or were lost. Returns whether it skipped any.
 bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is_rooted) {
-  const auto by_start = [](const Queue* a, const Queue* b) {
-    return a->head().start_ps < b->head().start_ps;
-  };
-  std::vector<const Queue*> order;
-  order.reserve(queues.size());
-  for (const Queue& queue : queues) order.push_back(&queue);
-  const Queue& last = **std::max_element(order.begin(), order.end(), by_start);
-  const Interval latest = last.head();
-  std::partial_sort(order.begin(), order.begin() + 2, order.end(), by_start);
-  const int64_t second_ps = order[1]->head().start_ps;
+  const Queue* last = queues.data();
+  int64_t first_ps = INT64_MAX;
+  int64_t second_ps = INT64_MAX;
+  for (const Queue& queue : queues) {
+    const int64_t start_ps = queue.head().start_ps;
+    if (start_ps > last->head().start_ps) last = &queue;
+    second_ps = std::min(second_ps, std::max(first_ps, start_ps));
+    first_ps = std::min(first_ps, start_ps);
+    // The items of one queue lie far apart, among those of the process's other queues.
+    constexpr size_t kAhead = 4;
+    if (queue.at + kAhead < queue.items.size()) __builtin_prefetch(queue.items[queue.at + kAhead]);
+  }
+  const Interval latest = last->head();
 
   bool dropped = false;
   for (Queue& queue : queues) {
     const int64_t slack_ps =
-        std::max<int64_t>(0, ClockBoundPs(profile, queue.process, last.process));
+        std::max<int64_t>(0, ClockBoundPs(profile, queue.process, last->process));
     const bool has_moved_on = queue.at + 1 < queue.items.size() &&
                               queue.items[queue.at + 1]->start_ps + slack_ps < latest.end_ps;
     const int64_t end_ps = queue.head().end_ps + slack_ps;
@@ -198,7 +203,9 @@ void Matches::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
                                [](auto& a, auto& b) { return a.process == b.process; });
   const auto size = static_cast<size_t>(end - arrivals.begin());
   if (size < 2) return;
-  std::stable_sort(arrivals.begin(), end, [](auto& a, auto& b) { return a.start_ps < b.start_ps; });
+  std::sort(arrivals.begin(), end, [](const Arrival& a, const Arrival& b) {
+    return std::tie(a.start_ps, a.process) < std::tie(b.start_ps, b.process);
+  });
   matches_.push_back({kind.name, kind.communicator, kind.device >= 0, arrivals_.size(), size});
   arrivals_.insert(arrivals_.end(), arrivals.begin(), end);
 }
