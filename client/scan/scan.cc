@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
+#include "client/scan/batches.h"
 #include "client/scan/endings.h"
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
@@ -9,6 +10,7 @@
 #include "client/scan/own_cost_stretch.h"
 #include "client/scan/summaries.h"
 #include "client/session/import_marks.h"
+#include "proto/base/cores.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 #include "proto/scan/memory_use.h"
@@ -288,6 +290,11 @@ void NoteLimits(Profile& profile) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection& selection) {
+  return Scan(session, selection, {.threads = static_cast<size_t>(UsableCores())});
+}
+
+absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection& selection,
+                                              const Parallelism& parallelism) {
   RETURN_IF_ERROR(CheckHosts(session, selection));
   auto profile = std::make_unique<Profile>();
   profile->name = session.name();
@@ -309,30 +316,31 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   }
   const size_t max_kept = selection.max_kept.value_or(summaries.max_kept().value_or(MaxKeptOfEach(
       std::ranges::count_if(chosen, [](auto& entry) { return MayStep(*entry.record); }))));
-  Scanner scanner(session,
-                  {.selected = selected,
-                   .idle_threads = selection.idle_threads,
-                   .max_kept = max_kept,
-                   .max_rows = MaxKeptOfEach(chosen.size() - summed_up),
-                   .keeps_latest = summaries.max_kept().has_value()},
-                  *profile);
+  const Scanner::Options options{.selected = selected,
+                                 .idle_threads = selection.idle_threads,
+                                 .max_kept = max_kept,
+                                 .max_rows = MaxKeptOfEach(chosen.size() - summed_up),
+                                 .keeps_latest = summaries.max_kept().has_value()};
+  std::vector<ProcessSource> sources;
+  sources.reserve(chosen.size());
+  profile->processes.reserve(chosen.size());
+  for (SelectedProcess& entry : chosen) {
+    ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
+    process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
+    process.is_summary = summaries.StandsFor(entry.host, entry.id);
+    process.history_until_ps = HistoryUntilPs(session, entry.host, timeline);
+    sources.push_back({entry.host, entry.record});
+  }
+  ReadInBatches(session, summaries, sources, options, parallelism, *profile);
+
   int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                                  absl::Nanoseconds(session.origin_ns()));
   bool hit_limit = false;
   std::vector<const v1::Process*> records;
   std::map<int, int> hosts_with_endings;  // From the session's index to the profile's.
-  for (SelectedProcess& entry : chosen) {
-    ProcessProfile& process = profile->processes.emplace_back(std::move(entry.profile));
-    process.is_imported = session.host(entry.host).clock().method() == kRecordedClock;
-    process.history_until_ps = HistoryUntilPs(session, entry.host, timeline);
-    if (summaries.StandsFor(entry.host, entry.id)) {
-      summaries.Read(entry.host, entry.id, process);
-    } else {
-      scanner.ScanProcess(entry.host, *entry.record, process);
-    }
-    const bool rank_goes_on = &entry != &chosen.back() && (&entry)[1].profile.rank == process.rank;
-    if (!process.is_summary && (process.rank == kNoRank || !rank_goes_on))
-      scanner.EndRank(process.rank);
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const SelectedProcess& entry = chosen[i];
+    ProcessProfile& process = profile->processes[i];
     end_ps = std::max(end_ps, process.seen.end_ps);
     LeaveOutPauses(*entry.record, selection, process);
     NoteEnding(session, entry.host, *entry.record, *profile, selected, process);
@@ -340,7 +348,6 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     records.push_back(entry.record);
     hit_limit = hit_limit || process.has_more_steps || process.has_more_collectives;
   }
-  scanner.Finish();
   for (const auto& [index, host] : hosts_with_endings) {
     NoteFaultsBeforeFailures(session, index, host, *profile);
   }
@@ -350,6 +357,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
                                               FormatNanoseconds(profile->SinceOriginNs(end_ps))));
   }
   profile->window = {selected.start_ps, std::clamp(end_ps, selected.start_ps, selected.end_ps)};
+  Scanner scanner(session, options, *profile);
   ScanHosts(scanner, summaries, chosen, *profile);
   profile->missing = session.Shortfalls();
   if (hit_limit) {

@@ -23,7 +23,16 @@ struct Selection {
   std::optional<size_t> max_kept;
 };
 
+// How a scan shares out its work: see batches.h.
+struct Parallelism {
+  size_t threads = 1;
+  uint64_t min_batch_bytes = 1 << 20;  // Of stored chunks. This is about 300,000 events.
+};
+
 // Reads each selected event once, in bounded memory. It fails only if nothing fits the selection.
 absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection& selection = {});
+// The same on that many threads, in place of one for each usable core.
+absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection& selection,
+                                              const Parallelism& parallelism);
 
 }  // namespace planetrace::report

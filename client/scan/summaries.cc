@@ -9,7 +9,6 @@ bool Summaries::StandsFor(int host, uint32_t process_id) const {
 }
 
 void Summaries::Read(int host, uint32_t process_id, ProcessProfile& process) {
-  process.is_summary = true;
   if (SummaryReader* reader = OfHost(host)) reader->ReadProcess(process_id, process);
 }
 

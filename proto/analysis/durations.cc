@@ -12,22 +12,42 @@ constexpr size_t kCellsWhenShort = 32;
 
 }  // namespace
 
+size_t Durations::MaxCells(size_t with_budget, const MemoryBudget& budget) const {
+  return budget.bytes > 0 ? with_budget : std::max(kCellsWhenShort, cells_.capacity());
+}
+
 void Durations::Grow(int64_t ps, MemoryBudget& budget) {
   Count(ps);
   const size_t cells_before = cells_.capacity();
-  const bool is_short = budget.bytes <= 0;
-  const size_t cells_when_short = std::max(kCellsWhenShort, cells_before);
-  if (bucket_count_ == 0 && cells_.size() < (is_short ? cells_when_short : kMaxExactValues)) {
+  if (bucket_count_ == 0 && cells_.size() < MaxCells(kMaxExactValues, budget)) {
     cells_.push_back(ps);
   } else {
-    Rebucket(is_short ? cells_when_short : kMaxBuckets);
+    Rebucket(MaxCells(kMaxBuckets, budget), shift_);
     ++cells_[BucketOf(ps) - first_bucket_];
   }
   budget.bytes -= static_cast<int64_t>((cells_.capacity() - cells_before) * sizeof(int64_t));
 }
 
-void Durations::Rebucket(size_t max_cells) {
-  const int old_shift = shift_;
+void Durations::Merge(const Durations& other, MemoryBudget& budget) {
+  if (other.bucket_count_ == 0) {
+    for (const int64_t ps : other.cells_) Add(ps, budget);
+    return;
+  }
+  count_ += other.count_;
+  total_ps_ += other.total_ps_;
+  min_ps_ = std::min(min_ps_, other.min_ps_);
+  max_ps_ = std::max(max_ps_, other.max_ps_);
+  const size_t cells_before = cells_.capacity();
+  Rebucket(MaxCells(kMaxBuckets, budget), other.shift_);
+  for (size_t i = 0; i < other.cells_.size(); ++i) {
+    cells_[((other.first_bucket_ + i) >> (shift_ - other.shift_)) - first_bucket_] +=
+        other.cells_[i];
+  }
+  budget.bytes -= static_cast<int64_t>((cells_.capacity() - cells_before) * sizeof(int64_t));
+}
+
+void Durations::Rebucket(size_t max_cells, uint8_t min_shift) {
+  const int old_shift = std::exchange(shift_, std::max(shift_, min_shift));
   while (BucketOf(max_ps_) - BucketOf(min_ps_) >= max_cells) ++shift_;
   const uint32_t first = BucketOf(min_ps_);
   std::vector<int64_t> buckets(BucketOf(max_ps_) - first + 1);

@@ -32,6 +32,8 @@ class Durations {
     }
   }
 
+  void Merge(const Durations& other, MemoryBudget& budget);
+
   // These two do what Add does, for a caller that looks up many buckets before it writes to any.
   // FindBucket returns null if the bucket does not exist yet, and the caller must then use Add. A
   // bucket is valid until the next Add.
@@ -64,7 +66,8 @@ class Durations {
     max_ps_ = std::max(max_ps_, ps);
   }
   void Grow(int64_t ps, MemoryBudget& budget);
-  void Rebucket(size_t max_cells);
+  size_t MaxCells(size_t with_budget, const MemoryBudget& budget) const;
+  void Rebucket(size_t max_cells, uint8_t min_shift);
 
   SumPs total_ps_ = 0;
   int64_t count_ = 0;

@@ -48,6 +48,16 @@ NameId Names::Intern(absl::string_view text) {
   return id;
 }
 
+std::vector<NameId> Names::Merge(const Names& other) {
+  std::vector<NameId> ids(other.texts_.size(), kNoName);
+  for (NameId id = kNoName + 1; id < ids.size(); ++id) ids[id] = Intern(other[id]);
+  for (const NameId label : other.labels_) {
+    if (label != kNoName) ids[label] = LabelOf(ids[label]);
+  }
+  overflowed_ = overflowed_ || other.overflowed_;
+  return ids;
+}
+
 std::vector<NameId> Names::Split(absl::string_view path) {
   std::vector<NameId> parts;
   for (const absl::string_view part : absl::StrSplit(path, '/', absl::SkipEmpty())) {

@@ -52,6 +52,10 @@ class Names {
   const std::string& operator[](NameId id) const { return texts_[id]; }
   bool overflowed() const { return overflowed_; }
 
+  // Adds the names of `other`, and returns their ids here. A label becomes the one that it would
+  // have been, had its name come after all of these.
+  std::vector<NameId> Merge(const Names& other);
+
   // The references stay valid.
   const NameTraits& TraitsOf(NameId id) {
     return traits_[id].is_known ? traits_[id] : Interpret(id);

@@ -25,6 +25,11 @@ class CodeRanks {
   // Charges `rank` with all the time that the tree and the samples have gained since the last call.
   void Charge(int rank, const Tree& code, const SampledStacks& samples);
 
+  // Adds what `later` has charged in `later_code`, whose nodes are `nodes` here. That time must be
+  // in `code` and `samples` by now, and be all that they have gained since the last charge.
+  void Merge(const CodeRanks& later, const Tree& later_code, const std::vector<NodeId>& nodes,
+             const Tree& code, const SampledStacks& samples);
+
   Use operator[](NodeId node) const { return node < uses_.size() ? uses_[node] : Use(); }
 
  private:

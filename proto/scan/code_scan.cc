@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "proto/scan/profile_merge.h"
 #include "proto/scan/timed_habits.h"
 #include "re2/re2.h"
 
@@ -251,6 +252,29 @@ void CodeScan::EndRank(int rank) {
   profile_.code_ranks.Charge(rank, profile_.code, profile_.samples);
 }
 
+void CodeScan::Merge(CodeScan& later, const Renumbering& to) {
+  // The calls of a node that a full tree had no room for are part of its parent's time.
+  const auto is_lost = [&](const HeldCall& call) {
+    return to.code(call.node) == to.code(later.profile_.code[call.node].parent);
+  };
+  std::vector<SetAside> without_room;
+  for (SetAside& entry : later.set_aside_) {
+    entry.thread += observed_.size();
+    entry.samples = Renumbered(to, entry.samples);
+    std::erase_if(entry.calls, is_lost);
+    for (HeldCall& call : entry.calls) call.node = to.code(call.node);
+    const bool has_room = calls_set_aside_ + entry.calls.size() <= kMaxCallsSetAside;
+    if (has_room) calls_set_aside_ += entry.calls.size();
+    (has_room ? set_aside_ : without_room).push_back(std::move(entry));
+  }
+  CountAfterAll(without_room);
+  for (analysis::ObservedThread& thread : later.observed_) {
+    thread.process += process_count_;
+    observed_.push_back(std::move(thread));
+  }
+  process_count_ += later.process_count_;
+}
+
 void CodeScan::Finish() {
   const std::vector<bool> is_idle = analysis::FindIdleThreads(observed_);
   const auto idles = [&](const SetAside& entry) { return is_idle[entry.thread]; };
@@ -258,12 +282,16 @@ void CodeScan::Finish() {
   if (profile_.HasStacks() || !std::all_of(set_aside_.begin(), set_aside_.end(), idles)) {
     profile_.idle_threads = std::erase_if(set_aside_, idles);
   }
-  for (size_t i = 0; i < set_aside_.size(); ++i) {
-    const SetAside& entry = set_aside_[i];
+  CountAfterAll(set_aside_);
+}
+
+void CodeScan::CountAfterAll(std::span<const SetAside> threads) {
+  for (size_t i = 0; i < threads.size(); ++i) {
+    const SetAside& entry = threads[i];
     AddSelfTimes(entry.calls, 1, profile_.code);
     for (const auto& [node, ps] : entry.calls) profile_.code.AddCall(node, ps);
     profile_.samples.Add(entry.samples, profile_.code);
-    if (i + 1 == set_aside_.size() || set_aside_[i + 1].rank != entry.rank) EndRank(entry.rank);
+    if (i + 1 == threads.size() || threads[i + 1].rank != entry.rank) EndRank(entry.rank);
   }
   profile_.code.Flush();
 }

@@ -5,9 +5,11 @@
 // processes, so the time of one that might is set aside until all have been read.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "proto/scan/attribution.h"
+#include "proto/scan/renumber.h"
 #include "proto/stream/event_stream.h"
 
 namespace planetrace::report {
@@ -25,6 +27,9 @@ class CodeScan {
                   const std::vector<Thread*>& threads);
   // Call it after EndProcess, unless the next process has the same rank.
   void EndRank(int rank);
+  // Takes over the threads that `later` has set aside, once its profile has been merged into this
+  // one's. Both must have ended their last rank.
+  void Merge(CodeScan& later, const Renumbering& to);
   void Finish();
 
  private:
@@ -42,6 +47,7 @@ class CodeScan {
   void CompareBySamples(const std::vector<Thread*>& threads, ProcessProfile& process);
   void NameGilHolders(const std::vector<Thread*>& threads);
   void Settle(const v1::Process& record, const ProcessProfile& process, Thread& thread);
+  void CountAfterAll(std::span<const SetAside> threads);
 
   Profile& profile_;
   const Interval selected_;

@@ -53,4 +53,14 @@ void FaultTally::AddOfProcess(Kind kind, const Sum& own) {
   sum.concerns_job |= own.concerns_job;
 }
 
+void FaultTally::Merge(const FaultTally& later) {
+  for (const auto& [kind, own] : later.sums_) {
+    AddOfProcess(kind, own);
+    if (const auto sum = sums_.find(kind); sum != sums_.end()) {
+      sum->second.processes += own.processes - 1;
+    }
+  }
+  overflowed_ = overflowed_ || later.overflowed_;
+}
+
 }  // namespace planetrace::report

@@ -54,6 +54,9 @@ class FaultTally {
   // In place of the events of one process, which `own.first_process` names.
   void AddOfProcess(Kind kind, const Sum& own);
 
+  // Adds what `later` has of its processes.
+  void Merge(const FaultTally& later);
+
   const std::map<Kind, Sum>& sums() const { return sums_; }
   bool overflowed() const { return overflowed_; }
 

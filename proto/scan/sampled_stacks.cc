@@ -13,10 +13,6 @@ constexpr StackId kOtherStacks = 1;
 constexpr size_t kMaxStackTimes = 1 << 20;
 constexpr size_t kMaxFrameTextBytes = 1024;
 
-// Native frames are many, and would crowd out the Python frames of the processes that are read
-// last. So they may fill only this much of a table.
-constexpr size_t RoomForNative(size_t capacity) { return capacity / 4 * 3; }
-
 // A Python frame gets the name that its timed calls have.
 std::string LabelOfFrame(const StackFrame& frame) {
   const absl::string_view function = frame.function.substr(0, kMaxFrameTextBytes);
@@ -57,6 +53,18 @@ StackId SampledStacks::Push(StackId caller, NameId name, int32_t line, bool is_n
   return ids_[key] = size() - 1;
 }
 
+std::vector<StackId> SampledStacks::MergeStacks(const SampledStacks& other,
+                                                const std::vector<NameId>& names) {
+  std::vector<StackId> ids = {kNoStack, kOtherStacks};
+  ids.reserve(other.size());
+  while (ids.size() < other.size()) {
+    const Frame& frame = other[ids.size()];
+    ids.push_back(Push(ids[frame.caller], names[frame.name], frame.line, frame.is_native));
+  }
+  overflowed_ = overflowed_ || other.overflowed_;
+  return ids;
+}
+
 // Fills the cache from the innermost frame that has it, without recursion.
 template <typename Extend>
 NodeId SampledStacks::Resolve(StackId stack, NodeId Frame::*cache, Extend extend) {
@@ -73,7 +81,7 @@ NodeId SampledStacks::Resolve(StackId stack, NodeId Frame::*cache, Extend extend
 
 NodeId SampledStacks::ChildOf(NodeId parent, const Frame& frame, Tree& code) {
   if (!frame.is_native) return code.Child(parent, frame.name);
-  if (parent == kRoot || code.size() < RoomForNative(Tree::kMaxNodes)) {
+  if (code.HasRoomFor(parent, Kind::kNative)) {
     return code.Child(parent, frame.name, Kind::kNative);
   }
   const NodeId known = code.Find(parent, frame.name, Kind::kNative);

@@ -75,6 +75,10 @@ class SampledStacks {
   // Counts one thread's samples in the views.
   void Add(const StackTimes& thread_times, Tree& code);
 
+  // Adds the stacks of `other`, without their times, and returns their ids here. `names` is from
+  // Names::Merge.
+  std::vector<StackId> MergeStacks(const SampledStacks& other, const std::vector<NameId>& names);
+
   const Frame& operator[](StackId stack) const { return frames_[stack]; }
   StackId size() const { return frames_.size(); }
   bool overflowed() const { return overflowed_; }

@@ -2,6 +2,7 @@
 
 #include "proto/scan/memory_use.h"
 #include "proto/scan/process_scan.h"
+#include "proto/scan/profile_merge.h"
 
 namespace planetrace::report {
 
@@ -20,6 +21,10 @@ void Scanner::ScanProcess(int host, const v1::Process& record, ProcessProfile& p
   ProcessScan(profile_, process, decoder_, attribution_, code_, options_.max_kept,
               options_.keeps_latest)
       .Run(record, stream);
+}
+
+void Scanner::Merge(Scanner& later, std::span<ProcessProfile> processes) {
+  code_.Merge(later.code_, MergeProfile(later.profile_, processes, profile_));
 }
 
 std::vector<MemorySeries> Scanner::ScanHost(int host, int profile_host) {

@@ -33,6 +33,9 @@ class Scanner {
   void ScanProcess(int host, const v1::Process& record, ProcessProfile& process);
   // Call it after ScanProcess, unless the next process has the same rank.
   void EndRank(int rank) { code_.EndRank(rank); }
+  // Goes on as if it had read `processes` itself. `later` has read them into a profile of its own,
+  // and is of no more use. Both must have ended their last rank.
+  void Merge(Scanner& later, std::span<ProcessProfile> processes);
   // Call it after the last process.
   void Finish() { code_.Finish(); }
 

@@ -31,6 +31,27 @@ void Tree::Flush() {
   for (size_t i = 0; i < left; ++i) nodes_[calls_[i].first].calls.Add(calls_[i].second, budget_);
 }
 
+std::vector<NodeId> Tree::Merge(const Tree& other, const std::vector<NameId>& names) {
+  std::vector<NodeId> ids(other.size(), kRoot);
+  for (NodeId id = kRoot + 1; id < other.size(); ++id) {
+    const Node& from = other[id];
+    const NodeId parent = ids[from.parent];
+    if (HasRoomFor(parent, from.kind)) {
+      ids[id] = FindOrAdd(parent, names[from.name], from.kind);
+    } else {
+      // A child's id is above its parent's, and Find gives 0 if there is none.
+      ids[id] = std::max(parent, Find(parent, names[from.name], from.kind));
+    }
+    Node& node = nodes_[ids[id]];
+    node.self_ps += from.self_ps;
+    node.overlap_ps += from.overlap_ps;
+    node.device_ps += from.device_ps;
+    if (ids[id] != parent) node.calls.Merge(from.calls, budget_);
+  }
+  if (other.is_coarse()) budget_.bytes = 0;
+  return ids;
+}
+
 NodeId Tree::FindOrAdd(NodeId parent, NameId name, Kind kind) {
   const uint64_t key = uint64_t{parent} << 32 | KeyOf(name, kind);
   if (const auto found = children_.find(key); found != children_.end()) return found->second;

@@ -29,6 +29,10 @@ constexpr Kind NodeKindOf(DeviceWorkKind work) {
   return work == DeviceWorkKind::kCopy ? Kind::kCopy : Kind::kCommunication;
 }
 
+// Native frames are many, and would crowd out the Python frames of the processes that are read
+// last. So they may fill only this much of a table.
+constexpr size_t RoomForNative(size_t capacity) { return capacity / 4 * 3; }
+
 struct Node {
   NodeId parent = kRoot;
   NameId name = kNoName;
@@ -62,6 +66,9 @@ class Tree {
     return from.last_child = expected;
   }
 
+  bool HasRoomFor(NodeId parent, Kind kind) const {
+    return kind != Kind::kNative || parent == kRoot || size() < RoomForNative(kMaxNodes);
+  }
   // kRoot if there is no such child.
   NodeId Find(NodeId parent, NameId name, Kind kind) const;
 
@@ -72,6 +79,10 @@ class Tree {
     if (call_count_ == calls_.size()) Flush();
   }
   void Flush();
+
+  // Adds the nodes and times of `other`, which has been flushed, and returns their ids here.
+  // `names` is from Names::Merge.
+  std::vector<NodeId> Merge(const Tree& other, const std::vector<NameId>& names);
 
   Node& operator[](NodeId id) { return nodes_[id]; }
   const Node& operator[](NodeId id) const { return nodes_[id]; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/synchronization/mutex.h"
 #include "proto/base/outcome.h"
 #include "proto/base/text.h"
 #include "proto/clock/common_clock.h"
@@ -53,9 +54,15 @@ uint64_t HostStreams::CountRead(uint64_t bytes) {
 
 void HostStreams::Warn(const std::string& text) {
   const std::string warning = ValidUtf8(text);  // It may hold a file's name.
+  static absl::Mutex mutex(absl::kConstInit);   // As a member it could not be moved.
+  const absl::MutexLock lock(&mutex);
   const auto& warnings = manifest_.warnings();
   if (std::find(warnings.begin(), warnings.end(), warning) != warnings.end()) return;
   manifest_.add_warnings(warning);
+}
+
+void HostStreams::SortWarningsFrom(int first) {
+  std::sort(manifest_.mutable_warnings()->begin() + first, manifest_.mutable_warnings()->end());
 }
 
 absl::Duration HostStreams::Length() const {

@@ -34,8 +34,11 @@ class HostStreams {
   uint64_t StoredBytes() const { return stored_bytes_; }
   uint64_t CountRead(uint64_t bytes);
 
-  // Records data that is missing. Any warning makes the result partial.
+  // Records data that is missing. Any warning makes the result partial. Several threads may warn at
+  // once, and SortWarningsFrom then gives those from the nth on an order that timing has no part
+  // in.
   void Warn(const std::string& text);
+  void SortWarningsFrom(int first);
 
   const std::string& name() const { return name_; }
   const v1::Manifest& manifest() const { return manifest_; }

@@ -43,7 +43,8 @@ absl::StatusOr<std::string> Decompress(absl::string_view packed) {
   std::string plain;
   plain.reserve(size + VarintReader::kPadding);  // DecodeChunk appends that.
   plain.resize(size);
-  const size_t result = ZSTD_decompressDCtx(context.get(), plain.data(), size, packed.data(), packed.size());
+  const size_t result =
+      ZSTD_decompressDCtx(context.get(), plain.data(), size, packed.data(), packed.size());
   if (ZSTD_isError(result) != 0) return MalformedChunk(ZSTD_getErrorName(result));
   return plain;
 }

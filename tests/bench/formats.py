@@ -2,7 +2,8 @@
 """Measures the speed and memory of exports and reports, and the size of an imported JAX profile.
 
 tests/bench/formats.py export [EVENTS]   on EVENTS (3 million) and on ten times as many
-tests/bench/formats.py report [EVENTS]   the same for `planetrace report`
+tests/bench/formats.py report [EVENTS]   `planetrace report` on EVENTS (5 million), on ten times as
+                                         many, and on many small ranks; each on one core and on all
 tests/bench/formats.py size [STEPS]      needs JAX: run it with build/venv-frameworks/bin/python
 """
 
@@ -39,24 +40,29 @@ def measure(*arguments: str | Path) -> tuple[float, float, float]:
 def show(label: str, events: int, cost: tuple[float, float, float]) -> None:
     wall, cpu, peak = cost
     print(
-        f"{label:16} {events:>11,} events {wall:6.2f} s {events / wall / 1e6:5.1f} million/s"
+        f"{label:20} {events:>11,} events {wall:6.2f} s {events / wall / 1e6:5.1f} million/s"
         f" ({events / cpu / 1e6:4.1f} by CPU time) {peak:4.0f} MiB",
         flush=True,
     )
 
 
-def make_session(folder: Path, events: int) -> Path:
-    session = folder / f"session-{events}"
-    subprocess.run([BUILD / "tests/synthetic_session", session, str(events)], check=True)
+def make_session(folder: Path, events: int, hosts: int = 1) -> Path:
+    session = folder / f"session-{events}-{hosts}"
+    command = [BUILD / "tests/synthetic_session", session, str(events), str(hosts)]
+    subprocess.run(command, check=True)
     return session
 
 
 def report(folder: Path, events: int = 5_000_000) -> None:
-    for scale in (1, 10):
-        session = make_session(folder, events * scale)
-        for name in ("text", "html"):
+    cores = os.sched_getaffinity(0)
+    small_hosts = max(1, events // (8 * 5000))
+    for scale, hosts in ((1, 1), (10, 1), (1, small_hosts)):
+        session = make_session(folder, events * scale, hosts)
+        print(f"{8 * hosts} ranks")
+        for name, allowed in (("text", {min(cores)}), ("text", cores), ("html", cores)):
+            os.sched_setaffinity(0, allowed)  # The child inherits it.
             cost = measure("report", session, "--format", name)
-            show(f"report {name}", count_events(session), cost)
+            show(f"{name}, {len(allowed)} of {len(cores)} cores", count_events(session), cost)
 
 
 def export(folder: Path, events: int = 3_000_000) -> None:

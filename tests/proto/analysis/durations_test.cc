@@ -28,5 +28,43 @@ TEST(Durations, PercentilesAreExactForFewAndCloseForMany) {
   }
 }
 
+TEST(Durations, MergedPartsEqualTheWhole) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 50; ++round) {
+    MemoryBudget budget;
+    Durations whole;
+    Durations merged;
+    for (int i = 0; i < 4; ++i) {
+      Durations part;
+      std::lognormal_distribution<> lengths(10.0 + static_cast<double>(random() % 10), 1);
+      for (auto left = 1 + random() % (round % 2 == 0 ? 150 : 1000); left > 0; --left) {
+        const int64_t ps = std::llround(lengths(random));
+        part.Add(ps, budget);
+        whole.Add(ps, budget);
+      }
+      merged.Merge(part, budget);
+    }
+    EXPECT_EQ(merged.count(), whole.count());
+    EXPECT_EQ(merged.total_ns(), whole.total_ns());
+    for (const int percent : {1, 50, 99, 100}) {
+      EXPECT_EQ(merged.PercentileNs(percent), whole.PercentileNs(percent));
+    }
+  }
+}
+
+TEST(Durations, ACoarsePartMergesIntoAFineWhole) {
+  MemoryBudget ample;
+  MemoryBudget spent{0};
+  Durations fine;
+  Durations coarse;
+  for (int64_t ns = 1; ns <= 1000; ++ns) {
+    fine.Add(ns * 1000, ample);
+    coarse.Add((1000 + ns) * 1000, spent);
+  }
+  fine.Merge(coarse, ample);
+  EXPECT_NEAR(fine.PercentileNs(25), 500, 25);
+  EXPECT_NEAR(fine.PercentileNs(75), 1500, 75);
+}
+
 }  // namespace
 }  // namespace planetrace::analysis
