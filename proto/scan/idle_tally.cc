@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <map>
+#include <span>
 
 #include "absl/strings/match.h"
 #include "re2/re2.h"
@@ -11,9 +12,6 @@ namespace {
 
 // Samples are 10 ms apart or more, so finer spans than these would tell nothing.
 constexpr size_t kMaxCodeSpans = 1 << 16;
-
-// A gap between kernels that are both queued is far too brief for the host to do this many things.
-constexpr size_t kMaxWaitingSlices = 1024;
 
 // A key of IdleTally::Times is a HostWork that has no place, or else a node.
 constexpr uint32_t kWorkKeys = kHostWorkCount;
@@ -67,40 +65,39 @@ IdleTally::IdleTally(Profile& profile, ProcessProfile& process, const Interval& 
   if (process.is_imported) Start();
 }
 
-// Makes `slice` the first part of that time in which the host does one thing. It is filled in
-// place, since copying a struct whose fields were just written stalls the processor.
-[[gnu::always_inline]] inline void IdleTally::DescribeStart(int64_t from_ps, int64_t to_ps,
-                                                            Slice& slice) {
+// The first part of `idle` in which the host does one thing.
+[[gnu::always_inline]] inline IdleTally::Slice IdleTally::FirstSliceOf(const Interval& idle) {
+  Slice slice{idle, kUnknownKey};
   const auto lasts = [&](int64_t end_ps) {
-    if (end_ps <= from_ps) return false;
-    to_ps = std::min(to_ps, end_ps);
+    if (end_ps <= slice.start_ps) return false;
+    slice.end_ps = std::min(slice.end_ps, end_ps);
     return true;
   };
-  const auto find_key = [&] {
-    if (spans_end_ps_ > from_ps) {
-      // A collection can interrupt the other two, and a loader can compile.
-      for (const HostWork work :
-           {HostWork::kCollectingGarbage, HostWork::kCompiling, HostWork::kLoading}) {
-        if (lasts(span_ends_ps_[static_cast<size_t>(work)])) return static_cast<uint32_t>(work);
-      }
-    }
-    const bool launcher_works = launcher_ != nullptr && launcher_->scopes.At(from_ps).node != kRoot;
-    Thread* thread = launcher_works ? launcher_ : driver_;
-    if (thread == nullptr) return kUnknownKey;
-    const CallStack::Entry& scope = thread->scopes.At(from_ps);
-    lasts(scope.end_ps);
-    if (WorkOfScope(scope.node) == HostWork::kOwnCode) {
-      const CallStack::Entry& frame = thread->code.At(from_ps);
-      lasts(frame.end_ps);
-      if (frame.node != kRoot) return KeyOfNode(frame.node, true);
-      slice.needs_samples = !process_.is_imported;
-    }
-    return scope.node == kRoot ? kUnknownKey : KeyOfNode(scope.node, false);
-  };
   slice.is_in_step = lasts(steps_end_ps_);
-  slice.key = find_key();
-  slice.start_ps = from_ps;
-  slice.end_ps = to_ps;
+  if (spans_end_ps_ > idle.start_ps) {
+    // A collection can interrupt the other two, and a loader can compile.
+    for (const HostWork work :
+         {HostWork::kCollectingGarbage, HostWork::kCompiling, HostWork::kLoading}) {
+      if (!lasts(span_ends_ps_[static_cast<size_t>(work)])) continue;
+      slice.key = static_cast<uint32_t>(work);
+      return slice;
+    }
+  }
+  Thread* thread = launcher_;
+  const CallStack::Entry* scope = thread == nullptr ? nullptr : &thread->scopes.At(idle.start_ps);
+  if (scope == nullptr || scope->node == kRoot) {
+    thread = driver_;
+    if (thread == nullptr) return slice;
+    scope = &thread->scopes.At(idle.start_ps);
+  }
+  lasts(scope->end_ps);
+  if (scope->node != kRoot) slice.key = KeyOfNode(scope->node, false);
+  if (WorkOfScope(scope->node) != HostWork::kOwnCode) return slice;
+  const CallStack::Entry& frame = thread->code.At(idle.start_ps);
+  lasts(frame.end_ps);
+  if (frame.node != kRoot) slice.key = KeyOfNode(frame.node, true);
+  slice.needs_samples = frame.node == kRoot && !process_.is_imported;
+  return slice;
 }
 
 [[gnu::always_inline]] inline void IdleTally::AddCodeSpan(int64_t start_ps, int64_t end_ps,
@@ -129,21 +126,27 @@ void IdleTally::ChargeUntil(int64_t now_ps) {
   }
   const int64_t to_ps = std::min(now_ps, counted_.end_ps);
   for (int64_t at_ps = std::max(from_ps, counted_.start_ps); at_ps < to_ps;) {
-    Slice& slice = gap_.emplace_back();
-    DescribeStart(at_ps, to_ps, slice);
+    const Slice slice = FirstSliceOf({at_ps, to_ps});
     at_ps = slice.end_ps;
-    if (gap_.size() == kMaxWaitingSlices) EndGap(/*host_was_ahead=*/false);
+    // Field by field: copying a struct whose fields were just written stalls the processor.
+    Slice& waiting = gap_[gap_size_];
+    waiting.start_ps = slice.start_ps;
+    waiting.end_ps = slice.end_ps;
+    waiting.key = slice.key;
+    waiting.is_in_step = slice.is_in_step;
+    waiting.needs_samples = slice.needs_samples;
+    if (++gap_size_ == gap_.size()) EndGap(/*host_was_ahead=*/false);
   }
 }
 
 void IdleTally::EndGap(bool host_was_ahead) {
-  for (const Slice& slice : gap_) {
+  for (const Slice& slice : std::span(gap_).first(gap_size_)) {
     const uint32_t key = host_was_ahead ? static_cast<uint32_t>(HostWork::kAhead) : slice.key;
     if (key != kUnknownKey) (slice.is_in_step ? times_ : unsure_).Add(key, slice.ps());
     if (slice.needs_samples && !host_was_ahead)
       AddCodeSpan(slice.start_ps, slice.end_ps, slice.ps());
   }
-  gap_.clear();
+  gap_size_ = 0;
 }
 
 HostWork IdleTally::FindWork(NodeId node) {

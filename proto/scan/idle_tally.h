@@ -39,7 +39,7 @@ class IdleTally {
   }
 
   void AddGpuWork(const DecodedEvent& work, int64_t end_ps) {
-    if (!gap_.empty()) {
+    if (gap_size_ != 0) {
       EndGap(work.Has(kCorrelationField) && work.Bits(kCorrelationField) != 0 &&
              work.Bits(kCorrelationField) <= launched_before_gap_);
     }
@@ -72,6 +72,10 @@ class IdleTally {
   void Finish();
 
  private:
+  // A gap between kernels that are both queued is far too brief for the host to do this many
+  // things.
+  static constexpr size_t kMaxWaitingSlices = 1024;
+
   // Times by a small number, which can be added to another's at the cost of those that it holds.
   class Times {
    public:
@@ -103,7 +107,7 @@ class IdleTally {
   };
 
   void ChargeUntil(int64_t now_ps);
-  void DescribeStart(int64_t from_ps, int64_t to_ps, Slice& slice);
+  Slice FirstSliceOf(const Interval& idle);
   void EndGap(bool host_was_ahead);
   HostWork WorkOfScope(NodeId node) {
     return node < scope_work_.size() && scope_work_[node] ? *scope_work_[node] : FindWork(node);
@@ -134,7 +138,9 @@ class IdleTally {
   int64_t latest_call_end_ps_ = 0;
   bool is_in_gap_ = false;
   uint64_t launched_before_gap_ = 0;
-  std::vector<Slice> gap_;  // They wait for the work that ends the gap, unless they are many.
+  // They wait for the work that ends the gap, unless they are many.
+  std::array<Slice, kMaxWaitingSlices> gap_;
+  size_t gap_size_ = 0;
 
   bool has_steps_ = false;
   bool has_gpu_work_ = false;

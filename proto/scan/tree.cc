@@ -18,7 +18,7 @@ void Tree::Flush() {
   std::array<int64_t*, kBatchSize> buckets;
   for (size_t i = 0; i < count; ++i) {
     buckets[i] = nodes_[calls_[i].first].calls.FindBucket(calls_[i].second);
-    __builtin_prefetch(buckets[i]);
+    if (buckets[i] != nullptr) __builtin_prefetch(buckets[i]);
   }
   size_t left = 0;
   for (size_t i = 0; i < count; ++i) {
