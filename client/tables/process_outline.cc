@@ -49,7 +49,10 @@ ProcessOutline::ProcessOutline(const v1::Process& record, const report::ProcessP
     : record_(record), names_(names), events_(record.events()), samples_(record.samples()) {
   if (summary == nullptr) return;
   summary_ = static_cast<const analysis::ProcessSummary&>(*summary);
-  summary_.has_more_collectives |= summary->folding.has_value();
+  // Of too many steps, a summary keeps the latest, and the collectives from then on.
+  const bool lacks_steps = summary_.step_times.count() > std::ssize(summary_.steps);
+  summary_.has_more_steps |= lacks_steps;
+  summary_.has_more_collectives |= lacks_steps || summary->folding.has_value();
   IndexSteps(summary_.steps, {});
 }
 

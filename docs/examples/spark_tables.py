@@ -21,7 +21,7 @@ def load_tables(spark: SparkSession, session: Path, folder: Path) -> list[str]:
     hosts = spark.sparkContext.parallelize(planetrace.tables.hosts(session))
     missing: list[str] = hosts.glom().flatMap(convert).distinct().collect()
     for table in ("events", "samples", "steps", "collectives", "counters", "processes"):
-        spark.read.parquet((folder / table).as_uri()).createOrReplaceTempView(table)
+        spark.read.parquet(f"file://{folder / table}").createOrReplaceTempView(table)
     return missing
 
 

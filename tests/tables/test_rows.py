@@ -215,7 +215,8 @@ def test_a_process_with_only_a_summary_has_its_steps(rig):
     wait_for(lambda: job.do("planetrace.enabled(planetrace.COARSE)") == "True", "the history")
     job.do("exec('for n in range(8):\\n with planetrace.step(n): time.sleep(0.02)')")
     folder = rig.new_path("evidence")
-    assert daemon.client("why", "--detail", "suspects", "-o", folder).returncode == 0
+    result = daemon.client("why", "--last", "1min", "--detail", "suspects", "-o", folder)
+    assert result.returncode == 0, result.stderr
     # Whether the events of a lone rank are fetched is up to `why`. Here they were not.
     change_manifest(folder, lambda m: m["hosts"][0]["stream"]["summary"].update(detail=[]))
 

@@ -47,7 +47,7 @@ def _array_of(column: Column, buffers: Iterator[pa.Buffer], keep_dictionaries: b
         validity = next(buffers)
         values = _wrap(pa.type_for_alias(stored), next(buffers), validity)
         if column.layout == "runs":
-            values = pc.run_end_decode(pa.RunEndEncodedArray.from_arrays(bounds, values))
+            values = _expand_runs(bounds, values)
         if column.type != "string":
             return values.cast(pa.bool_()) if column.type == "bool" else values
         offsets = next(buffers)
@@ -61,6 +61,12 @@ def _array_of(column: Column, buffers: Iterator[pa.Buffer], keep_dictionaries: b
     if column.layout == "map":
         return pa.MapArray.from_arrays(bounds, next_values(), next_values())
     return next_values()
+
+
+def _expand_runs(ends: pa.Array, values: pa.Array) -> pa.Array:
+    kind = pa.run_end_encoded(ends.type, values.type)
+    runs = pa.Array.from_buffers(kind, ends[-1].as_py(), [None], children=[ends, values])
+    return pc.run_end_decode(runs)
 
 
 def _wrap(number: pa.DataType, values: pa.Buffer, validity: pa.Buffer | None = None) -> pa.Array:
