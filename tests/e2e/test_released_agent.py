@@ -1,5 +1,6 @@
 """An agent lives as long as its job, so the daemon must capture those of earlier releases."""
 
+import json
 import subprocess
 
 import pytest
@@ -69,3 +70,15 @@ def test_its_job_is_captured_and_a_second_capture_gets_what_it_can(daemon, relea
         else:
             assert second.returncode == 0, second.stderr
     job.finish()
+
+
+def test_its_slurm_job_is_told_from_another(rig, release, tmp_path):
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho '127.0.0.1|7|7'\n")
+    (tmp_path / "squeue").chmod(0o755)
+    daemon = rig.tcp_daemon("node")
+    agent = str(release / "build/lib/libplanetrace.so")
+    wait = [DEBIAN, "-c", "input()"]
+    named, _ = (daemon.job(*wait, PLANETRACE_AGENT=agent, SLURM_JOB_ID=job) for job in "78")
+    flags = ["--slurm-job", "7", "--port", daemon.address.split(":")[1]]
+    (host,) = json.loads(rig.client("ps", "--json", *flags, PATH=str(tmp_path)).stdout)["hosts"]
+    assert [process["pid"] for process in host["processes"]] == [named.process.pid]
