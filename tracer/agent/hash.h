@@ -22,7 +22,9 @@ inline uint32_t HashOf(std::string_view name) {
   } else {
     for (const char c : name) word = word << 8 | static_cast<uint8_t>(c);
   }
-  return static_cast<uint32_t>((hash ^ word) * kOdd >> 32);
+  // A product carries bits only upwards, and names tend to differ in their last, highest bytes.
+  hash = (hash ^ word) * kOdd;
+  return static_cast<uint32_t>((hash ^ hash >> 32) * kOdd >> 32);
 }
 
 }  // namespace planetrace::agent

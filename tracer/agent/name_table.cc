@@ -31,7 +31,7 @@ uint32_t NameTable::Add(uint32_t period, std::string_view name) {
 }
 
 uint32_t NameTable::FindOrAdd(uint32_t period, std::string_view name, uint32_t hash) {
-  constexpr uint32_t kMaxProbes = 8;
+  constexpr uint32_t kMaxProbes = 16;
   for (uint32_t probe = 0; probe < kMaxProbes; ++probe) {
     const std::atomic_ref slot(halves_[period % 2].hash_slots[(hash + probe) % kHashSlots]);
     uint64_t seen = slot.load(std::memory_order_acquire);
