@@ -1,8 +1,13 @@
+#include <map>
 #include <memory>
+#include <set>
 
+#include "absl/strings/str_join.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/job_environment.h"
 #include "client/commands/terminal.h"
+#include "client/session/fold_hosts.h"
+#include "client/session/fold_lines.h"
 #include "client/transport/survey.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
@@ -13,19 +18,42 @@ namespace {
 
 using Level = v1::Finding::Level;
 
-// Prints findings under their headings, and counts them.
+// Prints findings under their headings, and counts them. Once it folds, it holds them back, and in
+// the end prints one line for all that is fine and one for each kind of trouble.
 class FindingPrinter {
  public:
+  void Fold() { is_folded_ = true; }
+
+  // `label` stands for the heading in a folded line.
+  void Heading(absl::string_view line, std::string label) {
+    if (!is_folded_) PrintResult(line);
+    label_ = std::move(label);
+  }
+
   void Add(Level level, absl::string_view subject, absl::string_view text, int depth = 1) {
-    const char* word = "ok     ";
-    if (level == v1::Finding::WARNING) {
-      word = "warning";
-      ++warnings_;
-    } else if (level != v1::Finding::INFO) {
-      word = "PROBLEM";
-      ++problems_;
+    if (level != v1::Finding::INFO && level != v1::Finding::WARNING) level = v1::Finding::PROBLEM;
+    warnings_ += level == v1::Finding::WARNING ? 1 : 0;
+    problems_ += level == v1::Finding::PROBLEM ? 1 : 0;
+    if (!is_folded_) {
+      Print(level, absl::StrCat(subject, ": ", text), depth);
+    } else if (level == v1::Finding::INFO) {
+      fine_subjects_.emplace(subject);
+    } else {
+      troubles_[level].push_back(absl::StrCat(label_, ": ", subject, ": ", text));
     }
-    PrintResult(absl::StrCat(std::string(2 * depth, ' '), word, "  ", subject, ": ", text));
+  }
+
+  // `scope` says what was checked.
+  void PrintHeldBack(absl::string_view scope) const {
+    if (!is_folded_) return;
+    PrintResult(scope);
+    if (!fine_subjects_.empty()) {
+      Print(v1::Finding::INFO, absl::StrCat(absl::StrJoin(fine_subjects_, ", "),
+                                            troubles_.empty() ? "" : ", unless named below"));
+    }
+    for (const auto& [level, lines] : troubles_) {
+      for (const std::string& line : FoldLines(lines)) Print(level, line);
+    }
   }
 
   int Conclude(bool any_answered) const {
@@ -37,6 +65,15 @@ class FindingPrinter {
   }
 
  private:
+  static void Print(Level level, absl::string_view text, int depth = 1) {
+    constexpr const char* kWords[] = {"ok     ", "warning", "PROBLEM"};
+    PrintResult(absl::StrCat(std::string(2 * depth, ' '), kWords[level], "  ", text));
+  }
+
+  bool is_folded_ = false;
+  std::string label_;
+  std::set<std::string> fine_subjects_;
+  std::map<Level, std::vector<std::string>> troubles_;
   int problems_ = 0;
   int warnings_ = 0;
 };
@@ -53,7 +90,7 @@ void CheckThisMachine(FindingPrinter& printer) {
 
 void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, FindingPrinter& printer) {
   const v1::Host& host = answer.host();
-  PrintResult(absl::StrCat(host.name(), " (", host.address(), ")"));
+  printer.Heading(absl::StrCat(host.name(), " (", host.address(), ")"), host.name());
   if (answer.daemon_id().empty()) return printer.Add(v1::Finding::PROBLEM, "daemon", host.reason());
   if (host.version().empty()) {
     printer.Add(v1::Finding::INFO, "server", "XLA's own profiler");
@@ -80,7 +117,8 @@ void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Findin
               "PLANETRACE_RUNTIME_DIR; or find it with `planetrace ps --all`, and give its --pid");
   }
   for (const v1::Process& process : host.processes()) {
-    PrintResult(absl::StrCat("  ", ProcessLabel(process), ": ", process.command()));
+    printer.Heading(absl::StrCat("  ", ProcessLabel(process), ": ", process.command()),
+                    absl::StrCat(host.name(), " ", ProcessLabel(process)));
     add_findings(process.id());
   }
 }
@@ -94,11 +132,21 @@ int Doctor(const ClusterFlags& flags) {
   v1::ListProcessesRequest request;
   *request.mutable_filter() = cluster->filter;
   request.set_diagnose(true);
+  const auto answers = SurveyHosts(cluster->hosts, request, flags.connection.timeout());
+  std::vector<std::string> names;
+  size_t processes = 0;
   bool any_answered = false;
-  for (const auto& answer : SurveyHosts(cluster->hosts, request, flags.connection.timeout())) {
-    CheckHost(answer, cluster->filter.ByteSizeLong() > 0, printer);
+  for (const v1::ListProcessesResponse& answer : answers) {
+    names.push_back(answer.host().name());
+    processes += answer.host().processes_size();
     any_answered = any_answered || !answer.daemon_id().empty();
   }
+  if (std::max(names.size(), processes) > kMostUnfolded) printer.Fold();
+  for (const v1::ListProcessesResponse& answer : answers) {
+    CheckHost(answer, cluster->filter.ByteSizeLong() > 0, printer);
+  }
+  printer.PrintHeldBack(
+      absl::StrCat(BriefHosts(std::move(names)), ": ", Plural(processes, "process", "processes")));
   return printer.Conclude(any_answered);
 }
 

@@ -8,6 +8,7 @@
 #include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
 #include "client/session/session.h"
+#include "client/session/fold_lines.h"
 #include "client/transport/survey.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
@@ -24,12 +25,8 @@ constexpr char kNothingToLookAt[] =
     "`planetraced --history 5min`, or name a running process with --pid: `planetrace ps --all` "
     "lists them";
 
-// Leaves signals alone: reading the past takes a moment, and Ctrl-C then ends the command.
-class PastObserver final : public CaptureObserver {
-  Action OnTick(const State& /*state*/) override { return Action::kContinue; }
-};
-
-absl::Status NothingToLookAt(const std::vector<std::string>& reasons) {
+absl::Status NothingToLookAt(const std::vector<std::string>& unfolded) {
+  const std::vector<std::string> reasons = FoldLines(unfolded);
   for (size_t i = 0; i < std::min(reasons.size(), kMaxReasonsPrinted); ++i) {
     PrintDiagnostic(reasons[i]);
   }
@@ -248,7 +245,7 @@ class Inquiry {
       return absl::OkStatus();
     };
     if (!plan_.duration) {
-      PastObserver observer;
+      BriefProgress observer("Reading the history");
       RETURN_IF_ERROR(capture(observer));
       return look;
     }

@@ -17,6 +17,9 @@ namespace planetrace {
 namespace {
 
 std::string HowFar(const ProgressState& work) {
+  if (!work.unit.empty()) {
+    return absl::StrCat(FormatCount(work.done_bytes), " of ", Plural(work.total_bytes, work.unit));
+  }
   if (work.total_bytes == 0) return FormatBytes(work.done_bytes);
   const uint64_t percent = std::min(work.done_bytes, work.total_bytes) * 100 / work.total_bytes;
   return absl::StrCat(percent, "% of ", FormatBytes(work.total_bytes));

@@ -7,6 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
+#include "client/session/fold_hosts.h"
+#include "client/session/fold_lines.h"
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -18,6 +20,8 @@ namespace {
 using CapturePhase = CaptureObserver::Phase;
 
 constexpr int64_t kDrawPeriodNs = 100'000'000;
+// In a log, so that hosts which fail together share a line.
+constexpr int64_t kLogPeriodOfManyNs = 1'000'000'000;
 constexpr size_t kMaxHostLines = 12;
 constexpr int kStopSignals[] = {SIGINT, SIGTERM, SIGHUP};
 
@@ -29,6 +33,7 @@ std::string Headline(const CaptureObserver::State& state, const HostProgress& to
   if (state.phase == CapturePhase::kWaiting) return "Waiting";
   if (state.phase == CapturePhase::kPreparing) return "Preparing";
   if (state.phase == CapturePhase::kDownloading) {
+    if (total.bytes_waiting == 0) return "Waiting for the hosts to finish";
     return "Downloading: " + FormatBytes(total.bytes_waiting) + " to go";
   }
   if (state.steps_wanted != 0) {
@@ -53,7 +58,7 @@ std::string HostLine(const HostProgress& host) {
 }
 
 HostProgress TotalOf(const std::vector<HostProgress>& hosts) {
-  HostProgress total{.name = "all " + Plural(hosts.size(), "host")};
+  HostProgress total;
   for (const HostProgress& host : hosts) {
     total.processes += host.processes;
     total.events += host.events;
@@ -62,6 +67,35 @@ HostProgress TotalOf(const std::vector<HostProgress>& hosts) {
     total.bytes_waiting += host.bytes_waiting;
   }
   return total;
+}
+
+bool HasAnswered(const HostProgress& host) { return host.processes > 0 || host.is_done; }
+
+// A line for each error, and one each for the hosts that have not answered, are busy, or are done.
+std::vector<std::string> FoldedHostLines(const std::vector<HostProgress>& hosts) {
+  std::vector<std::string> errors;
+  std::map<std::pair<bool, bool>, std::vector<HostProgress>> by_state;
+  for (const HostProgress& host : hosts) {
+    if (host.error.empty()) {
+      by_state[{HasAnswered(host), host.is_done}].push_back(host);
+    } else {
+      errors.push_back(absl::StrCat(host.name, ": ", host.error));
+    }
+  }
+  std::vector<std::string> lines;
+  for (const auto& [state, alike] : by_state) {
+    std::vector<std::string> names;
+    for (const HostProgress& host : alike) names.push_back(host.name);
+    HostProgress total = TotalOf(alike);
+    total.is_done = state.second;
+    total.name = Plural(alike.size(), "host");
+    // The names come last, since a line is cut to the terminal's width.
+    lines.push_back(absl::StrCat(HostLine(total), "  ", BriefHosts(std::move(names))));
+  }
+  for (const std::string& error : FoldLines(errors)) {
+    if (lines.size() < kMaxHostLines) lines.push_back("  " + error);
+  }
+  return lines;
 }
 
 }  // namespace
@@ -97,7 +131,6 @@ CaptureObserver::Action ProgressView::OnTick(const State& state) {
   }
   if (ClientNowNs() >= next_draw_ns_) {
     Draw(state);
-    next_draw_ns_ = ClientNowNs() + kDrawPeriodNs;
   }
   if (caught == 0) return Action::kContinue;
   return caught == 1 ? Action::kStop : Action::kAbandon;
@@ -133,30 +166,32 @@ void ProgressView::Announce(const State& state) {
   if (processes == 0) Say("A job that starts now under `planetrace run` will join the capture.");
 }
 
+void ProgressView::ReportNewErrors(const std::vector<HostProgress>& hosts) {
+  std::vector<std::string> lines;
+  for (const HostProgress& host : hosts) {
+    // The error of a host that has ended is left to the summary.
+    if (host.error.empty() || host.is_done || !reported_hosts_.insert(host.name).second) continue;
+    lines.push_back(absl::StrCat(host.name, ": ", host.error, "; trying again"));
+  }
+  PrintFolded(lines);
+}
+
 void ProgressView::Draw(const State& state) {
-  std::vector<HostProgress> hosts = state.hosts();
-  if (!is_live_) {
-    for (const HostProgress& host : hosts) {
-      // The error of a host that has ended is left to the summary.
-      if (host.error.empty() || host.is_done || !reported_hosts_.insert(host.name).second) continue;
-      Say(absl::StrCat(host.name, ": ", host.error, "; trying again"));
-    }
-    return;
+  const std::vector<HostProgress> hosts = state.hosts();
+  const bool are_many = hosts.size() > kMaxHostLines;
+  next_draw_ns_ = ClientNowNs() + (are_many && !is_live_ ? kLogPeriodOfManyNs : kDrawPeriodNs);
+  if (!is_live_) return ReportNewErrors(hosts);
+  std::vector<std::string> lines;
+  if (are_many) {
+    lines = FoldedHostLines(hosts);
+  } else {
+    std::ranges::transform(hosts, std::back_inserter(lines), HostLine);
   }
-  const HostProgress total = TotalOf(hosts);
-  if (hosts.size() > kMaxHostLines) {
-    // Hosts with an error come first, then those that are still busy.
-    std::stable_sort(hosts.begin(), hosts.end(), [](const auto& a, const auto& b) {
-      return std::pair(a.error.empty(), a.is_done) < std::pair(b.error.empty(), b.is_done);
-    });
-    hosts.resize(kMaxHostLines - 1);
-    hosts.push_back(total);
-  }
-  std::string text = FitToTerminal(Headline(state, total)) + "\n";
-  for (const HostProgress& host : hosts) text += FitToTerminal(HostLine(host)) + "\n";
+  std::string text = FitToTerminal(Headline(state, TotalOf(hosts))) + "\n";
+  for (const std::string& line : lines) text += FitToTerminal(line) + "\n";
   Erase();
   fputs(text.c_str(), stderr);
-  lines_drawn_ = static_cast<int>(hosts.size()) + 1;
+  lines_drawn_ = static_cast<int>(lines.size()) + 1;
 }
 
 void ProgressView::Say(const std::string& line) {
@@ -166,6 +201,20 @@ void ProgressView::Say(const std::string& line) {
 
 void ProgressView::Erase() {
   if (lines_drawn_ > 0) fprintf(stderr, "\r\033[%dA\033[J", std::exchange(lines_drawn_, 0));
+}
+
+CaptureObserver::Action BriefProgress::OnTick(const State& state) {
+  if (!is_live_ || ClientNowNs() < next_count_ns_) return Action::kContinue;
+  next_count_ns_ = ClientNowNs() + kDrawPeriodNs;
+  const std::vector<HostProgress> hosts = state.hosts();
+  const bool has_begun = state.phase > Phase::kPreparing;
+  if (std::exchange(has_begun_, has_begun) != has_begun || !progress_) {
+    progress_.emplace(has_begun ? activity_ : "Preparing", hosts.size(), "host");
+  }
+  progress_->AdvanceTo(std::ranges::count_if(hosts, [&](const HostProgress& host) {
+    return has_begun ? host.is_done : HasAnswered(host);
+  }));
+  return Action::kContinue;
 }
 
 }  // namespace planetrace

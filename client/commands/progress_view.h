@@ -7,6 +7,8 @@
 #include <string>
 
 #include "client/capture/capture_observer.h"
+#include "client/commands/progress_line.h"
+#include "proto/stream/progress.h"
 
 namespace planetrace {
 
@@ -25,6 +27,7 @@ class ProgressView final : public CaptureObserver {
  private:
   void Announce(const State& state);
   void Draw(const State& state);
+  void ReportNewErrors(const std::vector<HostProgress>& hosts);
   void Say(const std::string& line);
   void Erase();
 
@@ -37,6 +40,22 @@ class ProgressView final : public CaptureObserver {
   int signals_seen_ = 0;
   int lines_drawn_ = 0;
   int64_t next_draw_ns_ = 0;
+};
+
+// For a capture that records nothing, and so is soon over unless there are many hosts. A terminal
+// then gets one line that counts them. It leaves signals alone, so Ctrl-C ends the command.
+class BriefProgress final : public CaptureObserver {
+ public:
+  explicit BriefProgress(std::string activity) : activity_(std::move(activity)) {}
+
+  Action OnTick(const State& state) override;
+
+ private:
+  const std::string activity_;
+  const bool is_live_ = IsTerminalLive();
+  int64_t next_count_ns_ = 0;
+  std::optional<Progress> progress_;
+  bool has_begun_ = false;  // The hosts are prepared.
 };
 
 }  // namespace planetrace

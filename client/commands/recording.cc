@@ -2,59 +2,15 @@
 
 #include "absl/time/clock.h"
 #include "client/commands/export_command.h"
+#include "client/commands/outcome_table.h"
 #include "client/commands/terminal.h"
+#include "client/session/fold_lines.h"
 #include "client/session/session.h"
 #include "proto/base/outcome.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 
 namespace planetrace {
-namespace {
-
-std::string ClockCell(const v1::HostClock& clock) {
-  if (clock.error_bound_ns() == kUnknownBound || clock.method().empty()) return "";
-  if (clock.method() == "reference") return "reference";
-  return absl::StrCat("±", FormatNanoseconds(clock.error_bound_ns()), " (", clock.method(), ")");
-}
-
-void PrintOutcomes(const v1::Manifest& manifest) {
-  std::vector<std::vector<std::string>> rows = {
-      {"HOST", "PROCESS", "STATUS", "EVENTS", "DROPPED", "SAMPLES", "CLOCK"}};
-  for (const v1::Host& host : manifest.hosts()) {
-    const size_t host_row = rows.size();
-    rows.emplace_back();
-    uint64_t events = 0;
-    uint64_t dropped = 0;
-    uint64_t samples = 0;
-    for (const v1::Process& process : host.processes()) {
-      rows.push_back({"", ProcessLabel(process), process.status(), FormatCount(process.events()),
-                      FormatCount(process.dropped()), FormatCount(process.samples())});
-      events += process.events();
-      dropped += process.dropped();
-      samples += process.samples();
-    }
-    rows[host_row] = {host.name(),
-                      "",
-                      host.status(),
-                      FormatCount(events),
-                      FormatCount(dropped),
-                      FormatCount(samples),
-                      ClockCell(host.clock())};
-  }
-  PrintTable(rows, "lllrrrl");
-}
-
-template <typename HostOrProcess>
-void PrintReasons(const std::string& label, const HostOrProcess& subject) {
-  if (!subject.reason().empty()) {
-    PrintDiagnostic(absl::StrCat(label, ": ", subject.status(), ": ", subject.reason()));
-  }
-  for (const std::string& note : subject.notes()) {
-    PrintDiagnostic(absl::StrCat(label, ": note: ", note));
-  }
-}
-
-}  // namespace
 
 void AddLogdirOption(Command& command, std::string& logdir) {
   command.Option("--logdir", logdir, "Also export the session into this XProf logdir")
@@ -112,13 +68,8 @@ absl::StatusOr<SessionFolder> RecordingFlags::CreateFolder() const {
 int ConcludeSession(const v1::Manifest& manifest, const std::string& folder,
                     const std::string& logdir) {
   PrintOutcomes(manifest);
-  for (const v1::Host& host : manifest.hosts()) {
-    PrintReasons(host.name(), host);
-    for (const v1::Process& process : host.processes()) {
-      PrintReasons(absl::StrCat(host.name(), " ", ProcessLabel(process)), process);
-    }
-  }
-  for (const std::string& warning : manifest.warnings()) PrintDiagnostic("planetrace: " + warning);
+  PrintFolded(ReasonsAndNotesOf(manifest));
+  PrintFolded({manifest.warnings().begin(), manifest.warnings().end()}, "planetrace: ");
   const int exit_code = ExitCodeOf(manifest);
   if (exit_code == kExitFailed) {
     const bool is_saved = manifest.start_ns() != 0;

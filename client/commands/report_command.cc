@@ -103,7 +103,7 @@ absl::StatusOr<int> WriteReport(const ReportFlags& flags, const report::Selectio
   WriteAs(request.format, std::move(result), *output);
   RETURN_IF_ERROR(output->Commit());
   if (!IsStandardOutput(flags.output)) PrintDiagnostic("Wrote " + flags.output);
-  for (const std::string& line : missing) PrintDiagnostic("planetrace: warning: " + line);
+  PrintFolded(missing, "planetrace: warning: ");
   return missing.empty() ? kExitComplete : kExitPartial;
 }
 

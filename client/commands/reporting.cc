@@ -50,7 +50,7 @@ void WriteAs(report::Format format, report::Report result, OutputFile& output) {
   } else if (format == report::Format::kCsv) {
     report::WriteCsv(result, output);
     if (result.tables[0].rows.empty()) PrintDiagnostic(result.tables[0].why_empty);
-    for (const std::string& note : result.notes) PrintDiagnostic(note);
+    PrintFolded(result.notes);
   } else {
     report::WriteHtml(std::move(result), output);
   }

@@ -1,10 +1,10 @@
-#include <map>
 #include <memory>
 
-#include "absl/strings/str_join.h"
 #include "client/capture/cluster_capture.h"
 #include "client/commands/cluster_flags.h"
+#include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
+#include "client/session/fold_lines.h"
 #include "client/stacks/stack_formats.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
@@ -20,11 +20,6 @@ struct StacksFlags {
   bool json = false;
   bool idle = false;
   ClusterFlags cluster;
-};
-
-// Leaves signals alone, so that Ctrl-C removes the scratch session and ends the command.
-class SilentObserver final : public CaptureObserver {
-  Action OnTick(const State& /*state*/) override { return Action::kContinue; }
 };
 
 ClusterPlan PlanOfLook(const ConnectionFlags& connection, const Cluster& cluster) {
@@ -58,32 +53,6 @@ void ExplainOlderDaemon(v1::Host& host) {
   }
 }
 
-// What many processes have in common is said once.
-void PrintWhatIsMissing(const v1::Manifest& manifest) {
-  constexpr size_t kMostNamed = 4;
-  std::map<std::string, std::vector<std::string>> subjects;  // By what there is to say of them.
-  const auto add = [&subjects](const std::string& label, const auto& subject) {
-    if (!subject.reason().empty()) {
-      subjects[absl::StrCat(subject.status(), ": ", subject.reason())].push_back(label);
-    }
-    for (const std::string& note : subject.notes()) subjects["note: " + note].push_back(label);
-  };
-  for (const v1::Host& host : manifest.hosts()) {
-    add(host.name(), host);
-    for (const v1::Process& process : host.processes()) {
-      add(absl::StrCat(host.name(), " ", ProcessLabel(process)), process);
-    }
-  }
-  for (const auto& [text, labels] : subjects) {
-    if (absl::StartsWith(text, "note: ") && labels.size() > kMostNamed) {
-      PrintDiagnostic(absl::StrCat(labels.front(), " and ", labels.size() - 1, " more: ", text));
-    } else {
-      PrintDiagnostic(absl::StrCat(absl::StrJoin(labels, ", "), ": ", text));
-    }
-  }
-  for (const std::string& warning : manifest.warnings()) PrintDiagnostic("planetrace: " + warning);
-}
-
 int PrintStacks(const StacksFlags& flags, std::span<const ThreadStack> threads,
                 v1::Manifest manifest) {
   for (v1::Host& host : *manifest.mutable_hosts()) ExplainOlderDaemon(host);
@@ -93,7 +62,8 @@ int PrintStacks(const StacksFlags& flags, std::span<const ThreadStack> threads,
   } else {
     for (const std::string& line : StacksAsLines(groups, flags.idle)) PrintResult(line);
   }
-  PrintWhatIsMissing(manifest);
+  PrintFolded(ReasonsAndNotesOf(manifest));
+  PrintFolded({manifest.warnings().begin(), manifest.warnings().end()}, "planetrace: ");
   return groups.empty() ? Failure(absl::UnknownError("no process gave a stack"))
                         : ExitCodeOf(manifest);
 }
@@ -107,7 +77,7 @@ int ShowStacks(const StacksFlags& flags) {
   const absl::StatusOr<TemporaryFolder> scratch = TemporaryFolder::Create();
   if (!scratch.ok()) return Failure(scratch.status());
   const ClusterPlan plan = PlanOfLook(flags.cluster.connection, *cluster);
-  SilentObserver observer;
+  BriefProgress observer("Reading stacks");
   const absl::StatusOr<v1::Manifest> manifest = CaptureCluster(
       plan, std::move(cluster->hosts), SessionFolder::Reopen(scratch->path()), observer);
   if (!manifest.ok()) return Failure(manifest.status());

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/commands/progress_line.h"
+#include "client/session/fold_lines.h"
 #include "client/session/session.h"
 #include "proto/base/columns.h"
 #include "proto/base/contract.h"
@@ -69,6 +70,10 @@ void PrintResult(absl::string_view line) { PrintTo(stdout, Printable(line) + "\n
 
 void PrintDiagnostic(absl::string_view line) { PrintTo(stderr, Printable(line) + "\n"); }
 
+void PrintFolded(const std::vector<std::string>& lines, absl::string_view prefix) {
+  for (const std::string& line : FoldLines(lines)) PrintDiagnostic(absl::StrCat(prefix, line));
+}
+
 int Failure(const absl::Status& status) {
   PrintDiagnostic(absl::StrCat("planetrace: ", status.message()));
   return kExitFailed;
@@ -80,10 +85,9 @@ int UsageError(absl::string_view message) {
 }
 
 int ReportShortfalls(const Session& session) {
-  for (const std::string& line : session.ImportNotes())
-    PrintDiagnostic("planetrace: note: " + line);
+  PrintFolded(session.ImportNotes(), "planetrace: note: ");
   const std::vector<std::string> shortfalls = session.Shortfalls();
-  for (const std::string& line : shortfalls) PrintDiagnostic("planetrace: warning: " + line);
+  PrintFolded(shortfalls, "planetrace: warning: ");
   return shortfalls.empty() ? kExitComplete : kExitPartial;
 }
 

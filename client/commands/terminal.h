@@ -26,6 +26,8 @@ void PrintVerbatim(absl::string_view text);
 // One line, made safe for a terminal.
 void PrintResult(absl::string_view line);
 void PrintDiagnostic(absl::string_view line);
+// Lines about hosts and processes, those that are alike folded into one, each after `prefix`.
+void PrintFolded(const std::vector<std::string>& lines, absl::string_view prefix = "");
 
 // These print the message and return the exit code.
 int Failure(const absl::Status& status);
@@ -33,6 +35,9 @@ int UsageError(absl::string_view message);
 
 // Prints what the session lacks, and returns the exit code of a command that has used it.
 int ReportShortfalls(const Session& session);
+
+// With more hosts than this, a table has one row for all that are alike.
+inline constexpr int kMostHostsInTable = 16;
 
 // Prints rows in aligned columns. `alignment` has an 'l' or an 'r' for each column.
 void PrintTable(const std::vector<std::vector<std::string>>& rows, absl::string_view alignment);

@@ -12,6 +12,7 @@
 #include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "client/session/session.h"
+#include "client/session/fold_hosts.h"
 #include "client/transport/survey.h"
 #include "client/watch/incident_folder.h"
 #include "client/watch/incident_hook.h"
@@ -130,6 +131,8 @@ class Watcher {
   // Says when a host's state changes, and not at every poll.
   std::vector<v1::ListProcessesResponse> Poll() {
     auto answers = survey_.Poll(cluster_.hosts);
+    std::vector<std::string> warnings;
+    std::vector<std::string> returned;
     std::map<std::string, std::string> daemon_ids;
     lost_hosts_.clear();
     for (const v1::ListProcessesResponse& answer : answers) {
@@ -140,12 +143,17 @@ class Watcher {
       const auto before = daemon_ids_.find(host.address());
       if (before != daemon_ids_.end() && before->second == id) continue;
       if (id.empty()) {
-        Warn(absl::StrCat(host.name(), ": ", host.reason(), "; trying again"));
+        warnings.push_back(absl::StrCat(host.name(), ": ", host.reason(), "; trying again"));
       } else if (!answer.has_history()) {
-        Warn(absl::StrCat(host.name(), ": ", kNoHistoryReason));
+        warnings.push_back(absl::StrCat(host.name(), ": ", kNoHistoryReason));
       } else if (before != daemon_ids_.end()) {
-        PrintDiagnostic(host.name() + " answers again");
+        returned.push_back(host.name());
       }
+    }
+    PrintFolded(warnings, "planetrace: ");
+    if (!returned.empty()) {
+      PrintDiagnostic(BriefHosts(returned) +
+                      (returned.size() == 1 ? " answers again" : " answer again"));
     }
     daemon_ids_ = std::move(daemon_ids);
     summary_kept_ = flags_.detail.SummaryKept(cluster_, answers);

@@ -45,7 +45,7 @@ absl::StatusOr<int> PrintAnswer(report::Report result, report::Format format) {
     report::WriteBrief(result, BriefWidth(), *output);
   } else {
     WriteAs(format, std::move(result), *output);
-    for (const std::string& line : missing) PrintDiagnostic("planetrace: warning: " + line);
+    PrintFolded(missing, "planetrace: warning: ");
   }
   RETURN_IF_ERROR(output->Commit());
   return missing.empty() ? kExitComplete : kExitPartial;

@@ -3,6 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "client/session/fold_lines.h"
 #include "proto/base/outcome.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -28,8 +29,8 @@ absl::StatusOr<std::vector<int>> HostsWithData(const Session& session) {
     if (!session.stream(i).path.empty()) hosts.push_back(i);
   }
   if (!hosts.empty()) return hosts;
-  return absl::NotFoundError(absl::StrCat(
-      "no host of ", session.name(), " has any data: ", absl::StrJoin(session.Shortfalls(), "; ")));
+  return absl::NotFoundError(absl::StrCat("no host of ", session.name(), " has any data: ",
+                                          absl::StrJoin(FoldLines(session.Shortfalls()), "; ")));
 }
 
 std::vector<std::string> CaveatsOf(const Session& session) {

@@ -11,6 +11,7 @@
 #include "client/import/torch_import.h"
 #include "client/import/xspace_import.h"
 #include "client/session/manifest.h"
+#include "client/session/session_merger.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -213,49 +214,18 @@ void AlignUndated(OpenedInputs& opened) {
   }
 }
 
-// Absorbing a session takes time for each host that is already there. So the thousands of files of
-// one job are first joined in batches, where that cannot fail or change a name.
-void JoinInBatches(OpenedInputs& opened) {
-  constexpr int kHostsInBatch = 64;
-  const auto joins = [](const Session& batch, const Session& next) {
-    const auto& hosts = batch.manifest().hosts();
-    if (hosts.empty() || hosts.size() >= kHostsInBatch || next.host_count() != 1) return false;
-    const v1::Host& added = next.host(0);
-    const auto is_peer = [&](const v1::Host& host) {
-      return host.clock().method() == kRecordedClock && host.processes_size() == 1 &&
-             host.processes(0).job() == added.processes(0).job();
-    };
-    return added.processes_size() == 1 && is_peer(added) &&
-           next.origin_ns() <= batch.manifest().stop_ns() &&
-           batch.origin_ns() <= next.manifest().stop_ns() &&
-           std::all_of(hosts.begin(), hosts.end(), [&](const v1::Host& host) {
-             return is_peer(host) && host.name() != added.name() &&
-                    host.processes(0).rank() != added.processes(0).rank();
-           });
-  };
-  OpenedInputs batches;
-  for (absl::StatusOr<Session>& one : opened) {
-    if (batches.empty() || !batches.back().ok() || !one.ok() || !joins(*batches.back(), *one)) {
-      batches.push_back(std::move(one));
-    } else if (absl::Status status = batches.back()->Absorb(*std::move(one)); !status.ok()) {
-      batches.emplace_back(std::move(status));
-    }
-  }
-  opened = std::move(batches);
-}
-
 }  // namespace
 
 absl::StatusOr<Session> OpenInputs(const std::vector<std::string>& paths) {
   OpenedInputs opened = OpenEach(paths);
   AlignUndated(opened);
-  JoinInBatches(opened);
-  Session all;
+  SessionMerger merger;
   std::vector<std::string> failures;
   for (absl::StatusOr<Session>& one : opened) {
-    const absl::Status status = one.ok() ? all.Absorb(*std::move(one)) : one.status();
+    const absl::Status status = one.ok() ? merger.Add(*std::move(one)) : one.status();
     if (!status.ok()) failures.emplace_back(status.message());
   }
+  Session all = std::move(merger).Finish();
   if (failures.size() == opened.size()) {
     // A folder of some other kind can hold thousands of JSON files.
     constexpr size_t kMaxListedFailures = 20;

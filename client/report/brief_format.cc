@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "client/diagnose/number_text.h"
 #include "client/report/formats.h"
+#include "client/session/fold_lines.h"
 #include "proto/base/text.h"
 
 namespace planetrace::report {
@@ -176,7 +177,7 @@ class Brief {
     // A line each for two notes says more than two lines for one.
     const Lines& notes = report_.notes_on_findings;
     List("Note:", notes, notes.size() > 1 && room.notes < 5 ? 1 : 2, room.notes, lines);
-    List("Missing:", report_.missing, kMaxSentenceLines, room.missing, lines);
+    List("Missing:", FoldLines(report_.missing), kMaxSentenceLines, room.missing, lines);
     List("Looked at:", {report_.Headline()}, kMaxSentenceLines, kMaxSentenceLines, lines);
     return lines;
   }

@@ -3,6 +3,7 @@
 #include "client/report/formats.h"
 #include "client/report/json_writer.h"
 #include "client/report/picture_json.h"
+#include "client/session/fold_lines.h"
 #include "generated_report_page.h"
 
 namespace planetrace::report {
@@ -221,6 +222,8 @@ void WriteJson(const Report& report, OutputFile& output) {
 }
 
 void WriteHtml(Report report, OutputFile& output) {
+  report.missing = FoldLines(report.missing);
+  report.notes = FoldLines(report.notes);
   if (DropPicturesBeyond(kMaxPictureBytes, report.pictures)) {
     report.notes.emplace_back("Some findings' pictures are left out, to keep this page small.");
   }

@@ -6,6 +6,7 @@
 #include "client/diagnose/kernel_names.h"
 #include "client/report/code_text.h"
 #include "client/report/formats.h"
+#include "client/session/fold_lines.h"
 #include "proto/base/columns.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -82,7 +83,7 @@ void WriteList(const char* title, const std::vector<std::string>& lines, OutputF
   if (lines.empty()) return;
   WriteLine(output, "");
   WriteLine(output, title);
-  for (const std::string& line : lines) WriteLine(output, "  " + line);
+  for (const std::string& line : FoldLines(lines)) WriteLine(output, "  " + line);
 }
 
 std::vector<std::string> LinesOfFindings(const Report& report) {

@@ -15,41 +15,42 @@
 namespace planetrace {
 namespace {
 
-using ProcessIdentity = std::pair<std::string, int32_t>;  // Its host and pid.
-
-struct JobRanks {
-  int32_t world_size = 0;
-  std::map<int32_t, std::set<ProcessIdentity>> ranks;
-};
+using ProcessIdentity = std::pair<int32_t, std::string>;  // Its pid and host.
 
 // An imported host may be named after its file, so its name tells nothing.
 ProcessIdentity IdentityOf(const v1::Host& host, const v1::Process& process) {
-  return {host.clock().method() == kRecordedClock ? "" : host.name(), process.pid()};
+  return {process.pid(), host.clock().method() == kRecordedClock ? "" : host.name()};
 }
 
 // One of the hosts may have got a suffix from MakeHostNamesUnique.
-bool IsSameProcess(const ProcessIdentity& a, const ProcessIdentity& b) {
-  const auto is_renamed = [](const std::string& name, const std::string& original) {
-    static const LazyRE2 kSuffix = {R"((-\d+)*)"};
-    return absl::StartsWith(name, original) &&
-           RE2::FullMatch(name.substr(original.size()), *kSuffix);
-  };
-  return a.second == b.second && (is_renamed(a.first, b.first) || is_renamed(b.first, a.first));
+bool HasProcess(const std::set<ProcessIdentity>& known, const ProcessIdentity& process) {
+  static const LazyRE2 kSuffix = {R"(-\d+$)"};
+  static const LazyRE2 kSuffixes = {R"((-\d+)+)"};
+  const auto& [pid, host] = process;
+  const std::string stem = host + "-";
+  for (auto at = known.lower_bound({pid, stem});
+       at != known.end() && at->first == pid && absl::StartsWith(at->second, stem); ++at) {
+    if (RE2::FullMatch(at->second.substr(host.size()), *kSuffixes)) return true;
+  }
+  std::string original = host;
+  while (!known.contains({pid, original})) {
+    if (!RE2::Replace(&original, *kSuffix, "")) return false;
+  }
+  return true;
 }
 
-// With `only`, other ranks count for nothing but the world size.
-std::map<std::string, JobRanks> RanksByJob(const v1::Manifest& manifest,
-                                           const std::set<int32_t>* only = nullptr) {
-  std::map<std::string, JobRanks> jobs;
-  for (const v1::Host& host : manifest.hosts()) {
-    for (const v1::Process& process : host.processes()) {
-      if (!IsRank(process)) continue;
-      JobRanks& job = jobs[process.job()];
-      job.world_size = std::max(job.world_size, process.world_size());
-      if (only != nullptr && !only->contains(process.rank())) continue;
-      job.ranks[process.rank()].insert(IdentityOf(host, process));
-    }
+void AddRanksOf(const v1::Host& host, std::map<std::string, JobRanks>& jobs) {
+  for (const v1::Process& process : host.processes()) {
+    if (!IsRank(process)) continue;
+    JobRanks& job = jobs[process.job()];
+    job.world_size = std::max(job.world_size, process.world_size());
+    job.ranks[process.rank()].insert(IdentityOf(host, process));
   }
+}
+
+std::map<std::string, JobRanks> RanksByJob(const v1::Manifest& manifest) {
+  std::map<std::string, JobRanks> jobs;
+  for (const v1::Host& host : manifest.hosts()) AddRanksOf(host, jobs);
   return jobs;
 }
 
@@ -63,18 +64,18 @@ bool CanBeOneJob(const JobRanks& known, const JobRanks& added) {
     if (found == known.ranks.end()) continue;
     shares_rank = true;
     // One process in common settles it: other ranks may have been restarted.
-    if (std::find_first_of(processes.begin(), processes.end(), found->second.begin(),
-                           found->second.end(), IsSameProcess) != processes.end()) {
-      return true;
-    }
+    const auto is_known = [&](const ProcessIdentity& one) {
+      return HasProcess(found->second, one);
+    };
+    if (std::ranges::any_of(processes, is_known)) return true;
   }
   return !shares_rank;
 }
 
-// Such as "ranks 2, 4-7 of 8", or nothing. Its cost does not depend on the size that a job claims.
+// Such as "ranks 2, 4-7 of 8", or nothing. `present` are all below the world size.
+// The cost does not depend on the size that a job claims.
 std::string DescribeAbsent(std::set<int32_t> present, int32_t world_size) {
   constexpr size_t kMaxRanges = 16;
-  present.erase(present.lower_bound(world_size), present.end());
   const int64_t absent = world_size - static_cast<int64_t>(present.size());
   if (absent <= 0) return "";
   present.insert(world_size);
@@ -104,12 +105,19 @@ void RenameJobs(const std::map<std::string, std::string>& new_names, v1::Manifes
 }
 
 void PartWorlds(v1::Manifest& manifest) {
-  const std::map<std::string, JobRanks> jobs = RanksByJob(manifest);
+  std::map<std::string, int32_t> largest;
+  for (const v1::Host& host : manifest.hosts()) {
+    for (const v1::Process& process : host.processes()) {
+      if (!IsRank(process)) continue;
+      int32_t& world_size = largest[process.job()];
+      world_size = std::max(world_size, process.world_size());
+    }
+  }
   for (v1::Host& host : *manifest.mutable_hosts()) {
     for (v1::Process& process : *host.mutable_processes()) {
-      const auto job = jobs.find(process.job());
-      if (job == jobs.end() || process.job().empty() || process.world_size() == 0 ||
-          process.world_size() == job->second.world_size) {
+      const auto job = largest.find(process.job());
+      if (job == largest.end() || process.job().empty() || process.world_size() == 0 ||
+          process.world_size() == job->second) {
         continue;
       }
       process.set_job(absl::StrCat(process.job(), "/world-of-", process.world_size()));
@@ -128,10 +136,15 @@ std::vector<std::string> MissingRankWarnings(const v1::Manifest& manifest) {
   std::vector<std::string> warnings;
   for (const auto& [name, job] : jobs) {
     std::set<int32_t> present;
-    for (const auto& [other_name, other] : jobs) {
-      // An older daemon names no jobs, so its ranks may be any job's.
-      if (other_name != name && !other_name.empty() && !name.empty()) continue;
-      for (const auto& entry : other.ranks) present.insert(entry.first);
+    const auto take_in = [&, world_size = job.world_size](const JobRanks& other) {
+      const auto end = other.ranks.lower_bound(world_size);
+      for (auto at = other.ranks.begin(); at != end; ++at) present.insert(present.end(), at->first);
+    };
+    take_in(job);
+    // An older daemon names no jobs, so its ranks may be any job's.
+    if (jobs.contains("")) take_in(jobs.at(""));
+    if (name.empty()) {
+      for (const auto& other : jobs) take_in(other.second);
     }
     const std::string absent = DescribeAbsent(std::move(present), job.world_size);
     if (absent.empty()) continue;
@@ -147,9 +160,10 @@ bool TakeMissingRankWarnings(v1::Manifest& manifest) {
   if (manifest.warnings().empty()) return false;
   auto& warnings = *manifest.mutable_warnings();
   const int before = warnings.size();
-  for (const std::string& warning : MissingRankWarnings(manifest)) {
-    warnings.erase(std::remove(warnings.begin(), warnings.end(), warning), warnings.end());
-  }
+  const std::vector<std::string> listed = MissingRankWarnings(manifest);
+  const std::set<std::string> of_ranks(listed.begin(), listed.end());
+  const auto is_of_ranks = [&](const std::string& warning) { return of_ranks.contains(warning); };
+  warnings.erase(std::remove_if(warnings.begin(), warnings.end(), is_of_ranks), warnings.end());
   return warnings.size() < before;
 }
 
@@ -196,19 +210,16 @@ void LeaveOutUnaskedArguments(v1::Host& host) {
   }
 }
 
-void KeepJobsApart(const v1::Manifest& known, v1::Manifest& added) {
+void KnownJobs::Add(const v1::Host& host) { AddRanksOf(host, jobs_); }
+
+void KnownJobs::KeepApart(v1::Manifest& added) const {
   const std::map<std::string, JobRanks> added_jobs = RanksByJob(added);
-  std::set<int32_t> added_ranks;
-  for (const auto& [name, job] : added_jobs) {
-    for (const auto& entry : job.ranks) added_ranks.insert(entry.first);
-  }
-  const std::map<std::string, JobRanks> known_jobs = RanksByJob(known, &added_ranks);
   std::map<std::string, std::string> new_names;
   for (const auto& [name, job] : added_jobs) {
     if (name.empty()) continue;
     const auto fits = [&, &job = job](const std::string& candidate) {
-      const auto found = known_jobs.find(candidate);
-      return found == known_jobs.end() || CanBeOneJob(found->second, job);
+      const auto found = jobs_.find(candidate);
+      return found == jobs_.end() || CanBeOneJob(found->second, job);
     };
     if (fits(name)) continue;
     std::string& chosen = new_names[name];

@@ -1,6 +1,8 @@
 // The jobs and ranks of a session's processes.
 #pragma once
 
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,9 +31,23 @@ void ReconcileJobNames(v1::Manifest& manifest);
 // asked. So do the sessions that it stored. This shortens them as a newer daemon would have.
 void LeaveOutUnaskedArguments(v1::Host& host);
 
-// Two runs can have one name, such as the address that their launcher met at. A job of `added` is
-// renamed "NAME#2" if `known` has that job with another world size, or with another process as one
-// of its ranks. Parts of one job, and several captures of it, keep their name.
-void KeepJobsApart(const v1::Manifest& known, v1::Manifest& added);
+struct JobRanks {
+  int32_t world_size = 0;
+  std::map<int32_t, std::set<std::pair<int32_t, std::string>>> ranks;  // Their pids and hosts.
+};
+
+// The jobs of the sessions that have been merged so far.
+class KnownJobs {
+ public:
+  void Add(const v1::Host& host);
+
+  // Two runs can have one name, such as the address that their launcher met at. A job of `added` is
+  // renamed "NAME#2" if that job is known with another world size, or with another process as one
+  // of its ranks. Parts of one job, and several captures of it, keep their name.
+  void KeepApart(v1::Manifest& added) const;
+
+ private:
+  std::map<std::string, JobRanks> jobs_;
+};
 
 }  // namespace planetrace

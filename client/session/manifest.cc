@@ -1,9 +1,9 @@
 #include "client/session/manifest.h"
 
 #include <fcntl.h>
-#include <google/protobuf/util/json_util.h>
 
 #include "absl/strings/strip.h"
+#include "client/session/message_json.h"
 #include "proto/base/contract.h"
 #include "proto/base/file.h"
 #include "proto/base/status.h"
@@ -25,28 +25,15 @@ absl::Status NameIsTaken(const fs::path& path) {
 
 }  // namespace
 
-std::string ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  google::protobuf::util::MessageToJsonString(message, &json, options);
-  return json;
-}
-
 absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& folder) {
   const fs::path path = folder / kManifestName;
   ASSIGN_OR_RETURN(const std::string json, ReadFile(path, kMaxManifestBytes));
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
   v1::Manifest manifest;
-  const auto parsed = google::protobuf::util::JsonStringToMessage(
-      std::string(absl::StripPrefix(json, "\uFEFF")), &manifest, options);
+  const absl::Status parsed = FromJson(absl::StripPrefix(json, "\uFEFF"), manifest);
   if (!parsed.ok() || manifest.format_version() == 0) {
-    const std::string why = parsed.ok() ? "it has no format_version" : parsed.message().ToString();
-    return absl::DataLossError(absl::StrCat(
-        path.string(), " is damaged or is no session: ", why.substr(0, why.find('\n'))));
+    return absl::DataLossError(
+        absl::StrCat(path.string(), " is damaged or is no session: ",
+                     parsed.ok() ? "it has no format_version" : parsed.message()));
   }
   if (manifest.format_version() > kSummaryFormatVersion) {
     return absl::UnimplementedError(

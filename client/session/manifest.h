@@ -13,8 +13,6 @@ namespace planetrace {
 
 inline constexpr char kManifestName[] = "session.json";
 
-std::string ToJson(const google::protobuf::Message& message);
-
 absl::StatusOr<v1::Manifest> ReadManifest(const std::filesystem::path& folder);
 
 // A session being written.

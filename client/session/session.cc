@@ -4,11 +4,11 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
+#include "client/session/host_names.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
 #include "proto/base/outcome.h"
@@ -24,16 +24,6 @@ namespace planetrace {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Hosts of different captures share no probes, only the wall clock that each capture ran by.
-void WidenBoundsToWallClock(v1::Manifest& manifest) {
-  for (v1::Host& host : *manifest.mutable_hosts()) {
-    v1::HostClock& clock = *host.mutable_clock();
-    if (clock.error_bound_ns() == kUnknownBound) continue;
-    clock.set_error_bound_ns(clock.error_bound_ns() + clock.wall_error_bound_ns());
-    clock.set_wall_error_bound_ns(0);
-  }
-}
 
 // The copy is open to nobody whom the original is closed to.
 absl::Status CopyStream(const fs::path& from, const fs::path& to, PendingFiles& pending,
@@ -61,16 +51,9 @@ std::string FolderName(const fs::path& folder) {
 }
 
 void MakeHostNamesUnique(v1::Manifest& manifest) {
-  std::set<std::string> taken;
-  for (const v1::Host& host : manifest.hosts()) taken.insert(host.name());
-  std::map<std::string, int> last_suffix;
-  for (v1::Host& host : *manifest.mutable_hosts()) {
-    const auto [entry, is_first] = last_suffix.try_emplace(host.name(), 1);
-    if (is_first) continue;
-    do {
-      host.set_name(absl::StrCat(entry->first, "-", ++entry->second));
-    } while (!taken.insert(host.name()).second);
-  }
+  HostNames names;
+  names.Reserve(manifest);
+  for (v1::Host& host : *manifest.mutable_hosts()) names.MakeUnique(host);
 }
 
 absl::StatusOr<Session> Session::Open(const fs::path& folder) {
@@ -78,6 +61,7 @@ absl::StatusOr<Session> Session::Open(const fs::path& folder) {
   session.name_ = FolderName(folder);
   ASSIGN_OR_RETURN(session.manifest_, ReadManifest(folder));
   session.origin_ns_ = session.manifest_.start_ns();
+  for (const std::string& warning : session.TakeWarnings()) session.Warn(warning);
   // Each host carries its own from here on, since it may be merged with those of another capture.
   const bool is_merged =
       absl::c_any_of(session.manifest_.hosts(), std::mem_fn(&v1::Host::has_history_until_ns));
@@ -102,64 +86,6 @@ absl::Status Session::IndexHost(const fs::path& folder, v1::Host& host) {
   ASSIGN_OR_RETURN(CheckedFrames checked, CheckFrames(*file, host));
   SetFrames(std::move(checked.frames), host, stream);
   if (!checked.warning.empty()) Warn(checked.warning);
-  return absl::OkStatus();
-}
-
-absl::Status Session::Absorb(Session other) {
-  if (manifest_.hosts().empty()) {
-    for (const std::string& warning : manifest_.warnings()) other.Warn(warning);
-    *this = std::move(other);
-    return absl::OkStatus();
-  }
-  // Sessions that overlap belong together however long they are, and a report can read any part.
-  const bool overlaps =
-      origin_ns_ <= other.manifest_.stop_ns() && other.origin_ns_ <= manifest_.stop_ns();
-  const int64_t stop_ns = std::max(manifest_.stop_ns(), other.manifest_.stop_ns());
-  if (!overlaps && stop_ns - std::min(origin_ns_, other.origin_ns_) > kTimelineNs) {
-    return absl::OutOfRangeError(absl::StrCat(other.name_, " was recorded over ",
-                                              kTimelineNs / kDayNs, " days from ", name_,
-                                              ", more than one timeline holds"));
-  }
-  // One input may have the ranks that the other lacks.
-  const bool lacked_ranks = TakeMissingRankWarnings(manifest_);
-  const bool other_lacked_ranks = TakeMissingRankWarnings(other.manifest_);
-  KeepJobsApart(manifest_, other.manifest_);
-  const auto find_twin = [&](const v1::Host& host) {
-    return std::find_if(
-               manifest_.hosts().begin(), manifest_.hosts().end(),
-               [&](const auto& mine) {
-                 return mine.stream().capture_id() == host.stream().capture_id() &&
-                        (!host.stream().capture_id().empty() || mine.address() == host.address());
-               }) -
-           manifest_.hosts().begin();
-  };
-  const auto& hosts = other.manifest_.hosts();
-  if (std::any_of(hosts.begin(), hosts.end(),
-                  [&](const v1::Host& host) { return find_twin(host) == host_count(); })) {
-    WidenBoundsToWallClock(manifest_);
-    WidenBoundsToWallClock(other.manifest_);
-  }
-  for (int i = 0; i < other.host_count(); ++i) {
-    const auto twin = static_cast<int>(find_twin(other.host(i)));
-    if (twin == host_count()) {
-      manifest_.add_hosts();
-      streams_.emplace_back();
-    } else if (streams_[twin].frames.size() >= other.streams_[i].frames.size()) {
-      continue;
-    }
-    *manifest_.mutable_hosts(twin) = other.host(i);
-    stored_bytes_ += other.streams_[i].chunk_bytes - streams_[twin].chunk_bytes;
-    streams_[twin] = std::move(other.streams_[i]);
-  }
-  MakeHostNamesUnique(manifest_);
-  for (const std::string& warning : other.manifest_.warnings()) Warn(warning);
-  if (lacked_ranks || other_lacked_ranks) AddMissingRankWarnings(manifest_);
-  manifest_.set_start_ns(std::min(manifest_.start_ns(), other.manifest_.start_ns()));
-  manifest_.set_stop_ns(stop_ns);
-  manifest_.set_history_until_ns(
-      std::max(manifest_.history_until_ns(), other.manifest_.history_until_ns()));
-  origin_ns_ = std::min(origin_ns_, other.origin_ns_);
-  for (TemporaryFolder& folder : other.scratch_) KeepAlive(std::move(folder));
   return absl::OkStatus();
 }
 

@@ -18,9 +18,6 @@ class Session : public HostStreams {
   // A damaged or missing stream is no failure: it becomes one of the manifest's warnings.
   static absl::StatusOr<Session> Open(const std::filesystem::path& folder);
 
-  // Adds the other's hosts with their clocks. A stream that is here already is not added twice.
-  absl::Status Absorb(Session other);
-
   // Decodes every chunk, so that damage inside one becomes a warning too. Reading the events does
   // the same.
   void Verify();
@@ -36,7 +33,7 @@ class Session : public HostStreams {
 
   void NoteOnHosts(const std::string& note);
 
-  // Everything that is not complete, one line each, for a viewer or a report.
+  // Everything that is not complete, one line each. FoldLines makes that fit for people to read.
   std::vector<std::string> Shortfalls() const;
 
   // What a reader should know about summaries and inputs from other tools, though nothing is
@@ -57,6 +54,8 @@ class Session : public HostStreams {
   int64_t HistoryUntilNs(int index) const { return host(index).history_until_ns(); }
 
  private:
+  friend class SessionMerger;
+
   absl::Status IndexHost(const std::filesystem::path& folder, v1::Host& host);
 
   std::vector<TemporaryFolder> scratch_;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/session/fold_hosts.h"
 #include "client/stacks/stack_formats.h"
 #include "proto/base/contract.h"
 #include "proto/base/units.h"
@@ -23,18 +24,6 @@ std::string ShortList(const std::vector<std::string>& items) {
                       items.size() - kMostListedItems, " more");
 }
 
-// "0-2,5", as --rank takes it.
-std::string AsRankList(const std::set<int32_t>& ranks) {
-  std::vector<std::string> ranges;
-  for (auto next = ranks.begin(); next != ranks.end();) {
-    const int32_t first = *next++;
-    int32_t last = first;
-    while (next != ranks.end() && *next - 1 == last) last = *next++;
-    ranges.push_back(first == last ? absl::StrCat(first) : absl::StrCat(first, "-", last));
-  }
-  return absl::StrJoin(ranges, ",");
-}
-
 // "ranks 0-2", "4 workers of ranks 0,1" or "launcher". Empty for processes of no role.
 std::string RolesOf(const ThreadList& threads) {
   std::set<int32_t> ranks;
@@ -46,11 +35,11 @@ std::string RolesOf(const ThreadList& threads) {
   const std::string& role = threads.front()->process->role();
   const std::string by_role = processes.size() == 1 ? role : Plural(processes.size(), role);
   if (ranks.empty()) return role == kLauncherRole ? by_role : "";
-  const std::string by_rank = (ranks.size() == 1 ? "rank " : "ranks ") + AsRankList(ranks);
+  const std::string by_rank = (ranks.size() == 1 ? "rank " : "ranks ") + BriefRanks(ranks);
   return role == kWorkerRole ? absl::StrCat(by_role, " of ", by_rank) : by_rank;
 }
 
-// "pids 41, 42 on gpu01", or for several hosts "on gpu01, gpu02".
+// "pids 41, 42 on gpu01", or for several hosts "on gpu01, gpu02" or "on gpu[01-16]".
 std::string PidsAndHostsOf(const ThreadList& threads) {
   std::set<int32_t> pids;
   std::set<std::string> hosts;
@@ -58,7 +47,7 @@ std::string PidsAndHostsOf(const ThreadList& threads) {
     pids.insert(thread->process->pid());
     hosts.insert(thread->host->name());
   }
-  std::string where = "on " + ShortList({hosts.begin(), hosts.end()});
+  std::string where = "on " + BriefHosts({hosts.begin(), hosts.end()});
   if (hosts.size() > 1) return where;
   std::vector<std::string> numbers;
   numbers.reserve(pids.size());

@@ -56,9 +56,14 @@ void HostStreams::Warn(const std::string& text) {
   const std::string warning = ValidUtf8(text);  // It may hold a file's name.
   static absl::Mutex mutex(absl::kConstInit);   // As a member it could not be moved.
   const absl::MutexLock lock(&mutex);
-  const auto& warnings = manifest_.warnings();
-  if (std::find(warnings.begin(), warnings.end(), warning) != warnings.end()) return;
-  manifest_.add_warnings(warning);
+  if (warned_.insert(warning).second) manifest_.add_warnings(warning);
+}
+
+std::vector<std::string> HostStreams::TakeWarnings() {
+  std::vector<std::string> warnings(manifest_.warnings().begin(), manifest_.warnings().end());
+  manifest_.clear_warnings();
+  warned_.clear();
+  return warnings;
 }
 
 void HostStreams::SortWarningsFrom(int first) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,8 @@ class HostStreams {
   // Makes those the frames of `stream`, which is the host's. The host gains an entry for each
   // process that has frames and is not listed.
   void SetFrames(std::vector<FrameLocation> frames, v1::Host& host, HostStream& stream);
+  // Leaves the manifest with none.
+  std::vector<std::string> TakeWarnings();
 
   std::string name_;
   v1::Manifest manifest_;
@@ -64,6 +67,7 @@ class HostStreams {
   uint64_t stored_bytes_ = 0;
 
  private:
+  std::set<std::string> warned_;
   std::unique_ptr<std::atomic<uint64_t>> bytes_read_ = std::make_unique<std::atomic<uint64_t>>(0);
 };
 

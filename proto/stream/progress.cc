@@ -23,8 +23,8 @@ void UpdateProgress(absl::FunctionRef<void(ProgressBoard&)> change) {
 
 }  // namespace
 
-Progress::Progress(std::string activity, uint64_t total_bytes)
-    : state_{.activity = std::move(activity), .total_bytes = total_bytes} {
+Progress::Progress(std::string activity, uint64_t total_bytes, std::string unit)
+    : state_{.activity = std::move(activity), .total_bytes = total_bytes, .unit = std::move(unit)} {
   UpdateProgress([this](ProgressBoard& board) { board.under_way.push_back(&state_); });
 }
 

@@ -15,13 +15,14 @@ struct ProgressState {
   std::string activity;
   uint64_t done_bytes = 0;
   uint64_t total_bytes = 0;  // 0 if it is not known, as for a pipe.
+  std::string unit;          // Set if those two count something else, such as "host".
 };
 
 // One piece of work, which is under way as long as this object lives. Several may be under way at
 // once, on any threads. Each call takes a lock, so make one for a block and not for an event.
 class Progress {
  public:
-  explicit Progress(std::string activity, uint64_t total_bytes = 0);
+  explicit Progress(std::string activity, uint64_t total_bytes = 0, std::string unit = "");
   ~Progress();
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;

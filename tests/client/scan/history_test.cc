@@ -1,5 +1,6 @@
 // A session that begins with the history has kernels and calls only in its later part.
 #include "client/scan/gpu_time.h"
+#include "client/session/session_merger.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {
@@ -44,9 +45,12 @@ TEST(HistoryPart, EachHostKeepsItsOwnThroughAMergeAndADelay) {
   ordinary.AddRank(1);
   ordinary.AddStep(0, 0, 2'000'000);
   ordinary.Add(kStream, 0, 1'000'000, "gemm");
-  ASSERT_TRUE(past.session().Absorb(std::move(ordinary.session())).ok());
-  past.session().Delay(60'000'000'000);
-  ASSERT_TRUE(past.session().SaveAs(past.scratch() / "merged").ok());
+  SessionMerger merger;
+  ASSERT_TRUE(merger.Add(std::move(past.session())).ok());
+  ASSERT_TRUE(merger.Add(std::move(ordinary.session())).ok());
+  Session both = std::move(merger).Finish();
+  both.Delay(60'000'000'000);
+  ASSERT_TRUE(both.SaveAs(past.scratch() / "merged").ok());
   Session merged = *Session::Open(past.scratch() / "merged");
   const std::unique_ptr<Profile> profile = *Scan(merged, {});
   std::map<int, double> idle_ns;

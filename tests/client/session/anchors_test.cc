@@ -7,6 +7,7 @@
 #include "client/report/formats.h"
 #include "client/report/pprof.h"
 #include "client/session/session.h"
+#include "client/session/session_merger.h"
 #include "proto/stream/event_stream.h"
 #include "tests/client/made_job.h"
 
@@ -144,8 +145,10 @@ TEST(LongSessions, AReportReadsAnyPartWithItsTrueTimes) {
 TEST(LongSessions, ThatOverlapAreMergedWhole) {
   SessionBuilder first;
   SessionBuilder second;
-  Session session = WriteLongSession(first);
-  ASSERT_TRUE(session.Absorb(WriteLongSession(second)).ok());
+  SessionMerger merger;
+  ASSERT_TRUE(merger.Add(WriteLongSession(first)).ok());
+  ASSERT_TRUE(merger.Add(WriteLongSession(second)).ok());
+  const Session session = std::move(merger).Finish();
   ASSERT_TRUE(session.SaveAs(first.scratch() / "merged").ok());
   Session merged = *Session::Open(first.scratch() / "merged");
   const Report last = ReportOnEachStep(merged, {.from = absl::Hours(24 * 295)});

@@ -100,10 +100,12 @@ TEST(MissingRanks, RanksOfAnOlderDaemonCountForAnyJob) {
   EXPECT_THAT(MissingRankWarnings(HostWith({{"a", 0, 2}, {"", 1, 2, ""}})), testing::IsEmpty());
 }
 
-TEST(KeepJobsApart, RenamesOnlyWhatCannotBeTheSameJob) {
+TEST(KnownJobs, RenamesOnlyWhatCannotBeTheSameJob) {
   const auto name_after = [](const std::vector<JobMember>& members, const std::string& host) {
     v1::Manifest added = HostWith(members, host);
-    KeepJobsApart(HostWith({{"a", 0, 4}, {"a", 1, 4}, {"a#2", 0, 8}}, "node-2"), added);
+    KnownJobs known;
+    known.Add(HostWith({{"a", 0, 4}, {"a", 1, 4}, {"a#2", 0, 8}}, "node-2").hosts(0));
+    known.KeepApart(added);
     return added.hosts(0).processes().rbegin()->job();
   };
   EXPECT_EQ(name_after({{"a", 2, 4}, {"a", 3, 4}}, "other"), "a");

@@ -99,21 +99,6 @@ TEST(EventStream, UndoesOffsetAndDrift) {
   EXPECT_NEAR(stream.Next()->start_ps, 10e12, 1000);
 }
 
-TEST(Session, AbsorbsAHostOnceAndKeepsNamesApart) {
-  SessionBuilder first;
-  SessionBuilder second;
-  first.AddHost("node").mutable_clock()->set_wall_error_bound_ns(50);
-  second.AddHost("node").mutable_clock()->set_offset_ns(9);
-  Session all = first.Open();
-  ASSERT_TRUE(all.Absorb(first.Open()).ok());
-  EXPECT_EQ(all.host(0).clock().error_bound_ns(), 0);
-  ASSERT_TRUE(all.Absorb(second.Open()).ok());
-  ASSERT_EQ(all.host_count(), 2);
-  EXPECT_EQ(all.host(0).clock().error_bound_ns(), 50);
-  EXPECT_EQ(all.host(1).name(), "node-2");
-  EXPECT_EQ(all.host(1).clock().offset_ns(), 9);
-}
-
 TEST(XSpaceExport, KeepsLinesCorrelationsAndCardsApart) {
   SessionBuilder builder;
   for (const char* name : {"a", "b"}) {
