@@ -13,6 +13,8 @@ namespace planetrace::simulator {
 
 // The part of a rank's life that is recorded, in the simulation's time.
 struct Window {
+  static constexpr int64_t kHistoryFlushNs = 30'000'000'000;
+
   int64_t start_ns = 0;
   int64_t stop_ns = 0;
   int64_t host_start_ns = 0;  // What its host's clock read at the start.
@@ -30,7 +32,8 @@ struct Window {
   int64_t detail_from_ns() const { return std::max(start_ns, history_until_ns); }
   // Rows whose ends give the same number go into the same chunk.
   int64_t FlushOf(int64_t end_ns) const {
-    return end_ns < history_until_ns ? -1 : (end_ns - detail_from_ns()) / flush_ns;
+    return end_ns < history_until_ns ? -1 - (history_until_ns - end_ns) / kHistoryFlushNs
+                                     : (end_ns - detail_from_ns()) / flush_ns;
   }
 };
 

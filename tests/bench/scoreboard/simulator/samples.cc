@@ -171,7 +171,7 @@ void RecordSamples(const Plan& plan, const Job& job, int rank, const Window& win
   const auto interval_ns = static_cast<int64_t>(Dice({plan.seed, rank, 6}).Between(9.2e6, 10.8e6));
   SampleRecorder recorder(plan, job, rank, window, sink);
   const int64_t detail_from_ns = std::min(window.detail_from_ns(), window.stop_ns);
-  recorder.Record(window.start_ns, detail_from_ns, 10 * interval_ns, kNever);
+  recorder.Record(window.start_ns, detail_from_ns, 10 * interval_ns, Window::kHistoryFlushNs);
   recorder.Record(detail_from_ns, window.stop_ns, interval_ns, window.flush_ns);
 }
 
