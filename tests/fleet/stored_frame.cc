@@ -6,15 +6,15 @@
 #include <memory>
 
 #include "proto/base/status.h"
-#include "proto/xplane/frame.h"
+#include "proto/xplane/compression.h"
+#include "proto/xplane/framing.h"
 #include "proto/xplane/sample.h"
 #include "server/convert/slice.h"
 
 namespace planetrace::fleet {
 namespace {
 
-// RFC 8878 has zstd's layout, and proto/xplane/frame.h ours.
-constexpr size_t kFramePrefixBytes = 16;
+// RFC 8878 has zstd's layout.
 constexpr size_t kBareZstdHeaderBytes = 6;  // The magic number, the descriptor and the window.
 constexpr uint8_t kOneSegmentWithFourByteSize = 0xa0;
 constexpr int kBlockSizeShift = 3;  // The bits below it are 0 for a raw block that is not the last.
@@ -35,16 +35,6 @@ absl::StatusOr<std::string> CompressedBlocksOf(const std::string& plain) {
   return packed.substr(kBareZstdHeaderBytes, size - kBareZstdHeaderBytes);
 }
 
-absl::StatusOr<std::string> Unpack(absl::string_view packed) {
-  thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
-                                                                                  &ZSTD_freeDCtx);
-  std::string plain(ZSTD_getFrameContentSize(packed.data(), packed.size()), '\0');
-  const size_t size =
-      ZSTD_decompressDCtx(context.get(), plain.data(), plain.size(), packed.data(), packed.size());
-  if (ZSTD_isError(size) != 0) return absl::InternalError(ZSTD_getErrorName(size));
-  return plain;
-}
-
 }  // namespace
 
 absl::StatusOr<StoredFrame> StoredFrame::Of(const Chunk& chunk, uint32_t process_id) {
@@ -52,11 +42,11 @@ absl::StatusOr<StoredFrame> StoredFrame::Of(const Chunk& chunk, uint32_t process
   if (HoldsSamples(chunk)) stored.samples_ = CountSamples(chunk);
   ASSIGN_OR_RETURN(const std::string frame,
                    EncodeFrame(chunk, process_id, HoldsSamples(chunk) ? 0 : chunk.RowCount()));
-  uint32_t header_size = 0;
-  frame.copy(reinterpret_cast<char*>(&header_size), sizeof header_size, /*pos=*/4);
-  stored.header_.ParseFromString(frame.substr(kFramePrefixBytes, header_size));
+  FramePrefix prefix{};
+  frame.copy(reinterpret_cast<char*>(&prefix), sizeof prefix);
+  stored.header_.ParseFromString(frame.substr(sizeof prefix, prefix.header_size));
   ASSIGN_OR_RETURN(std::string plain,
-                   Unpack(absl::string_view(frame).substr(kFramePrefixBytes + header_size)));
+                   Decompress(absl::string_view(frame).substr(sizeof prefix + prefix.header_size)));
 
   // As unknown fields, the columns stay packed.
   google::protobuf::UnknownFieldSet fields;
@@ -80,19 +70,15 @@ std::string StoredFrame::Shifted(int64_t shift_ns) const {
   only_runs.ParseFromString(runs_);
   for (auto& run : *only_runs.mutable_runs()) run.set_timestamp_ns(run.timestamp_ns() + shift_ns);
   const std::string runs = only_runs.SerializeAsString();
-  const std::string chunk_start =
+  const std::string chunk =
       absl::StrCat(LittleEndian(ZSTD_MAGICNUMBER, 4), LittleEndian(kOneSegmentWithFourByteSize, 1),
                    LittleEndian(runs.size() + plain_size_, 4),
-                   LittleEndian(runs.size() << kBlockSizeShift, 3), runs);
+                   LittleEndian(runs.size() << kBlockSizeShift, 3), runs, blocks_);
 
   v1::FrameHeader shifted = header_;
   shifted.set_start_ns(header_.start_ns() + shift_ns);
   shifted.set_end_ns(header_.end_ns() + shift_ns);
-  const std::string header = shifted.SerializeAsString();
-  const std::string sizes =
-      LittleEndian(header.size(), 4) + LittleEndian(chunk_start.size() + blocks_.size(), 4);
-  return absl::StrCat("PTFR", sizes, LittleEndian(Crc32(header, Crc32(sizes)), 4), header,
-                      chunk_start, blocks_);
+  return FrameOf(shifted, chunk);
 }
 
 absl::StatusOr<StoredFrame> StoredFrame::CutTo(Window window) const {
