@@ -7,6 +7,7 @@
 #include "client/session/session.h"
 #include "proto/base/outcome.h"
 #include "proto/base/process_choice.h"
+#include "proto/stream/progress.h"
 
 namespace planetrace {
 namespace {
@@ -58,7 +59,11 @@ std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>
   for (size_t i = 0; i < hosts.size(); ++i) {
     calls.Start(AskHost(hosts[i], request, timeout, answers[i]));
   }
-  calls.RunAll();
+  Progress progress("Asking for their processes", hosts.size(), "host");
+  for (const auto is_over = [&] { return calls.running() == 0; }; !is_over();) {
+    EventLoop::Real().RunUntil(is_over, EventLoop::Real().NsAfter(kSurveyTick));
+    progress.AdvanceTo(hosts.size() - calls.running());
+  }
   ListEachDaemonOnce(answers);
   return answers;
 }
