@@ -31,7 +31,7 @@ const char* AgentCell(const v1::Process& process) {
 }
 
 // Processes that share a row.
-struct ProcessGroup {
+struct ProcessRow {
   void Add(const v1::Host& host, const v1::Process& process) {
     if (hosts.empty() || hosts.back() != host.name()) hosts.push_back(host.name());
     if (process.rank() != kNoRank) ranks.insert(process.rank());
@@ -45,8 +45,8 @@ struct ProcessGroup {
 };
 
 // With `is_folded`, one for all that differ only in host, pid and rank. Otherwise one each.
-std::vector<ProcessGroup> GroupProcesses(const v1::Manifest& listing, bool is_folded) {
-  std::vector<ProcessGroup> groups;
+std::vector<ProcessRow> GroupProcesses(const v1::Manifest& listing, bool is_folded) {
+  std::vector<ProcessRow> groups;
   std::map<std::vector<std::string>, size_t> index_by_cells;
   for (const v1::Host& host : listing.hosts()) {
     for (const v1::Process& process : host.processes()) {
@@ -69,7 +69,7 @@ void PrintProcesses(const v1::Manifest& listing, bool with_agent_column) {
   const bool is_folded = std::ranges::count_if(listing.hosts(), has_processes) > kMostHostsInTable;
   std::vector<std::vector<std::string>> rows = {
       {"HOST", is_folded ? "PROCESSES" : "PID", "JOB", "ROLE", "RANK", "UID", "AGENT", "COMMAND"}};
-  for (const ProcessGroup& group : GroupProcesses(listing, is_folded)) {
+  for (const ProcessRow& group : GroupProcesses(listing, is_folded)) {
     const v1::Process& process = *group.first;
     rows.push_back({BriefHosts(group.hosts),
                     is_folded ? FormatCount(group.count) : absl::StrCat(process.pid()),
