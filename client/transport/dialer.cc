@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "absl/synchronization/mutex.h"
 #include "client/transport/grpc_route.h"
 #include "proto/base/address.h"
 #include "proto/base/secrets.h"
@@ -93,6 +94,8 @@ class GrpcDialer final : public Dialer {
 absl::StatusOr<std::unique_ptr<Dialer>> Dialer::Create(const DialOptions& options) {
   // gRPC's log lines would repeat, less clearly, what each host's reason says.
   if (Environment("GRPC_VERBOSITY").empty()) gpr_set_log_function([](gpr_log_func_args*) {});
+  // Debian's Abseil checks the order of locks by default, and gRPC has dozens for each connection.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   RouteOptions route;
   ASSIGN_OR_RETURN(route.token, LoadToken(options.token_file));
   ASSIGN_OR_RETURN(route.tls, LoadTls(options));
