@@ -4,7 +4,7 @@ add_folder_library(client/session proto_stream)
 target_include_directories(client_session SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
 add_folder_library(client/import client_session)
 target_include_directories(client_import SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS})
-add_folder_library(client/export client_session proto_perfetto)
+add_folder_library(client/export client_session proto_analysis proto_perfetto)
 
 add_folder_library(client/async proto_base proto_clock)
 add_folder_library(client/discovery proto_base proto_clock)

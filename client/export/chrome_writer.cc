@@ -1,7 +1,5 @@
 #include "client/export/chrome_writer.h"
 
-#include <cmath>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -13,12 +11,6 @@
 
 namespace planetrace {
 namespace {
-
-constexpr size_t kJsonBufferBytes = 1 << 18;
-// Holistic Trace Analysis 0.5 puts row numbers into the narrowest type that holds the correlation
-// ids, which with pandas 3 fails when those are small.
-constexpr uint64_t kFirstPyTorchCorrelation = 1'000'000'000;
-constexpr char kBandwidthArgument[] = "memory bandwidth (GB/s)";
 
 // "Memcpy HtoD (Pageable -> Device)", by which Holistic Trace Analysis knows a copy.
 std::string PyTorchCopyName(const Event& event) {
@@ -35,20 +27,11 @@ std::string PyTorchCopyName(const Event& event) {
   return absl::StrCat(name, " (", from, " -> ", to, ")");
 }
 
-std::optional<int64_t> BytesMoved(const NamedStat& stat) {
-  if (stat.key != stat::kMemcpyDetails && stat.key != stat::kMemsetDetails) return std::nullopt;
-  static const LazyRE2 kSize = {R"((?:size|num_bytes):(\d+))"};
-  int64_t bytes = 0;
-  return RE2::PartialMatch({stat.value.text.data(), stat.value.text.size()}, *kSize, &bytes)
-             ? std::optional(bytes)
-             : std::nullopt;
-}
-
 }  // namespace
 
 ChromeWriter::ChromeWriter(Session& session, OutputFile& output, std::optional<Rank> rank,
                            bool as_pytorch)
-    : session_(session), output_(output), as_pytorch_(as_pytorch), json_(buffer_) {
+    : session_(session), output_(output), as_pytorch_(as_pytorch), arguments_(as_pytorch) {
   output_.Write("{\"schemaVersion\": 1,\n");
   // Holistic Trace Analysis finds the rank with a pattern that needs the space.
   if (rank) {
@@ -62,8 +45,9 @@ ChromeWriter::ChromeWriter(Session& session, OutputFile& output, std::optional<R
 absl::Status ChromeWriter::AddProcess(int host, uint32_t process_id) {
   hosts_.insert(host);
   process_ = {};
-  correlation_offset_.reset();
+  arguments_.BeginProcess();
   EventStream stream(session_, host, process_id);
+  stream.DecodeAhead();
   while (const Event* event = stream.Next()) {
     AddEvent(*event);
     if (!output_.status().ok()) return output_.status();
@@ -74,27 +58,20 @@ absl::Status ChromeWriter::AddProcess(int host, uint32_t process_id) {
 }
 
 absl::Status ChromeWriter::Finish() {
-  Flush();
-  output_.Write("\n],\n\"warnings\": ");
-  json_.Reset(buffer_);
-  json_.StartArray();
-  for (const std::string& caveat : CaveatsOf(session_)) json_.String(caveat.data(), caveat.size());
-  json_.EndArray();
-  Flush();
+  std::vector<std::string> warnings = CaveatsOf(session_);
+  for (std::string& warning : warnings) warning = JsonString(warning);
+  output_.Write(absl::StrCat("\n],\n\"warnings\": [", absl::StrJoin(warnings, ","), "]"));
   if (const FileShortfalls shortfalls = ShortfallsOfFile(session_, hosts_);
       !shortfalls.own.empty()) {
-    const std::string text = absl::StrJoin(shortfalls.own, "; ");
-    output_.Write(absl::StrCat(",\n\"", kShortfallsKey, "\": "));
-    json_.Reset(buffer_);
-    json_.String(text.data(), text.size());
-    Flush();
+    output_.Write(absl::StrCat(",\n\"", kShortfallsKey,
+                               "\": ", JsonString(absl::StrJoin(shortfalls.own, "; "))));
   }
   output_.Write("}\n");
   return output_.Commit();
 }
 
 // As in PyTorch's traces, a device is a process whose pid is its number, where that is free.
-int64_t ChromeWriter::PidOf(const Plane& plane) {
+int32_t ChromeWriter::PidOf(const Plane& plane) {
   const auto [entry, is_new] = process_.pids.try_emplace(plane.index);
   if (!is_new) return entry->second;
   const v1::Process* process = plane.process;
@@ -102,23 +79,30 @@ int64_t ChromeWriter::PidOf(const Plane& plane) {
                 : process && process->pid() > 0 ? process->pid()
                                                 : -1;
   while (pid < 0 || pid > INT32_MAX || !taken_pids_.insert(pid).second) pid = next_spare_id_++;
+  const Place place{.pid = entry->second = static_cast<int32_t>(pid)};
 
   std::string name = plane.host->name();
   if (process != nullptr) absl::StrAppend(&name, " ", ProcessTitle(*process));
   if (plane.name != kHostPlane) absl::StrAppend(&name, " ", plane.name);
   const int rank = process == nullptr ? kNoRank : process->rank();
-  AddMetadata("process_name", {pid}, {"name", StatValue::Text(name)});
-  AddMetadata("process_sort_index", {pid}, {"sort_index", StatValue::Int(taken_pids_.size())});
+  AddMetadata("process_name", place, {"name", StatValue::Text(name)});
+  AddMetadata("process_sort_index", place, {"sort_index", StatValue::Int(taken_pids_.size())});
   if (rank != kNoRank) {
-    AddMetadata("process_labels", {pid}, {"labels", StatValue::Text(absl::StrCat("rank ", rank))});
+    AddMetadata("process_labels", place, {"labels", StatValue::Text(absl::StrCat("rank ", rank))});
   }
-  return entry->second = pid;
+  return place.pid;
 }
 
-ChromeWriter::Thread& ChromeWriter::ThreadOf(const Track& track) {
+ChromeWriter::Line& ChromeWriter::LineOf(const Track& track) {
   const auto index = static_cast<size_t>(track.index);
-  if (process_.thread_of_track.size() <= index) process_.thread_of_track.resize(index + 1);
-  Thread*& thread = process_.thread_of_track[index];
+  if (process_.lines.size() <= index) process_.lines.resize(index + 1);
+  std::optional<Line>& line = process_.lines[index];
+  if (!line) line = Line{TrackTraits(track)};
+  return *line;
+}
+
+ChromeWriter::Thread& ChromeWriter::ThreadOf(const Track& track, Line& line) {
+  Thread*& thread = line.thread;
   if (thread != nullptr) return *thread;
   thread = &process_.threads[{track.plane->index, track.line.id,
                               SharesThreadLine(track.line.kind) ? -1 : track.index}];
@@ -127,112 +111,104 @@ ChromeWriter::Thread& ChromeWriter::ThreadOf(const Track& track) {
   return *thread;
 }
 
-ChromeWriter::Place ChromeWriter::PlaceOf(const Event& event) {
-  const LineInfo& line = event.track->line;
-  Thread& thread = ThreadOf(*event.track);
+ChromeWriter::Place ChromeWriter::PlaceOf(const Event& event, Line& line) {
+  Thread& thread = ThreadOf(*event.track, line);
   const size_t lane = thread.lanes.Place(event.start_ps, event.end_ps(),
-                                         !IsDeviceWork(*event.track), [](int64_t) {});
+                                         !line.traits.is_device_work, [](int64_t) {});
   if (lane == thread.tids.size()) {
-    const bool keeps_id = SharesThreadLine(line.kind) || line.kind == LineKind::kStream ||
-                          line.kind == LineKind::kImported;
-    int64_t tid = keeps_id ? line.id : -1;
+    const LineKind kind = line.traits.kind;
+    const bool keeps_id =
+        SharesThreadLine(kind) || kind == LineKind::kStream || kind == LineKind::kImported;
+    int64_t tid = keeps_id ? event.track->line.id : -1;
     while (tid <= 0 || tid > INT32_MAX || !process_.taken_tids.emplace(thread.pid, tid).second) {
       tid = next_spare_id_++;
     }
-    thread.tids.push_back(tid);
+    thread.tids.push_back(static_cast<int32_t>(tid));
   }
   return {thread.pid, thread.tids[lane], event.start_ps};
 }
 
 void ChromeWriter::AddEvent(const Event& event) {
-  if (event.track->line.kind == LineKind::kSamples) return AddStackSample(event);
-  EventLinks links(event);
+  Line& line = LineOf(*event.track);
+  if (line.traits.kind == LineKind::kSamples) return AddStackSample(event, line);
+  EventLinks links(event, line.traits);
   if (links.sample) return AddSample(event, *links.sample);
   // A driver call inside a runtime call has the same id, and tools expect one launch for each.
   if (links.is_launch && process_.launches.Find(*links.launch_id) != nullptr)
     links.launch_id.reset();
-  const Place place = PlaceOf(event);
-  const int64_t duration_ps = std::max<int64_t>(event.duration_ps, 0);
+  const Place place = PlaceOf(event, line);
   if (as_pytorch_ && links.step && !absl::StartsWith(event.name(), "ProfilerStep#")) {
-    BeginRecord("X", "user_annotation", absl::StrCat("ProfilerStep#", *links.step), place);
-    PutTime("dur", duration_ps);
-    EndRecord();
+    JsonText json(output_);
+    BeginRecord(json);
+    json.Raw(R"("ph":"X","cat":"user_annotation","name":"ProfilerStep#)")
+        .Int(*links.step)
+        .Raw("\"");
+    PutPlace(json, place);
+    json.Raw(R"(,"dur":)").Time(event.duration_ps).Raw("}");
   }
-  const absl::string_view category = CategoryOf(event, links.is_launch);
-  const bool is_instant =
-      duration_ps == 0 && !links.launch_id && !links.produces && !links.consumes;
-  const std::string alias = as_pytorch_ && category == "gpu_memcpy" ? PyTorchCopyName(event) : "";
-  BeginRecord(is_instant ? "i" : "X", category, alias.empty() ? event.name() : alias, place);
-  if (is_instant) {
-    Put("s", StatValue::Text("t"));
-  } else {
-    PutTime("dur", duration_ps);
-  }
-  AddArguments(event, links);
-  EndRecord();
+  AddSlice(event, line.traits, links, place);
   AddFlows(links, place);
 }
 
-void ChromeWriter::AddStackSample(const Event& event) {
-  Thread& thread = ThreadOf(*event.track);
-  if (thread.tids.empty()) PlaceOf(event);  // That gives the thread its id.
+void ChromeWriter::AddSlice(const Event& event, const TrackTraits& track, const EventLinks& links,
+                            const Place& place) {
+  const std::string& name = event.name();
+  const uint64_t memo = MemoOfType(event, track, links.is_launch, [&] {
+    return static_cast<uint64_t>(CategoryOf(name, track, links.is_launch)) << 1 |
+           (IsPlainInJson(name) ? 1 : 0);
+  });
+  const auto category = static_cast<Category>(memo >> 1);
+  const bool is_instant =
+      event.duration_ps <= 0 && !links.launch_id && !links.produces && !links.consumes;
+  JsonText json(output_);
+  BeginRecord(json);
+  json.Raw(is_instant ? R"("ph":"i","cat":")" : R"("ph":"X","cat":")");
+  json.Raw(NameOf(category)).Raw(R"(","name":)");
+  if (as_pytorch_ && category == Category::kGpuMemcpy) {
+    json.String(PyTorchCopyName(event));
+  } else {
+    json.String(name, /*is_plain=*/(memo & 1) != 0);
+  }
+  PutPlace(json, place);
+  if (is_instant) {
+    json.Raw(R"(,"s":"t")");
+  } else {
+    json.Raw(R"(,"dur":)").Time(event.duration_ps);
+  }
+  json.Raw(R"(,"args":{)");
+  arguments_.Put(event, track, links, json);
+  json.Raw("}}");
+}
+
+void ChromeWriter::AddStackSample(const Event& event, Line& line) {
+  Thread& thread = ThreadOf(*event.track, line);
+  if (thread.tids.empty()) PlaceOf(event, line);  // That gives the thread its id.
   AddSampleSlices(thread, SliceSample(event, thread.slicer).ended);
 }
 
 // A slice is written when it ends, so after those that ended inside it. Viewers sort them.
 void ChromeWriter::AddSampleSlices(const Thread& thread, std::span<const SampleSlice> slices) {
   for (const SampleSlice& slice : slices) {
-    BeginRecord("X", kSampleCategory, slice.name, {thread.pid, thread.tids[0], slice.start_ps});
-    PutTime("dur", slice.end_ps - slice.start_ps);
-    json_.Key("args");
-    json_.StartObject();
-    for (const NamedStat& stat : slice.Stats()) Put(stat.key, stat.value);
-    json_.EndObject();
-    EndRecord();
+    JsonText json(output_);
+    BeginRecord(json);
+    json.Raw(R"("ph":"X","cat":")").Raw(kSampleCategory).Raw(R"(","name":)").String(slice.name);
+    PutPlace(json, {thread.pid, thread.tids[0], slice.start_ps});
+    json.Raw(R"(,"dur":)").Time(slice.end_ps - slice.start_ps).Raw(R"(,"args":{)");
+    absl::string_view comma = "";
+    for (const NamedStat& stat : slice.Stats()) {
+      json.Raw(std::exchange(comma, ",")).String(stat.key).Raw(":").Value(stat.value);
+    }
+    json.Raw("}}");
   }
 }
 
 void ChromeWriter::AddSample(const Event& event, const StatValue& value) {
-  BeginRecord("C", "counter", event.name(), {PidOf(*event.track->plane), 0, event.start_ps});
-  json_.Key("args");
-  json_.StartObject();
-  Put(stat::kCounterValue, value);
-  json_.EndObject();
-  EndRecord();
-}
-
-void ChromeWriter::AddArguments(const Event& event, const EventLinks& links) {
-  const Track& track = *event.track;
-  const bool is_on_stream = IsDeviceWork(track) || track.line.kind == LineKind::kWaits;
-  json_.Key("args");
-  json_.StartObject();
-  ForEachShownStat(event, [&](const Stat& shown) {
-    const NamedStat stat = event.source->chunk.Resolve(shown);
-    if (stat.key == stat::kCorrelationId && stat.value.is_integer() &&
-        (links.launch_id || !links.is_launch)) {
-      if (!correlation_offset_) {
-        correlation_offset_ =
-            (launching_processes_++ << 32) + (as_pytorch_ ? kFirstPyTorchCorrelation : 0);
-      }
-      return Put("correlation", StatValue::Uint(stat.value.bits + *correlation_offset_));
-    }
-    // The ProfilerStep around it is the step.
-    if (as_pytorch_ && links.step && stat.key == stat::kIsRoot) return;
-    // Tools take an event with a `stream` for a device's.
-    const bool is_reserved = stat.key == "stream" || stat.key == "correlation";
-    Put(is_reserved ? absl::StrCat(stat.key, "_") : stat.key, stat.value);
-    if (const std::optional<int64_t> bytes = BytesMoved(stat)) {
-      const double duration_ns =
-          static_cast<double>(std::max<int64_t>(event.duration_ps, 1)) / 1000;
-      Put("bytes", StatValue::Int(*bytes));
-      if (event.FindStat(kBandwidthArgument)) return;
-      Put(kBandwidthArgument, StatValue::Double(static_cast<double>(*bytes) / duration_ns));
-    }
-  });
-  if (IsDevicePlane(*track.plane)) Put("device", StatValue::Int(track.plane->id));
-  // A wait for the whole device has the id that CUPTI gives to no stream. Tools know that as -1.
-  if (is_on_stream) Put("stream", StatValue::Int(track.line.id == UINT32_MAX ? -1 : track.line.id));
-  json_.EndObject();
+  const int32_t pid = PidOf(*event.track->plane);
+  JsonText json(output_);
+  BeginRecord(json);
+  json.Raw(R"("ph":"C","cat":"counter","name":)").String(event.name());
+  PutPlace(json, {pid, 0, event.start_ps});
+  json.Raw(R"(,"args":{")").Raw(stat::kCounterValue).Raw(R"(":)").Value(value).Raw("}}");
 }
 
 // Both ends are written once the second is met, so that a launch can have any number of arrows.
@@ -248,14 +224,16 @@ void ChromeWriter::AddFlows(const EventLinks& links, const Place& place) {
 
 void ChromeWriter::AddFlow(absl::string_view category, const Place* from, const Place& to) {
   if (from == nullptr) return;
-  const StatValue id = StatValue::Int(++last_flow_id_);
-  BeginRecord("s", category, category, *from);
-  Put("id", id);
-  EndRecord();
-  BeginRecord("f", category, category, to);
-  Put("id", id);
-  Put("bp", StatValue::Text("e"));
-  EndRecord();
+  const int64_t id = ++last_flow_id_;
+  JsonText json(output_);
+  BeginRecord(json);
+  json.Raw(R"("ph":"s","cat":")").Raw(category).Raw(R"(","name":")").Raw(category).Raw("\"");
+  PutPlace(json, *from);
+  json.Raw(R"(,"id":)").Int(id).Raw("}");
+  BeginRecord(json);
+  json.Raw(R"("ph":"f","cat":")").Raw(category).Raw(R"(","name":")").Raw(category).Raw("\"");
+  PutPlace(json, to);
+  json.Raw(R"(,"id":)").Int(id).Raw(R"(,"bp":"e"})");
 }
 
 void ChromeWriter::NameThreads() {
@@ -274,64 +252,22 @@ void ChromeWriter::NameThreads() {
 
 void ChromeWriter::AddMetadata(absl::string_view what, const Place& place,
                                const NamedStat& argument) {
-  BeginRecord("M", "", what, place);
-  json_.Key("args");
-  json_.StartObject();
-  Put(argument.key, argument.value);
-  json_.EndObject();
-  EndRecord();
+  JsonText json(output_);
+  BeginRecord(json);
+  json.Raw(R"("ph":"M","name":)").String(what);
+  PutPlace(json, place);
+  json.Raw(R"(,"args":{)").String(argument.key).Raw(":").Value(argument.value).Raw("}}");
 }
 
 // One record to a line, for grep.
-void ChromeWriter::BeginRecord(absl::string_view phase, absl::string_view category,
-                               absl::string_view name, const Place& place) {
-  if (std::exchange(has_records_, true)) buffer_.Put(',');
-  buffer_.Put('\n');
-  json_.Reset(buffer_);
-  json_.StartObject();
-  Put("ph", StatValue::Text(phase));
-  if (!category.empty()) Put("cat", StatValue::Text(category));
-  Put("name", StatValue::Text(name));
-  Put("pid", StatValue::Int(place.pid));
-  Put("tid", StatValue::Int(place.tid));
-  PutTime("ts", place.time_ps);
+void ChromeWriter::BeginRecord(JsonText& json) {
+  if (std::exchange(has_records_, true)) json.Raw(",");
+  json.Raw("\n{");
 }
 
-void ChromeWriter::EndRecord() {
-  json_.EndObject();
-  if (buffer_.GetSize() >= kJsonBufferBytes) Flush();
-}
-
-void ChromeWriter::Put(absl::string_view key, const StatValue& value) {
-  json_.Key(key.data(), key.size());
-  if (value.is_text()) {
-    json_.String(value.text.data(), value.text.size());
-  } else if (value.kind == StatKind::kUint64) {
-    json_.Uint64(value.bits);
-  } else if (value.kind != StatKind::kDouble) {
-    json_.Int64(value.AsInt());
-  } else if (std::isfinite(value.AsDouble())) {
-    json_.Double(value.AsDouble());
-  } else {
-    json_.String(value.ToString().c_str());  // JSON has no number for it.
-  }
-}
-
-// In microseconds, with every digit.
-void ChromeWriter::PutTime(absl::string_view key, int64_t time_ps) {
-  time_ps = std::max<int64_t>(time_ps, 0);
-  const int64_t fraction = time_ps % 1'000'000;
-  const std::string text =
-      absl::StrCat(time_ps / 1'000'000, ".",
-                   fraction % 1000 == 0 ? absl::Dec(fraction / 1000, absl::kZeroPad3)
-                                        : absl::Dec(fraction, absl::kZeroPad6));
-  json_.Key(key.data(), key.size());
-  json_.RawValue(text.data(), text.size(), rapidjson::kNumberType);
-}
-
-void ChromeWriter::Flush() {
-  output_.Write({buffer_.GetString(), buffer_.GetSize()});
-  buffer_.Clear();
+void ChromeWriter::PutPlace(JsonText& json, const Place& place) {
+  json.Raw(R"(,"pid":)").Int(place.pid).Raw(R"(,"tid":)").Int(place.tid);
+  json.Raw(R"(,"ts":)").Time(place.time_ps);
 }
 
 }  // namespace planetrace

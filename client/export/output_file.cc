@@ -1,7 +1,6 @@
 #include "client/export/output_file.h"
 
 #include <fcntl.h>
-#include <zlib.h>
 
 #include "absl/strings/match.h"
 #include "client/session/manifest.h"
@@ -108,7 +107,7 @@ absl::Status OutputFile::Open(const fs::path& name, bool always_gzip, OutputSet&
   if (BelongsToSession(path)) {
     return absl::AlreadyExistsError(path.string() + " is part of a session: give -o another name");
   }
-  label_ = name == "-" ? "standard output" : name.string();
+  const std::string label = name == "-" ? "standard output" : name.string();
   int fd = -1;
   if (const std::optional<int> named = DescriptorNamedBy(path)) {
     fd = fcntl(*named, F_DUPFD_CLOEXEC, 0);
@@ -118,26 +117,13 @@ absl::Status OutputFile::Open(const fs::path& name, bool always_gzip, OutputSet&
     ASSIGN_OR_RETURN(const File draft, set.CreateDraft(path));
     fd = fcntl(draft.fd(), F_DUPFD_CLOEXEC, 0);
   }
-  file_ = gzdopen(fd, always_gzip || name.extension() == ".gz" ? "wb1" : "wbT");
-  if (file_ == nullptr) return ErrnoError("cannot write " + label_);
-  gzbuffer(file_, 1 << 18);
+  if (fd < 0) return ErrnoError("cannot write " + label);
+  writer_.emplace(UniqueFd(fd), label, always_gzip || name.extension() == ".gz");
   return absl::OkStatus();
 }
 
-OutputFile::~OutputFile() {
-  if (file_ != nullptr) gzclose(file_);
-}
-
-void OutputFile::Write(absl::string_view data) {
-  bytes_written_ += data.size();
-  if (status_.ok() && gzfwrite(data.data(), 1, data.size(), file_) != data.size()) {
-    status_ = ErrnoError("cannot write " + label_);
-  }
-}
-
 absl::Status OutputFile::Commit() {
-  RETURN_IF_ERROR(status_);
-  if (gzclose(std::exchange(file_, nullptr)) != Z_OK) return ErrnoError("cannot write " + label_);
+  RETURN_IF_ERROR(writer_->Close());
   return own_set_.Publish();
 }
 

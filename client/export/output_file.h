@@ -2,14 +2,14 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "client/export/block_writer.h"
 #include "proto/base/file.h"
-
-struct gzFile_s;
 
 namespace planetrace {
 
@@ -41,24 +41,23 @@ class OutputFile {
                                                             OutputSet& set);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
 
   // A failure is kept for Commit.
-  void Write(absl::string_view data);
+  void Write(absl::string_view data) { writer_->Write(data); }
+  // For writing in place: see BlockWriter.
+  char* Reserve(size_t size) { return writer_->Reserve(size); }
+  void Advance(char* end) { writer_->Advance(end); }
   absl::Status Commit();
 
-  const absl::Status& status() const { return status_; }
-  uint64_t bytes_written() const { return bytes_written_; }  // Before compression.
+  const absl::Status& status() const { return writer_->status(); }
+  uint64_t bytes_written() const { return writer_->size(); }  // Before compression.
 
  private:
   OutputFile() = default;
   absl::Status Open(const std::filesystem::path& name, bool always_gzip, OutputSet& set);
 
-  std::string label_;
   OutputSet own_set_;  // Stays empty if the file belongs to another.
-  gzFile_s* file_ = nullptr;
-  uint64_t bytes_written_ = 0;
-  absl::Status status_;
+  std::optional<BlockWriter> writer_;
 };
 
 // "-", or another name for it, such as /dev/stdout.

@@ -64,16 +64,12 @@ class LaunchFlows {
  public:
   void Count(const Track& track, const Chunk& chunk, const Run& run) {
     if (!IsDeviceWork(track)) return;
+    // Where a row of each shape has its id, counted from 1, or 0 for nowhere.
+    std::vector<std::optional<size_t>> places(chunk.shapes.size());
     for (const Row& row : run.rows) {
-      const std::optional<StatValue> id = chunk.FindStat(row, stat::kCorrelationId);
-      if (!id || !id->is_integer()) continue;
-      if (const auto found = branching_.find(id->bits); found != branching_.end()) {
-        ++found->second.kernels;
-      } else if (recent_.Find(id->bits) == nullptr) {
-        recent_.Put(id->bits, true);
-      } else if (branching_.size() < kMaxBranchingLaunches) {
-        branching_[id->bits].kernels = 2;
-      }
+      std::optional<size_t>& place = places[row.shape];
+      if (!place) place = FindInteger(chunk, chunk.shapes[row.shape], stat::kCorrelationId);
+      if (*place > 0) CountKernel(chunk.values[row.values_at + *place - 1]);
     }
   }
 
@@ -98,7 +94,30 @@ class LaunchFlows {
     uint32_t ended = 0;
     bool has_started = false;
   };
-  RecentMap<bool> recent_{1 << 18};
+
+  void CountKernel(uint64_t launch_id) {
+    if (const auto found = branching_.find(launch_id); found != branching_.end()) {
+      ++found->second.kernels;
+      return;
+    }
+    if (launch_id / 64 != word_id_) {
+      recent_.Put(word_id_, word_);
+      word_id_ = launch_id / 64;
+      const uint64_t* known = recent_.Find(word_id_);
+      word_ = known == nullptr ? 0 : *known;
+    }
+    const uint64_t bit = uint64_t{1} << (launch_id % 64);
+    if ((word_ & bit) != 0 && branching_.size() < kMaxBranchingLaunches) {
+      branching_[launch_id].kernels = 2;
+    }
+    word_ |= bit;
+  }
+
+  // A bit for each launch that has a kernel, in words of 64. Ids count up, so most kernels find
+  // theirs in the word of the one before, which is kept out of the map.
+  RecentMap<uint64_t> recent_{1 << 18};
+  uint64_t word_id_ = 0;
+  uint64_t word_ = 0;
   absl::flat_hash_map<uint64_t, Launch> branching_;
 };
 
@@ -109,12 +128,14 @@ class PerfettoProcess {
       : writer_(writer), host_(host_group) {}
 
   absl::Status Write(EventStream& stream, const OutputFile& output) {
+    stream.DecodeAhead();
     // This also settles the tracks' names: Perfetto keeps the first name that a track is given.
     stream.Preview([this](const Track& track, const Chunk& chunk, const Run& run) {
       launches_.Count(track, chunk, run);
     });
     while (const Event* event = stream.Next()) {
-      Add(*event, stream);
+      if (writer_.StartOverIfFull()) stream.ClearMemos();
+      Add(*event);
       if (!output.status().ok()) return output.status();
     }
     for (Line& line : lines_) {
@@ -127,6 +148,7 @@ class PerfettoProcess {
 
  private:
   struct Line {
+    TrackTraits traits;
     Lanes lanes;
     SampleSlicer slicer;
     TrackDescriptor descriptor;
@@ -154,16 +176,20 @@ class PerfettoProcess {
   }
 
   Line& LineOf(const Track& track) {
-    if (lines_.size() <= static_cast<size_t>(track.index)) lines_.resize(track.index + 1);
-    Line& line = lines_[track.index];
-    if (line.uuids.empty()) {
-      const size_t thread = threads_.try_emplace(track.line.id, threads_.size()).first->second;
-      const size_t order = thread * (std::size(kThreadTracks) + 1) + PlaceInThread(track.line.kind);
-      line.descriptor =
-          ChildTrack(GroupOf(*track.plane), PerfettoTitle(track), static_cast<int>(order));
-      line.uuids.push_back(writer_.Describe(line.descriptor));
-    }
-    return line;
+    const auto index = static_cast<size_t>(track.index);
+    if (line_of_track_.size() <= index) line_of_track_.resize(index + 1);
+    Line*& line = line_of_track_[index];
+    if (line == nullptr) line = &lines_.emplace_back(Line{TrackTraits(track)});
+    return *line;
+  }
+
+  // A line of counters has no track of its own, so one is made only for the first slice.
+  void DescribeLine(const Track& track, Line& line) {
+    const size_t thread = threads_.try_emplace(track.line.id, threads_.size()).first->second;
+    const size_t order = thread * (std::size(kThreadTracks) + 1) + PlaceInThread(track.line.kind);
+    line.descriptor =
+        ChildTrack(GroupOf(*track.plane), PerfettoTitle(track), static_cast<int>(order));
+    line.uuids.push_back(writer_.Describe(line.descriptor));
   }
 
   uint64_t CounterOf(const Event& event) {
@@ -184,16 +210,16 @@ class PerfettoProcess {
     return id + process_ * kProcessScatter + branch * kBranchScatter;
   }
 
-  void AddFlows(const EventLinks& links, TrackEvent& event) {
+  void AddFlows(const EventLinks& links) {
     if (links.launch_id && links.is_launch) {
       const uint32_t count = launches_.Start(*links.launch_id);
-      for (uint32_t i = 0; i < count; ++i) event.add_flow_ids(FlowId(*links.launch_id, i));
+      for (uint32_t i = 0; i < count; ++i) writer_.StartFlow(FlowId(*links.launch_id, i));
     } else if (links.launch_id) {
-      event.add_terminating_flow_ids(FlowId(*links.launch_id, launches_.End(*links.launch_id)));
+      writer_.EndFlow(FlowId(*links.launch_id, launches_.End(*links.launch_id)));
     }
-    if (links.produces) event.add_flow_ids(FlowId(*links.produces));
+    if (links.produces) writer_.StartFlow(FlowId(*links.produces));
     if (links.consumes && links.consumes != links.produces) {
-      event.add_terminating_flow_ids(FlowId(*links.consumes));
+      writer_.EndFlow(FlowId(*links.consumes));
     }
   }
 
@@ -201,41 +227,46 @@ class PerfettoProcess {
     for (const SampleSlice& slice : slices) writer_.EndSlice(line.uuids[0], slice.end_ps / 1000);
   }
 
-  void AddStackSample(const Event& event, EventStream& stream) {
-    Line& line = LineOf(*event.track);
+  void AddStackSample(const Event& event, Line& line) {
+    if (line.uuids.empty()) DescribeLine(*event.track, line);
     const SampleSlicer::Change change = SliceSample(event, line.slicer);
     EndSampleSlices(line, change.ended);
-    const uint64_t generation = writer_.generation();
     for (const SampleSlice& slice : change.begun) {
-      writer_.NewEvent(slice.name, kSampleCategory);
+      const PerfettoWriter::Label label = writer_.LabelOf(slice.name, kSampleCategory);
       for (const NamedStat& stat : slice.Stats()) writer_.AddStat(stat);
-      writer_.Emit(line.uuids[0], slice.start_ps / 1000, TrackEvent::SLICE_BEGIN);
+      writer_.Emit(label, line.uuids[0], slice.start_ps / 1000, TrackEvent::SLICE_BEGIN);
     }
-    if (writer_.generation() != generation) stream.ClearMemos();
   }
 
-  void Add(const Event& event, EventStream& stream) {
-    if (event.track->line.kind == LineKind::kSamples) return AddStackSample(event, stream);
-    const EventLinks links(event);
+  PerfettoWriter::Label LabelOf(const Event& event, const TrackTraits& track, bool is_launch) {
+    const uint64_t ids = MemoOfType(event, track, is_launch, [&] {
+      const PerfettoWriter::Label label =
+          writer_.LabelOf(event.name(), NameOf(CategoryOf(event.name(), track, is_launch)));
+      return uint64_t{label.category} << 32 | label.name;
+    });
+    return {.name = static_cast<uint32_t>(ids), .category = static_cast<uint32_t>(ids >> 32)};
+  }
+
+  void Add(const Event& event) {
+    Line& line = LineOf(*event.track);
+    if (line.traits.kind == LineKind::kSamples) return AddStackSample(event, line);
+    const EventLinks links(event, line.traits);
     const int64_t start_ns = std::max<int64_t>(event.start_ps / 1000, 0);
     const int64_t end_ns = std::max(event.end_ps() / 1000, start_ns);
     if (links.sample && counters_.size() < kMaxCounterTracks) {
       return writer_.Sample(CounterOf(event), start_ns, *links.sample);
     }
-    Line& line = LineOf(*event.track);
+    if (line.uuids.empty()) DescribeLine(*event.track, line);
     const size_t lane =
-        line.lanes.Place(start_ns, end_ns, !IsDeviceWork(*event.track),
+        line.lanes.Place(start_ns, end_ns, !line.traits.is_device_work,
                          [&](int64_t time_ns) { writer_.EndSlice(line.uuids[0], time_ns); });
     if (lane == line.uuids.size()) line.uuids.push_back(writer_.Describe(line.descriptor));
 
-    const uint64_t generation = writer_.generation();
-    AddFlows(links, writer_.NewEvent(event.name(), CategoryOf(event, links.is_launch)));
-    if (writer_.generation() != generation) stream.ClearMemos();
-    LoadedChunk& source = *event.source;
-    ForEachShownStat(
-        event, [&](const Stat& stat) { writer_.AddStat(source.chunk, stat, source.string_memo); });
+    const PerfettoWriter::Label label = LabelOf(event, line.traits, links.is_launch);
+    writer_.AddStats(event);
+    AddFlows(links);
     const bool is_instant = end_ns == start_ns;
-    writer_.Emit(line.uuids[lane], start_ns,
+    writer_.Emit(label, line.uuids[lane], start_ns,
                  is_instant ? TrackEvent::INSTANT : TrackEvent::SLICE_BEGIN);
     if (lane > 0 && !is_instant) writer_.EndSlice(line.uuids[lane], end_ns);
   }
@@ -246,6 +277,7 @@ class PerfettoProcess {
   std::map<int, uint64_t> groups_;
   std::map<int64_t, size_t> threads_;
   std::deque<Line> lines_;
+  std::vector<Line*> line_of_track_;
   LaunchFlows launches_;
   absl::flat_hash_map<std::pair<int, std::string>, uint64_t> counters_;
 };
@@ -263,8 +295,7 @@ void WriteCaveats(PerfettoWriter& writer, const std::vector<std::string>& caveat
   if (caveats.empty()) return;
   const uint64_t track = writer.Describe(ChildTrack(0, "planetrace warnings", -1));
   for (const std::string& caveat : caveats) {
-    writer.NewEvent(caveat, "planetrace");
-    writer.Emit(track, 0, TrackEvent::INSTANT);
+    writer.Emit(writer.LabelOf(caveat, "planetrace"), track, 0, TrackEvent::INSTANT);
   }
 }
 
@@ -282,7 +313,6 @@ absl::StatusOr<uint64_t> ExportPerfetto(Session& session, const std::filesystem:
     }
   }
   WriteCaveats(writer, CaveatsOf(session));
-  writer.Flush();
   RETURN_IF_ERROR(output->Commit());
   return output->bytes_written();
 }

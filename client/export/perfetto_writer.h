@@ -5,53 +5,65 @@
 
 #include "client/export/output_file.h"
 #include "proto/perfetto.pb.h"
-#include "proto/xplane/chunk.h"
+#include "proto/stream/event_stream.h"
 #include "proto/xplane/string_interner.h"
 
 namespace planetrace {
 
 // Streams Perfetto's packets, with every name and text interned. Times are in nanoseconds.
+// Events are serialized here, since the generated classes are several times slower.
 class PerfettoWriter {
  public:
+  // The interned name and category of an event. Neither is 0.
+  struct Label {
+    uint32_t name = 0;
+    uint32_t category = 0;
+  };
+
   // Time 0 is `origin_ns` after 1970.
   PerfettoWriter(OutputFile& output, int64_t origin_ns);
 
   // Gives the track a new uuid unless it has one, and returns it.
   uint64_t Describe(perfetto::TrackDescriptor track);
 
-  // Starts the event that the following calls add to, up to Emit.
-  perfetto::TrackEvent& NewEvent(absl::string_view name, absl::string_view category);
-  // `ids` has a word for each of the chunk's strings, in which their interned ids are cached. The
-  // words must start as 0, and be set to 0 again whenever generation() changes.
-  void AddStat(const Chunk& chunk, const Stat& stat, std::vector<uint64_t>& ids);
+  // Forgets the interned texts if they are too many. If it returns true, all labels are void, and
+  // so are the chunks' memos. Call it between events.
+  bool StartOverIfFull() {
+    if (interned_bytes_ <= kMaxInternedBytes) return false;
+    StartOver();
+    return true;
+  }
+
+  // These add to the next event, which Emit writes.
+  Label LabelOf(absl::string_view name, absl::string_view category);
+  // It caches interned ids in the string memos of the event's chunk.
+  void AddStats(const Event& event);
   // The slow way, for a stat that is in no chunk. It must be a text or an integer.
   void AddStat(const NamedStat& stat);
-  void Emit(uint64_t track, int64_t time_ns, perfetto::TrackEvent::Type type);
+  void StartFlow(uint64_t id);
+  void EndFlow(uint64_t id);
+  void Emit(Label label, uint64_t track, int64_t time_ns, perfetto::TrackEvent::Type type);
 
+  // These two are for between events.
   void EndSlice(uint64_t track, int64_t time_ns);
   void Sample(uint64_t track, int64_t time_ns, const StatValue& value);
-
-  void Flush();
-
-  // It changes when the interned texts are too many, and NewEvent starts over.
-  uint64_t generation() const { return generation_; }
 
  private:
   using Entries = google::protobuf::RepeatedPtrField<perfetto::InternedData::Entry>;
   enum Table { kCategories, kNames, kKeys, kValues, kTableCount };
+  static constexpr size_t kMaxInternedBytes = 32 << 20;
 
-  uint64_t Intern(Table table, absl::string_view text);
-  void WriteEvent(perfetto::Trace& trace, uint64_t track, int64_t time_ns,
-                  perfetto::TrackEvent::Type type);
+  void StartOver();
+  uint32_t Intern(Table table, absl::string_view text);
+  char* RoomInEvent(size_t size);
   void Write(perfetto::Trace& trace);
 
   OutputFile& output_;
-  std::string buffer_;
-  // Used again and again, so that an event allocates nothing.
-  perfetto::Trace event_;
-  perfetto::Trace bare_event_;
+  std::vector<char> event_;  // Its first `event_size_` bytes are the next event's fields so far.
+  size_t event_size_ = 0;
   StringInterner tables_[kTableCount];
-  uint64_t generation_ = 0;
+  size_t interned_bytes_ = 0;
+  perfetto::Trace new_texts_;  // Those that were interned since the last event.
   uint64_t last_uuid_ = 0;
 };
 

@@ -10,9 +10,35 @@
 namespace planetrace {
 namespace {
 
-absl::string_view CategoryOfDeviceWork(absl::string_view name) {
-  if (absl::StartsWithIgnoreCase(name, "Memcpy")) return "gpu_memcpy";
-  return absl::StartsWithIgnoreCase(name, "Memset") ? "gpu_memset" : "kernel";
+Category CategoryOfDeviceWork(absl::string_view name) {
+  if (absl::StartsWithIgnoreCase(name, "Memcpy")) return Category::kGpuMemcpy;
+  return absl::StartsWithIgnoreCase(name, "Memset") ? Category::kGpuMemset : Category::kKernel;
+}
+
+// The integer stats that link an event to others, in the order of kLinkKeys.
+enum Link { kLaunchId, kProducerId, kProducerType, kConsumerId, kConsumerType, kIsRoot, kStep };
+constexpr absl::string_view kLinkKeys[] = {
+    stat::kCorrelationId, stat::kProducerId, stat::kProducerType, stat::kConsumerId,
+    stat::kConsumerType,  stat::kIsRoot,     stat::kStepNumber};
+
+// A shape's memo has a byte for the place of each link, and a top bit that says it is filled in.
+constexpr uint64_t kFarPlace = 0xff;  // It does not fit, and is looked for each time.
+uint64_t PlacesOfLinks(const Chunk& chunk, const Shape& shape) {
+  uint64_t places = uint64_t{1} << 63;
+  for (size_t link = 0; link < std::size(kLinkKeys); ++link) {
+    places |= std::min<uint64_t>(FindInteger(chunk, shape, kLinkKeys[link]), kFarPlace)
+              << (8 * link);
+  }
+  return places;
+}
+
+std::optional<StatValue> CounterValueOf(const Event& event) {
+  std::optional<StatValue> sample;
+  event.ForEachStat([&](const NamedStat& stat) {
+    const bool is_number = stat.value.is_integer() || stat.value.kind == StatKind::kDouble;
+    if (is_number && (!sample || stat.key == stat::kCounterValue)) sample = stat.value;
+  });
+  return sample;
 }
 
 // Flow ids of different types may be equal.
@@ -98,60 +124,76 @@ std::string ProcessTitle(const v1::Process& process) {
                       process.command());
 }
 
-absl::string_view CategoryOf(const Event& event, bool is_launch) {
-  const std::string& name = event.name();
-  if (IsDeviceWork(*event.track)) return CategoryOfDeviceWork(name);
-  const LineKind kind = event.track->line.kind;
-  if (kind == LineKind::kWaits) return "cuda_sync";
-  if (kind == LineKind::kMemory) return "memory";
-  if (kind == LineKind::kOverhead) return "overhead";
-  if (kind == LineKind::kFaults) return "fault";
-  if (kind == LineKind::kNccl) return "nccl_collective";
-  if (kind == LineKind::kCollectives) return "distributed_collective";
-  if (kind == LineKind::kPhases) return "step_phase";
-  if (kind == LineKind::kPauses) return "pause";
-  if (IsDevicePlane(*event.track->plane)) return "gpu_user_annotation";
-  if (kind == LineKind::kCudaApi || is_launch) {
-    const bool is_driver = absl::StartsWith(name, "cu") && absl::ascii_isupper(name[2]);
-    return is_driver ? "cuda_driver" : "cuda_runtime";
+size_t FindInteger(const Chunk& chunk, const Shape& shape, absl::string_view key) {
+  for (size_t place = shape.size(); place > 0; --place) {
+    const StatSlot& slot = shape[place - 1];
+    if (StatValue{slot.kind}.is_integer() && chunk.strings[slot.key] == key) return place;
   }
-  if (kind == LineKind::kPython) return "python_function";
-  if (kind == LineKind::kRanges) return "range";
-  if (kind == LineKind::kImported) return name[0] == '$' ? "python_function" : "cpu_op";
-  const bool is_op = kind == LineKind::kTorch &&
-                     (absl::StrContains(name, "::") || absl::StrContains(name, "Backward"));
-  return is_op ? "cpu_op" : "user_annotation";
+  return 0;
 }
 
-EventLinks::EventLinks(const Event& event) {
-  const LineInfo& line = event.track->line;
-  const bool is_counter = line.kind == LineKind::kCounters ||
-                          (line.kind == LineKind::kImported && line.name == kCounterLine);
-  uint64_t producer_type = 0;
-  uint64_t consumer_type = 0;
-  bool is_root = false;
-  event.ForEachStat([&](const NamedStat& stat) {
-    const StatValue& value = stat.value;
-    if (is_counter && (value.is_integer() || value.kind == StatKind::kDouble) &&
-        (!sample || stat.key == stat::kCounterValue)) {
-      sample = value;
-    }
-    if (!value.is_integer()) return;
-    if (stat.key == stat::kCorrelationId) launch_id = value.bits;
-    if (stat.key == stat::kProducerId) produces = value.bits;
-    if (stat.key == stat::kProducerType) producer_type = value.bits;
-    if (stat.key == stat::kConsumerId) consumes = value.bits;
-    if (stat.key == stat::kConsumerType) consumer_type = value.bits;
-    if (stat.key == stat::kIsRoot) is_root = value.bits != 0;
-    if (stat.key == stat::kStepNumber) step = value.AsInt();
-  });
-  produces = TypedFlow(produces, producer_type);
-  consumes = TypedFlow(consumes, consumer_type);
-  const bool is_on_device = IsDevicePlane(*event.track->plane);
-  if (!is_root || is_on_device) step.reset();
-  is_launch = launch_id && !is_on_device &&
-              (line.kind == LineKind::kCudaApi || line.kind == LineKind::kImported);
-  if (!is_launch && !IsDeviceWork(*event.track)) launch_id.reset();
+TrackTraits::TrackTraits(const Track& track)
+    : kind(track.line.kind),
+      is_on_device(IsDevicePlane(*track.plane)),
+      is_device_work(IsDeviceWork(track)),
+      is_counter(kind == LineKind::kCounters ||
+                 (kind == LineKind::kImported && track.line.name == kCounterLine)) {}
+
+Category CategoryOf(const std::string& name, const TrackTraits& track, bool is_launch) {
+  using enum Category;
+  if (track.is_device_work) return CategoryOfDeviceWork(name);
+  const LineKind kind = track.kind;
+  if (kind == LineKind::kWaits) return kCudaSync;
+  if (kind == LineKind::kMemory) return kMemory;
+  if (kind == LineKind::kOverhead) return kOverhead;
+  if (kind == LineKind::kFaults) return kFault;
+  if (kind == LineKind::kNccl) return kNcclCollective;
+  if (kind == LineKind::kCollectives) return kDistributedCollective;
+  if (kind == LineKind::kPhases) return kStepPhase;
+  if (kind == LineKind::kPauses) return kPause;
+  if (track.is_on_device) return kGpuUserAnnotation;
+  if (kind == LineKind::kCudaApi || is_launch) {
+    const bool is_driver = absl::StartsWith(name, "cu") && absl::ascii_isupper(name[2]);
+    return is_driver ? kCudaDriver : kCudaRuntime;
+  }
+  if (kind == LineKind::kPython) return kPythonFunction;
+  if (kind == LineKind::kRanges) return kRange;
+  if (kind == LineKind::kImported) return name[0] == '$' ? kPythonFunction : kCpuOp;
+  const bool is_op = kind == LineKind::kTorch &&
+                     (absl::StrContains(name, "::") || absl::StrContains(name, "Backward"));
+  return is_op ? kCpuOp : kUserAnnotation;
+}
+
+absl::string_view NameOf(Category category) {
+  static constexpr absl::string_view kCategoryNames[] = {
+      "kernel",     "gpu_memcpy",     "gpu_memset",      "gpu_user_annotation",
+      "cuda_sync",  "cuda_driver",    "cuda_runtime",    "memory",
+      "overhead",   "fault",          "nccl_collective", "distributed_collective",
+      "step_phase", "pause",          "python_function", "range",
+      "cpu_op",     "user_annotation"};
+  static_assert(std::size(kCategoryNames) == static_cast<size_t>(Category::kUserAnnotation) + 1);
+  return kCategoryNames[static_cast<size_t>(category)];
+}
+
+EventLinks::EventLinks(const Event& event, const TrackTraits& track) {
+  if (track.is_counter) sample = CounterValueOf(event);
+  const Chunk& chunk = event.source->chunk;
+  const Row& row = *event.row;
+  uint64_t& memo = event.source->shape_memo[row.shape];
+  if (memo == 0) memo = PlacesOfLinks(chunk, chunk.shapes[row.shape]);
+  const uint64_t places = memo;
+  const auto value_of = [&](Link link) __attribute__((always_inline)) {
+    size_t place = places >> (8 * link) & 0xff;
+    if (place == kFarPlace) place = FindInteger(chunk, chunk.shapes[row.shape], kLinkKeys[link]);
+    return place == 0 ? std::nullopt : std::optional(chunk.values[row.values_at + place - 1]);
+  };
+  produces = TypedFlow(value_of(kProducerId), value_of(kProducerType).value_or(0));
+  consumes = TypedFlow(value_of(kConsumerId), value_of(kConsumerType).value_or(0));
+  if (!track.is_on_device && value_of(kIsRoot).value_or(0) != 0) step = value_of(kStep);
+  const bool may_launch = !track.is_on_device &&
+                          (track.kind == LineKind::kCudaApi || track.kind == LineKind::kImported);
+  if (may_launch || track.is_device_work) launch_id = value_of(kLaunchId);
+  is_launch = may_launch && launch_id;
 }
 
 }  // namespace planetrace

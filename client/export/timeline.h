@@ -36,8 +36,57 @@ bool IsDeviceWork(const Track& track);
 std::string LineTitle(const Track& track);
 // "rank 3 (pid 41) train.py".
 std::string ProcessTitle(const v1::Process& process);
-// As PyTorch's profiler calls it: "cpu_op", "kernel", "gpu_memcpy" and so on.
-absl::string_view CategoryOf(const Event& event, bool is_launch);
+
+// Where the last integer stat with that key is in the shape, counted from 1. 0 if it has none.
+size_t FindInteger(const Chunk& chunk, const Shape& shape, absl::string_view key);
+
+// What all events of a track have in common.
+struct TrackTraits {
+  TrackTraits() = default;
+  explicit TrackTraits(const Track& track);
+
+  LineKind kind = LineKind::kImported;
+  bool is_on_device = false;
+  bool is_device_work = false;
+  bool is_counter = false;
+};
+
+// Those of PyTorch's profiler, and a few more.
+enum class Category : uint8_t {
+  kKernel,
+  kGpuMemcpy,
+  kGpuMemset,
+  kGpuUserAnnotation,
+  kCudaSync,
+  kCudaDriver,
+  kCudaRuntime,
+  kMemory,
+  kOverhead,
+  kFault,
+  kNcclCollective,
+  kDistributedCollective,
+  kStepPhase,
+  kPause,
+  kPythonFunction,
+  kRange,
+  kCpuOp,
+  kUserAnnotation,
+};
+Category CategoryOf(const std::string& name, const TrackTraits& track, bool is_launch);
+absl::string_view NameOf(Category category);
+
+// What a writer has worked out about an event's name and category. `work_out()` gives it, in 48
+// bits, and it is cached in the type memos of the event's chunk.
+template <typename WorkOut>
+uint64_t MemoOfType(const Event& event, const TrackTraits& track, bool is_launch,
+                    WorkOut&& work_out) {
+  // The lines of a chunk share its types, so a memo says for which kind of use it holds.
+  const uint64_t use = static_cast<uint64_t>(track.kind) << 3 | (track.is_device_work ? 4 : 0) |
+                       (is_launch ? 2 : 0) | 1;
+  uint64_t& memo = event.source->type_memo[event.row->type];
+  if ((memo & 0xffff) != use) memo = work_out() << 16 | use;
+  return memo >> 16;
+}
 
 inline constexpr absl::string_view kSampleCategory = "stack_sample";
 
@@ -49,7 +98,8 @@ inline SampleSlicer::Change SliceSample(const Event& row, SampleSlicer& slicer) 
 
 // What an event's stats say of its place on a timeline. Flow ids hold within one process.
 struct EventLinks {
-  explicit EventLinks(const Event& event);
+  // It uses the shape memos of the event's chunk.
+  EventLinks(const Event& event, const TrackTraits& track);
 
   std::optional<uint64_t> launch_id;  // The same on a launch call and on its device events.
   std::optional<uint64_t> produces;
@@ -62,8 +112,8 @@ struct EventLinks {
 // Calls `visit(Stat)` for the stats of the event's type and then for its own, except those that a
 // viewer cannot show.
 template <typename Visitor>
-void ForEachShownStat(const Event& event, Visitor&& visit) {
-  const auto show = [&](const Stat& stat) {
+[[gnu::always_inline]] inline void ForEachShownStat(const Event& event, Visitor&& visit) {
+  const auto show = [&](const Stat& stat) __attribute__((always_inline)) {
     if (stat.kind != StatKind::kBytes && stat.kind != StatKind::kNone &&
         stat.kind != StatKind::kOccurrences) {
       visit(stat);
@@ -71,10 +121,8 @@ void ForEachShownStat(const Event& event, Visitor&& visit) {
   };
   for (const Stat& stat : event.type().stats) show(stat);
   const Chunk& chunk = event.source->chunk;
-  uint32_t at = event.row->values_at;
-  for (const StatSlot& slot : chunk.shapes[event.row->shape]) {
-    show({slot.key, slot.kind, chunk.values[at++]});
-  }
+  const uint64_t* value = chunk.values.data() + event.row->values_at;
+  for (const StatSlot& slot : chunk.shapes[event.row->shape]) show({slot.key, slot.kind, *value++});
 }
 
 // Viewers drop an event that overlaps another on its row without nesting in it. This keeps those

@@ -73,6 +73,8 @@ class XEventEncoder {
     at_ = std::copy(text.begin(), text.end(), at_);
   }
 
+  size_t size() const { return at_ - start_; }  // So far. Finish may add to its head.
+
   // Returns the size of it all.
   size_t Finish() {
     const size_t size = at_ - start_ - 2;

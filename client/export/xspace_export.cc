@@ -27,15 +27,17 @@ fs::path PathOfPart(const fs::path& path, int part) {
   return path.parent_path() / name;
 }
 
-// Writes some hosts to one file, and to further parts whenever that is full.
+// Writes some hosts to one file, and to further parts whenever that is full. With `for_overview`
+// it adds what XProf's overview page needs: see overview_steps.h.
 class PartWriter {
  public:
   PartWriter(Session& session, std::vector<int> hosts, fs::path path, uint64_t max_bytes,
-             OutputSet& set, XSpaceFiles& files)
+             bool for_overview, OutputSet& set, XSpaceFiles& files)
       : session_(session),
         hosts_(std::move(hosts)),
         path_(std::move(path)),
         max_bytes_(max_bytes),
+        for_overview_(for_overview),
         set_(set),
         files_(files) {}
 
@@ -50,12 +52,23 @@ class PartWriter {
     EventStream stream(session_, host);
     stream.TakeTurns();
     stream.DecodeAhead();
-    stream.OnChunk([this](LoadedChunk& loaded) { folder_->AddChunk(loaded); });
-    folder_->BeginHost(stream);
+    std::optional<HostSteps> found_steps;
+    // The lists of all processes share a limit, as they do in a report.
+    constexpr size_t kMaxStepsOfHost = 1 << 19;
+    const size_t max_steps = kMaxStepsOfHost / std::max(session_.host(host).processes_size(), 1);
+    HostSteps* const steps =
+        for_overview_ ? &found_steps.emplace(stream, std::min(max_steps, OverviewSteps::kMaxKept))
+                      : nullptr;
+    stream.OnChunk([this, steps](LoadedChunk& loaded) {
+      folder_->AddChunk(loaded);
+      if (steps != nullptr) steps->AddChunk(loaded);
+    });
+    folder_->BeginHost(stream, steps);
     host_names_.push_back(session_.host(host).name());
     for (uint64_t count = 0; const Event* event = stream.Next(); ++count) {
       if (count % 4096 == 0) RETURN_IF_ERROR(folder_->status());
-      if (folder_->size() >= max_bytes_ && events_in_part_ > 0) RETURN_IF_ERROR(Split(stream));
+      if (folder_->size() >= max_bytes_ && events_in_part_ > 0)
+        RETURN_IF_ERROR(Split(stream, steps));
       folder_->AddEvent(*event);
       ++events_in_part_;
     }
@@ -63,7 +76,7 @@ class PartWriter {
     return absl::OkStatus();
   }
 
-  absl::Status Split(EventStream& stream) {
+  absl::Status Split(EventStream& stream, const HostSteps* steps) {
     if (std::error_code ignored;
         path_ == "-" || path_.parent_path() == "/dev" || fs::is_other(path_, ignored)) {
       return absl::OutOfRangeError("this XSpace must be split into parts: give -o a file name");
@@ -74,7 +87,7 @@ class PartWriter {
     const std::unique_ptr<XSpaceFolder> previous = std::move(folder_);
     RETURN_IF_ERROR(StartPart());
     host_names_.erase(host_names_.begin(), host_names_.end() - 1);
-    folder_->BeginHost(stream);
+    folder_->BeginHost(stream, steps);
     folder_->ContinueFrom(*previous);
     stream.ClearMemos();
     return absl::OkStatus();
@@ -115,6 +128,7 @@ class PartWriter {
   const std::vector<int> hosts_;
   const fs::path path_;
   const uint64_t max_bytes_;
+  const bool for_overview_;
   OutputSet& set_;
   XSpaceFiles& files_;
   int part_ = 0;
@@ -143,7 +157,8 @@ absl::StatusOr<XSpaceFiles> ExportXSpace(Session& session, const fs::path& path,
   ASSIGN_OR_RETURN(const std::vector<int> hosts, HostsWithData(session));
   OutputSet set;
   XSpaceFiles files;
-  RETURN_IF_ERROR(PartWriter(session, hosts, path, max_bytes, set, files).Write());
+  RETURN_IF_ERROR(
+      PartWriter(session, hosts, path, max_bytes, /*for_overview=*/false, set, files).Write());
   RETURN_IF_ERROR(set.Publish());
   return files;
 }
@@ -165,8 +180,9 @@ absl::StatusOr<XSpaceFiles> ExportXProf(Session& session, const fs::path& logdir
            !taken.insert(absl::AsciiStrToLower(name)).second) {
       absl::StrAppend(&name, "-", host);
     }
-    RETURN_IF_ERROR(
-        PartWriter(session, {host}, run / (name + kExtension), max_bytes, set, files).Write());
+    RETURN_IF_ERROR(PartWriter(session, {host}, run / (name + kExtension), max_bytes,
+                               /*for_overview=*/true, set, files)
+                        .Write());
   }
   RETURN_IF_ERROR(set.Publish());
   return files;

@@ -2,11 +2,10 @@
 
 #include "absl/strings/match.h"
 #include "client/export/timeline.h"
-#include "client/export/xevent_encoder.h"
+#include "client/session/overview_line.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/xplane/chunk_builder.h"
-#include "proto/xplane/op_name.h"
 #include "proto/xplane/vocabulary.h"
 #include "proto/xplane/xstat.h"
 
@@ -18,32 +17,6 @@ using tensorflow::profiler::XLine;
 using tensorflow::profiler::XStat;
 
 constexpr int64_t kMaxGpuPlanes = 500;
-constexpr int kIdSpaceBits = 2;
-constexpr size_t kMaxOpNames = 1 << 16;
-
-// A shape's memo is the room that its stats need, with a low bit that says to add their texts.
-size_t RoomFor(const Event& event) {
-  const Chunk& chunk = event.source->chunk;
-  const Shape& shape = chunk.shapes[event.row->shape];
-  const auto is_inline = [](const StatSlot& slot) {
-    return slot.kind == StatKind::kString || slot.kind == StatKind::kBytes;
-  };
-  uint64_t& memo = event.source->shape_memo[event.row->shape];
-  if (memo == 0) {
-    memo = (XEventEncoder::kEventBytes + (shape.size() + 1) * XEventEncoder::kStatBytes) |
-           (std::any_of(shape.begin(), shape.end(), is_inline) ? 1 : 0);
-  }
-  size_t room = memo;
-  for (size_t i = 0; (memo & 1) != 0 && i < shape.size(); ++i) {
-    if (is_inline(shape[i])) room += chunk.strings[chunk.values[event.row->values_at + i]].size();
-  }
-  return room;
-}
-
-// XProf counts any device event that has a launch or an op as compute.
-int64_t WaitKeyOf(const std::string& key, XSpaceWriter::Plane& plane) {
-  return plane.StatId(key == stat::kCorrelationId || key == stat::kTfOp ? "waiting_" + key : key);
-}
 
 void SetStat(XSpaceWriter::Plane& plane, const NamedStat& stat, XStat& out) {
   out.set_metadata_id(plane.StatId(stat.key));
@@ -62,8 +35,10 @@ XSpaceFolder::XSpaceFolder(const Session& session, bool many_hosts,
   AddPlaneStats(OutputOf(kTaskEnvironmentPlane, kTaskEnvironmentPlane, 0), window.chunk());
 }
 
-void XSpaceFolder::BeginHost(const EventStream& stream) {
+void XSpaceFolder::BeginHost(const EventStream& stream, const HostSteps* steps) {
   stream_ = &stream;
+  steps_ = steps;
+  overviews_.clear();
   sources_.clear();
   targets_.clear();
   folded_lines_.clear();
@@ -192,7 +167,13 @@ XSpaceFolder::Target& XSpaceFolder::TargetOf(const Track& track) {
     if (info.display_id != 0) line->header.set_display_id(ClaimRow(output, info.display_id, owner));
     line->header.set_duration_ps(info.duration_ps);
   }
-  return targets_[index] = {line, source.output->writer, source.ordinal};
+  // Another tool's XSpace is already as XProf wants it.
+  OverviewSteps* overview = nullptr;
+  if (steps_ != nullptr && !is_imported && track.plane->process != nullptr) {
+    overview = &overviews_.try_emplace(source.ordinal, track.plane, OverviewSteps(source.ordinal))
+                    .first->second.second;
+  }
+  return targets_[index] = {line, source.output, source.ordinal, overview};
 }
 
 std::string XSpaceFolder::LabelOf(const Plane& plane) const {
@@ -203,7 +184,27 @@ std::string XSpaceFolder::LabelOf(const Plane& plane) const {
   return label;
 }
 
+void XSpaceFolder::WriteOverviews() {
+  for (auto& [ordinal, entry] : overviews_) {
+    const Plane& source = *entry.first;
+    const auto new_line = [&](XSpaceWriter::Plane& plane) -> XSpaceWriter::Line& {
+      OutputPlane& output = std::find_if(outputs_.begin(), outputs_.end(), [&](const auto& named) {
+                              return named.second.writer == &plane;
+                            })->second;
+      XSpaceWriter::Line& line = plane.AddLine();
+      line.header.set_id(ClaimRow(output, output.next_spare_row++, line_count_++));
+      line.header.set_name("Overview");
+      line.header.set_display_name(absl::StrCat(LabelOf(source), kOverviewSuffix));
+      return line;
+    };
+    const analysis::StepSummary steps = steps_->StepsOf(*source.process);
+    if (steps.steps.empty()) continue;
+    entry.second.Write(steps, writer_, *OutputOf(kHostPlane, kHostPlane, 0).writer, new_line);
+  }
+}
+
 void XSpaceFolder::EndHost() {
+  WriteOverviews();
   for (auto& [track, slicer] : std::exchange(slicers_, {})) {
     EndSampleSlices(*targets_[track].line, slicer.Finish());
   }
@@ -253,113 +254,6 @@ int64_t XSpaceFolder::TypeIdOf(LoadedChunk& loaded, uint32_t index, bool is_coun
   metadata.mutable_child_id()->Add(type.child_ids.begin(), type.child_ids.end());
   memo = ~static_cast<uint64_t>(plane.ImportType(std::move(metadata)));
   return static_cast<int64_t>(~memo);
-}
-
-// The string's stat id, above the id space of the values that it is the key of.
-uint64_t XSpaceFolder::MemoizeString(LoadedChunk& loaded, uint64_t string,
-                                     XSpaceWriter::Plane& plane) {
-  const std::string& text = loaded.chunk.strings[string];
-  IdSpace space = IdSpace::kNone;
-  if (text == stat::kCorrelationId) space = IdSpace::kCorrelation;
-  if (text == stat::kProducerId || text == stat::kConsumerId) space = IdSpace::kFlow;
-  if (text == stat::kDeviceId) space = IdSpace::kDevice;
-  return loaded.string_memo[string] =
-             plane.StatId(text) << kIdSpaceBits | static_cast<uint64_t>(space);
-}
-
-uint64_t XSpaceFolder::Remap(IdSpace space, uint64_t id, uint64_t ordinal) const {
-  if (space == IdSpace::kCorrelation) return FoldCorrelationId(id, ordinal);
-  if (space == IdSpace::kFlow) return FoldFlowId(id, ordinal);
-  const auto gpu = gpu_of_ordinal_.find({ordinal, id});
-  return gpu == gpu_of_ordinal_.end() ? id : gpu->second;
-}
-
-// XProf's op stats pass over a bare "aten::mm". Returns 0 for what is no operator.
-int64_t XSpaceFolder::OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::Plane& plane) {
-  if (op_of_type_.size() >= kMaxOpNames) op_of_type_.clear();
-  const auto [entry, is_new] = op_of_type_.try_emplace(type_id);
-  if (is_new && absl::StrContains(event.name(), "::") && !event.FindStat(stat::kTfOp)) {
-    op_key_ = plane.StatId(stat::kTfOp);
-    entry->second = plane.StatId(ParseOpName(event.name()).ForXProf());
-  }
-  return entry->second;
-}
-
-// A line's events must be in the order of their starts, so a slice is written when it begins, and
-// gets its duration when it ends. Its tag is where that goes.
-void XSpaceFolder::AddStackSample(const Event& event, const Target& target) {
-  const SampleSlicer::Change change = SliceSample(event, slicers_[event.track->index]);
-  EndSampleSlices(*target.line, change.ended);
-  XSpaceWriter::Plane& plane = *target.plane;
-  for (SampleSlice& slice : change.begun) {
-    const std::vector<NamedStat> stats = slice.Stats();
-    const size_t room = XEventEncoder::kEventBytes + stats.size() * XEventEncoder::kStatBytes;
-    XEventEncoder encoder(Spill::Reserve(*target.line->events, room), plane.TypeId(slice.name), 0);
-    encoder.SetOffset(slice.start_ps);
-    for (const auto& [key, value] : stats) {
-      encoder.AddNumber(plane.StatId(key), value.kind,
-                        value.is_text() ? plane.StatId(value.text) : value.bits);
-    }
-    encoder.LeaveRoomForDuration();
-    writer_.CommitEvent(*target.line, encoder.Finish());
-    slice.tag = target.line->events->size() - XEventEncoder::kPaddedBytes;
-  }
-}
-
-void XSpaceFolder::EndSampleSlices(XSpaceWriter::Line& line, std::span<const SampleSlice> slices) {
-  for (const SampleSlice& slice : slices) {
-    const auto bytes = XEventEncoder::PaddedDuration(slice.end_ps - slice.start_ps);
-    writer_.Overwrite(line, slice.tag, {bytes.data(), bytes.size()});
-  }
-}
-
-void XSpaceFolder::AddEvent(const Event& event) {
-  LoadedChunk& loaded = *event.source;
-  const Chunk& chunk = loaded.chunk;
-  const Row& row = *event.row;
-  const Shape& shape = chunk.shapes[row.shape];
-  const LineKind kind = event.track->line.kind;
-  const auto index = static_cast<size_t>(event.track->index);
-  const auto [line, plane, ordinal] = index < targets_.size() && targets_[index].line != nullptr
-                                          ? targets_[index]
-                                          : TargetOf(*event.track);
-  if (kind == LineKind::kSamples) return AddStackSample(event, targets_[index]);
-  const uint64_t type_memo = loaded.type_memo[row.type];
-  const int64_t type_id = type_memo != 0 && kind != LineKind::kCounters
-                              ? static_cast<int64_t>(~type_memo)
-                              : TypeIdOf(loaded, row.type, kind == LineKind::kCounters);
-  const int64_t op_id = kind == LineKind::kTorch ? OpIdOf(event, type_id, *plane) : 0;
-  const auto memo_of = [&, plane = plane](uint64_t string) {
-    const uint64_t memo = loaded.string_memo[string];
-    return memo != 0 ? memo : MemoizeString(loaded, string, *plane);
-  };
-
-  XEventEncoder encoder(Spill::Reserve(*line->events, RoomFor(event)), type_id, event.duration_ps);
-  const uint64_t* values = chunk.values.data() + row.values_at;
-  if (shape.empty() || shape.back().kind != StatKind::kOccurrences)
-    encoder.SetOffset(event.start_ps);
-  for (const StatSlot slot : shape) {
-    uint64_t bits = *values++;
-    if (slot.kind == StatKind::kOccurrences) {
-      encoder.SetOccurrences(bits);
-      continue;
-    }
-    const uint64_t key = memo_of(slot.key);
-    const auto space = static_cast<IdSpace>(key & ((1 << kIdSpaceBits) - 1));
-    const int64_t key_id = kind == LineKind::kWaits ? WaitKeyOf(chunk.strings[slot.key], *plane)
-                                                    : static_cast<int64_t>(key >> kIdSpaceBits);
-    if (slot.kind == StatKind::kRef) {
-      bits = memo_of(bits) >> kIdSpaceBits;
-    } else if (IndexesStrings(slot.kind)) {
-      encoder.AddText(key_id, slot.kind, chunk.strings[bits]);
-      continue;
-    } else if (space != IdSpace::kNone && slot.kind != StatKind::kDouble) {
-      bits = Remap(space, bits, ordinal);
-    }
-    encoder.AddNumber(key_id, slot.kind, bits);
-  }
-  if (op_id != 0) encoder.AddNumber(op_key_, StatKind::kRef, op_id);
-  writer_.CommitEvent(*line, encoder.Finish());
 }
 
 absl::Status XSpaceFolder::WriteTo(const tensorflow::profiler::XSpace& header, OutputFile& output) {

@@ -5,6 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "client/export/host_steps.h"
+#include "client/export/overview_steps.h"
+#include "client/export/precision.h"
+#include "client/export/xevent_encoder.h"
 #include "client/export/xspace_writer.h"
 #include "client/session/session.h"
 #include "proto/stream/event_stream.h"
@@ -18,8 +22,9 @@ class XSpaceFolder {
   // With `many_hosts`, lines carry their host's name.
   XSpaceFolder(const Session& session, bool many_hosts, std::filesystem::path scratch_folder);
 
-  // Brackets the chunks and events of one host's stream.
-  void BeginHost(const EventStream& stream);
+  // Brackets the chunks and events of one host's stream. With `steps`, it draws them for XProf's
+  // overview page.
+  void BeginHost(const EventStream& stream, const HostSteps* steps);
   void AddChunk(LoadedChunk& loaded);
   void AddEvent(const Event& event);
   void EndHost();
@@ -37,6 +42,7 @@ class XSpaceFolder {
     std::set<std::string> stat_names;
     std::map<uint32_t, uint64_t> row_owners;  // XProf keys rows by 32 bits of their id.
     uint32_t next_spare_row = 1U << 30;
+    PrecisionMarks precision;
   };
   // What becomes of one plane of the stream.
   struct Source {
@@ -47,10 +53,18 @@ class XSpaceFolder {
   // Where a track's events go.
   struct Target {
     XSpaceWriter::Line* line = nullptr;
-    XSpaceWriter::Plane* plane = nullptr;
+    OutputPlane* output = nullptr;
     uint64_t ordinal = 0;
+    OverviewSteps* overview = nullptr;  // Null if the track has no part in one.
   };
-  enum class IdSpace : uint64_t { kNone, kCorrelation, kFlow, kDevice };
+  // What a stat's key means here. The values of the first three are ids that must not collide.
+  enum class KeyRole : uint64_t { kCorrelation, kFlow, kDevice, kRoot, kStep, kShape, kOther };
+  // What AddStats met.
+  struct Noted {
+    size_t root_end = 0;  // The size of the event just after its `_r` of 1, if it has one.
+    std::optional<int64_t> step;
+    const std::string* shape = nullptr;
+  };
 
   Source& SourceOf(const Plane& plane);
   OutputPlane& OutputOf(const std::string& key, const std::string& name, int64_t id);
@@ -62,10 +76,14 @@ class XSpaceFolder {
   int64_t TypeIdOf(LoadedChunk& loaded, uint32_t type, bool is_counter);
   uint64_t MemoizeString(LoadedChunk& loaded, uint64_t string, XSpaceWriter::Plane& plane);
   int64_t OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::Plane& plane);
+  Noted AddStats(const Event& event, const Target& target, XEventEncoder& encoder);
+  void CommitMarker(const Event& event, const Target& target, const Noted& noted,
+                    XEventEncoder& encoder);
+  void WriteOverviews();
   void AddStackSample(const Event& event, const Target& target);
   void EndSampleSlices(XSpaceWriter::Line& line, std::span<const SampleSlice> slices);
 
-  uint64_t Remap(IdSpace space, uint64_t id, uint64_t ordinal) const;
+  uint64_t Remap(KeyRole role, uint64_t id, uint64_t ordinal) const;
 
   bool many_hosts_;
   XSpaceWriter writer_;
@@ -80,6 +98,8 @@ class XSpaceFolder {
 
   // Of the current host.
   const EventStream* stream_ = nullptr;
+  const HostSteps* steps_ = nullptr;
+  std::map<uint64_t, std::pair<const Plane*, OverviewSteps>> overviews_;  // By ordinal.
   std::deque<Source> sources_;
   std::vector<Target> targets_;  // By track.
   std::map<std::tuple<int, int64_t, int>, XSpaceWriter::Line*> folded_lines_;

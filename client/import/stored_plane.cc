@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <queue>
 
+#include "absl/strings/match.h"
 #include "client/import/imported_host.h"
+#include "client/session/overview_line.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 #include "proto/xplane/chunk_codec.h"
@@ -162,6 +164,7 @@ absl::Status StoredPlane::Split(int64_t start_ns, absl::FunctionRef<absl::Status
       Damaged(line.begin);
     }
     RETURN_IF_ERROR(status_);
+    if (absl::EndsWith(head.display_name(), kOverviewSuffix)) continue;
     // Before it had a Task Environment, TensorFlow gave lines calendar times.
     if (!IsCalendarTime(head.timestamp_ns())) head.set_timestamp_ns(start_ns + head.timestamp_ns());
     const size_t index = splitter.AddLine(head);

@@ -66,11 +66,12 @@ def report(folder: Path, events: int = 5_000_000) -> None:
 
 
 def export(folder: Path, events: int = 3_000_000) -> None:
-    for scale, formats in ((1, ["xprof", "perfetto", "chrome"]), (10, ["xprof"])):
+    timelines = ["perfetto", "chrome", "perfetto.gz", "chrome.gz"]
+    for scale, names in ((1, ["xprof", *timelines]), (10, ["xprof", "perfetto"])):
         session = make_session(folder, events * scale)
-        for name in formats:
-            cost = measure("export", session, "--format", name, "-o", folder / "out" / name)
-            show(f"export {name}", count_events(session), cost)
+        for name in names:
+            flags = ["--format", name.removesuffix(".gz"), "-o", folder / "out" / name]
+            show(f"export {name}", count_events(session), measure("export", session, *flags))
             shutil.rmtree(folder / "out")
 
 
