@@ -37,6 +37,6 @@ int main(int argc, char** argv) {
       "  planetrace stacks HOST1 HOST2    # what every thread is doing now\n"
       "  planetrace capture HOST1 HOST2 -o run1\n"
       "  planetrace report run1\n\n"
-      "Exit codes: 0 complete, 1 failed, 2 wrong usage, 3 partial.");
+      "Exit codes: 0 complete, 1 failed, 2 wrong usage, 3 partial, 4 slower than the baseline.");
   return planetrace::FinishOutput(exit_code);
 }

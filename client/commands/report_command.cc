@@ -13,9 +13,12 @@
 namespace planetrace {
 namespace {
 
+constexpr int kExitSlower = 4;
+
 struct ReportFlags {
   std::vector<std::string> inputs;
   std::vector<std::string> baseline;
+  std::vector<std::string> gate_limits;  // A list, to tell an empty text from none.
   std::string view = "summary";
   std::string format;
   std::string output = "-";
@@ -69,6 +72,12 @@ absl::StatusOr<report::Request> ReportRequestOf(const ReportFlags& flags) {
   how.max_depth = flags.max_depth;
   how.min_time_ns = absl::ToDoubleNanoseconds(flags.min_time.value_or(absl::ZeroDuration()));
   how.order_by = absl::AsciiStrToLower(flags.order_by);
+  for (const std::string& limit : flags.gate_limits) {
+    ASSIGN_OR_RETURN(request.gate_limit, report::ParseGateLimit(limit));
+    if (flags.baseline.empty()) {
+      return absl::InvalidArgumentError("--fail-if-slower needs a --baseline to compare with");
+    }
+  }
   RETURN_IF_ERROR(report::CheckRequest(request, !flags.baseline.empty()));
   return request;
 }
@@ -77,6 +86,15 @@ absl::StatusOr<report::Report> DraftReport(Session& session, const report::Selec
                                            const report::Request& request) {
   ASSIGN_OR_RETURN(const auto profile, report::Scan(session, selection));
   return report::Draft(*profile, request);
+}
+
+// A log must show the verdict, wherever the report went.
+void PrintGate(const report::Gate& gate, bool is_in_log) {
+  std::vector<std::string> lines = gate.Lines();
+  if (is_in_log) lines.resize(gate.verdict == report::GateVerdict::kPassed ? 0 : 1);
+  for (const std::string& line : lines) {
+    PrintDiagnostic((&line == lines.data() ? "planetrace: gate: " : "  ") + line);
+  }
 }
 
 // Returns the exit code.
@@ -100,10 +118,16 @@ absl::StatusOr<int> WriteReport(const ReportFlags& flags, const report::Selectio
   report::Finish(request, baseline ? &*baseline : nullptr, result);
 
   const std::vector<std::string> missing = result.missing;
+  const std::optional<report::Gate> gate = result.gate;
   WriteAs(request.format, std::move(result), *output);
   RETURN_IF_ERROR(output->Commit());
   if (!IsStandardOutput(flags.output)) PrintDiagnostic("Wrote " + flags.output);
   PrintFolded(missing, "planetrace: warning: ");
+  if (gate) {
+    PrintGate(*gate, request.format == report::Format::kText && IsStandardOutput(flags.output));
+    if (gate->verdict == report::GateVerdict::kSlower) return kExitSlower;
+    if (gate->verdict == report::GateVerdict::kNotCompared) return kExitFailed;
+  }
   return missing.empty() ? kExitComplete : kExitPartial;
 }
 
@@ -125,6 +149,7 @@ void AddReportCommand(Program& program) {
           "  planetrace report run1 --view stragglers\n"
           "  planetrace report run1 --view code --rank 2 --start train_step --max-depth 4\n"
           "  planetrace report run2 --view kernels --baseline run1\n"
+          "  planetrace report run2 --baseline run1 --fail-if-slower 5%\n"
           "  planetrace report run1 -o report.html")
       .Operands("INPUT...", flags->inputs)
       .Option("--view", flags->view, "What to show; summary by default")
@@ -136,6 +161,10 @@ void AddReportCommand(Program& program) {
       .Placeholder("PATH")
       .Option("--baseline", flags->baseline, "Show what changed since this other capture")
       .Placeholder("INPUT")
+      .Option("--fail-if-slower", flags->gate_limits,
+              "Exit with 4 if steps are this much slower than the baseline's, beyond their noise, "
+              "and with 1 if they cannot be compared")
+      .Placeholder("PERCENT")
       .Flag("--each-step", flags->each_step, "In the steps view, a row for every step")
       .Group("What is counted")
       .Option("--host", flags->hosts, "Only these hosts")

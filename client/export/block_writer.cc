@@ -4,21 +4,21 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <thread>
 
+#include "proto/base/cores.h"
 #include "proto/base/status.h"
 
 namespace planetrace {
 namespace {
 
 constexpr size_t kOutputBlockBytes = 1 << 20;
-constexpr unsigned kMaxCompressingThreads = 16;
+constexpr int kMaxCompressingThreads = 16;
 // RFC 1952: deflate, with no name or time, by the fastest method, on Unix.
 constexpr absl::string_view kGzipHeader("\x1f\x8b\x08\0\0\0\0\0\x04\x03", 10);
 
 size_t BlockCount(bool compresses) {
   if (!compresses) return 3;
-  return 2 + std::min(std::thread::hardware_concurrency(), kMaxCompressingThreads);
+  return 2 + std::min(UsableCores(), kMaxCompressingThreads);
 }
 
 // Empty if zlib has no memory.

@@ -35,6 +35,7 @@ class JsonReport : JsonWriter {
     WriteFacts();
     List("findings", report_.findings, [&](const Finding& finding) { WriteFinding(finding); });
     WriteVerdict(report_.verdict);
+    if (report_.gate) Object("gate", [&] { WriteGate(*report_.gate); });
     if (is_page()) {
       Put("headline", report_.Headline());
       List("tables", report_.tables, [&](const Table& table) { WritePageTable(table); });
@@ -74,6 +75,32 @@ class JsonReport : JsonWriter {
     }
     List("checked", verdict.checked);
     List("not_checked", verdict.not_checked);
+  }
+
+  void WriteGate(const Gate& gate) {
+    Put("verdict", std::string(NameOf(gate.verdict)));
+    Put("summary", gate.summary);
+    Put("limit", gate.limit);
+    if (is_page()) return List("lines", gate.Lines());
+    Objects("jobs", gate.jobs, [&](const JobVerdict& job) {
+      const StepChange step = job.measured.value_or(StepChange{kBlank, kBlank, kBlank, kBlank});
+      Put("job", job.job);
+      Put("verdict", std::string(NameOf(job.verdict)));
+      Put("summary", job.summary);
+      Put("steps", job.steps);
+      Put("baseline_steps", job.baseline_steps);
+      Put("step_ns", step.ns);
+      Put("baseline_step_ns", step.baseline_ns);
+      Put("change", step.change);
+      Put("noise", step.noise);
+      Objects("grew", job.grew, [&](const Growth& growth) {
+        Put("view", growth.view);
+        Put("name", growth.name);
+        Put("time_ns", growth.ns);
+        Put("baseline_time_ns", growth.baseline_ns);
+      });
+      List("notes", job.notes);
+    });
   }
 
   void WriteJob(const Job& job) {

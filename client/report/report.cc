@@ -185,6 +185,11 @@ Report Draft(const Profile& profile, const Request& request) {
     diagnosis = Diagnose(profile, IsSummary(request) ? Checks::kAll : Checks::kOfRanks);
   }
   report.tables = TablesOf(profile, diagnosis.stragglers, request);
+  if (request.gate_limit) {
+    report.gate_run =
+        GateRunOf(profile, IsSummary(request) ? diagnosis.findings
+                                              : Diagnose(profile, Checks::kAll).findings);
+  }
   report.findings = std::move(diagnosis.findings);
   report.verdict = std::move(diagnosis.verdict);
   report.notes.insert(report.notes.end(), diagnosis.notes.begin(), diagnosis.notes.end());
@@ -207,6 +212,9 @@ void Finish(const Request& request, const Report* baseline, Report& report) {
   if (baseline == nullptr) return;
   report.baseline = baseline->name;
   for (const std::string& line : baseline->missing) report.missing.push_back("baseline: " + line);
+  if (request.gate_limit) {
+    report.gate = JudgeGate(baseline->gate_run, report.gate_run, *request.gate_limit);
+  }
   if (!IsSummary(request)) return;
 
   std::vector<Table> movers;

@@ -10,6 +10,7 @@
 #include "client/diagnose/findings.h"
 #include "client/diagnose/verdict.h"
 #include "client/report/arrange.h"
+#include "client/report/gate.h"
 #include "client/report/heat_map.h"
 #include "client/report/pictures.h"
 #include "client/report/table.h"
@@ -23,7 +24,8 @@ struct Request {
   Format format = Format::kText;
   bool each_step = false;
   Arrangement arrangement;
-  std::optional<size_t> top;  // Else as many as suit the format.
+  std::optional<size_t> top;         // Else as many as suit the format.
+  std::optional<double> gate_limit;  // 0.05 for --fail-if-slower 5%. It needs a baseline.
 };
 
 struct Report {
@@ -49,6 +51,8 @@ struct Report {
   Verdict verdict;
   HeatMap heat_map;
   Pictures pictures;
+  GateRun gate_run;  // These two only with a gate's limit.
+  std::optional<Gate> gate;
 
   // "4 hosts, 32 processes, 1,234 events in 5 s, none dropped".
   std::string Headline() const;

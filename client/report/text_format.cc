@@ -203,6 +203,10 @@ void WriteText(const Report& report, OutputFile& output) {
     WriteList("Findings", LinesOfFindings(report), output);
   }
   WriteList("Notes", report.notes, output);
+  if (!report.gate) return;
+  // Unlike a list, these are not folded: each has figures of its own.
+  output.Write("\nGate\n");
+  for (const std::string& line : report.gate->Lines()) WriteLine(output, "  " + line);
 }
 
 void WriteCsv(const Report& report, OutputFile& output) {

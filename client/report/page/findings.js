@@ -55,6 +55,10 @@ function drawCard(section, finding) {
 
 /** Returns the functions that draw the pictures. */
 function drawFindings(section) {
+  if (report.gate) {
+    const { verdict, lines: [summary, ...evidence] } = report.gate;
+    drawCard(section, { kind: `gate: ${verdict}`, cause: "unknown", summary, evidence });
+  }
   const isEmpty = report.findings.length === 0;
   if (isEmpty) section.append("p").attr("id", "verdict").text(report.verdict);
   const pictures = report.findings.flatMap((finding) => drawCard(section, finding));
