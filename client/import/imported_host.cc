@@ -47,8 +47,8 @@ ChunkBuilder& ImportedHost::PlaneOf(const std::string& name, int64_t id, uint32_
   return planes_.try_emplace({process_id, name}, name, id).first->second;
 }
 
-absl::Status ImportedHost::FlushIfFull(ChunkBuilder& plane, uint32_t process_id) {
-  return plane.IsFull() ? AddChunk(plane.Finish(), process_id) : absl::OkStatus();
+absl::Status ImportedHost::FlushIfFull(ChunkBuilder& plane, uint32_t process_id, double share) {
+  return plane.Fullness() >= share ? AddChunk(plane.Finish(), process_id) : absl::OkStatus();
 }
 
 void ImportedHost::Cover(int64_t time_ns) {

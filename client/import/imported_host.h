@@ -34,7 +34,8 @@ class ImportedHost {
 
   // A plane whose chunks are written for the caller, who calls FlushIfFull after each event.
   ChunkBuilder& PlaneOf(const std::string& name, int64_t id, uint32_t process_id = kProcessId);
-  absl::Status FlushIfFull(ChunkBuilder& plane, uint32_t process_id = kProcessId);
+  // It is full at that `share` of the most that a chunk may hold.
+  absl::Status FlushIfFull(ChunkBuilder& plane, uint32_t process_id = kProcessId, double share = 1);
 
   // Widens the window, as each event does.
   void Cover(int64_t time_ns);

@@ -2,11 +2,13 @@
 
 #include <deque>
 #include <map>
+#include <mutex>
 #include <set>
 
 #include "absl/strings/str_join.h"
 #include "client/import/flight_import.h"
 #include "client/import/imported_host.h"
+#include "client/import/on_cores.h"
 #include "client/import/profile_search.h"
 #include "client/import/torch_import.h"
 #include "client/import/xspace_import.h"
@@ -29,6 +31,7 @@ struct NamedInput {
   bool is_in_folder = false;  // The user named a folder above it.
   std::vector<std::string> notes;
   bool is_other_json = false;
+  std::vector<TraceWindow> windows;  // Other files may hold more windows of their processes.
   OpenedInputs sessions;
   std::vector<ImportedHost> hosts;  // These become sessions once their jobs are known.
 
@@ -41,26 +44,20 @@ struct NamedInput {
   }
 };
 
-using InputsByTrace = std::map<const StagedTrace*, NamedInput*>;
-
-// A JSON trace is only staged, since other files may hold more windows of its process. So is a
-// dump, with `index` as its origin.
-absl::Status Import(NamedInput& input, size_t index, std::vector<TraceWindow>& windows,
-                    InputsByTrace& origins, FlightImport& dumps) {
+absl::StatusOr<std::vector<InputFile>> OpenParts(const NamedInput& input) {
   std::vector<InputFile> parts;
   for (const fs::path& path : input.paths) {
     ASSIGN_OR_RETURN(InputFile part, InputFile::Open(path));
     parts.push_back(std::move(part));
   }
-  if (parts[0].kind() == InputFile::Kind::kFlightDump) return dumps.Add(parts[0], index);
+  return parts;
+}
+
+absl::Status Import(std::vector<InputFile>& parts, NamedInput& input) {
   if (parts[0].kind() == InputFile::Kind::kJson && parts.size() == 1) {
     absl::StatusOr<std::vector<TraceWindow>> staged = StageTraceFile(parts[0]);
     input.is_other_json = absl::IsNotFound(staged.status());
-    RETURN_IF_ERROR(staged.status());
-    for (TraceWindow& window : *staged) {
-      origins[window.trace.get()] = &input;
-      windows.push_back(std::move(window));
-    }
+    ASSIGN_OR_RETURN(input.windows, std::move(staged));
     return absl::OkStatus();
   }
   // In a logdir, the file's name is the host's.
@@ -70,22 +67,51 @@ absl::Status Import(NamedInput& input, size_t index, std::vector<TraceWindow>& w
   return absl::OkStatus();
 }
 
-void ImportAll(std::deque<NamedInput>& inputs) {
-  std::vector<TraceWindow> windows;
-  InputsByTrace origins;
+void ReadFiles(std::deque<NamedInput>& inputs) {
   FlightImport dumps;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].paths.empty()) continue;
-    const absl::Status status = Import(inputs[i], i, windows, origins, dumps);
-    if (!status.ok()) inputs[i].sessions.emplace_back(status);
-  }
+  std::mutex mutex;  // Inputs are opened, and dumps added, one at a time and in their order.
+  size_t next = 0;
+  ImportOnCores(inputs.size(), [&](size_t /*turn*/) {
+    std::unique_lock lock(mutex);
+    const size_t index = next++;
+    NamedInput& input = inputs[index];
+    if (input.paths.empty()) return;
+    absl::StatusOr<std::vector<InputFile>> parts = OpenParts(input);
+    absl::Status status = parts.status();
+    if (parts.ok() && parts->front().kind() == InputFile::Kind::kFlightDump) {
+      status = dumps.Add(parts->front(), index);
+    } else if (parts.ok()) {
+      lock.unlock();
+      status = Import(*parts, input);
+    }
+    if (!status.ok()) input.sessions.emplace_back(status);
+  });
   dumps.Convert([&](size_t origin, absl::StatusOr<ImportedHost> host) {
     inputs[origin].Take(std::move(host));
   });
-  for (std::vector<TraceWindow>& process : GroupWindowsByProcess(std::move(windows))) {
-    origins[process[0].trace.get()]->Take(ConvertWindows(process));
-    process.clear();  // Frees its scratch files.
+}
+
+void ConvertAllWindows(std::deque<NamedInput>& inputs) {
+  std::vector<TraceWindow> windows;
+  std::map<const StagedTrace*, NamedInput*> origins;
+  for (NamedInput& input : inputs) {
+    for (TraceWindow& window : std::exchange(input.windows, {})) {
+      origins[window.trace.get()] = &input;
+      windows.push_back(std::move(window));
+    }
   }
+  std::vector<std::vector<TraceWindow>> processes = GroupWindowsByProcess(std::move(windows));
+  std::vector<std::pair<NamedInput*, absl::StatusOr<ImportedHost>>> hosts(processes.size());
+  ImportOnCores(processes.size(), [&](size_t i) {
+    hosts[i] = {origins.at(processes[i][0].trace.get()), ConvertWindows(processes[i])};
+    processes[i].clear();  // Frees its scratch files.
+  });
+  for (auto& [input, host] : hosts) input->Take(std::move(host));
+}
+
+void ImportAll(std::deque<NamedInput>& inputs) {
+  ReadFiles(inputs);
+  ConvertAllWindows(inputs);
   for (NamedInput& input : inputs) {
     std::stable_sort(input.hosts.begin(), input.hosts.end(),
                      [](auto& a, auto& b) { return a.clues().rank < b.clues().rank; });

@@ -30,6 +30,18 @@ JsonParseResult RunJsonReader(rapidjson::Reader& reader, const char* text, Handl
                              : rapidjson::GetParseError_En(result.Code())};
 }
 
+// The quick way for nearly all of a trace's numbers: digits alone, too few to overflow.
+bool ParseDigits(absl::string_view text, int64_t& value) {
+  if (text.empty() || text.size() > 18) return false;
+  int64_t sum = 0;
+  for (const char digit : text) {
+    if (digit < '0' || digit > '9') return false;
+    sum = sum * 10 + (digit - '0');
+  }
+  value = sum;
+  return true;
+}
+
 class DepthLimiter : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, DepthLimiter> {
  public:
   bool StartObject() { return StartArray(); }
@@ -161,21 +173,17 @@ absl::string_view WithoutZeroFraction(absl::string_view number) {
 }
 
 StatValue JsonField::ToStat() const {
-  return is_number ? ParseStatValue(text) : StatValue::Text(text);
-}
-
-absl::string_view JsonFields::Text(absl::string_view key) const {
-  for (const JsonField& field : fields_) {
-    if (field.key == key) return field.text;
-  }
-  return {};
-}
-
-std::optional<int64_t> JsonFields::Integer(absl::string_view key) const {
-  const absl::string_view text = Text(key);
+  if (!is_number) return StatValue::Text(text);
   int64_t value = 0;
-  return !text.empty() && absl::SimpleAtoi(WithoutZeroFraction(text), &value) ? std::optional(value)
-                                                                              : std::nullopt;
+  return ParseDigits(text, value) ? StatValue::Int(value) : ParseStatValue(text);
+}
+
+std::optional<int64_t> ParseJsonInteger(absl::string_view text) {
+  if (text.empty()) return std::nullopt;
+  int64_t value = 0;
+  const bool is_integer =
+      ParseDigits(text, value) || absl::SimpleAtoi(WithoutZeroFraction(text), &value);
+  return is_integer ? std::optional(value) : std::nullopt;
 }
 
 }  // namespace planetrace

@@ -1,6 +1,7 @@
 // One JSON object of a trace, flattened into its own fields and those of its "args".
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,15 +23,30 @@ struct JsonField {
 // "41" for "41.0", which is what becomes of an id in a tool that keeps all numbers as doubles.
 absl::string_view WithoutZeroFraction(absl::string_view number);
 
+std::optional<int64_t> ParseJsonInteger(absl::string_view text);
+
+// Unlike ==, it becomes a few instructions where `constant` is one.
+[[gnu::always_inline]] inline bool IsSameKey(absl::string_view key, absl::string_view constant) {
+  return key.size() == constant.size() &&
+         (constant.empty() || memcmp(key.data(), constant.data(), constant.size()) == 0);
+}
+
 // Nulls are left out.
 class JsonFields {
  public:
   JsonFields() = default;
   explicit JsonFields(std::span<const JsonField> fields) : fields_(fields) {}
 
-  // Empty if there is no such field.
-  absl::string_view Text(absl::string_view key) const;
-  std::optional<int64_t> Integer(absl::string_view key) const;
+  // Empty if there is no such field. It is inline so that a literal key is compared as a constant.
+  [[gnu::always_inline]] absl::string_view Text(absl::string_view key) const {
+    for (const JsonField& field : fields_) {
+      if (IsSameKey(field.key, key)) return field.text;
+    }
+    return {};
+  }
+  [[gnu::always_inline]] std::optional<int64_t> Integer(absl::string_view key) const {
+    return ParseJsonInteger(Text(key));
+  }
 
   bool empty() const { return fields_.empty(); }
   auto begin() const { return fields_.begin(); }

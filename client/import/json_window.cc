@@ -1,14 +1,18 @@
 #include "client/import/json_window.h"
 
+#include <cstring>
+
+#include "client/import/plain_json.h"
+
 namespace planetrace {
 
 void JsonWindow::Refill() {
   constexpr size_t kBlockBytes = 1 << 16;
-  buffer_.erase(0, at_);
+  if (at_ > 0) memmove(buffer_.data(), buffer_.data() + at_, end_ - at_);
+  end_ -= at_;
   buffer_offset_ += std::exchange(at_, 0);
-  const size_t kept = buffer_.size();
-  buffer_.resize(kept + kBlockBytes);
-  char* const block = buffer_.data() + kept;
+  buffer_.resize(std::max(buffer_.size(), end_ + kBlockBytes + 1 + PlainJsonParser::kPaddingBytes));
+  char* const block = buffer_.data() + end_;
   const absl::StatusOr<size_t> read = input_.Read(block, kBlockBytes);
   const size_t count = read.value_or(0);
   status_ = read.status();
@@ -20,7 +24,8 @@ void JsonWindow::Refill() {
       stride[i] = static_cast<unsigned char>(stride[i] - 1) < ' ' ? ' ' : stride[i];
     }
   }
-  buffer_.resize(kept + count);
+  end_ += count;
+  buffer_[end_] = '\0';
 }
 
 }  // namespace planetrace

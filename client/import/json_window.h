@@ -17,16 +17,14 @@ class JsonWindow {
  public:
   explicit JsonWindow(InputFile& input) : input_(input) {}
 
-  // At least `size` bytes, unless the file ends first. A NUL follows them. They last until the next
-  // call of this or of Widen.
+  // At least `size` bytes, unless the file ends first. A NUL follows them, and then the padding
+  // that PlainJsonParser needs. They last until the next call of this or of Widen.
   absl::string_view Ahead(size_t size = kJsonLookaheadBytes) {
-    while (buffer_.size() - at_ < size && !has_all_) Refill();
-    return {buffer_.data() + at_, buffer_.size() - at_};
+    while (end_ - at_ < size && !has_all_) Refill();
+    return {buffer_.data() + at_, end_ - at_};
   }
   // Twice as much as before, up to the limit of a record.
-  absl::string_view Widen() {
-    return Ahead(std::min(2 * (buffer_.size() - at_), kMaxJsonRecordBytes));
-  }
+  absl::string_view Widen() { return Ahead(std::min(2 * (end_ - at_), kMaxJsonRecordBytes)); }
   void Skip(size_t size) { at_ += size; }
 
   bool has_all() const { return has_all_; }  // Ahead() reaches the end of the file.
@@ -39,6 +37,7 @@ class JsonWindow {
   InputFile& input_;
   std::string buffer_;
   size_t at_ = 0;
+  size_t end_ = 0;  // Of the file's bytes in the buffer.
   uint64_t buffer_offset_ = 0;
   bool has_all_ = false;
   absl::Status status_;

@@ -7,6 +7,8 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +23,10 @@ namespace planetrace {
 inline constexpr int64_t kFirstSpareLine = int64_t{1} << 30;
 // Of threads, and of flows that teach thread numbers.
 inline constexpr size_t kMaxTraceTableSize = 1 << 18;
+
+// A trace's chunks are this share of a capture's. Several traces are imported at once, and smaller
+// chunks take less memory, and less time to fault it in.
+inline constexpr double kTraceChunkShare = 0.125;
 
 // The tally of the profiler's own spans and marks, which are not the job's time and are left out.
 inline constexpr char kProfilerMarksCount[] = "marks of the profiler itself";
@@ -89,6 +95,8 @@ struct EventGroup {
 struct StagedTrace {
   // The events of groups[i] are those of process i + 1.
   Session events;
+  // Held while they are read, since a reader may add to their warnings.
+  std::unique_ptr<std::mutex> reading = std::make_unique<std::mutex>();
   std::vector<EventGroup> groups;
   std::vector<TracePid> pids;
   // Whether each process's events lie together in the file, as when traces are simply joined.

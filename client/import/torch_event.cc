@@ -21,33 +21,55 @@ absl::string_view Unbracket(absl::string_view list) {
   return absl::StripSuffix(absl::StripPrefix(list, "["), "]");
 }
 
-// The items of a compact JSON array, whose strings hold no brackets or commas.
-std::vector<absl::string_view> ItemsOf(absl::string_view list) {
-  list = Unbracket(list);
-  std::vector<absl::string_view> items;
-  int depth = 0;
-  for (size_t begin = 0, at = 0; at <= list.size() && !list.empty(); ++at) {
-    if (at == list.size() || (list[at] == ',' && depth == 0)) {
-      items.push_back(list.substr(begin, at - begin));
-      begin = at + 1;
-    } else {
-      depth += list[at] == '[' ? 1 : list[at] == ']' ? -1 : 0;
-    }
+// Takes the first of the items of a compact JSON array, whose strings hold no brackets or commas.
+absl::string_view TakeItem(absl::string_view& items) {
+  size_t size = 0;
+  for (int depth = 0; size < items.size() && (items[size] != ',' || depth != 0); ++size) {
+    depth += items[size] == '[' ? 1 : items[size] == ']' ? -1 : 0;
   }
-  return items;
+  const absl::string_view item = items.substr(0, size);
+  items.remove_prefix(std::min(size + 1, items.size()));
+  return item;
 }
 
 // "(float[2,3];Scalar[])".
-std::string ShapeText(absl::string_view types, absl::string_view dims) {
-  const std::vector<absl::string_view> type_list = ItemsOf(types);
-  std::string text;
-  size_t index = 0;
-  for (const absl::string_view sizes : ItemsOf(dims)) {
-    const absl::string_view type = index < type_list.size() ? type_list[index] : "";
-    absl::StrAppend(&text, index++ == 0 ? "" : ";",
-                    absl::StripSuffix(absl::StripPrefix(type, "\""), "\""), sizes);
+void AppendShapeText(absl::string_view types, absl::string_view dims, std::string& text) {
+  types = Unbracket(types);
+  dims = Unbracket(dims);
+  text += '(';
+  while (!dims.empty()) {
+    const absl::string_view type =
+        absl::StripSuffix(absl::StripPrefix(TakeItem(types), "\""), "\"");
+    const absl::string_view sizes = TakeItem(dims);
+    text.append(type.data(), type.size()).append(sizes.data(), sizes.size());
+    if (!dims.empty()) text += ';';
   }
-  return absl::StrCat("(", text, ")");
+  text += ')';
+}
+
+// "train.py:12 f" for "train.py(12): f".
+void RespellCallSite(std::string& frame) {
+  for (size_t close = frame.rfind("): "); close != std::string::npos && close > 0;
+       close = frame.rfind("): ", close - 1)) {
+    size_t digits = close;
+    while (digits > 0 && absl::ascii_isdigit(frame[digits - 1])) --digits;
+    const size_t number = digits > 0 && frame[digits - 1] == '-' ? digits - 1 : digits;
+    if (digits == close || number == 0 || frame[number - 1] != '(') continue;
+    frame[number - 1] = ':';
+    frame.erase(close, 2);
+    return;
+  }
+}
+
+// "<built-in method f of T object>" for the same with " at 0x7f00" before its end.
+void RemoveAddress(std::string& method) {
+  constexpr absl::string_view kLead = " at 0x";
+  const size_t lead = method.rfind(kLead.data());
+  if (lead == std::string::npos) return;
+  const size_t end = method.find_first_not_of("0123456789abcdef", lead + kLead.size());
+  if (end == method.size() - 1 && end > lead + kLead.size() && method.back() == '>') {
+    method.erase(lead, end - lead);
+  }
 }
 
 // Where Kineto left a Windows path unescaped, "nn\functional.py" still parses, with a form feed.
@@ -66,7 +88,7 @@ void TorchEvent::Translate(const JsonRecord& record, std::optional<int64_t> pid)
   stream_.reset();
   stats_.clear();
   consumed_.clear();
-  texts_.clear();
+  texts_in_use_ = 0;
   category_ = CategoryOfTraceEvent(record);
   Rename("correlation", stat::kCorrelationId);
   switch (category_) {
@@ -141,6 +163,13 @@ void TorchEvent::Translate(const JsonRecord& record, std::optional<int64_t> pid)
   }
 }
 
+std::string& TorchEvent::NewText() {
+  if (texts_in_use_ == texts_.size()) texts_.emplace_back();
+  std::string& text = texts_[texts_in_use_++];
+  text.clear();
+  return text;
+}
+
 // Kineto makes a device's number its pid. Other writers give it any pid, and have one device.
 void TorchEvent::MoveToDevice(LineKind kind, std::optional<int64_t> pid) {
   kind_ = kind;
@@ -191,26 +220,25 @@ void TorchEvent::TranslateOperator() {
   absl::string_view dims = args_.Text("Input Dims");
   if (dims.empty()) dims = args_.Text("Input dims");  // Before PyTorch 1.9.
   if (dims.size() > 2 && args_.Text(stat::kTensorShapes).empty()) {
-    AddText(stat::kTensorShapes, ShapeText(args_.Text("Input type"), dims));
+    std::string& shape = NewText();
+    AppendShapeText(args_.Text("Input type"), dims, shape);
+    stats_.push_back({stat::kTensorShapes, StatValue::Text(shape)});
   }
 }
 
 void TorchEvent::TranslatePythonCall() {
   kind_ = LineKind::kPython;
-  static const LazyRE2 kCallSite = {R"((.*)\((-?\d+)\): (.*))"};
-  // Without its address, a method has the same name on every rank.
-  static const LazyRE2 kAddress = {" at 0x[0-9a-f]+>$"};
-  std::string name(name_);
+  std::string& name = NewText().assign(name_.data(), name_.size());
   if (std::any_of(name.begin(), name.end(), [](char c) { return c >= '\b' && c <= '\r'; }) &&
       absl::StrContains(name, ".py(")) {
     name = WithBackslashesRestored(name);
   }
   if (absl::StartsWith(name, "<built-in ")) {
-    RE2::Replace(&name, *kAddress, ">");
+    RemoveAddress(name);  // Without it, a method has the same name on every rank.
   } else {
-    RE2::Replace(&name, *kCallSite, R"(\1:\2 \3)");
+    RespellCallSite(name);
   }
-  name_ = Keep(std::move(name));
+  name_ = name;
 }
 
 // As XProf's memory profile reads them.
@@ -227,9 +255,9 @@ void TorchEvent::TranslateAllocation() {
   Rename("Addr", "addr");
 }
 
-void TorchEvent::AddDetails(absl::string_view key, std::string text) {
+void TorchEvent::AddDetails(absl::string_view key, absl::string_view text) {
   // A trace that planetrace exported has the originals.
-  if (args_.Text(key).empty()) AddText(key, std::move(text));
+  if (args_.Text(key).empty()) AddText(key, text);
 }
 
 void TorchEvent::TranslateKernel() {
@@ -244,7 +272,7 @@ void TorchEvent::TranslateKernel() {
     TranslateCollective();
   } else if (absl::StartsWith(name_, "hcom_") || absl::StartsWith(name_, "hccl::")) {
     // Ascend and MTIA. A name such as "hcom_allReduce__909_4_1" ends in numbers of its own.
-    AddDetails(stat::kCollective, std::string(name_.substr(0, name_.find("__"))));
+    AddDetails(stat::kCollective, name_.substr(0, name_.find("__")));
   }
 }
 

@@ -26,14 +26,18 @@ class TorchEvent {
   std::vector<NamedStat>& stats() { return stats_; }
 
  private:
-  absl::string_view Keep(std::string text) { return texts_.emplace_back(std::move(text)); }
+  // An empty text that lasts as long as the event's. It reuses the memory of an earlier event's.
+  std::string& NewText();
+  absl::string_view Keep(absl::string_view text) {
+    return NewText().assign(text.data(), text.size());
+  }
   void AddInt(absl::string_view key, int64_t value) {
     stats_.push_back({key, StatValue::Int(value)});
   }
-  void AddText(absl::string_view key, std::string text) {
-    stats_.push_back({key, StatValue::Text(Keep(std::move(text)))});
+  void AddText(absl::string_view key, absl::string_view text) {
+    stats_.push_back({key, StatValue::Text(Keep(text))});
   }
-  void AddDetails(absl::string_view key, std::string text);
+  void AddDetails(absl::string_view key, absl::string_view text);
   // An argument that is then not copied under its own name.
   absl::string_view Consume(absl::string_view key, absl::string_view absent = "0");
   void Rename(absl::string_view key, absl::string_view to);
@@ -56,6 +60,7 @@ class TorchEvent {
   std::vector<NamedStat> stats_;
   std::vector<absl::string_view> consumed_;
   std::deque<std::string> texts_;
+  size_t texts_in_use_ = 0;
 };
 
 // The plane stats for an entry of "deviceProperties". They point into it.

@@ -52,14 +52,18 @@ class TorchJoiner {
   absl::Status AddHostEvent(const Item& event) {
     if (event.placed->is_from_xla) return AddXlaEvent(event);
     const LineKind kind = event.track->line.kind;
-    ReadStats(event);
+    stats_.clear();
     if (kind == LineKind::kPython) return AddFrame(event);
     if (kind == LineKind::kOverhead && !IsWithinWork(event)) {
       writer_.Count(kProfilerMarksCount);
       return absl::OkStatus();
     }
-    if (kind == LineKind::kSteps) return steps_.AddStep(event, stats_);
-    const bool is_scope = kind == LineKind::kTorch || kind == LineKind::kScopes;
+    if (kind == LineKind::kSteps) {
+      PrependOwnStats(event);
+      return steps_.AddStep(event, stats_);
+    }
+    const bool is_scope =
+        kind == LineKind::kTorch || kind == LineKind::kScopes || kind == LineKind::kNvtx;
     // This comes first, since it may look up another target.
     if (is_scope || kind == LineKind::kCudaApi) RETURN_IF_ERROR(steps_.AddContent(event));
     const Target& target = writer_.TargetOf(event, kind);
@@ -69,7 +73,7 @@ class TorchJoiner {
     } else if (kind == LineKind::kCudaApi) {
       launches_.AddRuntimeCall(event, target.line.id, steps_.StepOf(event));
     }
-    return Write(target, event, event.name());
+    return Copy(target, event);
   }
 
   // CUPTI sets itself up before the job's first event, and empties its buffers after the last.
@@ -86,7 +90,7 @@ class TorchJoiner {
                                          frame.group_origin_ps + frame.group->last_frame_end_ps);
     if (end_ps != frame.end_ps()) stats_.push_back({stat::kCut, StatValue::Text("caller's end")});
     frame.duration_ps = end_ps - frame.start_ps;
-    return Write(target, frame, frame.name());
+    return Copy(target, frame);
   }
 
   // Undoes XLA's conversion of an XPlane, which makes every stat text, shows the display name, and
@@ -132,14 +136,22 @@ class TorchJoiner {
            next_host_->start_ps <= event.start_ps + kMaxGpuLeadPs) {
       RETURN_IF_ERROR(AddNextHostEvent());
     }
-    ReadStats(event);
+    stats_.clear();
     if (needs_launch && launches_.Knows(id->bits)) {
       launches_.Annotate(event, id->bits, stats_);
     } else if (needs_launch) {
       writer_.Count("device events with no known launch");
     }
-    if (kind == LineKind::kStream) groups_.Complete(stats_);
-    return Write(writer_.TargetOf(event, kind), event, event.name());
+    const Target& target = writer_.TargetOf(event, kind);
+    const auto names_collective = [](const NamedStat& stat) {
+      return stat.key == stat::kCollective;
+    };
+    const bool is_collective = event.FindStat(stat::kCollective) ||
+                               std::any_of(stats_.begin(), stats_.end(), names_collective);
+    if (kind != LineKind::kStream || !is_collective) return Copy(target, event);
+    PrependOwnStats(event);
+    groups_.Complete(stats_);
+    return Write(target, event, event.name());
   }
 
   LineKind DeviceLineKindOf(const Item& event) {
@@ -153,13 +165,20 @@ class TorchJoiner {
     return LineKind::kStream;
   }
 
-  void ReadStats(const Item& event) {
-    stats_.clear();
-    event.ForEachStat([&](const NamedStat& stat) { stats_.push_back(stat); });
-    if (correlation_offset_ == 0) return;
-    for (NamedStat& stat : stats_) {
+  void PrependOwnStats(const Item& event) {
+    const auto added = std::ssize(stats_);
+    event.ForEachStat([&](NamedStat stat) {
       if (stat.key == stat::kCorrelationId) stat.value.bits += correlation_offset_;
-    }
+      stats_.push_back(stat);
+    });
+    std::rotate(stats_.begin(), stats_.begin() + added, stats_.end());
+  }
+
+  // Writes the event with its own stats, and then those in `stats_`.
+  absl::Status Copy(const Target& target, const Item& event) {
+    if (correlation_offset_ == 0) return writer_.Copy(target, event, stats_);
+    PrependOwnStats(event);
+    return Write(target, event, event.name());
   }
 
   absl::Status Write(const Target& target, const Item& event, absl::string_view name) {
@@ -185,6 +204,7 @@ class TorchJoiner {
 
 absl::Status JoinTorchEvents(const TraceWindow& window, uint64_t correlation_offset,
                              absl::FunctionRef<void(uint64_t)> advance, ImportedHost& output) {
+  const std::lock_guard lock(*window.trace->reading);
   RETURN_IF_ERROR(TorchJoiner(window, correlation_offset, advance, output).Join());
   const auto& warnings = window.trace->events.manifest().warnings();
   return warnings.empty() ? absl::OkStatus() : absl::DataLossError(warnings[0]);

@@ -13,11 +13,8 @@
 namespace planetrace {
 namespace {
 
-constexpr size_t kMaxTraceGroups = 4096;
 constexpr size_t kMaxTracePids = 1 << 16;
 constexpr size_t kMaxTraceNameBytes = 1024;
-// However many groups there are, no more events than this wait in memory.
-constexpr uint64_t kEventsBetweenFlushes = 1 << 18;
 
 // The phases of the Trace Event Format.
 constexpr absl::string_view kTimedPhases = "XiIRnC";
@@ -29,16 +26,10 @@ std::string ShortName(absl::string_view text) {
   return ValidUtf8(absl::StripAsciiWhitespace(text.substr(0, kMaxTraceNameBytes)));
 }
 
-EventGroup::Side SideOf(const TracePlace& place) {
-  if (place.category == TraceCategory::kLegacyDeviceOp) return EventGroup::Side::kLegacyDevice;
-  if (place.device) return EventGroup::Side::kDevice;
-  return place.kind == LineKind::kScopes ? EventGroup::Side::kUnknown : EventGroup::Side::kHost;
-}
-
 }  // namespace
 
 TraceStager::TraceStager(ImportedHost scratch)
-    : scratch_(std::move(scratch)),
+    : stager_(std::move(scratch)),
       pairs_([this](const TraceHalf& begin, std::optional<absl::int128> end_ps) {
         return AddPair(begin, end_ps);
       }) {}
@@ -144,7 +135,7 @@ absl::Status TraceStager::AddTimedEvent(const JsonRecord& record, char phase, in
   const TracePlace place{pid, event_.category(), event_.device(), *line, event_.kind()};
   if (absl::StrContains(kHalfPhases, phase)) return AddHalf(record, phase, place, *start_ps);
   if (*duration_ps < 0) event_.stats().push_back({stat::kCut, StatValue::Text("stop")});
-  return Write(place, *start_ps, *duration_ps, event_.name(), event_.stats());
+  return stager_.Write(place, *start_ps, *duration_ps, event_.name(), event_.stats());
 }
 
 std::optional<int> TraceStager::PidOf(absl::string_view text) {
@@ -157,7 +148,6 @@ std::optional<int> TraceStager::PidOf(absl::string_view text) {
   std::string rest = pid.text;
   RE2::FullMatch(pid.text, *kPrefixed, &pid.prefix, &rest);
   if (int64_t number = 0; absl::SimpleAtoi(rest, &number)) pid.number = number;
-  has_launched_.push_back(false);
   return last_pid_ = pids_[text] = static_cast<int>(trace_.pids.size() - 1);
 }
 
@@ -209,9 +199,10 @@ absl::Status TraceStager::AddCounter(const JsonRecord& record, int pid, absl::in
     has_value = true;
     const bool is_plain =
         series.key.empty() || series.key == name || series.key == stat::kCounterValue;
-    RETURN_IF_ERROR(Write({.pid = pid, .kind = LineKind::kCounters}, time_ps, 0,
-                          absl::StrCat(card, name, is_plain ? "" : " ", is_plain ? "" : series.key),
-                          {{stat::kCounterValue, value}}));
+    RETURN_IF_ERROR(
+        stager_.Write({.pid = pid, .kind = LineKind::kCounters}, time_ps, 0,
+                      absl::StrCat(card, name, is_plain ? "" : " ", is_plain ? "" : series.key),
+                      {{stat::kCounterValue, value}}));
   }
   if (!has_value) ++trace_.counts["counter samples with no number"];
   return absl::OkStatus();
@@ -237,7 +228,7 @@ absl::Status TraceStager::AddHalf(const JsonRecord& record, char phase, TracePla
       half.stats.push_back({std::string(stat.key), stat.value, std::string(stat.value.text)});
     }
   }
-  eras_.Add(time_ps, 0);
+  stager_.eras().Add(time_ps, 0);
   return pairs_.Add(std::move(half));
 }
 
@@ -248,95 +239,11 @@ absl::Status TraceStager::AddPair(const TraceHalf& begin, std::optional<absl::in
     stats.push_back({key, {value.kind, value.bits, text}});
   }
   if (!end_ps) {
-    const TraceEras::Era& era = eras_[eras_.Largest()];
+    const TraceEras::Era& era = stager_.eras()[stager_.eras().Largest()];
     end_ps = absl::int128(era.origin_ns) * 1000 + era.latest_ps;
     stats.push_back({stat::kCut, StatValue::Text("stop")});
   }
-  return Write(begin.place, begin.time_ps, *end_ps - begin.time_ps, begin.name, stats);
-}
-
-std::optional<size_t> TraceStager::GroupOf(const TracePlace& place, int era) {
-  const bool launches =
-      place.category == TraceCategory::kOp || place.category == TraceCategory::kApi;
-  if (launches && place.pid != launching_pid_) {
-    trace_.is_concatenated = trace_.is_concatenated && !has_launched_[place.pid];
-    has_launched_[place.pid] = true;
-    launching_pid_ = place.pid;
-  }
-  // Two joined traces may both have a device, or the frames of idle threads, under the pid 0.
-  const bool may_be_shared =
-      place.device || (!launches && trace_.pids[place.pid].number.value_or(0) <= 0);
-  const EventGroup group{
-      place.pid, SideOf(place), place.device.value_or(0),
-      may_be_shared && trace_.is_concatenated ? launching_pid_ : EventGroup::kNoPid, era};
-  const GroupKey key(group.pid, group.side, group.device, group.preceding_pid, era);
-  if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
-  if (groups_.size() >= kMaxTraceGroups) return std::nullopt;
-  trace_.groups.push_back(group);
-  trace_.groups.back().origin_ns = eras_[era].origin_ns;
-  planes_.push_back(&scratch_.PlaneOf("staged", 0, trace_.groups.size()));
-  return groups_[key] = trace_.groups.size() - 1;
-}
-
-absl::Status TraceStager::Write(const TracePlace& place, absl::int128 start_ps,
-                                absl::int128 duration_ps, absl::string_view name,
-                                const std::vector<NamedStat>& stats) {
-  const int64_t length_ps =
-      static_cast<int64_t>(std::clamp<absl::int128>(duration_ps, 0, INT64_MAX));
-  const std::optional<int> era =
-      length_ps <= kMaxTraceSpanPs ? eras_.Add(start_ps, length_ps) : std::nullopt;
-  const std::optional<size_t> index = era ? GroupOf(place, *era) : std::nullopt;
-  if (!index) {
-    ++(era ? trace_.excess_events : trace_.untimed_events);
-    return absl::OkStatus();
-  }
-  EventGroup& group = trace_.groups[*index];
-  const auto offset_ps = static_cast<int64_t>(start_ps - absl::int128(group.origin_ns) * 1000);
-  const int64_t end_ps = offset_ps + length_ps;
-  ++group.events;
-  group.spans += length_ps > 0 && place.kind != LineKind::kOverhead ? 1 : 0;
-  group.operators += place.category == TraceCategory::kOp ? 1 : 0;
-  group.calls += place.category == TraceCategory::kApi ? 1 : 0;
-  if (place.kind == LineKind::kPython) {
-    ++group.frames;
-    group.last_frame_end_ps = std::max(group.last_frame_end_ps, end_ps);
-  }
-  if (place.kind != LineKind::kOverhead) {
-    group.time_ns.Add({group.origin_ns + offset_ps / 1000, group.origin_ns + end_ps / 1000});
-  }
-  for (const NamedStat& stat : stats) {
-    if (!stat.value.is_integer()) continue;
-    const int64_t value = stat.value.AsInt();
-    if (stat.key == stat::kForwardThread) trace_.pids[place.pid].default_torch_thread = value;
-    if (stat.key == stat::kCorrelationId) group.correlations.Add(value);
-    if (stat.key == stat::kSequenceNumber) group.sequence_numbers.Add(value);
-    if (place.kind == LineKind::kSteps && stat.key == stat::kStepNumber) group.steps.Add(value);
-  }
-  ChunkBuilder& plane = *planes_[*index];
-  plane.Add(plane.RunOf({place.line, place.kind}), offset_ps, length_ps, name, stats);
-  if (++written_ % kEventsBetweenFlushes == 0) return scratch_.Flush();
-  return scratch_.FlushIfFull(plane, *index + 1);
-}
-
-// Events at the time 0 are real only in a trace that counts from its own start.
-void TraceStager::DropOtherEras() {
-  constexpr int64_t kMaxDeviceLeadNs = int64_t{60} * 1'000'000'000;
-  constexpr int64_t kMaxHostLeadNs = 60 * kMaxDeviceLeadNs;
-  const int era = eras_.Largest();
-  trace_.origin_ns = eras_[era].origin_ns;
-  IntegerRange time_ns;
-  for (const EventGroup& group : trace_.groups) {
-    if (group.era == era) time_ns.Add(group.time_ns);
-  }
-  for (EventGroup& group : trace_.groups) {
-    if (group.era == era) continue;
-    const int64_t lead_ns =
-        group.side == EventGroup::Side::kDevice ? kMaxDeviceLeadNs : kMaxHostLeadNs;
-    group.is_dropped =
-        group.era != TraceEras::kZero || std::abs(trace_.origin_ns) > kMaxTraceSpanNs ||
-        (!time_ns.empty() && std::max<int64_t>(group.time_ns.max, 0) + lead_ns < time_ns.min);
-    if (group.is_dropped) trace_.untimed_events += group.events;
-  }
+  return stager_.Write(begin.place, begin.time_ps, *end_ps - begin.time_ps, begin.name, stats);
 }
 
 absl::StatusOr<StagedTrace> TraceStager::Finish() && {
@@ -345,7 +252,6 @@ absl::StatusOr<StagedTrace> TraceStager::Finish() && {
   if (pairs_.lone_ends() > 0) {
     trace_.counts["ends of events that began before the trace"] = pairs_.lone_ends();
   }
-  DropOtherEras();
   for (const auto& [key, flow] : flows_) {
     if (flow.line && flow.number != 0)
       trace_.pids[key.first].torch_threads[*flow.line] = flow.number;
@@ -353,9 +259,7 @@ absl::StatusOr<StagedTrace> TraceStager::Finish() && {
   for (TracePid& pid : trace_.pids) {
     if (!pid.torch_threads.empty()) pid.default_torch_thread = 0;
   }
-  RETURN_IF_ERROR(scratch_.Close("staged"));
-  ASSIGN_OR_RETURN(trace_.events, std::move(scratch_).Finish());
-  return std::move(trace_);
+  return std::move(stager_).Finish();
 }
 
 }  // namespace planetrace

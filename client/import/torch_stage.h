@@ -1,13 +1,9 @@
-// The first pass over a JSON trace: its events go into a scratch session as they come.
+// The first pass over a JSON trace: its records become staged events.
 #pragma once
 
-#include <tuple>
-
-#include "client/import/imported_host.h"
-#include "client/import/staged_trace.h"
+#include "client/import/event_stager.h"
 #include "client/import/torch_event.h"
 #include "client/import/trace_pairs.h"
-#include "client/import/trace_time.h"
 
 namespace planetrace {
 
@@ -29,7 +25,6 @@ class TraceStager {
     std::optional<int64_t> line;
     int64_t number = 0;
   };
-  using GroupKey = std::tuple<int, EventGroup::Side, int64_t, int, int>;
 
   void AddTopLevel(const JsonRecord& record);
   absl::Status AddEvent(const JsonRecord& record);
@@ -40,31 +35,20 @@ class TraceStager {
   absl::Status AddHalf(const JsonRecord& record, char phase, TracePlace place,
                        absl::int128 time_ps);
   absl::Status AddPair(const TraceHalf& begin, std::optional<absl::int128> end_ps);
-  absl::Status Write(const TracePlace& place, absl::int128 start_ps, absl::int128 duration_ps,
-                     absl::string_view name, const std::vector<NamedStat>& stats);
 
   // These return nothing once the trace has more entries than its tables may hold.
   std::optional<int> PidOf(absl::string_view text);
   std::optional<int64_t> LineOf(const JsonRecord& record, int pid);
-  std::optional<size_t> GroupOf(const TracePlace& place, int era);
 
-  void DropOtherEras();
-
-  ImportedHost scratch_;
-  StagedTrace trace_;
+  EventStager stager_;
+  StagedTrace& trace_ = stager_.trace();
   TorchEvent event_;
-  TraceEras eras_;
   TracePairs pairs_;
   bool has_events_ = false;
-  uint64_t written_ = 0;
   int last_pid_ = 0;
   absl::flat_hash_map<std::string, int> pids_;
   absl::flat_hash_map<std::pair<int, std::string>, int64_t> spare_lines_;
   size_t thread_names_ = 0;
-  absl::flat_hash_map<GroupKey, size_t> groups_;
-  std::vector<ChunkBuilder*> planes_;  // By group.
-  int launching_pid_ = EventGroup::kNoPid;
-  std::vector<bool> has_launched_;                         // By pid.
   std::map<std::pair<int, int64_t>, AutogradFlow> flows_;  // By pid and id.
 };
 

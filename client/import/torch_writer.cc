@@ -1,6 +1,7 @@
 #include "client/import/torch_writer.h"
 
 #include "absl/strings/str_cat.h"
+#include "proto/base/status.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace {
@@ -39,8 +40,43 @@ absl::Status TorchWriter::Write(const Target& target, int64_t start_ps, int64_t 
                                 absl::string_view name, const std::vector<NamedStat>& stats) {
   ChunkBuilder& plane = *target.plane;
   plane.Add(plane.RunOf(target.line), start_ps, duration_ps, name, stats);
+  return EndEvent(plane);
+}
+
+absl::Status TorchWriter::Copy(const Target& target, const StagedStream::Item& event,
+                               const std::vector<NamedStat>& added) {
+  ChunkBuilder& plane = *target.plane;
+  LoadedChunk& source = *event.source;
+  const auto remember = [&](uint64_t& memo, const auto& look_up) {
+    if (memo >> 32 != chunk_number_) memo = chunk_number_ << 32 | look_up();
+    return static_cast<uint32_t>(memo);
+  };
+  const auto string_of = [&](uint64_t index) {
+    return remember(source.string_memo[index],
+                    [&] { return plane.StringOf(source.chunk.strings[index]); });
+  };
+  const Shape& shape = source.chunk.shapes[event.row->shape];
+  const uint64_t* const values = source.chunk.values.data() + event.row->values_at;
+  stats_.resize(shape.size() + added.size());
+  for (size_t i = 0; i < shape.size(); ++i) {
+    stats_[i] = {string_of(shape[i].key), shape[i].kind,
+                 IndexesStrings(shape[i].kind) ? string_of(values[i]) : values[i]};
+  }
+  for (size_t i = 0; i < added.size(); ++i) stats_[shape.size() + i] = plane.StatOf(added[i]);
+  const uint32_t type =
+      remember(source.type_memo[event.row->type], [&] { return plane.TypeOf(event.name()); });
+  Row row = plane.MakeRow(type, stats_);
+  row.start_ps = event.start_ps;
+  row.duration_ps = event.duration_ps;
+  plane.Append(plane.RunOf(target.line), row);
+  return EndEvent(plane);
+}
+
+absl::Status TorchWriter::EndEvent(ChunkBuilder& plane) {
   if (++written_ % kEventsPerAdvance == 0) advance_(kEventsPerAdvance);
-  return output_.FlushIfFull(plane);
+  RETURN_IF_ERROR(output_.FlushIfFull(plane, ImportedHost::kProcessId, kTraceChunkShare));
+  chunk_number_ += plane.row_count() == 0 ? 1 : 0;
+  return absl::OkStatus();
 }
 
 absl::Status TorchWriter::Finish() {

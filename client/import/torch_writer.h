@@ -30,6 +30,10 @@ class TorchWriter {
 
   absl::Status Write(const Target& target, int64_t start_ps, int64_t duration_ps,
                      absl::string_view name, const std::vector<NamedStat>& stats);
+  // Writes a staged event with its own name and stats, and then those that are `added`. That is
+  // faster than Write, since each text is looked up once for a chunk.
+  absl::Status Copy(const Target& target, const StagedStream::Item& event,
+                    const std::vector<NamedStat>& added);
 
   // Adds one to an entry of the process's Process.counts.
   void Count(const char* what) { ++(*output_.process().mutable_counts())[what]; }
@@ -37,11 +41,16 @@ class TorchWriter {
   absl::Status Finish();
 
  private:
+  absl::Status EndEvent(ChunkBuilder& plane);
+
   const TraceWindow& window_;
   const StagedTrace& trace_;
   absl::FunctionRef<void(uint64_t)> advance_;
   ImportedHost& output_;
   uint64_t written_ = 0;
+  // A staged chunk's memos hold indexes in the output, below the number of the chunk they are of.
+  uint64_t chunk_number_ = 1;
+  std::vector<Stat> stats_;
   absl::flat_hash_map<std::tuple<const Track*, LineKind, size_t>, Target> targets_;
   // The ids that were made up for lines, by the pid, tid and thread that they stand for.
   std::map<std::tuple<int, int64_t, size_t>, int64_t> spare_lines_;

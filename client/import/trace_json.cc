@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "client/import/json_landmarks.h"
 #include "client/import/json_window.h"
+#include "client/import/plain_json.h"
 #include "proto/base/status.h"
 #include "proto/base/units.h"
 
@@ -45,7 +46,12 @@ class TraceReader {
   }
 
   void Take(TraceSection section, JsonLoss loss = JsonLoss::kNothing, bool was_repaired = false) {
-    status_.Update(take_({section, parser_.fields(), parser_.args(), loss, was_repaired}));
+    Take({section, parser_.fields(), parser_.args(), loss, was_repaired});
+  }
+
+  void Take(const JsonRecord& record) {
+    last_is_incomplete_ = record.fields.Text("ph").empty() || record.fields.Text("ts").empty();
+    status_.Update(take_(record));
   }
 
   void LoseEvents(size_t count) {
@@ -108,6 +114,11 @@ class TraceReader {
 
   void ReadEvent() {
     is_in_long_damage_ = false;
+    if (const size_t size = plain_parser_.Parse(window_.Ahead().data()); size > 0) {
+      window_.Skip(size);
+      return Take({TraceSection::kEvent, plain_parser_.fields(), plain_parser_.args()});
+    }
+    last_is_incomplete_ = true;
     const JsonParseResult parsed = ParseObjectAhead();
     if (parsed.ok()) {
       window_.Skip(parsed.size);
@@ -146,9 +157,7 @@ class TraceReader {
     const Stretch stray = Seek(
         [&](absl::string_view text) { return FindEndOfDamagedEvent(text, window_.has_all()); });
     // An event that closed too early has been counted already, for its lack of a phase or a time.
-    const JsonFields last = parser_.fields();
-    const bool is_rest =
-        JsonKeyAt(stray.text) && (last.Text("ph").empty() || last.Text("ts").empty());
+    const bool is_rest = JsonKeyAt(stray.text) && last_is_incomplete_;
     const size_t count = CountEventsIn(stray.text);
     LoseEvents(is_in_long_damage_ ? count : std::max<size_t>(count, 1) - (is_rest ? 1 : 0));
     faults_.stray_bytes += stray.text.size();
@@ -256,10 +265,12 @@ class TraceReader {
   JsonWindow window_;
   absl::FunctionRef<absl::Status(const JsonRecord&)> take_;
   absl::Status status_;
+  PlainJsonParser plain_parser_;
   JsonObjectParser parser_;
   TraceFaults faults_;
   bool is_in_object_ = false;
   bool is_in_events_ = false;
+  bool last_is_incomplete_ = true;  // The last record lacks a phase or a time.
   bool is_in_long_damage_ = false;  // The last damage was too long to be skipped at once.
 };
 

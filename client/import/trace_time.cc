@@ -9,7 +9,32 @@
 
 namespace planetrace {
 
+namespace {
+
+// The quick way for "12" and "12.345", with at most six decimals.
+std::optional<absl::int128> ParsePlainPicoseconds(absl::string_view text) {
+  constexpr size_t kMaxWholeDigits = 16;
+  size_t at = 0;
+  const auto is_digit = [&] { return at < text.size() && text[at] >= '0' && text[at] <= '9'; };
+  int64_t us = 0;
+  while (at < kMaxWholeDigits && is_digit()) us = us * 10 + (text[at++] - '0');
+  if (at == 0 || us >= kLatestImportNs / 1000) return std::nullopt;
+  int64_t ps = 0;
+  if (at < text.size() && text[at] == '.') {
+    ++at;
+    for (const int64_t unit_ps : {100'000, 10'000, 1000, 100, 10, 1}) {
+      if (!is_digit()) break;
+      ps += unit_ps * (text[at++] - '0');
+    }
+  }
+  if (at < text.size()) return std::nullopt;
+  return absl::int128(us) * 1'000'000 + ps;
+}
+
+}  // namespace
+
 std::optional<absl::int128> ParsePicoseconds(absl::string_view text) {
+  if (const std::optional<absl::int128> plain = ParsePlainPicoseconds(text)) return plain;
   const auto take_digits = [&] {
     size_t count = 0;
     while (count < text.size() && text[count] >= '0' && text[count] <= '9') ++count;
