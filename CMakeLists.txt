@@ -55,6 +55,7 @@ offer_headers(tracer_abi INTERFACE tracer/abi)
 
 if(PLANETRACE_CLIENT OR PLANETRACE_DAEMON)
   add_subdirectory(proto)
+  add_folder_library(tracer/launchers)
 endif()
 if(PLANETRACE_AGENT)
   add_subdirectory(tracer)

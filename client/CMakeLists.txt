@@ -1,8 +1,12 @@
 find_package(RapidJSON REQUIRED)
+find_package(PkgConfig REQUIRED)
 
 add_folder_library(client/session proto_stream)
 target_include_directories(client_session SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
-add_folder_library(client/import client_session)
+pkg_check_modules(IMPORT REQUIRED sqlite3)
+add_dependency_group(import_libraries IMPORT)
+add_folder_library(client/import client_session proto_analysis tracer_launchers)
+target_link_libraries(client_import PRIVATE import_libraries)
 target_include_directories(client_import SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS})
 add_folder_library(client/export client_session proto_analysis proto_perfetto)
 

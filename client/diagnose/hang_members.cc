@@ -1,6 +1,7 @@
 #include "client/diagnose/hang_members.h"
 
 #include "absl/container/flat_hash_set.h"
+#include "client/diagnose/untimed_samples.h"
 #include "proto/base/exit_text.h"
 
 namespace planetrace::report::hang {
@@ -29,6 +30,7 @@ std::vector<int> JudgedProcessesOf(const Profile& profile, const Job& job) {
   std::vector<int> judged;
   for (const int i : job.members.empty() ? job.processes : job.members) {
     const ProcessProfile& process = profile.processes[i];
+    if (HasUntimedSamples(process)) continue;
     const bool takes_part = !job.members.empty() || (!job.is_ambiguous && MakesSteps(process));
     if (takes_part && process.events + process.samples > 0) judged.push_back(i);
   }

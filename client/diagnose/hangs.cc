@@ -4,6 +4,7 @@
 #include "client/diagnose/hang_arrows.h"
 #include "client/diagnose/hang_findings.h"
 #include "client/diagnose/number_text.h"
+#include "client/diagnose/untimed_samples.h"
 
 namespace planetrace::report {
 
@@ -35,6 +36,7 @@ bool CanShowHang(const Profile& profile, const Job& job) {
   size_t with_waits = 0;
   for (const int i : job.members) {
     const ProcessProfile& process = profile.processes[i];
+    if (HasUntimedSamples(process)) continue;
     const auto is_on_host = [](const analysis::CollectiveSeries& series) {
       return series.last.device == Collective::kOnHost;
     };

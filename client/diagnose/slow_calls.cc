@@ -6,6 +6,7 @@
 #include "client/diagnose/explanation_text.h"
 #include "client/diagnose/number_text.h"
 #include "client/diagnose/slow_calls_sampled.h"
+#include "client/diagnose/untimed_samples.h"
 
 namespace planetrace::report {
 namespace explain {
@@ -215,6 +216,7 @@ bool CanShowSlowCalls(const Profile& profile, const Job& job) {
   for (const int i : job.processes) {
     const ProcessProfile& process = profile.processes[i];
     if (process.step_times.count() > 0 || process.cut_step_ps > 0) return false;
+    if (HasUntimedSamples(process)) return false;
     if (has_calls || process.role == kLauncherRole) continue;
     has_calls = std::ranges::any_of(process.threads, [&](const ThreadTimeline& thread) {
       return !thread.long_calls.empty() || std::ranges::any_of(thread.rows, [&](auto& row) {

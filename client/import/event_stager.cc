@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kMaxTraceGroups = 4096;
 // However many groups there are, no more events than this wait in memory.
-constexpr uint64_t kEventsBetweenFlushes = 1 << 16;
+constexpr uint64_t kEventsBetweenFlushes = 1 << 18;
 
 EventGroup::Side SideOf(const TracePlace& place) {
   if (place.category == TraceCategory::kLegacyDeviceOp) return EventGroup::Side::kLegacyDevice;

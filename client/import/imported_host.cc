@@ -7,6 +7,7 @@
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "proto/xplane/sample.h"
 
 namespace planetrace {
 
@@ -29,7 +30,8 @@ absl::StatusOr<ImportedHost> ImportedHost::Create() {
 }
 
 absl::Status ImportedHost::AddChunk(const Chunk& chunk, uint32_t process_id) {
-  ASSIGN_OR_RETURN(const std::string frame, EncodeFrame(chunk, process_id, chunk.RowCount()));
+  const uint64_t events = HoldsSamples(chunk) ? 0 : chunk.RowCount();
+  ASSIGN_OR_RETURN(const std::string frame, EncodeFrame(chunk, process_id, events));
   for (const Run& run : chunk.runs) {
     if (run.rows.empty()) continue;
     int64_t end_ps = run.rows[0].start_ps;
@@ -38,7 +40,8 @@ absl::Status ImportedHost::AddChunk(const Chunk& chunk, uint32_t process_id) {
           (run.rows[0].start_ps % 1000 < 0 ? 1 : 0));
     Cover(run.line.timestamp_ns + (end_ps + 999) / 1000);
   }
-  process().set_events(process().events() + chunk.RowCount());
+  process().set_events(process().events() + events);
+  if (HoldsSamples(chunk)) process().set_samples(process().samples() + CountSamples(chunk));
   checksum_ = Crc32(frame, checksum_);
   return stream_.Append(frame);
 }

@@ -203,6 +203,7 @@ std::vector<std::string> NameJobs(std::span<const JobClues> processes) {
     if (const int use = ++uses[name]; use > 1) absl::StrAppend(&name, "-", use);
     for (const JobClues* member : job) {
       job_of_rank[{member->path, member->rank}] = names[member - processes.data()] = name;
+      job_of_rank.try_emplace({member->path, kNoRank}, name);
     }
   }
   for (size_t i = 0; i < processes.size(); ++i) {

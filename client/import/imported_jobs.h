@@ -21,7 +21,7 @@ namespace planetrace {
 struct JobClues {
   int32_t rank = kNoRank;
   int32_t world_size = 0;
-  bool is_worker = false;  // A helper of the process with the same path and rank.
+  bool is_worker = false;  // A helper of the process with the same path and rank, or of any there.
   std::string job_name;
   std::string process_groups;
   std::string steps;

@@ -8,9 +8,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "client/import/folded_import.h"
 #include "client/import/pickle_reader.h"
 #include "client/session/opened_inputs.h"
 #include "proto/base/status.h"
+#include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "re2/re2.h"
 
@@ -26,8 +28,8 @@ constexpr size_t kHeadBytes = 4096;
 
 constexpr std::pair<absl::string_view, absl::string_view> kForeignMagics[] = {
     {"PTFR", "one host's stream of a session: name the folder that holds it"},
-    {"NVIDIA Tegra Profiler Report", "an Nsight Systems report"},
-    {"SQLite format 3", "an SQLite database"},
+    {"PAR1", "a Parquet file"},
+    {"\x89HDF", "an HDF5 file"},
     {"PERFILE2", "a Linux perf recording"},
     {"\x83\xaf\x70\xd1", "a Riegeli file"},
     {"version https://git-lfs", "a Git LFS pointer: run git lfs pull"},
@@ -52,6 +54,8 @@ bool StartsAsText(absl::string_view head) {
                       [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); });
 }
 
+const LazyRE2 kOfTrace = {R"re("(traceEvents|distributedInfo|ph)"\s*:)re", RE2::Latin1};
+
 // A trace has a "pg_config" too, but as a list.
 bool StartsAsFlightDump(absl::string_view head) {
   static const LazyRE2 kPickled = {
@@ -61,14 +65,40 @@ bool StartsAsFlightDump(absl::string_view head) {
   static const LazyRE2 kOfDump = {
       R"re("(pg_config|pg_status|nccl_comm_state)"\s*:\s*\{|"(profiling_name|collective_seq_id)"\s*:)re",
       RE2::Latin1};
-  static const LazyRE2 kOfTrace = {R"re("(traceEvents|distributedInfo|ph)"\s*:)re", RE2::Latin1};
   const re2::StringPiece text(head.data(), head.size());
   if (StartsAsPickle(head)) return RE2::PartialMatch(text, *kPickled);
   return absl::StartsWith(absl::StripLeadingAsciiWhitespace(head), "{") &&
          RE2::PartialMatch(text, *kOfDump) && !RE2::PartialMatch(text, *kOfTrace);
 }
 
+// py-spy writes the schema first, but a tool that rewrites the file may put any key there.
+bool StartsAsSpeedscope(absl::string_view head) {
+  static const LazyRE2 kOfSpeedscope = {
+      R"re((?s)"\$schema"\s*:\s*"[^"]*speedscope|"activeProfileIndex"\s*:|"shared"\s*:\s*\{\s*"frames"|)re"
+      R"re("profiles"\s*:\s*\[\s*\{.*("sampled"|"(startValue|endValue)"\s*:|"samples"\s*:\s*\[\s*\[))re",
+      RE2::Latin1};
+  const re2::StringPiece text(head.data(), head.size());
+  return absl::StartsWith(head, "{") && RE2::PartialMatch(text, *kOfSpeedscope) &&
+         !RE2::PartialMatch(text, *kOfTrace);
+}
+
+// Empty if it cannot be read.
+std::string HeadOf(const fs::path& path) {
+  gzFile file = gzopen(path.c_str(), "rbe");
+  if (file == nullptr) return "";
+  std::string head(kHeadBytes, '\0');
+  head.resize(gzfread(head.data(), 1, head.size(), file));
+  gzclose(file);
+  return std::string(absl::StripPrefix(head, kByteOrderMark));
+}
+
 absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_view head) {
+  if (absl::StartsWith(head, "SQLite format 3")) return InputFile::Kind::kSqlite;
+  if (absl::StartsWith(head, "NVIDIA Tegra Profiler Report") ||
+      (IsNamedLikeNsightReport(path) && !StartsAsText(head))) {
+    return ForeignFileError(
+        path, "an Nsight Systems report. Convert it with: " + NsightExportCommand(path));
+  }
   for (const auto& [magic, what] : kForeignMagics) {
     if (absl::StartsWith(head, magic)) return ForeignFileError(path, what);
   }
@@ -78,9 +108,15 @@ absl::StatusOr<InputFile::Kind> KindOfHead(const fs::path& path, absl::string_vi
   }
   if (StartsAsPickle(head) || StartsAsFlightDump(head)) return InputFile::Kind::kFlightDump;
   if (!StartsAsText(head)) return InputFile::Kind::kXSpace;
+  if (StartsAsFoldedStacks(head)) return InputFile::Kind::kFoldedStacks;
   head = absl::StripLeadingAsciiWhitespace(head);
   if (head.empty()) return absl::DataLossError(path.string() + " is empty");
+  if (StartsAsSpeedscope(head)) return InputFile::Kind::kSpeedscope;
   if (head[0] == '{' || head[0] == '[') return InputFile::Kind::kJson;
+  if (head[0] == '<' && absl::StrContains(head, "<svg")) {
+    return ForeignFileError(
+        path, "an SVG image. For a flame graph's stacks, give py-spy --format speedscope");
+  }
   return ForeignFileError(path, head[0] == '<' ? "an HTML or XML page" : "plain text");
 }
 
@@ -129,42 +165,52 @@ absl::StatusOr<size_t> InputFile::Read(char* data, size_t size) {
   return count;
 }
 
-absl::StatusOr<File> InputFile::ForRandomAccess(const fs::path& scratch_folder) {
+bool InputFile::IsPlainFile() const {
   std::error_code ignored;
-  if (gzdirect(file_.get()) != 0 && fs::is_regular_file(path_, ignored)) {
-    return File::Open(path_, O_RDONLY);
-  }
-  ASSIGN_OR_RETURN(File copy, File::Scratch(scratch_folder));
-  std::string block(1 << 16, '\0');
-  while (copy.size() <= kMaxUnpackedBytes) {
-    ASSIGN_OR_RETURN(const size_t count, Read(block.data(), block.size()));
-    if (count == 0) return copy;
-    RETURN_IF_ERROR(copy.Append({block.data(), count}));
-  }
-  return absl::OutOfRangeError(absl::StrCat(path_.string(), " unpacks to more than the limit of ",
-                                            FormatBytes(kMaxUnpackedBytes)));
+  return gzdirect(file_.get()) != 0 && fs::is_regular_file(path_, ignored);
 }
 
-bool HoldsFlightDump(const fs::path& path) {
-  gzFile file = gzopen(path.c_str(), "rbe");
-  if (file == nullptr) return false;
-  std::string head(kHeadBytes, '\0');
-  head.resize(gzfread(head.data(), 1, head.size(), file));
-  gzclose(file);
-  return StartsAsFlightDump(absl::StripPrefix(head, kByteOrderMark));
+absl::Status InputFile::UnpackInto(File& copy, uint64_t max_bytes) {
+  std::string block(1 << 16, '\0');
+  while (copy.size() <= max_bytes) {
+    ASSIGN_OR_RETURN(const size_t count, Read(block.data(), block.size()));
+    if (count == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(copy.Append({block.data(), count}));
+  }
+  return absl::OutOfRangeError(
+      absl::StrCat(path_.string(), " unpacks to more than the limit of ", FormatBytes(max_bytes)));
+}
+
+absl::StatusOr<File> InputFile::ForRandomAccess(const fs::path& scratch_folder) {
+  if (IsPlainFile()) return File::Open(path_, O_RDONLY);
+  ASSIGN_OR_RETURN(File copy, File::Scratch(scratch_folder));
+  RETURN_IF_ERROR(UnpackInto(copy, kMaxUnpackedBytes));
+  return copy;
+}
+
+bool HoldsFlightDump(const fs::path& path) { return StartsAsFlightDump(HeadOf(path)); }
+bool HoldsPySpyStacks(const fs::path& path) { return StartsAsPySpyStacks(HeadOf(path)); }
+
+bool IsNamedLikeNsightReport(const fs::path& path) {
+  return path.extension() == ".nsys-rep" || path.extension() == ".qdrep";
+}
+
+std::string NsightExportCommand(const fs::path& report) {
+  return "nsys export --type sqlite " + ShellWord(report.string());
 }
 
 absl::Status ForeignFileError(const fs::path& path, absl::string_view what) {
-  return absl::InvalidArgumentError(absl::StrCat(
-      path.string(),
-      " is no session, XSpace, PyTorch trace or flight-recorder dump: it seems to be ", what));
+  return absl::InvalidArgumentError(
+      absl::StrCat(path.string(),
+                   " is no session, and no profile that planetrace reads: it seems to be ", what));
 }
 
 std::string ProfileStem(const fs::path& path) {
   const std::string name = path.filename();
   absl::string_view stem = name;
   for (const char* suffix :
-       {".tmp", ".gz", ".pb", ".xplane", ".json", ".pkl", ".pickle", ".trace", ".pt"}) {
+       {".tmp", ".gz", ".pb", ".xplane", ".json", ".pkl", ".pickle", ".trace", ".pt", ".sqlite",
+        ".sqlite3", ".speedscope", ".txt", ".raw", ".folded", ".collapsed"}) {
     if (stem != suffix) absl::ConsumeSuffix(&stem, suffix);
   }
   return std::string(stem);

@@ -18,7 +18,7 @@ inline constexpr absl::string_view kByteOrderMark = "\uFEFF";
 // it is.
 class InputFile {
  public:
-  enum class Kind { kXSpace, kJson, kFlightDump };
+  enum class Kind { kXSpace, kJson, kFlightDump, kSqlite, kSpeedscope, kFoldedStacks };
 
   // Refuses an empty or foreign file, and says what it seems to be.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
@@ -27,6 +27,10 @@ class InputFile {
   absl::StatusOr<size_t> Read(char* data, size_t size);
   // Instead of Read. Unpacks into `scratch_folder` if it must.
   absl::StatusOr<File> ForRandomAccess(const std::filesystem::path& scratch_folder);
+  // Whether other readers can open its path: it is neither gzipped nor a pipe.
+  bool IsPlainFile() const;
+  // Instead of Read.
+  absl::Status UnpackInto(File& copy, uint64_t max_bytes);
 
   // Why the reading ended early, if it did.
   const absl::Status& damage() const { return damage_; }
@@ -47,6 +51,11 @@ class InputFile {
 // Whether a file that is not named like a profile starts like a flight recorder's dump. Other
 // pickles do not.
 bool HoldsFlightDump(const std::filesystem::path& path);
+bool HoldsPySpyStacks(const std::filesystem::path& path);
+
+// Whether it is named like Nsight Systems' own format, which only nsys reads.
+bool IsNamedLikeNsightReport(const std::filesystem::path& path);
+std::string NsightExportCommand(const std::filesystem::path& report);
 
 // "`path` is not a profile that planetrace reads: it seems to be `what`".
 absl::Status ForeignFileError(const std::filesystem::path& path, absl::string_view what);

@@ -2,16 +2,13 @@
 
 #include <deque>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "client/import/flight_import.h"
-#include "client/import/imported_host.h"
-#include "client/import/on_cores.h"
+#include "client/import/input_file.h"
+#include "client/import/named_input.h"
 #include "client/import/profile_search.h"
-#include "client/import/torch_import.h"
-#include "client/import/xspace_import.h"
+#include "client/import/sample_import.h"
 #include "client/session/manifest.h"
 #include "client/session/session_merger.h"
 #include "proto/base/status.h"
@@ -23,117 +20,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
-using OpenedInputs = std::vector<absl::StatusOr<Session>>;
-
-// One session, or the files of one host of another tool.
-struct NamedInput {
-  std::vector<fs::path> paths;
-  bool is_in_folder = false;  // The user named a folder above it.
-  std::vector<std::string> notes;
-  bool is_other_json = false;
-  std::vector<TraceWindow> windows;  // Other files may hold more windows of their processes.
-  OpenedInputs sessions;
-  std::vector<ImportedHost> hosts;  // These become sessions once their jobs are known.
-
-  void Take(absl::StatusOr<ImportedHost> host) {
-    if (host.ok()) {
-      hosts.push_back(*std::move(host));
-    } else {
-      sessions.emplace_back(host.status());
-    }
-  }
-};
-
-absl::StatusOr<std::vector<InputFile>> OpenParts(const NamedInput& input) {
-  std::vector<InputFile> parts;
-  for (const fs::path& path : input.paths) {
-    ASSIGN_OR_RETURN(InputFile part, InputFile::Open(path));
-    parts.push_back(std::move(part));
-  }
-  return parts;
-}
-
-absl::Status Import(std::vector<InputFile>& parts, NamedInput& input) {
-  if (parts[0].kind() == InputFile::Kind::kJson && parts.size() == 1) {
-    absl::StatusOr<std::vector<TraceWindow>> staged = StageTraceFile(parts[0]);
-    input.is_other_json = absl::IsNotFound(staged.status());
-    ASSIGN_OR_RETURN(input.windows, std::move(staged));
-    return absl::OkStatus();
-  }
-  // In a logdir, the file's name is the host's.
-  ASSIGN_OR_RETURN(ImportedHost host,
-                   ConvertXSpace(parts, input.is_in_folder ? ProfileStem(input.paths[0]) : ""));
-  input.hosts.push_back(std::move(host));
-  return absl::OkStatus();
-}
-
-void ReadFiles(std::deque<NamedInput>& inputs) {
-  FlightImport dumps;
-  std::mutex mutex;  // Inputs are opened, and dumps added, one at a time and in their order.
-  size_t next = 0;
-  ImportOnCores(inputs.size(), [&](size_t /*turn*/) {
-    std::unique_lock lock(mutex);
-    const size_t index = next++;
-    NamedInput& input = inputs[index];
-    if (input.paths.empty()) return;
-    absl::StatusOr<std::vector<InputFile>> parts = OpenParts(input);
-    absl::Status status = parts.status();
-    if (parts.ok() && parts->front().kind() == InputFile::Kind::kFlightDump) {
-      status = dumps.Add(parts->front(), index);
-    } else if (parts.ok()) {
-      lock.unlock();
-      status = Import(*parts, input);
-    }
-    if (!status.ok()) input.sessions.emplace_back(status);
-  });
-  dumps.Convert([&](size_t origin, absl::StatusOr<ImportedHost> host) {
-    inputs[origin].Take(std::move(host));
-  });
-}
-
-void ConvertAllWindows(std::deque<NamedInput>& inputs) {
-  std::vector<TraceWindow> windows;
-  std::map<const StagedTrace*, NamedInput*> origins;
-  for (NamedInput& input : inputs) {
-    for (TraceWindow& window : std::exchange(input.windows, {})) {
-      origins[window.trace.get()] = &input;
-      windows.push_back(std::move(window));
-    }
-  }
-  std::vector<std::vector<TraceWindow>> processes = GroupWindowsByProcess(std::move(windows));
-  std::vector<std::pair<NamedInput*, absl::StatusOr<ImportedHost>>> hosts(processes.size());
-  ImportOnCores(processes.size(), [&](size_t i) {
-    hosts[i] = {origins.at(processes[i][0].trace.get()), ConvertWindows(processes[i])};
-    processes[i].clear();  // Frees its scratch files.
-  });
-  for (auto& [input, host] : hosts) input->Take(std::move(host));
-}
-
-void ImportAll(std::deque<NamedInput>& inputs) {
-  ReadFiles(inputs);
-  ConvertAllWindows(inputs);
-  for (NamedInput& input : inputs) {
-    std::stable_sort(input.hosts.begin(), input.hosts.end(),
-                     [](auto& a, auto& b) { return a.clues().rank < b.clues().rank; });
-  }
-}
-
-// A job's output folder holds its configuration and metrics as JSON too.
-void PassOverOtherJson(std::deque<NamedInput>& inputs) {
+// A job's output folder holds its configuration and metrics too, as JSON or in a database.
+void PassOverOtherFiles(std::deque<NamedInput>& inputs) {
   const auto with_host = std::find_if(inputs.begin(), inputs.end(), [](const NamedInput& input) {
     return input.is_in_folder && !input.hosts.empty();
   });
   if (with_host == inputs.end()) return;
-  std::vector<const NamedInput*> others;
+  std::map<std::string, std::vector<fs::path>> others;
   for (NamedInput& input : inputs) {
-    if (!input.is_in_folder || !input.is_other_json) continue;
+    if (!input.is_in_folder || input.other_kind.empty()) continue;
     input.sessions.clear();
-    others.push_back(&input);
+    others[input.other_kind].push_back(input.paths[0]);
   }
-  if (others.empty()) return;
-  with_host->notes.push_back(absl::StrCat("passed over ", Plural(others.size(), "JSON file"),
-                                          " with no trace events, such as ",
-                                          others[0]->paths[0].string()));
+  for (const auto& [kind, paths] : others) {
+    with_host->notes.push_back(absl::StrCat("passed over ", Plural(paths.size(), kind),
+                                            " with no trace events, such as ", paths[0].string()));
+  }
 }
 
 // "rank0-trace" and "rank1-trace" say more than "trace" and "trace-2".
@@ -190,7 +92,9 @@ void AssignJobs(std::deque<NamedInput>& inputs) {
   for (const std::string& job : jobs) ++sizes[job];
   for (size_t i = 0; i < jobs.size(); ++i) {
     // The hosts of a JAX job are its ranks, though their profiles do not number them.
-    const bool is_rank = clues[i].rank != kNoRank || sizes[jobs[i]] > 1;
+    // The processes that py-spy followed may be anything.
+    const bool is_rank =
+        clues[i].rank != kNoRank || (sizes[jobs[i]] > 1 && clues[i].job_name != kSampledJobName);
     processes[i]->set_job(ValidUtf8(jobs[i]));
     processes[i]->set_role(clues[i].is_worker ? kWorkerRole : is_rank ? kRankRole : kOtherRole);
   }
@@ -200,7 +104,7 @@ OpenedInputs OpenEach(const std::vector<std::string>& paths) {
   std::deque<NamedInput> inputs;
   for (const std::string& path : paths) AddInputs(path, inputs);
   ImportAll(inputs);
-  PassOverOtherJson(inputs);
+  PassOverOtherFiles(inputs);
   AssignJobs(inputs);
   NameHostsAfterFolders(inputs);
   OpenedInputs opened;

@@ -26,8 +26,12 @@ inline uint64_t BytesBelow(uint64_t bytes, uint8_t limit) {
 }
 
 inline const char* AfterSpaces(const char* at) {
-  while (*at == ' ') ++at;
-  return at;
+  if (*at != ' ') return at;
+  while (true) {
+    const uint64_t others = EightBytesAt(at) ^ (kEachByte * ' ');
+    if (others != 0) return at + std::countr_zero(others) / 8;
+    at += sizeof others;
+  }
 }
 
 inline const char* AfterDigits(const char* at) {

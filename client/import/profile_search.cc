@@ -56,6 +56,37 @@ void AddFlightDumps(const std::set<fs::path>& candidates, FoundProfiles& found) 
   }
 }
 
+// Those of Nsight Systems and py-spy, by their paths without ".gz", so that a copy counts once.
+struct OtherProfiles {
+  void Consider(const fs::path& path) {
+    const auto is_one_of = [&](std::initializer_list<absl::string_view> extensions) {
+      return std::any_of(extensions.begin(), extensions.end(), [&](absl::string_view extension) {
+        return HasExtension(path, extension);
+      });
+    };
+    if (IsNamedLikeNsightReport(path)) nsight_reports.insert(path);
+    if (is_one_of({".sqlite", ".sqlite3", ".speedscope", ".folded", ".collapsed"}) ||
+        ((is_one_of({".txt", ".raw"}) || MayBeFlightDump(path)) && HoldsPySpyStacks(path))) {
+      fs::path& chosen = files[std::string(absl::StripSuffix(path.string(), ".gz"))];
+      if (chosen.empty() || path < chosen) chosen = path;
+    }
+  }
+
+  // Empty if each report has its export beside it.
+  std::string DescribeUnexported() const {
+    std::vector<fs::path> lone;
+    for (const fs::path& report : nsight_reports) {
+      if (!files.contains(fs::path(report).replace_extension(".sqlite"))) lone.push_back(report);
+    }
+    if (lone.empty()) return "";
+    return absl::StrCat(Plural(lone.size(), "Nsight Systems report"),
+                        " with no SQLite export. Make one with: ", NsightExportCommand(lone[0]));
+  }
+
+  std::map<std::string, fs::path> files;
+  std::set<fs::path> nsight_reports;
+};
+
 // The profiles in one folder, by stem, so that a gzipped copy counts once.
 struct RunFolder {
   fs::file_time_type written = fs::file_time_type::min();
@@ -149,6 +180,7 @@ void AddNewestRuns(const std::map<fs::path, RunFolder>& runs, FoundProfiles& fou
 absl::StatusOr<FoundProfiles> FindProfiles(const fs::path& folder) {
   std::map<fs::path, RunFolder> runs;
   std::set<fs::path> dumps;
+  OtherProfiles others;
   std::error_code error;
   std::error_code ignored;
   size_t count = 0;
@@ -165,7 +197,10 @@ absl::StatusOr<FoundProfiles> FindProfiles(const fs::path& folder) {
     if (entry.depth() >= kMaxSearchDepth || absl::StartsWith(path.filename().string(), ".")) {
       entry.disable_recursion_pending();
     }
-    if (MayBeFlightDump(path) && entry->is_regular_file(ignored)) dumps.insert(path);
+    if (entry->is_regular_file(ignored)) {
+      if (MayBeFlightDump(path)) dumps.insert(path);
+      others.Consider(path);
+    }
     const bool is_xspace = HasExtension(path, ".xplane.pb");
     if ((!is_xspace && !IsJsonFile(path)) || entry->is_directory(ignored)) continue;
     RunFolder& run = runs[path.parent_path()];
@@ -182,10 +217,17 @@ absl::StatusOr<FoundProfiles> FindProfiles(const fs::path& folder) {
   FoundProfiles found;
   AddNewestRuns(runs, found);
   AddFlightDumps(dumps, found);
+  for (const auto& [name, path] : others.files) found.hosts.push_back({path});
+  if (const std::string unexported = others.DescribeUnexported(); !unexported.empty()) {
+    if (found.hosts.empty())
+      return absl::InvalidArgumentError(folder.string() + " has " + unexported);
+    found.notes.push_back("passed over " + unexported);
+  }
   if (found.hosts.empty()) {
-    return absl::NotFoundError(absl::StrCat(
-        folder.string(), count == 0 ? " is an empty folder" : " is a folder",
-        " with no session.json, no .xplane.pb file, no .json trace and no flight-recorder dump"));
+    return absl::NotFoundError(
+        absl::StrCat(folder.string(), count == 0 ? " is an empty folder" : " is a folder",
+                     " with no session.json, no .xplane.pb file, no .json trace, no .sqlite "
+                     "export, no stacks from py-spy and no flight-recorder dump"));
   }
   return found;
 }

@@ -14,8 +14,9 @@ struct FoundProfiles {
   std::vector<std::string> notes;  // What was passed over.
 };
 
-// The XSpaces, JSON files and flight-recorder dumps under a folder, of the newest run where a
-// logdir has several. JSON that only retells other files is left out. Fails if there are none.
+// The XSpaces, JSON files, databases, folded stacks and flight-recorder dumps under a folder, of
+// the newest run where a logdir has several. JSON that only retells other files is left out. Fails
+// if there are none.
 absl::StatusOr<FoundProfiles> FindProfiles(const std::filesystem::path& folder);
 
 }  // namespace planetrace

@@ -1,4 +1,4 @@
-// A JSON trace between its two passes.
+// A JSON trace or an Nsight Systems export between its two passes.
 //
 // The first pass cannot know which process an event belongs to, nor always whether it ran on a
 // device: the names of pids may come last. So it stores events in groups, each of which will be
@@ -118,8 +118,9 @@ struct StagedTrace {
   uint64_t events_with_lost_arguments = 0;
   std::map<std::string, uint64_t> counts;
   TraceFaults faults;
-  std::string gzip_fault;
-  std::string shortfalls;  // Of the capture that planetrace exported it from.
+  std::string damage;  // Why the reading of its file ended early, if not at the file's end.
+  std::vector<std::string> notes;
+  std::string shortfalls;  // Of the capture that it was exported from.
 };
 
 }  // namespace planetrace

@@ -23,7 +23,7 @@ constexpr size_t kMaxTracesInFile = 4096;
 constexpr uint64_t kMaxXlaJsonEvents = 1'000'000;
 
 std::string DescribeCut(const StagedTrace& trace) {
-  if (!trace.gzip_fault.empty()) return trace.gzip_fault;
+  if (!trace.damage.empty()) return trace.damage;
   return absl::StrCat(trace.path.string(), " is cut short after ",
                       Plural(trace.faults.size, "byte"));
 }
@@ -96,7 +96,7 @@ void AccountForLosses(const TraceWindow& window, ImportedHost& output) {
   const StagedTrace& trace = *window.trace;
   const std::string file = ValidUtf8(trace.path.string());
   v1::Process& process = output.process();
-  if (trace.faults.is_cut || !trace.gzip_fault.empty()) {
+  if (trace.faults.is_cut || !trace.damage.empty()) {
     Degrade(process, kPartial, ValidUtf8(DescribeCut(trace)) + ", and what followed is lost");
   }
   if (window.is_from_xla && window.events == kMaxXlaJsonEvents) {
@@ -104,6 +104,7 @@ void AccountForLosses(const TraceWindow& window, ImportedHost& output) {
             "XLA's JSON holds only the first million events: name the .xplane.pb file instead");
   }
   if (!window.is_first_in_trace) return;
+  for (const std::string& note : trace.notes) AddNote(output.host(), note);
   if (!trace.shortfalls.empty()) output.AddExportedShortfall(trace.shortfalls);
   const auto drop = [&](uint64_t count, absl::string_view why) {
     process.set_dropped(process.dropped() + count);
@@ -206,7 +207,7 @@ absl::StatusOr<std::vector<TraceWindow>> StageTraceFile(InputFile& input) {
   }
   if (traces.empty()) return NoEventsError(input, faults);
   traces.back()->faults = faults;
-  traces.back()->gzip_fault = MessageOf(input.damage());
+  traces.back()->damage = MessageOf(input.damage());
 
   std::vector<TraceWindow> windows;
   for (const std::shared_ptr<StagedTrace>& trace : traces) {

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "client/import/input_file.h"
+#include "client/import/rank_names.h"
 #include "client/import/torch_event.h"
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
@@ -17,17 +16,6 @@ namespace planetrace {
 namespace {
 
 constexpr char kAscendDeviceName[] = "Ascend Hardware";
-
-// From "rank 3", "rank-3.json" or SGLang's "TP03".
-std::optional<int32_t> RankInText(const std::string& text) {
-  static const LazyRE2 kRank = {R"((?i)(?:^|[^a-z])rank[ _:=-]?(\d{1,7})(?:\D|$))"};
-  static const LazyRE2 kTensorParallel = {R"((?:^|-)TP-?(\d{1,7})$)"};
-  int32_t rank = 0;
-  static const LazyRE2 kOtherRank = {"(?i)(local|node|lora)[ _-]?rank"};
-  if (RE2::PartialMatch(text, *kRank, &rank) && !RE2::PartialMatch(text, *kOtherRank)) return rank;
-  if (RE2::PartialMatch(text, *kTensorParallel, &rank)) return rank;
-  return std::nullopt;
-}
 
 // Text that the pids of one rank share in a merged trace. Empty if the pid has none.
 std::string RankLabelOf(const TracePid& pid) {
@@ -59,6 +47,18 @@ PlacedGroup PlaceGroup(const StagedTrace& trace, size_t index) {
   return {index, kHostPlane};
 }
 
+void GiveGroup(const PlacedGroup& placed, TraceWindow& window) {
+  const EventGroup& group = window.trace->groups[placed.index];
+  window.groups.push_back(placed);
+  window.events += group.events;
+  window.has_device = window.has_device || placed.is_on_device;
+  window.is_from_xla = window.is_from_xla || placed.is_from_xla;
+  window.time_ns.Add(group.time_ns);
+  window.correlations.Add(group.correlations);
+  window.sequence_numbers.Add(group.sequence_numbers);
+  window.steps.Add(group.steps);
+}
+
 class TraceLayout {
  public:
   explicit TraceLayout(const std::shared_ptr<StagedTrace>& trace)
@@ -82,7 +82,7 @@ class TraceLayout {
 
   std::vector<TraceWindow> Find() && {
     ChooseProcesses();
-    for (const PlacedGroup& placed : placed_) Give(placed, windows_[OwnerOf(placed)]);
+    for (const PlacedGroup& placed : placed_) GiveGroup(placed, windows_[OwnerOf(placed)]);
     AssignRanks();
     for (TraceWindow& window : windows_) window.shares_trace = windows_.size() > 1;
     windows_[0].is_first_in_trace = true;
@@ -177,18 +177,6 @@ class TraceLayout {
     return *uses_[candidates[earlier_devices % candidates.size()]].window;
   }
 
-  void Give(const PlacedGroup& placed, TraceWindow& window) const {
-    const EventGroup& group = trace_->groups[placed.index];
-    window.groups.push_back(placed);
-    window.events += group.events;
-    window.has_device = window.has_device || placed.is_on_device;
-    window.is_from_xla = window.is_from_xla || placed.is_from_xla;
-    window.time_ns.Add(group.time_ns);
-    window.correlations.Add(group.correlations);
-    window.sequence_numbers.Add(group.sequence_numbers);
-    window.steps.Add(group.steps);
-  }
-
   void AssignRanks() {
     if (windows_.size() == 1) {
       const std::optional<int32_t> rank = RankInText(uses_[windows_[0].main_pid].label);
@@ -237,57 +225,38 @@ class TraceLayout {
   std::vector<TraceWindow> windows_;
 };
 
-struct RankInName {
-  TraceWindow* window = nullptr;
-  int32_t rank = 0;
-  std::string name;          // Of the file or the folder.
-  std::string other_text;    // The path without that number.
-  std::string path_pattern;  // These have no digits at all.
-  std::string folder_pattern;
-};
-
-std::optional<RankInName> FindRankInName(TraceWindow& window) {
-  static const LazyRE2 kNumbered = {R"((?i)(rank[ _:=-]?|TP-?)\d+)"};
-  const std::filesystem::path& path = window.trace->path;
-  std::string name = ProfileStem(path);
-  if (!RankInText(name)) {
-    name = FolderName(path.parent_path() / ".");
-    if (!absl::StartsWith(name, "rank")) return std::nullopt;
-  }
-  const std::optional<int32_t> rank = RankInText(name);
-  if (!rank) return std::nullopt;
-  RankInName found{&window, *rank, name, path, path, path.parent_path()};
-  RE2::GlobalReplace(&found.other_text, *kNumbered, "\\1");
-  std::erase_if(found.path_pattern, absl::ascii_isdigit);
-  std::erase_if(found.folder_pattern, absl::ascii_isdigit);
-  return found;
-}
-
 }  // namespace
 
 void TakeRanksFromNames(std::vector<TraceWindow>& windows) {
-  static const LazyRE2 kOnlyRank = {R"((?i)(?:trace[._-])?rank[ _-]?\d+(?:[._-]trace)?)"};
-  static const LazyRE2 kLora = {"(?i)lora"};
-  std::vector<RankInName> names;
-  std::map<std::string, std::set<int32_t>> ranks_of_siblings;
-  std::set<std::string> patterns_with_zero;  // Processes count from 0, and sizes do not.
-  for (TraceWindow& window : windows) {
-    std::optional<RankInName> found = window.shares_trace ? std::nullopt : FindRankInName(window);
-    if (!found) continue;
-    ranks_of_siblings[found->other_text].insert(found->rank);
-    if (found->rank == 0) patterns_with_zero.insert({found->path_pattern, found->folder_pattern});
-    names.push_back(*std::move(found));
+  std::vector<std::filesystem::path> paths;
+  paths.reserve(windows.size());
+  for (const TraceWindow& window : windows) {
+    paths.push_back(window.shares_trace ? "" : window.trace->path);
   }
-  for (const RankInName& found : names) {
-    const bool is_rank = RE2::PartialMatch(found.name, *kLora)
-                             ? patterns_with_zero.contains(found.path_pattern)
-                             : RE2::FullMatch(found.name, *kOnlyRank) ||
-                                   ranks_of_siblings[found.other_text].size() > 1 ||
-                                   patterns_with_zero.contains(found.folder_pattern);
-    if (!is_rank || found.window->rank != kNoRank) continue;
-    found.window->rank = found.rank;
-    found.window->has_rank_from_name = true;
+  const std::vector<std::optional<int32_t>> ranks = RanksFromNames(paths);
+  for (size_t i = 0; i < windows.size(); ++i) {
+    if (!ranks[i] || windows[i].rank != kNoRank) continue;
+    windows[i].rank = ranks[i].value_or(kNoRank);
+    windows[i].has_rank_from_name = true;
   }
+}
+
+std::vector<TraceWindow> WindowOfEachPid(const std::shared_ptr<StagedTrace>& trace) {
+  std::vector<TraceWindow> windows;
+  windows.reserve(trace->pids.size());
+  for (const TracePid& pid : trace->pids) {
+    windows.push_back({.trace = trace,
+                       .main_pid = static_cast<int>(windows.size()),
+                       .pid = static_cast<int32_t>(pid.number.value_or(0)),
+                       .command = pid.name});
+  }
+  for (size_t i = 0; i < trace->groups.size(); ++i) {
+    const EventGroup& group = trace->groups[i];
+    if (!group.is_dropped) GiveGroup(PlaceGroup(*trace, i), windows[group.pid]);
+  }
+  std::erase_if(windows, [](const TraceWindow& window) { return window.groups.empty(); });
+  if (!windows.empty()) windows[0].is_first_in_trace = true;
+  return windows;
 }
 
 std::vector<TraceWindow> FindTraceProcesses(const std::shared_ptr<StagedTrace>& trace) {

@@ -49,8 +49,10 @@ struct TraceWindow {
 // Never empty.
 std::vector<TraceWindow> FindTraceProcesses(const std::shared_ptr<StagedTrace>& trace);
 
-// Gives the traces that state no rank the one in the name of their file or folder, if that number
-// can mean nothing else. In "qlora_rank64.json" it is the size of a matrix.
+// For a trace whose events, those of devices too, all have the pid of their process.
+std::vector<TraceWindow> WindowOfEachPid(const std::shared_ptr<StagedTrace>& trace);
+
+// Gives the traces that state no rank the one that RanksFromNames finds.
 void TakeRanksFromNames(std::vector<TraceWindow>& windows);
 
 }  // namespace planetrace

@@ -155,6 +155,8 @@ std::string ShortFrameName(const std::string& name) {
   const std::filesystem::path path(frame.file);
   const std::filesystem::path file =
       path.stem() == "__init__" ? path.parent_path().filename() / path.filename() : path.filename();
+  // Other samplers do not give the line at which a function begins.
+  if (frame.line == 0) return absl::StrCat(file.string(), " ", frame.function);
   return absl::StrCat(file.string(), ":", frame.line, " ", frame.function);
 }
 

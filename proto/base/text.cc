@@ -19,7 +19,10 @@ bool IsPlain(char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_' || 
 }  // namespace
 
 std::string ValidUtf8(absl::string_view text) {
-  if (utf8::is_valid(text.begin(), text.end())) return std::string(text);
+  // Nearly all text is ASCII, which is several times as quick to check.
+  const auto* const rest =
+      std::find_if(text.begin(), text.end(), [](char c) { return (c & 0x80) != 0; });
+  if (utf8::is_valid(rest, text.end())) return std::string(text);
   // The library throws on a sequence cut short by the end of its input, so something must follow.
   const std::string padded = absl::StrCat(text, " ");
   std::string valid;

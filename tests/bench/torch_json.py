@@ -83,7 +83,7 @@ def run(*command: str | Path) -> tuple[Cost, str]:
 
 def compare(label: str, folder: Path) -> None:
     runs = [run(BUILD / "bin/planetrace", "report", folder)[0] for _ in range(OUR_RUNS)]
-    ours = Cost(*map(statistics.median, zip(*runs)))
+    ours = Cost(*map(statistics.median, zip(*runs, strict=True)))
     whole, printed = run(sys.executable, "-c", HTA, folder)
     seconds, cpu_seconds, ranks = json.loads(printed.splitlines()[-1])
     theirs = Cost(seconds, cpu_seconds, whole.mib)

@@ -1,6 +1,7 @@
 // Fuzz targets for the files that a user names as inputs, and what their tests share.
 #pragma once
 
+#include <map>
 #include <ostream>
 #include <string>
 #include <tuple>
@@ -27,7 +28,10 @@ struct ImportOutcome {
   };
 
   v1::Manifest manifest;
-  std::vector<Event> events;  // Sorted.
+  std::vector<Event> events;   // Sorted.
+  std::vector<Event> samples;  // Their rows.
+  // Samples by their stack, as "function|file|line;" for each frame.
+  std::map<std::string, uint64_t> stacks;
   uint64_t dropped = 0;
   bool is_complete = false;
 };
@@ -38,6 +42,24 @@ absl::StatusOr<ImportOutcome> ImportBytes(absl::string_view content);
 // The same for several files, whose names end in 0, 1 and so on.
 absl::StatusOr<ImportOutcome> ImportFiles(const std::vector<std::string>& contents);
 
+// Returns how much of `text` PlainJsonParser takes. Aborts if JsonObjectParser reads that
+// otherwise.
+size_t ParsePlainAndGeneralJson(absl::string_view text);
+
+inline constexpr absl::string_view kNsightTablesSql = R"(
+  CREATE TABLE StringIds (id INTEGER PRIMARY KEY, value);
+  CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (
+    start, end, globalPid, deviceId, streamId, correlationId, demangledName);
+  CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (start, end, globalTid, correlationId, nameId);
+  CREATE TABLE NVTX_EVENTS (start, end, globalTid, eventType, text, textId, binaryData);)";
+// The file that those statements make, up to the first that fails, with pages of 512 bytes.
+std::string DatabaseFromSql(const std::string& sql);
+
+void FuzzPlainJson(absl::string_view input);
+void FuzzNsightRows(absl::string_view input);
+void FuzzDatabases(absl::string_view input);
+void FuzzSpeedscope(absl::string_view input);
+void FuzzFoldedStacks(absl::string_view input);
 void FuzzTraces(absl::string_view input);
 void FuzzXSpaces(absl::string_view input);
 void FuzzManifests(absl::string_view input);

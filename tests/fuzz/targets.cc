@@ -139,11 +139,21 @@ void FuzzHostLists(absl::string_view input) {
 
 const std::map<std::string, void (*)(absl::string_view)>& FuzzTargets() {
   static const std::map<std::string, void (*)(absl::string_view)> targets = {
-      {"records", FuzzRecords},         {"chunk-headers", FuzzChunkHeaders},
-      {"messages", FuzzMessages},       {"chunks", FuzzChunks},
-      {"annotations", FuzzAnnotations}, {"host-lists", FuzzHostLists},
-      {"traces", FuzzTraces},           {"xspaces", FuzzXSpaces},
-      {"manifests", FuzzManifests},     {"flight-dumps", FuzzFlightDumps}};
+      {"records", FuzzRecords},
+      {"chunk-headers", FuzzChunkHeaders},
+      {"messages", FuzzMessages},
+      {"chunks", FuzzChunks},
+      {"annotations", FuzzAnnotations},
+      {"host-lists", FuzzHostLists},
+      {"traces", FuzzTraces},
+      {"xspaces", FuzzXSpaces},
+      {"manifests", FuzzManifests},
+      {"flight-dumps", FuzzFlightDumps},
+      {"plain-json", FuzzPlainJson},
+      {"nsight-rows", FuzzNsightRows},
+      {"databases", FuzzDatabases},
+      {"speedscope", FuzzSpeedscope},
+      {"folded-stacks", FuzzFoldedStacks}};
   return targets;
 }
 
