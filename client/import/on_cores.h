@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "proto/base/cores.h"
 
 namespace planetrace {
 
@@ -17,7 +18,7 @@ inline void ImportOnCores(size_t count, absl::FunctionRef<void(size_t)> work) {
   const auto take_turns = [&] {
     for (size_t index = next++; index < count; index = next++) work(index);
   };
-  const size_t wanted = std::min({count, kMaxThreads, size_t{std::thread::hardware_concurrency()}});
+  const size_t wanted = std::min({count, kMaxThreads, static_cast<size_t>(UsableCores())});
   std::vector<std::thread> others;
   while (others.size() + 1 < wanted) others.emplace_back(take_turns);
   take_turns();
