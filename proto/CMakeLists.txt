@@ -38,6 +38,7 @@ target_link_libraries(proto_services PUBLIC proto_messages proto_tensorflow grpc
 
 add_folder_library(proto/base proto_messages tracer_abi)
 add_folder_library(proto/clock proto_messages)
+add_folder_library(proto/sockets proto_base event_libraries)
 add_folder_library(proto/xplane proto_base)
 add_folder_library(proto/stream proto_clock proto_xplane)
 add_folder_library(proto/analysis proto_xplane)

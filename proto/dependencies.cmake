@@ -1,8 +1,9 @@
-# Defines the targets `base_libraries` and `grpc_libraries`.
+# Defines the targets `base_libraries`, `grpc_libraries` and `event_libraries`.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(BASE REQUIRED protobuf libzstd zlib re2 absl_statusor absl_flat_hash_map
                   absl_str_format absl_time absl_synchronization absl_random_random)
 pkg_check_modules(GRPC REQUIRED grpc++ libssl libcrypto)
+pkg_check_modules(EVENT REQUIRED libevent_core)
 find_program(PROTOC protoc REQUIRED)
 find_program(GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
@@ -30,3 +31,4 @@ add_dependency_group(base_libraries BASE)
 target_include_directories(base_libraries SYSTEM INTERFACE ${UTFCPP_INCLUDE_DIR})
 # gRPC's own package file leaves out that it needs protobuf.
 add_dependency_group(grpc_libraries GRPC grpc++_reflection protobuf)
+add_dependency_group(event_libraries EVENT)

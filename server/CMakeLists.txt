@@ -20,7 +20,7 @@ add_folder_library(server/tensorflow server_capture proto_tensorflow)
 
 # Linked privately, so that gRPC's stubs stay out of every other folder.
 add_folder_library(server/rpc server_tensorflow)
-target_link_libraries(server_rpc PRIVATE proto_services)
+target_link_libraries(server_rpc PRIVATE proto_services proto_sockets)
 
 pkg_check_modules(HTTP REQUIRED libevent_extra libevent_core)
 add_dependency_group(http_libraries HTTP)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_replace.h"
@@ -16,6 +15,7 @@
 #include "proto/xplane/frame.h"
 #include "server/agents/descriptors.h"
 #include "server/log.h"
+#include "server/rpc/relay_service.h"
 
 namespace planetrace {
 namespace {
@@ -36,7 +36,7 @@ absl::Status CheckProtocol(uint32_t version, const v1::ProcessFilter& filter) {
 }
 
 // Such as "10.0.0.7:40112 certificate=alice".
-std::string DescribePeer(const ServerContext& context) {
+std::string DescribePeer(const grpc::ServerContextBase& context) {
   std::string text = absl::StrReplaceAll(
       context.peer(), {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
   if (const auto identity = context.auth_context()) {
@@ -48,7 +48,7 @@ std::string DescribePeer(const ServerContext& context) {
 }
 
 // At most one line a second, so that strangers cannot fill the log.
-void LogRefusal(const ServerContext& context, const absl::Status& why) {
+void LogRefusal(const grpc::ServerContextBase& context, const absl::Status& why) {
   static LogLimiter limiter(absl::Seconds(1));
   if (!limiter.IsDue()) return;
   Log(Severity::kWarning, "refused", {{"caller", DescribePeer(context)}, {"why", MessageOf(why)}});
@@ -85,30 +85,10 @@ absl::Status StreamSpool(const ServerContext& context, FrameSource& capture,
   return absl::CancelledError("the reader went away");
 }
 
-using RelayStream = grpc::ServerReaderWriter<v1::RelayResponse, v1::RelayRequest>;
-
-// Copies both ways until the caller hangs up, which it does once it has read all from the target.
-void CarryConnection(RelayStream& stream, int target) {
-  std::thread back([&] {
-    v1::RelayResponse response;
-    std::string block(kMaxPieceBytes, '\0');
-    while (stream.Write(response)) {
-      const ssize_t size = TEMP_FAILURE_RETRY(recv(target, block.data(), block.size(), 0));
-      if (size <= 0) break;
-      response.set_data(block.data(), size);
-    }
-    stream.Write({});
-  });
-  for (v1::RelayRequest request; stream.Read(&request) && SendAll(target, request.data());) {
-  }
-  shutdown(target, SHUT_RDWR);
-  back.join();
-}
-
-class ProfilerService final : public v1::Profiler::Service {
+class ProfilerService final : public RelayService {
  public:
   ProfilerService(const Backend& backend, AccessPolicy policy)
-      : backend_(backend), coordinator_(*backend.coordinator), policy_(std::move(policy)) {}
+      : RelayService(backend.relay, policy), backend_(backend), coordinator_(*backend.coordinator), policy_(std::move(policy)) {}
 
   grpc::Status ListProcesses(ServerContext* context, const v1::ListProcessesRequest* request,
                              v1::ListProcessesResponse* response) override {
@@ -200,18 +180,6 @@ class ProfilerService final : public v1::Profiler::Service {
                  [&](const Caller& caller) { return coordinator_.Release(caller, *request); });
   }
 
-  grpc::Status Relay(ServerContext* context, RelayStream* stream) override {
-    return Admit(*context, [&](const Caller& caller) {
-      v1::RelayRequest request;
-      if (!stream->Read(&request)) return absl::OkStatus();
-      ASSIGN_OR_RETURN(const UniqueFd target,
-                       backend_.relay.Connect(request.address(), policy_.is_owner));
-      Log(Severity::kInfo, "relaying", {{"caller", caller.description}, {"to", request.address()}});
-      if (SendAll(target.get(), request.data())) CarryConnection(*stream, target.get());
-      return absl::OkStatus();
-    });
-  }
-
   grpc::Status Resolve(ServerContext* context, const v1::ResolveRequest* request,
                        v1::ResolveResponse* response) override {
     return Admit(*context, [&](const Caller& /*caller*/) {
@@ -250,7 +218,7 @@ class ProfilerService final : public v1::Profiler::Service {
 
 }  // namespace
 
-grpc::Status AdmitUnder(const AccessPolicy& policy, const ServerContext& context,
+grpc::Status AdmitUnder(const AccessPolicy& policy, const grpc::ServerContextBase& context,
                         absl::FunctionRef<absl::Status(const Caller&)> serve) {
   const auto header = context.client_metadata().find(kTokenHeader);
   absl::Status status =

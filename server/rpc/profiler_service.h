@@ -12,7 +12,7 @@
 namespace planetrace {
 
 // Runs `serve` if the caller has the credentials. Every call goes through here.
-grpc::Status AdmitUnder(const AccessPolicy& policy, const grpc::ServerContext& context,
+grpc::Status AdmitUnder(const AccessPolicy& policy, const grpc::ServerContextBase& context,
                         absl::FunctionRef<absl::Status(const Caller&)> serve);
 
 // v1::Profiler for the callers that one policy covers. `backend` must outlive it.

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 
-#include "proto/base/contract.h"
 #include "proto/base/status.h"
 #include "server/rpc/socket_owner.h"
 
@@ -25,9 +24,7 @@ bool MarkAsRelayed(int fd, const SocketAddress& target) {
 
 absl::StatusOr<std::vector<SocketAddress>> RelayRules::ResolveAllowed(
     const Address& address) const {
-  if (networks.empty()) {
-    return absl::PermissionDeniedError("this daemon does not relay: start it with --relay-to");
-  }
+  if (networks.empty()) return NotARelayError();
   ASSIGN_OR_RETURN(std::vector<SocketAddress> found, Resolve(address));
   std::erase_if(found, [this](const SocketAddress& one) {
     // Connecting to a wildcard reaches loopback, whichever network it seems to be in.
@@ -38,29 +35,28 @@ absl::StatusOr<std::vector<SocketAddress>> RelayRules::ResolveAllowed(
   return absl::PermissionDeniedError(address.host + " is outside the networks of --relay-to");
 }
 
-absl::StatusOr<UniqueFd> RelayRules::Connect(const std::string& address, bool is_for_owner) const {
-  ASSIGN_OR_RETURN(const Address parsed, ParseAddress(address, kDefaultPort));
-  ASSIGN_OR_RETURN(const std::vector<SocketAddress> allowed, ResolveAllowed(parsed));
-  if (!ports.empty() && std::count(ports.begin(), ports.end(), parsed.port) == 0) {
+absl::StatusOr<std::vector<SocketAddress>> RelayRules::TargetsOf(const Address& address) const {
+  if (!ports.empty() && std::count(ports.begin(), ports.end(), address.port) == 0) {
     return absl::PermissionDeniedError(
-        absl::StrCat("port ", parsed.port, " is not one of --relay-ports"));
+        absl::StrCat("port ", address.port, " is not one of --relay-ports"));
   }
-  int error = 0;
-  for (const SocketAddress& one : allowed) {
-    UniqueFd fd(socket(one.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
-    if (fd.valid() && one.IsLoopback() && !is_for_owner && !MarkAsRelayed(fd.get(), one)) continue;
-    const timeval patience{.tv_sec = 5};  // For connecting as well as sending.
-    const int on = 1;
-    setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    if (connect(fd.get(), one.get(), one.size) == 0) return fd;
-    error = errno == EINPROGRESS ? ETIMEDOUT : errno;
-  }
-  if (error == 0) {
+  return ResolveAllowed(address);
+}
+
+absl::Status NotARelayError() {
+  return absl::PermissionDeniedError("this daemon does not relay: start it with --relay-to");
+}
+
+absl::StatusOr<UniqueFd> RelaySocketFor(const SocketAddress& target, bool is_for_owner) {
+  UniqueFd fd(socket(target.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!fd.valid()) return absl::AbortedError(ErrnoError("cannot open a socket").message());
+  if (target.IsLoopback() && !is_for_owner && !MarkAsRelayed(fd.get(), target)) {
     return absl::PermissionDeniedError(
         "only the daemon's own user is relayed to IPv6's loopback address: use 127.0.0.1");
   }
-  return absl::AbortedError(ErrnoError("cannot connect to " + address, error).message());
+  const int on = 1;
+  setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  return fd;
 }
 
 }  // namespace planetrace

@@ -16,11 +16,15 @@ struct RelayRules {
   // The addresses of `address` that lie in the networks. Fails if there is none.
   absl::StatusOr<std::vector<SocketAddress>> ResolveAllowed(const Address& address) const;
 
-  // Connects to an address that was checked, so a name cannot change its meaning in between.
-  // ABORTED: it is allowed, but does not answer.
-  // Unless `is_for_owner`, a daemon on this machine can tell that the caller is not this one's
-  // user.
-  absl::StatusOr<UniqueFd> Connect(const std::string& address, bool is_for_owner) const;
+  // The same, if its port is allowed too. The relay connects to these numbers, so a name cannot
+  // change its meaning after the check.
+  absl::StatusOr<std::vector<SocketAddress>> TargetsOf(const Address& address) const;
 };
+
+absl::Status NotARelayError();
+
+// A socket that is yet to connect to `target`. Unless `is_for_owner`, a daemon on this machine can
+// tell that the caller is not this one's user.
+absl::StatusOr<UniqueFd> RelaySocketFor(const SocketAddress& target, bool is_for_owner);
 
 }  // namespace planetrace

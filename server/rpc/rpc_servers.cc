@@ -24,7 +24,7 @@ namespace planetrace {
 namespace {
 
 constexpr size_t kMaxLocalUsers = 256;
-constexpr int kMaxCallsAtOnce = 4096;  // For each server. A relayed host takes one.
+constexpr int kMaxCallsAtOnce = 4096;  // For each server. Relayed connections do not count.
 constexpr int kMaxRequestBytes = 1 << 20;
 constexpr auto kShutdownGrace = std::chrono::seconds(3);
 
