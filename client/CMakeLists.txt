@@ -11,7 +11,7 @@ target_include_directories(client_import SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS}
 add_folder_library(client/export client_session proto_analysis proto_perfetto)
 
 add_folder_library(client/async proto_base proto_clock)
-add_folder_library(client/discovery proto_base proto_clock)
+add_folder_library(client/discovery proto_clock proto_sockets)
 target_include_directories(client_discovery SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
 add_folder_library(client/transport client_async client_discovery client_import proto_tensorflow)
 # Linked privately, so that gRPC's stubs stay out of every other folder.

@@ -28,7 +28,8 @@ absl::StatusOr<std::vector<LinkedHost>> Redial(const std::vector<v1::Host*>& hos
     ASSIGN_OR_RETURN(const auto dialer, Dialer::Create(relayed));
     std::vector<std::string> addresses;
     for (const size_t i : members) addresses.push_back(hosts[i]->address());
-    std::vector<LinkedHost> dialled = dialer->Dial(TargetsAt(addresses, timeout));
+    ASSIGN_OR_RETURN(const std::vector<Target> targets, TargetsAt(addresses, timeout));
+    std::vector<LinkedHost> dialled = dialer->Dial(targets);
     for (size_t i = 0; i < members.size(); ++i) linked[members[i]] = std::move(dialled[i]);
   }
   return linked;

@@ -5,10 +5,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/str_join.h"
+#include "absl/strings/numbers.h"
+#include "client/discovery/kubectl_proxy.h"
 #include "client/discovery/pod_list.h"
 #include "client/discovery/port_forward.h"
 #include "client/discovery/subprocess.h"
+#include "proto/base/pod.h"
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -17,21 +19,19 @@
 namespace planetrace {
 namespace {
 
-constexpr size_t kMaxPodListBytes = 128 << 20;
-constexpr size_t kMaxPods = 1024;  // Each has a kubectl of its own.
+constexpr size_t kMaxPodListBytes = 512 << 20;  // kubectl prints about 25 KB for a pod.
 constexpr size_t kMaxShortAnswerBytes = 8 << 10;
+constexpr char kMaxKubectlsVariable[] = "PLANETRACE_MAX_KUBECTLS";
 
-// For a pod that cannot be captured. It fails with the reason, which becomes that host's.
-class BlockedTunnel final : public Tunnel {
- public:
-  explicit BlockedTunnel(const std::string& why) : why_(absl::FailedPreconditionError(why)) {}
-  absl::StatusOr<std::string> Open() override { return why_; }
-  absl::Status last_error() const override { return why_; }
-  bool is_private() const override { return false; }
-
- private:
-  const absl::Status why_;
-};
+// A few pods get a `kubectl port-forward` each, which unlike `kubectl proxy` also works through an
+// HTTP proxy. More pods than this share one process.
+absl::StatusOr<size_t> MaxKubectls() {
+  const std::string text = Environment(kMaxKubectlsVariable);
+  size_t count = 8;
+  if (text.empty() || absl::SimpleAtoi(text, &count)) return count;
+  return absl::InvalidArgumentError(
+      absl::StrCat(kMaxKubectlsVariable, " is '", text, "', which is not a number of pods"));
+}
 
 // Runs kubectl against one context.
 class Kubectl {
@@ -51,17 +51,15 @@ class Kubectl {
                                       : "kubectl could not list the pods, for the reason above");
   }
 
+  // Has the targets from now on share one process.
+  void UseProxy() { proxy_ = NewKubectlProxy(Words("", {}), timeout_); }
+
   Target TargetFor(const Pod& pod) {
-    Target target{.address = absl::StrCat("k8s://", pod.kube_namespace, "/", pod.name, ":",
-                                          pod.port, context_.empty() ? "" : "@", context_),
-                  .name = pod.host_name};
-    if (!pod.problem.empty()) {
-      target.tunnel = std::make_shared<BlockedTunnel>(pod.problem);
-      return target;
+    Target target = TargetAt(pod, pod.port);
+    if (target.pod.empty() || !pod.daemon_knows_pod) return target;
+    for (const int port : SparePortsOf(target.pod)) {
+      if (port != pod.port) target.spare_ports.push_back(TargetAt(pod, port));
     }
-    target.tunnel = NewPortForward(
-        {Words(pod.kube_namespace, {}), pod.name, pod.container, pod.port, timeout_});
-    if (!pod.token_secret.empty()) target.token = TokenOf(pod);
     return target;
   }
 
@@ -88,6 +86,28 @@ class Kubectl {
   }
 
  private:
+  Target TargetAt(const Pod& pod, int port) {
+    Target target{.address = absl::StrCat("k8s://", pod.kube_namespace, "/", pod.name, ":", port,
+                                          context_.empty() ? "" : "@", context_),
+                  .tls_name = pod.name,
+                  .name = pod.host_name};
+    if (!pod.problem.empty()) {
+      target.tunnel = NewBlockedTunnel(pod.problem);
+      return target;
+    }
+    const PortForwardPlan plan{.kubectl = Words(pod.kube_namespace, {}),
+                               .kube_namespace = pod.kube_namespace,
+                               .pod = pod.name,
+                               .container = pod.container,
+                               .port = port,
+                               .timeout = timeout_};
+    target.tunnel = proxy_ != nullptr ? NewProxiedForward(proxy_, plan) : NewPortForward(plan);
+    if (!pod.token_secret.empty()) target.token = TokenOf(pod);
+    if (pod.has_host_network) target.pod = absl::StrCat(pod.kube_namespace, "/", pod.name);
+    target.is_named_after_pod = pod.daemon_has_pod_name;
+    return target;
+  }
+
   std::vector<std::string> Words(const std::string& kube_namespace,
                                  std::initializer_list<std::string> arguments) const {
     std::vector<std::string> words = {"kubectl"};
@@ -100,19 +120,35 @@ class Kubectl {
   std::string context_;
   absl::Duration timeout_;
   std::map<std::pair<std::string, std::string>, std::string> tokens_;
+  std::shared_ptr<KubectlProxy> proxy_;
 };
 
-// Gets a pod's current state. `failure` is shared by all pods of a context, so that after one
-// failure, such as Ctrl-C, kubectl is not run again for each of the others.
-Pod LookUpAgain(const Kubectl& kubectl, Pod pod, absl::Status& failure) {
-  const absl::StatusOr<std::vector<Pod>> found =
-      failure.ok()
-          ? kubectl.ListPods(pod.kube_namespace, "--field-selector=metadata.name=" + pod.name)
-          : failure;
-  failure = found.status();
-  if (found.ok() && !found->empty()) return found->front();
-  pod.problem = found.ok() ? "the pod no longer exists" : MessageOf(found.status());
-  return pod;
+// A pod as a session names it.
+struct NamedPod {
+  size_t index = 0;  // Of its address.
+  Pod pod;
+};
+
+// Gets the current state of the pods of one namespace, with one call however many they are.
+void LookUpAgain(const Kubectl& kubectl, std::vector<NamedPod>& named) {
+  const Pod& first = named.front().pod;
+  const absl::StatusOr<std::vector<Pod>> found = kubectl.ListPods(
+      first.kube_namespace, named.size() == 1
+                                ? "--field-selector=metadata.name=" + first.name
+                                : "--field-selector=metadata.namespace=" + first.kube_namespace);
+  std::map<std::string, const Pod*> by_name;
+  if (found.ok()) {
+    for (const Pod& pod : *found) by_name[pod.name] = &pod;
+  }
+  for (NamedPod& one : named) {
+    const int port = one.pod.port;
+    if (const auto now = by_name.find(one.pod.name); now != by_name.end()) {
+      one.pod = *now->second;
+    } else {
+      one.pod.problem = found.ok() ? "the pod no longer exists" : MessageOf(found.status());
+    }
+    one.pod.port = port;
+  }
 }
 
 }  // namespace
@@ -132,6 +168,7 @@ absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_
   }
   Kubectl kubectl(context, timeout);
   std::set<std::string> seen;
+  std::vector<Pod> chosen;
   for (const std::string& selector : query.selectors) {
     if (absl::StripAsciiWhitespace(selector).empty()) {
       return absl::InvalidArgumentError("--selector is empty: give labels, like app=train");
@@ -146,33 +183,40 @@ absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_
     }
     for (Pod& pod : pods) {
       if (pod.port == 0) pod.port = default_port;
-      if (seen.insert(pod.name).second) targets.push_back(kubectl.TargetFor(pod));
-    }
-    if (targets.size() > kMaxPods) {
-      return absl::OutOfRangeError(absl::StrCat(
-          targets.size(), " pods match, and --selector takes at most 1,024: narrow it down"));
+      if (seen.insert(pod.name).second) chosen.push_back(std::move(pod));
     }
   }
+  ASSIGN_OR_RETURN(const size_t max_kubectls, MaxKubectls());
+  if (chosen.size() > max_kubectls) kubectl.UseProxy();
+  targets.reserve(chosen.size());
+  for (const Pod& pod : chosen) targets.push_back(kubectl.TargetFor(pod));
   return targets;
 }
 
-std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration timeout) {
+absl::StatusOr<std::vector<Target>> TargetsAt(const std::vector<std::string>& addresses,
+                                              absl::Duration timeout) {
   const RE2 pod_address("k8s://([-a-z0-9]+)/([-.a-z0-9]+):([0-9]+)(?:@(.+))?");
-  std::map<std::string, Kubectl> by_context;
-  std::map<std::string, absl::Status> failures;
-  std::vector<Target> targets;
-  for (const std::string& address : addresses) {
-    Pod named;
+  std::vector<Target> targets(addresses.size());
+  std::map<std::string, std::map<std::string, std::vector<NamedPod>>> by_context_and_namespace;
+  size_t pod_count = 0;
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    targets[i].address = addresses[i];
+    Pod pod;
     std::string context;
-    if (!RE2::FullMatch(address, pod_address, &named.kube_namespace, &named.name, &named.port,
-                        &context)) {
-      targets.push_back({address});
-      continue;
+    if (RE2::FullMatch(addresses[i], pod_address, &pod.kube_namespace, &pod.name, &pod.port,
+                       &context)) {
+      by_context_and_namespace[context][pod.kube_namespace].push_back({i, pod});
+      ++pod_count;
     }
-    Kubectl& kubectl = by_context.try_emplace(context, context, timeout).first->second;
-    Pod pod = LookUpAgain(kubectl, named, failures[context]);
-    pod.port = named.port;
-    targets.push_back(kubectl.TargetFor(pod));
+  }
+  for (auto& [context, by_namespace] : by_context_and_namespace) {
+    Kubectl kubectl(context, timeout);
+    ASSIGN_OR_RETURN(const size_t max_kubectls, MaxKubectls());
+    if (pod_count > max_kubectls) kubectl.UseProxy();
+    for (auto& [kube_namespace, named] : by_namespace) {
+      LookUpAgain(kubectl, named);
+      for (const NamedPod& one : named) targets[one.index] = kubectl.TargetFor(one.pod);
+    }
   }
   return targets;
 }

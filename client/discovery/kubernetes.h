@@ -22,6 +22,7 @@ absl::StatusOr<std::vector<Target>> FindPods(const PodQuery& query, int default_
                                              absl::Duration timeout);
 
 // The targets for a session's addresses. Those that name no pod are dialled as they are.
-std::vector<Target> TargetsAt(const std::vector<std::string>& addresses, absl::Duration timeout);
+absl::StatusOr<std::vector<Target>> TargetsAt(const std::vector<std::string>& addresses,
+                                              absl::Duration timeout);
 
 }  // namespace planetrace

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "proto/base/address.h"
 #include "proto/base/text.h"
 
 namespace planetrace {
@@ -35,10 +37,11 @@ class KubeObject {
   explicit operator bool() const { return value_ != nullptr; }
   int Number() const { return *this && value_->IsInt() ? value_->GetInt() : 0; }
 
-  std::string Text(absl::string_view path) const {
-    const KubeObject text = At(path);
-    return text && text.value_->IsString() ? ValidUtf8(text.value_->GetString()) : "";
+  bool IsTrue() const { return *this && value_->IsTrue(); }
+  std::string Text() const {
+    return *this && value_->IsString() ? ValidUtf8(value_->GetString()) : "";
   }
+  std::string Text(absl::string_view path) const { return At(path).Text(); }
 
   // The elements of the arrays at `paths`, one array after the other.
   std::vector<KubeObject> Elements(std::initializer_list<const char*> paths) const {
@@ -101,22 +104,48 @@ std::string ProblemOf(const KubeObject& pod, const std::string& container) {
   return "";
 }
 
+// The value of a flag among the container's words, or nothing.
+std::string FlagOf(const KubeObject& container, const std::string& flag) {
+  const std::vector<KubeObject> words = container.Elements({"command", "args"});
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string word = words[i].Text();
+    if (word == flag && i + 1 < words.size()) return words[i + 1].Text();
+    if (absl::StartsWith(word, flag + "=")) return word.substr(flag.size() + 1);
+  }
+  return "";
+}
+
+// Whether `value` is "$(NAME)" for a variable that holds the pod's name.
+bool IsPodName(const KubeObject& container, const std::string& value) {
+  const KubeObject variable =
+      FirstWith(container.Elements({"env"}), "valueFrom.fieldRef.fieldPath", "metadata.name");
+  return variable && value == absl::StrCat("$(", variable.Text("name"), ")");
+}
+
 Pod DescribePod(const KubeObject& object) {
   Pod pod{.name = object.Text("metadata.name"),
-          .kube_namespace = object.Text("metadata.namespace")};
+          .kube_namespace = object.Text("metadata.namespace"),
+          .has_host_network = object.At("spec.hostNetwork").IsTrue()};
   const bool is_per_node(
       FirstWith(object.Elements({"metadata.ownerReferences"}), "kind", "DaemonSet"));
   if (is_per_node) pod.host_name = object.Text("spec.nodeName");
   if (pod.host_name.empty()) pod.host_name = pod.name;
 
   const auto containers = object.Elements({"spec.initContainers", "spec.containers"});
-  pod.container = FirstWith(containers, "name", kSidecarName).Text("name");
+  KubeObject daemon = FirstWith(containers, "name", kSidecarName);
+  // The sidecar declares no port: on the node's network, that would keep a second pod off the node.
+  if (const auto listen = ParseAddress(FlagOf(daemon, "--listen"), 0); listen.ok()) {
+    pod.port = listen->port;
+  }
   for (const KubeObject& container : containers) {
     if (const KubeObject port = FirstWith(container.Elements({"ports"}), "name", kSidecarName)) {
-      pod.container = container.Text("name");
+      daemon = container;
       pod.port = port.At("containerPort").Number();
     }
   }
+  pod.container = daemon.Text("name");
+  pod.daemon_knows_pod = !FlagOf(daemon, "--pod").empty();
+  pod.daemon_has_pod_name = IsPodName(daemon, FlagOf(daemon, "--name"));
   pod.token_secret =
       FirstWith(object.Elements({"spec.volumes"}), "name", kTokenVolume).Text("secret.secretName");
   pod.problem = ProblemOf(object, pod.container);

@@ -20,24 +20,6 @@ constexpr absl::Duration kKubectlPoll = absl::Milliseconds(10);
 // kubectl closes a connection first and says why afterwards.
 constexpr absl::Duration kErrorOutputWait = absl::Milliseconds(300);
 
-// Limits how many kubectls start at once, or hundreds would all be too slow.
-class StartingSlot {
- public:
-  StartingSlot() {
-    const absl::MutexLock lock(&mutex_, absl::Condition(
-                                            +[](int* count) { return *count > 0; }, &free_));
-    --free_;
-  }
-  ~StartingSlot() {
-    const absl::MutexLock lock(&mutex_);
-    ++free_;
-  }
-
- private:
-  static inline absl::Mutex mutex_{absl::kConstInit};
-  static inline int free_ = 32;
-};
-
 std::string ForwardedAddress(const BackgroundCommand& kubectl) {
   for (const std::string& line : kubectl.LastLines()) {
     absl::string_view rest = line;
@@ -102,7 +84,6 @@ class PortForward final : public Tunnel {
     std::vector<std::string> words = plan_.kubectl;
     words.insert(words.end(), {"port-forward", "--address=127.0.0.1", "pod/" + plan_.pod,
                                absl::StrCat(":", plan_.port)});
-    const StartingSlot slot;
     ASSIGN_OR_RETURN(current_, BackgroundCommand::Start(words));
     const int64_t deadline_ns = ClientNowNs() + absl::ToInt64Nanoseconds(plan_.timeout);
     for (; ClientNowNs() < deadline_ns; absl::SleepFor(kKubectlPoll)) {
@@ -116,11 +97,7 @@ class PortForward final : public Tunnel {
   absl::Status Explain(const std::string& if_silent) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const std::string errors = LastErrorsOf(*current_);
     if (errors.empty()) return absl::UnavailableError("kubectl port-forward " + if_silent);
-    if (PodRefusedConnection(errors)) {
-      return absl::UnavailableError(absl::StrCat(
-          "no daemon listens on port ", plan_.port, " of the pod: see why with `",
-          absl::StrJoin(plan_.kubectl, " "), " logs ", plan_.pod, " -c ", plan_.container, "`"));
-    }
+    if (PodRefusedConnection(errors)) return NoDaemonInPodError(plan_);
     return absl::UnavailableError("kubectl port-forward: " + errors);
   }
 
@@ -133,6 +110,12 @@ class PortForward final : public Tunnel {
 };
 
 }  // namespace
+
+absl::Status NoDaemonInPodError(const PortForwardPlan& plan) {
+  return absl::UnavailableError(absl::StrCat(
+      "no daemon listens on port ", plan.port, " of the pod: see why with `",
+      absl::StrJoin(plan.kubectl, " "), " logs ", plan.pod, " -c ", plan.container, "`"));
+}
 
 std::shared_ptr<Tunnel> NewPortForward(PortForwardPlan plan) {
   return std::make_shared<PortForward>(std::move(plan));

@@ -29,7 +29,22 @@ std::string DefaultRuntimeDir() {
   return own;
 }
 
+class BlockedTunnel final : public Tunnel {
+ public:
+  explicit BlockedTunnel(const std::string& why) : why_(absl::FailedPreconditionError(why)) {}
+  absl::StatusOr<std::string> Open() override { return why_; }
+  absl::Status last_error() const override { return why_; }
+  bool is_private() const override { return false; }
+
+ private:
+  const absl::Status why_;
+};
+
 }  // namespace
+
+std::shared_ptr<Tunnel> NewBlockedTunnel(const std::string& why) {
+  return std::make_shared<BlockedTunnel>(why);
+}
 
 bool IsListening(const std::string& socket_path) {
   const absl::StatusOr<SocketAddress> address = SocketAddress::OfUnixPath(socket_path);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -30,7 +31,15 @@ struct Target {
   std::shared_ptr<Tunnel> tunnel;
   std::string name;   // What to call the host, whatever its daemon says.
   std::string token;  // The daemon's token, for when the user gives none.
+
+  // Set for a pod on its node's network, where the port may belong to another pod's daemon.
+  std::string pod;                  // "NAMESPACE/NAME".
+  std::vector<Target> spare_ports;  // Where its own daemon is in that case.
+  bool is_named_after_pod = false;  // Its own daemon has the pod's name as its --name.
 };
+
+// For a host that cannot be captured. It fails with the reason, which becomes that host's.
+std::shared_ptr<Tunnel> NewBlockedTunnel(const std::string& why);
 
 // True for "unix:/PATH". "unix:7431" is a port of a host named unix.
 bool IsUnixAddress(absl::string_view address);

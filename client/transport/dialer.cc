@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
 #include "client/transport/grpc_route.h"
+#include "client/transport/relay_tunnel.h"
 #include "proto/base/address.h"
 #include "proto/base/secrets.h"
 #include "proto/profiler.grpc.pb.h"
@@ -41,7 +42,7 @@ absl::StatusOr<std::shared_ptr<const ClientTls>> LoadTls(const DialOptions& opti
 class GrpcDialer final : public Dialer {
  public:
   GrpcDialer(RouteOptions options, std::shared_ptr<GrpcRoute> relay)
-      : options_(std::move(options)), relay_(std::move(relay)) {}
+      : options_(std::move(options)), relay_(std::move(relay)), hub_(NewRelayHub(relay_)) {}
 
   std::vector<LinkedHost> Dial(const std::vector<Target>& targets) override {
     const auto window_bytes =
@@ -51,12 +52,12 @@ class GrpcDialer final : public Dialer {
     for (Target target : targets) {
       if (absl::StartsWith(target.address, kXlaScheme)) {
         Target server{.address = target.address.substr(strlen(kXlaScheme))};
-        if (relay_ != nullptr) server.tunnel = NewRelayTunnel(relay_, server.address);
+        if (relay_ != nullptr) server.tunnel = NewRelayTunnel(hub_, server.address);
         hosts.push_back({target, DialXlaServer(std::move(server))});
         continue;
       }
       if (relay_ != nullptr && target.tunnel == nullptr) {
-        target.tunnel = NewRelayTunnel(relay_, target.address);
+        target.tunnel = NewRelayTunnel(hub_, target.address);
       }
       RouteOptions options = options_;
       options.window_bytes = window_bytes;
@@ -87,6 +88,7 @@ class GrpcDialer final : public Dialer {
 
   const RouteOptions options_;
   const std::shared_ptr<GrpcRoute> relay_;  // Null without --via.
+  const std::shared_ptr<RelayHub> hub_;
 };
 
 }  // namespace

@@ -108,8 +108,11 @@ absl::StatusOr<GrpcRoute::Connection> GrpcRoute::NewConnection() const {
   grpc::ChannelArguments arguments = ChannelArgumentsFor(options_);
   std::shared_ptr<grpc::ChannelCredentials> credentials;
   if (options_.tls != nullptr && !IsUnixAddress(target_.address)) {
-    ASSIGN_OR_RETURN(const Address named, ParseAddress(target_.address, kDefaultPort));
-    const std::string& own_name = target_.tls_name.empty() ? named.host : target_.tls_name;
+    std::string own_name = target_.tls_name;
+    if (own_name.empty()) {
+      ASSIGN_OR_RETURN(const Address named, ParseAddress(target_.address, kDefaultPort));
+      own_name = named.host;
+    }
     ProbeRequest& dialled = connection.endpoint.dialled;
     dialled.tls = &options_.tls->files;
     dialled.tls_name = options_.tls->name.empty() ? own_name : options_.tls->name;
@@ -174,9 +177,10 @@ Task<absl::Status> GrpcRoute::TunnelError() {
   co_return error;
 }
 
-bool GrpcRoute::IsPrivate() {
-  const auto connection = Connect();
-  return connection.ok() && (*connection)->is_private;
+absl::StatusOr<SharedChannel> GrpcRoute::ShareChannel() {
+  ASSIGN_OR_RETURN(const auto standing, Connect());
+  const bool sends_token = standing->is_private && !IsUnixAddress(target_.address);
+  return SharedChannel{standing->channel, standing->is_private, sends_token ? options_.token : ""};
 }
 
 void GrpcRoute::CancelCalls() {

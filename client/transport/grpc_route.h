@@ -36,6 +36,12 @@ struct RouteOptions {
   int max_response_bytes = kMaxRpcMessageBytes;
 };
 
+struct SharedChannel {
+  std::shared_ptr<grpc::Channel> channel;
+  bool is_private = false;  // The whole way is encrypted or loopback.
+  std::string token;        // Empty if none may be sent this way.
+};
+
 // The connection to one server, and the calls that run on it. It connects on the first call, and
 // again after a network fault. Errors are worded for the user, as HostLink's are. The tasks are for
 // one EventLoop; any thread may call the rest.
@@ -84,8 +90,8 @@ class GrpcRoute {
   // Has the next call make a new connection.
   void Redial();
 
-  // Whether the whole way is encrypted or loopback.
-  bool IsPrivate();
+  // For calls that the caller runs and explains by itself. It may wait for a name server.
+  absl::StatusOr<SharedChannel> ShareChannel();
   const Target& target() const { return target_; }
 
  private:
@@ -137,8 +143,5 @@ std::unique_ptr<HostLink> NewGrpcLink(Target target, RouteOptions options);
 
 // The target's address is without "xla://".
 std::unique_ptr<HostLink> DialXlaServer(Target target);
-
-// Reaches `address` through the daemon at the end of `relay`.
-std::shared_ptr<Tunnel> NewRelayTunnel(std::shared_ptr<GrpcRoute> relay, std::string address);
 
 }  // namespace planetrace

@@ -99,6 +99,7 @@ class HostCoordinator : public Coordinator {
     }
     v1::Host& host = *response.mutable_host();
     host.set_name(options_.host_name);
+    host.set_pod(options_.pod);
     host.set_version(PLANETRACE_VERSION);
     host.set_status(kComplete);
     const bool searches =

@@ -29,6 +29,7 @@ struct Caller {
 
 struct CoordinatorOptions {
   std::string host_name;
+  std::string pod;                    // "NAMESPACE/NAME", if it is known.
   std::filesystem::path runtime_dir;  // Exists, and no other daemon uses it.
   std::filesystem::path spool_dir;
   uint64_t max_spool_bytes = uint64_t{8} << 30;

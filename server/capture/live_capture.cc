@@ -74,6 +74,7 @@ LiveCapture::LiveCapture(const Context& context, const Caller& caller,
                 .capture = *this,
                 .on_finish = [this] { task_->Wake(); }}) {
   host_.set_name(context.options.host_name);
+  host_.set_pod(context.options.pod);
   host_.set_version(PLANETRACE_VERSION);
   host_.set_status(kComplete);
   if (is_brief()) {

@@ -11,6 +11,7 @@
 
 #include "absl/time/clock.h"
 #include "proto/base/machine_name.h"
+#include "proto/base/pod.h"
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -87,10 +88,29 @@ void AcceptUntilStopped(ClientSockets& sockets, int stop_signals, bool watch_std
   }
 }
 
+// Another pod on the node's network may have the port. Clients know where to look then.
+absl::StatusOr<TcpSockets> ListenForPod(const Address& address, const std::string& pod) {
+  absl::StatusOr<TcpSockets> opened = ListenOnTcp(address);
+  if (pod.empty()) return opened;
+  for (const int port : SparePortsOf(pod)) {
+    if (!opened.ok()) opened = ListenOnTcp({address.host, port});
+  }
+  return opened;
+}
+
+absl::StatusOr<std::unique_ptr<PeerClockServer>> AnswerPeers(const Address& address,
+                                                             const std::string& pod,
+                                                             Coordinator& coordinator) {
+  auto server = PeerClockServer::Start(address, coordinator);
+  if (server.ok() || pod.empty()) return server;
+  return PeerClockServer::Start({address.host, 0}, coordinator);  // Prepare tells peers the port.
+}
+
 absl::Status ServeOnTcp(const TcpListener& listener, Protocol protocol, RpcServers& servers,
                         ClientSockets& sockets) {
   RETURN_IF_ERROR(servers.Configure(protocol, listener));
-  ASSIGN_OR_RETURN(TcpSockets opened, ListenOnTcp(listener.address));
+  const std::string pod = protocol == Protocol::kPlanetrace ? listener.policy.pod : "";
+  ASSIGN_OR_RETURN(TcpSockets opened, ListenForPod(listener.address, pod));
   for (UniqueFd& fd : opened.listeners) sockets.tcp.emplace_back(std::move(fd), protocol);
   const std::string address = Address{listener.address.host, opened.port}.ToString();
   Log(Severity::kInfo, protocol == Protocol::kPlanetrace ? "listening" : "serving tensorflow",
@@ -113,6 +133,7 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
   ASSIGN_OR_RETURN(DaemonFolders folders, DaemonFolders::Claim(flags));
   CoordinatorOptions options = flags.coordinator;
   options.host_name = ValidUtf8(options.host_name.empty() ? MachineName() : options.host_name);
+  options.pod = ValidUtf8(options.pod);
   options.runtime_dir = folders.runtime();
   options.spool_dir = folders.spool();
   options.clock = &clock;
@@ -126,7 +147,7 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
 
   std::unique_ptr<PeerClockServer> peer_clock;
   if (flags.peer_listen) {
-    ASSIGN_OR_RETURN(peer_clock, PeerClockServer::Start(*flags.peer_listen, *coordinator));
+    ASSIGN_OR_RETURN(peer_clock, AnswerPeers(*flags.peer_listen, options.pod, *coordinator));
     Log(Severity::kInfo, "answering peers", {{"udp", peer_clock->address().ToString()}});
   }
   const std::unique_ptr<RpcServers> servers =

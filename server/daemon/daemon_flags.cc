@@ -61,6 +61,9 @@ void AddHostOptions(CLI::App& app, DaemonFlags& flags) {
   CoordinatorOptions& options = flags.coordinator;
   app.add_option("--name", options.host_name, "This host's name in captures (its host name)")
       ->type_name("NAME");
+  app.add_option("--pod", options.pod,
+                 "The Kubernetes pod that it serves, which may share its ports with other pods")
+      ->type_name("NAMESPACE/NAME");
   app.add_option("--runtime-dir", options.runtime_dir,
                  "The folder of the sockets ($PLANETRACE_RUNTIME_DIR, else /tmp/planetrace-UID)")
       ->type_name("DIR");

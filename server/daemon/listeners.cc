@@ -53,6 +53,7 @@ absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const Daemon
   ASSIGN_OR_RETURN(listener.certificate, LoadPem(flags.tls_cert));
   ASSIGN_OR_RETURN(listener.key, LoadPem(flags.tls_key));
   ASSIGN_OR_RETURN(listener.client_ca, LoadPem(flags.tls_client_ca));
+  listener.policy.pod = flags.coordinator.pod;
   RETURN_IF_ERROR(CheckExposure(listener, flags));
   listener.asks_kernel = !listener.has_credentials() && IsLoopback(address);
   if (!listener.has_credentials() && !flags.sidecar) listener.policy.only_uid = geteuid();

@@ -18,6 +18,7 @@ struct AccessPolicy {
   std::string token;  // Empty: none is asked for.
   std::optional<uid_t> only_uid;
   std::string description;  // Empty: callers are known by their addresses.
+  std::string pod;          // Unless it is empty, calls that name another pod are refused.
 
   absl::Status refusal;   // Unless it is OK, nobody gets in.
   bool is_owner = false;  // The kernel vouches that the caller is root or the daemon's user.

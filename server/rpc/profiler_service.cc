@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "proto/base/contract.h"
 #include "proto/base/process_choice.h"
+#include "proto/base/pod.h"
 #include "proto/base/secrets.h"
 #include "proto/base/short_reports.h"
 #include "proto/base/status.h"
@@ -88,7 +89,10 @@ absl::Status StreamSpool(const ServerContext& context, FrameSource& capture,
 class ProfilerService final : public RelayService {
  public:
   ProfilerService(const Backend& backend, AccessPolicy policy)
-      : RelayService(backend.relay, policy), backend_(backend), coordinator_(*backend.coordinator), policy_(std::move(policy)) {}
+      : RelayService(backend.relay, policy),
+        backend_(backend),
+        coordinator_(*backend.coordinator),
+        policy_(std::move(policy)) {}
 
   grpc::Status ListProcesses(ServerContext* context, const v1::ListProcessesRequest* request,
                              v1::ListProcessesResponse* response) override {
@@ -220,6 +224,10 @@ class ProfilerService final : public RelayService {
 
 grpc::Status AdmitUnder(const AccessPolicy& policy, const grpc::ServerContextBase& context,
                         absl::FunctionRef<absl::Status(const Caller&)> serve) {
+  const auto pod = context.client_metadata().find(kPodHeader);
+  if (pod != context.client_metadata().end() && !policy.pod.empty() && pod->second != policy.pod) {
+    return {grpc::FAILED_PRECONDITION, "the port belongs to the daemon of another pod on its node"};
+  }
   const auto header = context.client_metadata().find(kTokenHeader);
   absl::Status status =
       policy.Check(header == context.client_metadata().end()

@@ -89,6 +89,7 @@ class GrpcServers final : public RpcServers {
     if (listener.asks_kernel) {
       const absl::StatusOr<uid_t> uid = UserOfPeer(connection.get());
       policy = uid.ok() ? PolicyForUser(*uid) : AccessPolicy{.refusal = uid.status()};
+      policy.pod = listener.policy.pod;
     }
     if (const RunningServer* running = ServerFor(&listener, policy, protocol)) {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;

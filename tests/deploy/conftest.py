@@ -1,11 +1,20 @@
 import pytest
+from control_plane import ControlPlane
 from pods import FakeCluster, build_image
-from rig import BUILD
+from rig import BUILD, Rig
 
 
 @pytest.fixture
 def kube(rig, monkeypatch):
     return FakeCluster(rig, monkeypatch)
+
+
+@pytest.fixture(params=["port-forward", "proxy"])
+def way(request, monkeypatch):
+    """The kubectl command that carries the connections, however few the pods are."""
+    if request.param == "proxy":
+        monkeypatch.setenv("PLANETRACE_MAX_KUBECTLS", "0")
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +30,17 @@ def conda_environment():
         return BUILD / "conda" / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def plane(tmp_path_factory, conda_environment):
+    with Rig(tmp_path_factory.mktemp("plane")) as rig:
+        yield ControlPlane(rig, conda_environment("kubernetes") / "bin")
+
+
+@pytest.fixture
+def real_kube(plane, kube, monkeypatch):
+    (kube.folder / "real").symlink_to(plane.tools / "kubectl")
+    for name, value in plane.environment.items():
+        monkeypatch.setenv(name, value)
+    return kube

@@ -6,7 +6,15 @@ import signal
 import subprocess
 
 import pytest
-from cluster import BEACON_JOB, capture_briefly, closed_port, reread, start_capture, stream_size
+from cluster import (
+    BEACON_JOB,
+    capture_briefly,
+    closed_port,
+    make_certificates,
+    reread,
+    start_capture,
+    stream_size,
+)
 from harness import wait_for
 from pods import TOKEN, example_template
 
@@ -39,7 +47,7 @@ def test_pods_are_found_by_labels_namespace_and_context(rig, kube):
     assert not kube.forwards()
 
 
-def test_each_pod_that_is_missing_has_a_reason(rig, kube):
+def test_each_pod_that_is_missing_has_a_reason(rig, kube, way):
     running_pod(rig, kube, "good").do("beat 1000")
     full = {"type": "PodScheduled", "status": "False", "message": "Insufficient nvidia.com/gpu"}
     kube.add_pod("queued", {"phase": "Pending", "conditions": [full]})
@@ -69,7 +77,7 @@ def test_each_pod_that_is_missing_has_a_reason(rig, kube):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_broken_or_hung_forward_is_replaced_and_the_download_resumes(rig, kube, fault):
+def test_a_broken_or_hung_forward_is_replaced_and_the_download_resumes(rig, kube, way, fault):
     job = running_pod(rig, kube, "a")
     with rig.capture("--selector", "app=train", "--timeout", "4s") as session:
         job.do("noise 2000")
@@ -83,7 +91,7 @@ def test_a_broken_or_hung_forward_is_replaced_and_the_download_resumes(rig, kube
     assert not kube.forwards()
 
 
-def test_a_killed_client_leaves_no_forward_and_fetch_finds_the_pod(rig, kube):
+def test_a_killed_client_leaves_no_forward_and_fetch_finds_the_pod(rig, kube, way):
     job = running_pod(rig, kube, "a", namespace="ml")
     session = start_capture(rig, "--selector", "app=train", "-n", "ml", "-d", "2s")
     job.do("write 1000")
@@ -99,16 +107,39 @@ def test_a_killed_client_leaves_no_forward_and_fetch_finds_the_pod(rig, kube):
     wait_for(group_is_gone, "kubectl and its watcher to end")
     assert rig.client("fetch", session.folder).returncode == 0
     assert len(reread(session).space.events("numbered")) == 1000
-    assert "--context=arn:aws/ml@1 --namespace=ml port-forward" in kube.calls()[-1]
+    namespace = "--namespace=ml " if way == "port-forward" else ""
+    assert f"--context=arn:aws/ml@1 {namespace}{way}" in kube.calls()[-1]
 
 
-def test_ctrl_c_at_a_terminal_spares_the_forward(rig, kube):
+def test_ctrl_c_at_a_terminal_spares_the_forward(rig, kube, way):
     job = running_pod(rig, kube, "a")
     session = start_capture(rig, "--selector", "app=train", "-d", "200s", prefix=["setsid"])
     job.do("write 10")
     os.killpg(session.process.pid, signal.SIGINT)
     assert session.process.wait() == 0
-    assert sum("port-forward" in call for call in kube.calls()) == 1
+    assert sum(f" {way} " in call for call in kube.calls()) == 1
+
+
+def test_a_dead_node_costs_its_own_pod_alone(rig, kube):
+    for i in range(9):
+        kube.add_pod(f"dead-{i}")
+        kube.route(f"dead-{i}", "silent")
+    running_pod(rig, kube, "good")
+    hosts = hosts_listed(rig.client("ps", "--json", "-l", "app=train", "--timeout", "3s"))
+    assert len(hosts.pop("good")["processes"]) == 1
+    assert ["node is down" in host["reason"] for host in hosts.values()] == [True] * 9
+    assert sum(" proxy " in call for call in kube.calls()) == 1
+
+
+def test_a_pod_that_serves_tls_is_reached_too(rig, kube, way, tmp_path):
+    keys = make_certificates(tmp_path)
+    flags = ["--tls-cert", keys / "daemon.pem", "--tls-key", keys / "daemon.key"]
+    daemon = rig.tcp_daemon("a", "--sidecar", *flags, PLANETRACE_TOKEN=TOKEN)
+    kube.add_pod("a")
+    kube.route("a", daemon.address.split(":")[1])
+    trust = ["--tls-ca", keys / "ca.pem", "--tls-name", "planetrace"]
+    assert rig.client("ps", "-l", "app=train", *trust).returncode == 0
+    assert "if the daemon serves TLS" in rig.client("ps", "-l", "app=train").stderr
 
 
 def test_a_user_who_may_not_read_the_secret_brings_the_token(rig, kube):
@@ -135,11 +166,10 @@ def test_a_wrong_query_is_explained(rig, kube, arguments, code, words):
     assert result.returncode == code and words in result.stderr
 
 
-def test_too_many_pods_and_a_missing_or_garbled_kubectl_are_explained(rig, kube):
-    pod = kube.add_pod("a", spec={"containers": []})
-    pods = [{**pod, "metadata": {**pod["metadata"], "name": f"p{i}"}} for i in range(1025)]
-    (kube.folder / "pods.json").write_text(json.dumps(pods))
-    assert "at most 1,024" in rig.client("ps", "-l", "app=train").stderr
+def test_a_wrong_number_of_kubectls_and_a_missing_or_garbled_kubectl_are_explained(rig, kube):
+    kube.add_pod("a")
+    result = rig.client("ps", "-l", "app=train", PLANETRACE_MAX_KUBECTLS="many")
+    assert result.returncode == 2 and "not a number of pods" in result.stderr
 
     kubectl = kube.folder / "kubectl"
     kubectl.unlink()

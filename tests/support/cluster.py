@@ -83,6 +83,7 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.is_down = False
+        self.connections = 0
         self.alter_answer = lambda data: data
         rig.callback(self._close)
         threading.Thread(target=self._accept, daemon=True).start()
@@ -108,6 +109,7 @@ class Proxy:
                     continue
                 far = socket.create_connection(self._target)
                 self._sockets += [near, far]
+                self.connections += 1
                 self._carry(near, far, self._delays[0], lambda data: data)
                 self._carry(far, near, self._delays[1], lambda data: self.alter_answer(data))
 
