@@ -75,7 +75,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-        # No probes: a failing one would hold up the job.
+        # No probes: a failing one would hold up the job. No ports: with hostNetwork, they would
+        # keep a second pod off the node.
         - name: planetrace
           image: planetrace:0.1.0
           restartPolicy: Always
@@ -83,6 +84,7 @@ spec:
           args:
             - --sidecar
             - --name=$(POD_NAME)
+            - --pod=$(POD_NAMESPACE)/$(POD_NAME)
             - --listen=127.0.0.1:7431
             - --peer-listen=$(POD_IP)
             - --token-file=/etc/planetrace/token
@@ -94,10 +96,8 @@ spec:
           env:
             - {name: PLANETRACE_RUNTIME_DIR, value: /planetrace}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-          ports:
-            - {name: planetrace, containerPort: 7431}
-            - {name: planetrace-peer, containerPort: 7432, protocol: UDP}
           volumeMounts:
             - {name: planetrace, mountPath: /planetrace}
             - {name: planetrace-spool, mountPath: /var/spool/planetrace}

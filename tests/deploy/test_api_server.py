@@ -1,18 +1,19 @@
-"""A real API server, etcd, Job controller, kubectl and Helm, on loopback. There is no kubelet."""
+"""The manifests, the chart and the rights, on a real API server."""
 
-import base64
 import json
 import os
 import shutil
-import socket
 import subprocess
 
 import pytest
 import yaml
+from cluster import BEACON_JOB, closed_port, make_certificates, two_machines
+from control_plane import CHART
 from harness import wait_for
 from pods import (
     MANIFESTS,
     Pod,
+    await_jobs,
     capture_jobs,
     example_template,
     needs_root,
@@ -20,102 +21,9 @@ from pods import (
     run_pods,
     shared_folder,
 )
-from rig import ROOT, Rig
+from rig import PLANETRACE, ROOT
 
 pytestmark = [pytest.mark.slow, needs_root]
-CHART = ROOT / "deploy/helm/planetrace"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
-
-
-class ControlPlane:
-    """The contexts are `admin`, and `alice`, who starts with no rights."""
-
-    def __init__(self, rig, tools):
-        self.tools, folder = tools, rig.folder
-        self.environment = {"KUBECONFIG": str(folder / "kubeconfig"), "HOME": str(folder)}
-        etcd, port = f"http://127.0.0.1:{free_port()}", free_port()
-        self._write_credentials(folder, port)
-        flags = [f"--data-dir={folder}/etcd", f"--listen-peer-urls=http://127.0.0.1:{free_port()}"]
-        flags += [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"]
-        rig.start("etcd", [tools / "etcd", *flags])
-        flags = f"""--etcd-servers={etcd} --cert-dir={folder} --secure-port={port}
-            --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
-            --service-cluster-ip-range=10.78.0.0/24 --token-auth-file={folder}/users
-            --authorization-mode=RBAC --service-account-issuer=test
-            --service-account-key-file={folder}/key
-            --service-account-signing-key-file={folder}/key"""
-        rig.start("apiserver", [tools / "kube-apiserver", *flags.split()])
-        wait_for(lambda: self.attempt("kubectl", "get", "--raw=/readyz").stdout, "the server", 120)
-        flags = "--controllers=job,serviceaccount --secure-port=0 --leader-elect=false".split()
-        manager = [tools / "kube-controller-manager", f"--kubeconfig={folder}/kubeconfig", *flags]
-        rig.start("controllers", manager)
-
-    @staticmethod
-    def _write_credentials(folder, port):
-        subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True)
-        tokens = {name: os.urandom(16).hex() for name in ("admin", "alice")}
-        users = f"{tokens['admin']},admin,1,system:masters\n{tokens['alice']},alice,2\n"
-        (folder / "users").write_text(users)
-        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}
-        config = {
-            "current-context": "admin",
-            "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": name, "user": {"token": tokens[name]}} for name in tokens],
-            "contexts": [{"name": n, "context": {"cluster": "test", "user": n}} for n in tokens],
-        }
-        (folder / "kubeconfig").write_text(json.dumps(config))
-
-    def attempt(self, tool, *arguments, text=""):
-        command = [self.tools / tool, *arguments]
-        return subprocess.run(
-            command, env=self.environment, input=text, capture_output=True, text=True
-        )
-
-    def run(self, tool, *arguments, text=""):
-        result = self.attempt(tool, *arguments, text=text)
-        assert result.returncode == 0 and "PodSecurity" not in result.stderr, result.stderr
-        return result.stdout
-
-    def namespace(self, name, level="restricted"):
-        self.run("kubectl", "create", "namespace", name)
-        labels = [f"pod-security.kubernetes.io/{mode}={level}" for mode in ("enforce", "warn")]
-        self.run("kubectl", "label", "namespace", name, *labels)
-        return ("-n", name)
-
-    def pods(self, where, count):
-        def listed():
-            return json.loads(self.run("kubectl", *where, "get", "pods", "-o", "json"))["items"]
-
-        wait_for(lambda: len(listed()) == count, "the Job's pods", 120)
-        return listed()
-
-    def mark_running(self, where, pods):
-        for pod in pods:
-            patch = ["--subresource=status", "-p", '{"status": {"phase": "Running"}}']
-            self.run("kubectl", *where, "patch", "pod", pod["metadata"]["name"], *patch)
-
-    def token(self, where):
-        path = "jsonpath={.data.token}"
-        encoded = self.run("kubectl", *where, "get", "secret", "planetrace", "-o", path)
-        return base64.b64decode(encoded).decode()
-
-
-@pytest.fixture(scope="module")
-def plane(tmp_path_factory, conda_environment):
-    with Rig(tmp_path_factory.mktemp("plane")) as rig:
-        yield ControlPlane(rig, conda_environment("kubernetes") / "bin")
-
-
-@pytest.fixture
-def real_kube(plane, kube, monkeypatch):
-    (kube.folder / "real").symlink_to(plane.tools / "kubectl")
-    for name, value in plane.environment.items():
-        monkeypatch.setenv(name, value)
-    return kube
 
 
 def capture_as_alice(rig, plane, kube, image, where, manifests):
@@ -223,7 +131,7 @@ def test_the_chart_reads_processes_only_on_request(plane, mode, kind, field):
         pod = of_kind(text, kind)["spec"]["template"]["spec"]
         *others, daemon = pod["initContainers" if mode == "sidecar" else "containers"]
         rights = daemon["securityContext"]
-        assert pod.get(field, False) == is_on
+        assert pod.get(field, False) == (is_on or mode == "daemonSet")
         assert rights["capabilities"].get("add", []) == ["SYS_PTRACE", "DAC_OVERRIDE"] * is_on
         assert (rights["runAsUser"] == 0) == (is_on or mode == "daemonSet")
         assert ("--read-any-process" in daemon["args"]) == (is_on and mode == "daemonSet")
@@ -256,3 +164,69 @@ def test_the_daemon_set_serves_the_pods_of_its_node(rig, plane, kube, image):
     pods = [Pod(rig, image, one, daemon.network, "", node=node) for one in plane.pods(where, 2)]
     session = capture_jobs(rig, [pod.start_job() for pod in pods], "--selector", "app=planetrace")
     assert [host["name"] for host in session.hosts] == ["gpu-1"]
+
+
+def test_the_chart_serves_tls_beyond_loopback(rig, plane, kube, image, tmp_path):
+    values = "--set=image.repository=a,job.image=b,daemon.listen=0.0.0.0"
+    assert "needs TLS" in plane.attempt("helm", "template", CHART, values).stderr
+    text = plane.run("helm", "template", CHART, values, "--set=daemon.tls.secretName=keys")
+    manifest = kube.add_pod("a", spec=of_kind(text, "Job")["spec"]["template"]["spec"])
+    keys = make_certificates(tmp_path)
+    files = {"tls.crt": keys / "daemon.pem", "tls.key": keys / "daemon.key"}
+    secrets = {"planetrace-tls": {name: path.read_text() for name, path in files.items()}}
+    near, far = two_machines(rig)
+    pod = Pod(rig, image, manifest, near, "10.77.0.1", secrets=secrets)
+    kube.route("a", f"netns {near.pid}")
+    trust = ["--tls-ca", keys / "ca.pem", "--tls-name", "planetrace"]
+    pod.start_job()
+    await_jobs(rig, 1, "--selector", "app=train", *trust)
+    token = ["--token-file", pod.volumes["planetrace-token"] / "token"]
+    subprocess.run([*far.prefix, PLANETRACE, "ps", "10.77.0.1", *trust, *token], check=True)
+
+
+def test_many_pods_share_one_real_kubectl(rig, plane, real_kube, tmp_path):
+    """Real from the client to the API server's call to the kubelet."""
+    where = plane.namespace("many")
+    keys = make_certificates(tmp_path)
+    kubelet = [
+        ROOT / "tests/fakes/pod_streams",
+        "kubelet",
+        keys / "daemon.pem",
+        keys / "daemon.key",
+    ]
+    log = rig.start("kubelet", kubelet)[1]
+    wait_for(log.read_text, "the kubelet's port")
+    status = {
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": int(log.read_text())}},
+    }
+    objects = [{"kind": "Node", "metadata": {"name": "gpu-1"}, "status": status}]
+    spec, jobs = {**example_template()["spec"], "nodeName": "gpu-1"}, []
+    for name in [f"train-{i}" for i in range(10)] + ["deaf"]:
+        labels = {"app": "deaf" if name == "deaf" else "train"}
+        objects += [{"kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec}]
+        address = closed_port(rig)
+        if name != "deaf":
+            daemon = rig.tcp_daemon(name, "--sidecar", PLANETRACE_TOKEN="t")
+            address = daemon.address
+            jobs.append(daemon.job(BEACON_JOB))
+        real_kube.route(name, address.split(":")[1])
+    text = yaml.safe_dump_all({"apiVersion": "v1", **one} for one in objects)
+    plane.run("kubectl", *where, "create", "-f", "-", text=text)
+    plane.mark_running(where, objects[1:])
+    grant_by_hand(plane, where)
+
+    query = ("-l", "app=train", *where, "--context", "alice", "--timeout", "30s")
+    await_jobs(rig, len(jobs), *query)
+    with rig.capture(*query) as session:
+        jobs[0].do("noise 5000")
+        assert len(real_kube.forwards()) == 1
+    session.expect_complete()
+    assert len(session.hosts) == 10 and len(session.space.events("noise")) == 5000
+    assert "logs deaf -c planetrace" in rig.client("ps", *query, "-l", "app=deaf").stderr
+    without_forward = '[{"op": "remove", "path": "/rules/1"}]'
+    plane.run(
+        "kubectl", *where, "patch", "role/planetrace-capture", "--type=json", "-p", without_forward
+    )
+    assert 'cannot get resource "pods/portforward"' in rig.client("ps", *query).stderr
+    assert not real_kube.forwards()

@@ -208,6 +208,7 @@ def test_agent_needs_only_libc_and_exports_the_pinned_names():
         "InitializeInjection",
         "InitializeInjectionNvtx2",
         "InitializeInjectionNvtxExtension",
+        "__asan_default_options",
         "_exit",
         *(
             f"cupti{call}@libcupti.so.{major}"

@@ -54,7 +54,8 @@ def contained(command, uid, environment, mounts):
     for name in ("bin", "lib", "lib64"):
         root += ["--symlink", f"usr/{name}", f"/{name}"]
     for source, target, read_only in mounts:
-        root += ["--dir", target]  # Or only root may enter its parents.
+        # Or only root may enter its parents.
+        root += ["--dir", target if Path(source).is_dir() else Path(target).parent]
         root += ["--ro-bind" if read_only else "--bind", source, target]
     environment = {"PATH": "/usr/local/bin:/usr/bin", **environment}
     return [
@@ -88,6 +89,9 @@ def build_image(folder):
     recipe = (ROOT / "deploy/container/Containerfile").read_text()
     for script in re.search(r"^COPY (deploy/.*) /usr/local/bin/$", recipe, re.M)[1].split():
         shutil.copy(ROOT / script, folder / "bin")
+    compiler = re.search(r"^RUN (cc .*)$", recipe, re.M)[1].split()
+    words = [w.replace("/source", str(ROOT)).replace("/staged", str(folder)) for w in compiler]
+    subprocess.run([*words, "-Wall", "-Wextra", "-Werror"], check=True)
     folder.chmod(0o755)
     return folder
 
@@ -123,18 +127,29 @@ class FakeCluster:
         return (self.folder / "calls").read_text().splitlines()
 
     def forwards(self):
-        """The pids of the port-forwards that still run."""
-        pids = [int(line.split()[0]) for line in self.calls() if "port-forward" in line]
+        """The pids of the port-forwards and proxies that still run."""
+        calls = [line.split() for line in self.calls()]
+        pids = [int(words[0]) for words in calls if {"port-forward", "proxy"} & set(words)]
         return [pid for pid in pids if is_alive(pid)]
 
 
 class Pod:
-    """Runs the init containers. Only the job's own image and command are replaced."""
+    """Runs the init containers. Only the job's own image and command are replaced.
 
-    def __init__(self, rig, image, manifest, network, ip, token=TOKEN, node=None):
-        self.rig, self.image, self.network = rig, image, network
+    `secrets` has the files of each volume. `job_files` and `job_variables` are the job's image's.
+    """
+
+    def __init__(
+        self, rig, image, manifest, network, ip, token=TOKEN, node=None,
+        secrets=None, job_files=None, job_variables=None,
+    ):  # fmt: skip
+        self.rig, self.image, self.network, self.token = rig, image, network, token
+        self.job_files, self.job_variables = job_files or {}, job_variables or {}
         self.spec = manifest["spec"]
-        self.fields = {"metadata.name": manifest["metadata"]["name"], "status.podIP": ip}
+        self.fields = {
+            f"metadata.{key}": manifest["metadata"][key] for key in ("name", "namespace")
+        }
+        self.fields["status.podIP"] = ip
         for kind in ("labels", "annotations"):
             for key, value in manifest["metadata"].get(kind, {}).items():
                 self.fields[f"metadata.{kind}['{key}']"] = value
@@ -142,6 +157,9 @@ class Pod:
         for volume in self.spec["volumes"]:
             folder = node if "hostPath" in volume else shared_folder(rig, 0o777)
             self.volumes[volume["name"]] = folder
+            for name, text in (secrets or {}).get(volume["name"], {}).items():
+                (folder / name).write_text(text)
+                (folder / name).chmod(0o644)
         if token and "planetrace-token" in self.volumes:
             self.give_token(token)
         for container in self.spec.get("initContainers", []):
@@ -170,24 +188,39 @@ class Pod:
         os.kill(children(children(self.daemon.pid)[0])[0], signal.SIGKILL)
 
     def start_job(self):
+        return start_job(self.rig, self._job_command(BEACON_JOB))
+
+    def run_job(self, program):
+        return subprocess.run(self._job_command(program), capture_output=True, text=True)
+
+    def _job_command(self, program):
         image = shared_folder(self.rig, 0o755)
-        shutil.copy(BEACON_JOB, image)
-        container = {**self.spec["containers"][0], "command": ["/usr/local/beacon_job"], "args": []}
-        return start_job(self.rig, self._command(container, image))
+        shutil.copy(program, image)
+        words = {"command": [f"/usr/local/{program.name}"], "args": []}
+        return self._command({**self.spec["containers"][0], **words}, image)
 
     def _command(self, container, image):
-        environment = {}
+        is_jobs = container["image"] == self.spec["containers"][0]["image"]
+        environment = dict(self.job_variables) if is_jobs else {}
         for variable in container.get("env", []):
-            field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-            environment[variable["name"]] = self.fields[field] if field else variable["value"]
+            source = variable.get("valueFrom", {})
+            if "fieldRef" in source:
+                environment[variable["name"]] = self.fields[source["fieldRef"]["fieldPath"]]
+            elif "secretKeyRef" not in source:
+                environment[variable["name"]] = variable["value"]
+            elif self.token:
+                environment[variable["name"]] = self.token
         words = [
             re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], word)
             for word in container["command"] + container.get("args", [])
         ]
-        mounts = [(image, "/usr/local", True)] + [
-            (self.volumes[mount["name"]], mount["mountPath"], mount.get("readOnly"))
-            for mount in container["volumeMounts"]
-        ]
+        mounts = [(image, "/usr/local", True)]
+        if is_jobs:
+            mounts += [(source, target, True) for target, source in self.job_files.items()]
+        for mount in container.get("volumeMounts", []):
+            if not mount["name"].startswith("kube-api-access"):
+                source = self.volumes[mount["name"]] / mount.get("subPath", "")
+                mounts.append((source, mount["mountPath"], mount.get("readOnly")))
         command = contained(words, container["securityContext"]["runAsUser"], environment, mounts)
         return ["nsenter", "-t", str(self.network.pid), "--net", *command]
 

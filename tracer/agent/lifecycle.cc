@@ -119,3 +119,12 @@ void BeforeExit() {
 extern "C" __attribute__((visibility("default"))) void _exit(int status) {
   planetrace::agent::ExitNow(status);
 }
+
+// AddressSanitizer refuses to start a program that has any library loaded ahead of it. This lifts
+// that where ASAN_OPTIONS cannot be set, as by Kubernetes' admission policy. It runs before the
+// sanitizer is ready, and a program's own function of this name comes first.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" __attribute__((visibility("default"), no_sanitize("address"))) const char*
+__asan_default_options() {
+  return "verify_asan_link_order=0";
+}

@@ -9,17 +9,27 @@ imagePullSecrets: []
 # sidecar: a daemon in each of the job's pods. daemonSet: one on each node, through a hostPath.
 mode: sidecar
 
+admission:
+  # Adds the sidecar and the agent to each pod that is labelled planetrace=enabled, or whose namespace
+  # is. It needs MutatingAdmissionPolicy, and covers the whole cluster.
+  enabled: false
+
 daemon:
   # The sidecar's user. It need not be the job's.
   uid: 65532
+  # kubectl needs only loopback. For clients in the cluster, give 0.0.0.0 and a certificate.
+  listen: 127.0.0.1
   port: 7431
+  tls:
+    # A Secret of the type kubernetes.io/tls.
+    secretName: ""
   maxSpoolSize: 2GiB
   bufferBudget: 256MiB
   # How much of every process's past is kept. 0 keeps none.
   history: 5min
   historySize: 256MiB
   # Lets it read processes that have no agent. It then runs as root with SYS_PTRACE and DAC_OVERRIDE,
-  # in the pod's pid namespace or, as a DaemonSet, the node's. That needs the Privileged level.
+  # and a sidecar shares the pod's pid namespace. That needs the Privileged level.
   readProcesses: false
   extraArgs: []
   env: []

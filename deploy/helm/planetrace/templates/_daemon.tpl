@@ -27,6 +27,12 @@ seccompProfile: {type: RuntimeDefault}
 {{- $sidecar := eq .Values.mode "sidecar" }}
 {{- $daemon := .Values.daemon }}
 {{- $runtime := ternary "/planetrace" "/run/planetrace" $sidecar }}
+{{- $tls := $daemon.tls.secretName }}
+{{- if not (or $tls (regexMatch `^(127\.|localhost$|\[::1\]$)` $daemon.listen)) }}
+{{- fail "daemon.listen is beyond loopback, which needs TLS: set daemon.tls.secretName" }}
+{{- end }}
+{{- /* A label alone makes no Secret. Without a token, loopback serves each user their own jobs. */}}
+{{- $optionalToken := and .isTokenOptional (not $tls) }}
 {{- $rights := list (ternary $daemon.uid 0 $sidecar) }}
 {{- /* Kubernetes gives added capabilities to root alone. */}}
 {{- if $daemon.readProcesses }}{{ $rights = list 0 "SYS_PTRACE" "DAC_OVERRIDE" }}{{ end -}}
@@ -36,9 +42,16 @@ command: [{{ ternary "planetrace-sidecar" "planetraced" $sidecar }}]
 args:
   - {{ ternary "--sidecar" "--all-users" $sidecar }}
   - --name=$(POD_NAME)
-  - --listen=127.0.0.1:{{ $daemon.port }}
+  - --pod=$(POD_NAMESPACE)/$(POD_NAME)
+  - {{ printf "--listen=%s:%v" $daemon.listen $daemon.port | quote }}
   - --peer-listen=$(POD_IP)
+  {{- if not $optionalToken }}
   - --token-file=/etc/planetrace/token
+  {{- end }}
+  {{- if $tls }}
+  - --tls-cert=/etc/planetrace-tls/tls.crt
+  - --tls-key=/etc/planetrace-tls/tls.key
+  {{- end }}
   - --spool-dir=/var/spool/planetrace
   - --max-spool-size={{ $daemon.maxSpoolSize }}
   - --buffer-budget={{ $daemon.bufferBudget }}
@@ -53,17 +66,23 @@ args:
 env:
   - {name: PLANETRACE_RUNTIME_DIR, value: {{ $runtime }}}
   - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+  - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  {{- if $optionalToken }}
+  - name: PLANETRACE_TOKEN
+    valueFrom: {secretKeyRef: {name: {{ quote .Values.token.secretName }}, key: token, optional: true}}
+  {{- end }}
   {{- range $daemon.env }}
   - {{ toJson . }}
   {{- end }}
-ports:
-  - {name: planetrace, containerPort: {{ $daemon.port }}}
-  - {name: planetrace-peer, containerPort: 7432, protocol: UDP}
+{{- /* No ports: on the node's network, they would keep a second pod off the node. */}}
 volumeMounts:
   - {name: {{ ternary "planetrace" "planetrace-node" $sidecar }}, mountPath: {{ $runtime }}}
   - {name: planetrace-spool, mountPath: /var/spool/planetrace}
   - {name: planetrace-token, mountPath: /etc/planetrace, readOnly: true}
+  {{- if $tls }}
+  - {name: planetrace-tls, mountPath: /etc/planetrace-tls, readOnly: true}
+  {{- end }}
 {{- end }}
 
 {{/*
@@ -73,6 +92,9 @@ The Secret is optional so that the job starts without it. The daemon does not.
 {{- define "planetrace.daemonVolumes" -}}
 - {name: planetrace-spool, emptyDir: {}}
 - {name: planetrace-token, secret: {secretName: {{ quote .Values.token.secretName }}, optional: true}}
+{{- with .Values.daemon.tls.secretName }}
+- {name: planetrace-tls, secret: {secretName: {{ quote . }}, optional: true}}
+{{- end }}
 {{- end }}
 
 {{- define "planetrace.nodeVolume" -}}

@@ -6,9 +6,13 @@ The four lists that a job's pod needs. A chart that depends on this one includes
 {{- define "planetrace.env" -}}
 - {name: LD_PRELOAD, value: /planetrace/libplanetrace.so}
 - {name: ASAN_OPTIONS, value: verify_asan_link_order=0}
-{{- range list "NVTX_INJECTION64_PATH" "CUDA_INJECTION64_PATH" }}
-- {name: {{ . }}, value: /planetrace/libplanetrace.so}
+{{ include "planetrace.hookEnv" . }}
 {{- end }}
+
+{{/* The variables that are needed however the agent is loaded. */}}
+{{- define "planetrace.hookEnv" -}}
+- {name: NVTX_INJECTION64_PATH, value: /planetrace/libplanetrace.so}
+- {name: CUDA_INJECTION64_PATH, value: /planetrace/libplanetrace.so}
 - {name: NCCL_PROFILER_PLUGIN, value: libplanetrace.so}
 {{- if eq .Values.mode "sidecar" }}
 - {name: PLANETRACE_RUNTIME_DIR, value: /planetrace}

@@ -11,9 +11,8 @@ spec:
       labels: {app: planetrace, release: {{ quote .Release.Name }}}
     spec:
       automountServiceAccountToken: false
-      {{- if .Values.daemon.readProcesses }}
+      # Without it the daemon knows no job's pid, and so has no counters of its CPU, memory or cgroup.
       hostPID: true
-      {{- end }}
       {{- with .Values.daemonSet.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
