@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "client/commands/terminal.h"
+#include "client/transport/pod_daemons.h"
 #include "proto/base/address.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
@@ -146,6 +147,15 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_da
     }
   }
   cluster.hosts = dialer->Dial(targets);
+  const std::vector<std::string> unsure =
+      LinkPodsToOwnDaemons(cluster.hosts, *dialer, flags.connection.timeout());
+  if (!unsure.empty()) {
+    PrintDiagnostic(absl::StrCat(
+        "planetrace: warning: the daemon of ", unsure.front(),
+        unsure.size() > 1 ? ", and of " + Plural(unsure.size() - 1, "more pod") + "," : "",
+        " may be another pod's, since hostNetwork shares the node's ports: start planetraced with "
+        "--pod NAMESPACE/NAME"));
+  }
   return cluster;
 }
 

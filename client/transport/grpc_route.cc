@@ -12,6 +12,7 @@
 #include "client/async/worker_pool.h"
 #include "client/transport/grpc_calls.h"
 #include "proto/base/address.h"
+#include "proto/base/pod.h"
 #include "proto/base/secrets.h"
 #include "proto/base/text.h"
 #include "proto/clock/client_clock.h"
@@ -190,18 +191,9 @@ void GrpcRoute::CancelCalls() {
 }
 
 absl::Status GrpcRoute::Call(grpc::ClientContext& context, absl::Duration timeout, CallBody body) {
-  return RunBlocking(context, timeout, /*has_deadline=*/timeout != absl::InfiniteDuration(), body);
-}
-
-absl::Status GrpcRoute::Stream(grpc::ClientContext& context, absl::Duration idle_timeout,
-                               CallBody body) {
-  return RunBlocking(context, idle_timeout, /*has_deadline=*/false, body);
-}
-
-absl::Status GrpcRoute::RunBlocking(grpc::ClientContext& context, absl::Duration timeout,
-                                    bool has_deadline, CallBody body) {
   ASSIGN_OR_RETURN(const SharedConnection connection, Connect());
-  const Attempt attempt = BeginCall(connection, context, timeout, has_deadline);
+  const Attempt attempt =
+      BeginCall(connection, context, timeout, /*has_deadline=*/timeout != absl::InfiniteDuration());
   const grpc::Status status = body(connection->channel);
   EndCall(context);
   return EventLoop::Real().Run(Explain(attempt, status));
@@ -248,6 +240,7 @@ GrpcRoute::Attempt GrpcRoute::BeginCall(SharedConnection connection, grpc::Clien
   if (connection->is_private && !options_.token.empty() && !IsUnixAddress(target_.address)) {
     context.AddMetadata(kTokenHeader, kTokenPrefix + options_.token);
   }
+  if (!target_.pod.empty()) context.AddMetadata(kPodHeader, target_.pod);
   if (has_deadline) {
     context.set_deadline(gpr_time_from_millis(absl::ToInt64Milliseconds(timeout), GPR_TIMESPAN));
   }

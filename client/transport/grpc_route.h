@@ -68,10 +68,6 @@ class GrpcRoute {
   // private.
   absl::Status Call(grpc::ClientContext& context, absl::Duration timeout, CallBody body);
 
-  // The same for a stream, which has no deadline. `body` returns DEADLINE_EXCEEDED if the server
-  // has been silent for `idle_timeout`.
-  absl::Status Stream(grpc::ClientContext& context, absl::Duration idle_timeout, CallBody body);
-
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                               Response*),
@@ -114,8 +110,6 @@ class GrpcRoute {
   absl::StatusOr<SharedConnection> Connect();
   Task<absl::StatusOr<SharedConnection>> ConnectWithoutBlocking();
   absl::StatusOr<Connection> NewConnection() const;
-  absl::Status RunBlocking(grpc::ClientContext& context, absl::Duration timeout, bool has_deadline,
-                           CallBody body);
   Attempt BeginCall(SharedConnection connection, grpc::ClientContext& context,
                     absl::Duration timeout, bool has_deadline);
   void EndCall(grpc::ClientContext& context);

@@ -91,9 +91,9 @@ void AcceptUntilStopped(ClientSockets& sockets, int stop_signals, bool watch_std
 // Another pod on the node's network may have the port. Clients know where to look then.
 absl::StatusOr<TcpSockets> ListenForPod(const Address& address, const std::string& pod) {
   absl::StatusOr<TcpSockets> opened = ListenOnTcp(address);
-  if (pod.empty()) return opened;
+  if (opened.ok() || pod.empty()) return opened;
   for (const int port : SparePortsOf(pod)) {
-    if (!opened.ok()) opened = ListenOnTcp({address.host, port});
+    if (auto spare = ListenOnTcp({address.host, port}); spare.ok()) return spare;
   }
   return opened;
 }

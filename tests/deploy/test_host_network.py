@@ -1,0 +1,85 @@
+"""Pods with hostNetwork, which share their node's ports."""
+
+import json
+import signal
+
+import pytest
+from cluster import BEACON_JOB, Namespace, capture_briefly
+from harness import wait_for
+from pods import TOKEN, Pod, await_jobs, capture_jobs, example_template, needs_root
+
+SELECTOR = ("--selector", "app=train")
+
+
+def add_pod(kube, name, spec=None, **metadata):
+    spec = {**(spec or example_template()["spec"]), "hostNetwork": True}
+    return kube.add_pod(name, spec=spec, **metadata)
+
+
+@pytest.fixture
+def start_on_node(rig, kube, image):
+    node = Namespace(rig, "--net")
+    node.run("ip link set lo up")
+
+    def start(name, **metadata):
+        kube.route(name, f"netns {node.pid}")
+        pod = Pod(rig, image, add_pod(kube, name, **metadata), node, "127.0.0.1")
+        wait_for(lambda: "msg=ready" in pod.log.read_text(), "the daemon")
+        return pod
+
+    return start
+
+
+@needs_root
+def test_each_pod_of_a_node_gets_its_own_data(rig, kube, way, start_on_node):
+    stranger = start_on_node("stranger", labels={"app": "other"}).start_job()
+    jobs = [start_on_node(name).start_job() for name in ("b", "a")]
+    await_jobs(rig, 2, *SELECTOR)
+    with rig.capture(*SELECTOR) as session:
+        for job, count in zip([stranger, *jobs], (1, 20, 300), strict=True):
+            job.do(f"write {count}")
+    session.expect_complete()
+    assert [host["pod"] for host in session.hosts] == ["default/b", "default/a"]
+    fewer, more = (int(host["processes"][0]["events"]) for host in session.hosts)
+    assert more - fewer == 280 and len(session.space.events("numbered")) == 320
+    assert {host["clock"]["method"] for host in session.hosts} == {"reference", "peer"}
+    capture_jobs(rig, [stranger], "--selector", "app=other")
+
+
+@needs_root
+def test_a_pod_whose_daemon_is_down_does_not_get_its_neighbours(rig, kube, start_on_node):
+    job = start_on_node("a").start_job()
+    start_on_node("b").signal_daemon_container(signal.SIGTERM)
+    await_jobs(rig, 1, *SELECTOR)
+    job.do("beat 1000")
+    session = capture_briefly(rig, *SELECTOR)
+    a, b = session.hosts
+    assert (session.exit_code, a["status"], b["status"]) == (3, "complete", "failed")
+    assert "daemon of another pod" in b["reason"] and not b["processes"]
+
+
+def test_a_daemon_that_does_not_know_its_pod_stands_for_no_other(rig, kube):
+    spec = example_template()["spec"]
+    sidecar = spec["initContainers"][1]
+    sidecar["args"] = [word for word in sidecar["args"] if not word.startswith("--pod")]
+    daemon = rig.tcp_daemon("a", "--sidecar", PLANETRACE_TOKEN=TOKEN)
+    daemon.job(BEACON_JOB).do("beat 1000")
+    for name in ("b", "a"):
+        add_pod(kube, name, spec, labels={"app": "train", "is": name})
+        kube.route(name, daemon.address.split(":")[1])
+    session = capture_briefly(rig, *SELECTOR)
+    assert session.exit_code == 3
+    assert [host["status"] for host in session.hosts] == ["failed", "complete"]
+    assert "named a, is not known to be its own" in rig.client("ps", "-l", "is=b").stderr
+
+
+def test_a_daemon_that_could_be_any_pods_serves_one_with_a_warning_and_never_two(rig, kube):
+    spec = {"containers": [{"name": "job", "ports": [{"name": "planetrace", "containerPort": 1}]}]}
+    daemon = rig.tcp_daemon("the-node")
+    for name in ("a", "b"):
+        add_pod(kube, name, spec, labels={"app": "train", "is": name})
+        kube.route(name, daemon.address.split(":")[1])
+    alone = rig.client("ps", "-l", "is=a")
+    assert alone.returncode == 0 and "may be another pod's" in alone.stderr
+    hosts = json.loads(rig.client("ps", "--json", *SELECTOR).stdout)["hosts"]
+    assert [host["status"] for host in hosts] == ["failed", "failed"]
