@@ -10,6 +10,7 @@
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "proto/base/units.h"
 #include "re2/re2.h"
 
 namespace planetrace {
