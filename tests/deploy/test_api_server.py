@@ -170,7 +170,9 @@ def test_the_chart_serves_tls_beyond_loopback(rig, plane, kube, image, tmp_path)
     values = "--set=image.repository=a,job.image=b,daemon.listen=0.0.0.0"
     assert "needs TLS" in plane.attempt("helm", "template", CHART, values).stderr
     text = plane.run("helm", "template", CHART, values, "--set=daemon.tls.secretName=keys")
-    manifest = kube.add_pod("a", spec=of_kind(text, "Job")["spec"]["template"]["spec"])
+    spec = of_kind(text, "Job")["spec"]["template"]["spec"]
+    index = {"batch.kubernetes.io/job-completion-index": "0"}
+    manifest = kube.add_pod("a", spec=spec, annotations=index)
     keys = make_certificates(tmp_path)
     files = {"tls.crt": keys / "daemon.pem", "tls.key": keys / "daemon.key"}
     secrets = {"planetrace-tls": {name: path.read_text() for name, path in files.items()}}

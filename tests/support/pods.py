@@ -17,6 +17,8 @@ from harness import Job, wait_for
 from rig import BUILD, ROOT
 
 MANIFESTS = ROOT / "deploy/kubernetes"
+# It starts the tools that set a container up, since the image may bring another libc.
+LOADER = re.search(r"/\S+/ld-linux\S+", Path("/proc/self/maps").read_text())[0]
 TOKEN = "not-a-real-token\n"
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become other users")
@@ -60,9 +62,17 @@ def contained(command, uid, environment, mounts):
     environment = {"PATH": "/usr/local/bin:/usr/bin", **environment}
     return [
         *"bwrap --unshare-pid --unshare-ipc --as-pid-1 --cap-add ALL --chdir /".split(),
-        *[*root, "--remount-ro", "/", "setpriv", f"--reuid={uid}", f"--regid={uid}"],
+        *[
+            *root,
+            "--remount-ro",
+            "/",
+            LOADER,
+            "/usr/bin/setpriv",
+            f"--reuid={uid}",
+            f"--regid={uid}",
+        ],
         *"--clear-groups --no-new-privs --bounding-set=-all --inh-caps=-all".split(),
-        *["--ambient-caps=-all", "env", "-i"],
+        *["--ambient-caps=-all", LOADER, "/usr/bin/env", "-i"],
         *[f"{name}={value}" for name, value in environment.items()],
         *command,
     ]
