@@ -12,7 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).resolve().parents[1] / "support"), str(Path(__file__).parent)]
+sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("support", "gpu", "bench")]
 
 import pytest  # noqa: E402
 from fleet_in_pods import FleetInPods  # noqa: E402
