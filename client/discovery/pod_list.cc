@@ -91,8 +91,9 @@ std::string ProblemOf(const KubeObject& pod, const std::string& container) {
     return absl::StrCat("the pod has ended as ", phase, Cause(pod.At("status")));
   }
   if (container.empty()) {
-    return "the pod has no planetrace sidecar: add it to the workload, or give the name "
-           "`planetrace` to the container port of the pod's own planetraced";
+    return "the pod has no planetrace sidecar: create it with the label planetrace=enabled, where "
+           "the admission policy is installed, or give the name `planetrace` to the container "
+           "port of its own planetraced";
   }
   if (phase == "Pending") return "the pod is pending" + WhyPending(pod);
   const KubeObject state = FirstWith(ContainerStatuses(pod), "name", container).At("state");

@@ -20,6 +20,9 @@ from pods import FakeCluster  # noqa: E402
 from rig import Rig, cpu_seconds, memory_mib  # noqa: E402
 from simulated_fleet import Fleet, status_number  # noqa: E402
 
+# The fleet holds all of its job in memory, so a longer one would take many GiB.
+JOB = ["--history", "10s", "--future", "5s"]
+
 
 def show(way, run, more=""):
     print(
@@ -55,12 +58,12 @@ def main():
         Rig(folder) as rig,
         pytest.MonkeyPatch.context() as environment,
     ):
-        fleet = Fleet(rig, "--hosts", flags.hosts)
+        fleet = Fleet(rig, "--hosts", flags.hosts, *JOB)
         show("direct", fleet.client(*words))
         through_relay(rig, fleet, words)
         fleet.process.kill()
         kube = FakeCluster(rig, environment)
-        run = FleetInPods(rig, kube, "--hosts", flags.hosts).client(*words)
+        run = FleetInPods(rig, kube, "--hosts", flags.hosts, *JOB).client(*words)
         show("pods", run, f"kubectl ran {len(kube.calls())} times")
 
 

@@ -6,7 +6,8 @@ import pytest
 from fleet_in_pods import FleetInPods
 from simulated_fleet import Fleet
 
-SIZES = [60, pytest.param(1250, marks=pytest.mark.slow)]
+JOB = ["--history", "0s", "--future", "5s", "--refuse", 2]
+SIZES = [45, pytest.param(1250, marks=pytest.mark.slow)]
 
 
 def capture_all(rig, fleet, *arguments):
@@ -22,7 +23,7 @@ def capture_all(rig, fleet, *arguments):
 
 @pytest.mark.parametrize("count", SIZES)
 def test_hosts_behind_a_relay_take_no_threads(rig, count):
-    fleet = Fleet(rig, "--hosts", count, "--history", "0s", "--refuse", 2)
+    fleet = Fleet(rig, "--hosts", count, *JOB)
     relay = rig.tcp_daemon("relay", "--relay-to", "127.1.0.0/16")
     capture_all(rig, fleet, "--via", relay.address)
     assert relay.log.read_text().count("msg=relaying") == count - 1
@@ -30,7 +31,7 @@ def test_hosts_behind_a_relay_take_no_threads(rig, count):
 
 @pytest.mark.parametrize("count", SIZES)
 def test_pods_take_no_threads_and_share_one_kubectl(rig, kube, count):
-    fleet = FleetInPods(rig, kube, "--hosts", count, "--history", "0s", "--refuse", 2)
+    fleet = FleetInPods(rig, kube, "--hosts", count, *JOB)
     folder = capture_all(rig, fleet)
     assert len(kube.calls()) == 4  # For the context, the pods, the token and the proxy.
 

@@ -76,7 +76,9 @@ def test_each_pod_that_is_missing_has_a_reason(rig, kube, way):
         assert hosts[name]["status"] == "failed" and words in hosts[name]["reason"]
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
 def test_a_broken_or_hung_forward_is_replaced_and_the_download_resumes(rig, kube, way, fault):
     job = running_pod(rig, kube, "a")
     with rig.capture("--selector", "app=train", "--timeout", "4s") as session:

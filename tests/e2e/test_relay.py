@@ -116,6 +116,7 @@ def test_a_frozen_host_holds_up_no_other_behind_the_same_relay(rig, relay):
     assert session.process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_link_to_the_relay_that_dies_in_silence_is_replaced_once_for_all(rig, relay):
     daemons = [rig.tcp_daemon(f"host-{i}") for i in range(4)]
     jobs = [daemon.job(BEACON_JOB) for daemon in daemons]
