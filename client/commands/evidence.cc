@@ -15,9 +15,9 @@ namespace {
 
 // Up to here all events are cheap enough, and make the better evidence.
 constexpr size_t kMostHostsInDetail = 8;
-constexpr size_t kMostRanksInDetail = 48;
-// With their events, other ranks may turn out to be needed. That seldom happens twice.
-constexpr int kMostRoundsOfDetail = 3;
+// With the events of some ranks, others may turn out to be needed.
+constexpr int kMostRoundsOfDetail = 2;
+constexpr size_t kMostRanksInRound = 24;
 
 // A rank with its workers, or a process that has no rank: its host, rank and pid.
 using Family = std::tuple<int, int, int>;
@@ -28,10 +28,11 @@ Family FamilyOf(int host, int rank, int pid) { return {host, rank, rank == kNoRa
 ProcessesByHost ChooseDetail(const v1::Manifest& manifest, const Judged& judged,
                              std::set<Family>& asked) {
   ProcessesByHost chosen;
+  const size_t most = asked.size() + kMostRanksInRound;
   for (const int i : report::WantedDetail(*judged.profile, judged.report.findings)) {
     const report::ProcessProfile& process = judged.profile->processes[i];
     const Family family = FamilyOf(process.host, process.rank, process.pid);
-    if (asked.size() == kMostRanksInDetail || !asked.insert(family).second) continue;
+    if (asked.size() == most || !asked.insert(family).second) continue;
     for (const v1::Process& member : manifest.hosts(process.host).processes()) {
       if (FamilyOf(process.host, member.rank(), member.pid()) != family) continue;
       chosen[process.host].push_back(member.id());
@@ -90,6 +91,12 @@ absl::StatusOr<Judged> JudgeWithDetail(const std::filesystem::path& folder,
     const std::string name = judged.profile->name;
     judged = {};  // A profile of many ranks is large.
     ASSIGN_OR_RETURN(judged, JudgeSession(folder, name, format));
+  }
+  if (const size_t left = report::WantedDetail(*judged.profile, judged.report.findings).size();
+      left > 0 && failures.empty()) {
+    judged.report.notes_on_findings.push_back(
+        absl::StrCat("What ", Plural(left, "more process", "more processes"),
+                     " did is known from summaries alone: --detail all gets their events."));
   }
   for (const std::string& failure : failures) {
     judged.report.missing.push_back("the events behind a summary, of " + failure);

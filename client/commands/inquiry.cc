@@ -3,6 +3,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "client/capture/cluster_capture.h"
 #include "client/commands/look_choice.h"
 #include "client/commands/progress_view.h"
@@ -40,6 +41,7 @@ std::vector<std::string> ReasonsOf(const v1::Manifest& manifest) {
   std::vector<std::string> reasons;
   for (const v1::Host& host : manifest.hosts()) {
     if (!host.reason().empty()) reasons.push_back(host.name() + ": " + host.reason());
+    for (const std::string& note : host.notes()) reasons.push_back(host.name() + ": " + note);
     for (const v1::Process& process : host.processes()) {
       if (process.reason().empty()) continue;
       reasons.push_back(absl::StrCat(host.name(), " pid ", process.pid(), ": ", process.reason()));
@@ -79,6 +81,7 @@ class Inquiry {
     if (hosts_with_history_ == 0) return LookLive(std::nullopt);
 
     plan_.last = ChoosePastAndSaySo();
+    const absl::Time began = absl::Now();
     ASSIGN_OR_RETURN(const Look past, Capture());
     if (ExitCodeOf(past.manifest()) == kExitFailed) {
       if (!HasProcessesWithoutPast() && !may_match_others_ && !has_running_processes_) {
@@ -93,6 +96,8 @@ class Inquiry {
     if (next) {
       judged = {};  // A profile of many ranks is large, and this one is seldom needed again.
       PrintDiagnostic(next->reason + ", so this takes a look now too.");
+      // What the first look has found must not fall out of the second.
+      *plan_.last += absl::Now() - began;
       if (!next->needs_past) plan_.last.reset();
       has_answer_ = true;
       absl::StatusOr<report::Report> later = LookLive(next->duration);
@@ -161,6 +166,8 @@ class Inquiry {
                          cluster_.filter.ByteSizeLong() == 0 ? "" : "that matches ",
                          "is connected to its daemon, which keeps no history of earlier ones"));
       }
+      // They may say why an agent stays away.
+      for (const std::string& note : host.notes()) reasons.push_back(host.name() + ": " + note);
       for (const v1::Process& process : host.processes()) {
         any_is_listed = true;
         has_running_processes_ |= !process.has_exit();
@@ -176,6 +183,9 @@ class Inquiry {
     }
     return absl::OkStatus();
   }
+
+  // Whether a look that is abandoned is worth finishing with `fetch`. Summaries alone are not.
+  bool CanBeFetched() const { return request_.is_kept && !has_answer_ && plan_.summary_kept == 0; }
 
   bool AreAllDaemons() const {
     return std::ranges::all_of(cluster_.hosts, [](auto& host) { return host.link->IsDaemon(); });
@@ -210,7 +220,7 @@ class Inquiry {
   absl::StatusOr<report::Report> CaptureAndJudge() {
     ASSIGN_OR_RETURN(const Look look, Capture());
     if (look.was_abandoned) {
-      if (!has_answer_) RETURN_IF_ERROR(Keep(look));  // For `fetch`.
+      if (CanBeFetched()) RETURN_IF_ERROR(Keep(look));
       return absl::CancelledError("interrupted");
     }
     if (ExitCodeOf(look.manifest()) == kExitFailed) {
@@ -249,7 +259,7 @@ class Inquiry {
       RETURN_IF_ERROR(capture(observer));
       return look;
     }
-    ProgressView view(/*not_before_ns=*/0, request_.is_kept && !has_answer_);
+    ProgressView view(/*not_before_ns=*/0, CanBeFetched());
     RETURN_IF_ERROR(capture(view));
     look.was_abandoned = view.was_abandoned();
     return look;

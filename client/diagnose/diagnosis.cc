@@ -11,6 +11,7 @@
 #include "client/diagnose/slow_calls.h"
 #include "client/diagnose/slow_job.h"
 #include "client/diagnose/time_findings.h"
+#include "client/scan/jobs.h"
 
 namespace planetrace::report {
 namespace {
@@ -64,6 +65,23 @@ std::vector<Finding> Merge(const Profile& profile, std::vector<Finding> findings
   return findings;
 }
 
+// Waiting for a rank of which nothing is known looks just like a slow network.
+void DoubtCommunication(const Profile& profile, const Job& job, std::vector<Finding>& losses) {
+  std::vector<int> silent = job.members;
+  std::erase_if(silent, [&](int i) { return profile.processes[i].seen.end_ps > 0; });
+  if (silent.empty() && job.uncaptured_ranks.empty()) return;
+  const std::string unseen = silent.empty() ? UncapturedRanksText(job) : NamesOf(profile, silent);
+  for (Finding& finding : losses) {
+    if (finding.kind != "exposed_communication") continue;
+    absl::StrAppend(&finding.summary, ", perhaps waiting for ", unseen);
+    finding.evidence.push_back("There is no data of " + unseen +
+                               ", so waits cannot be told from transfers.");
+    finding.cause = RootCause::kUnknown;
+    finding.speedup.reset();
+    finding.advice = "Look again with every host of the job, before you suspect the network.";
+  }
+}
+
 void MarkStragglers(const std::vector<Finding>& findings, Stragglers& stragglers) {
   absl::flat_hash_set<int> at_fault;
   for (const Finding& finding : findings) {
@@ -94,6 +112,7 @@ Diagnosis Diagnose(const Profile& profile, Checks checks) {
       Append(FindingsOnSlowCalls(profile, job), losses);
     }
     SlowJob& replay = replays.emplace_back(ReplayJob(profile, job, losses));
+    DoubtCommunication(profile, job, losses);
     MarkStragglers(replay.findings,
                    diagnosis.stragglers.emplace_back(MeasureLateness(profile, job)));
     if (checks == Checks::kOfRanks) std::erase_if(replay.findings, std::not_fn(IsAboutRanks));

@@ -75,7 +75,9 @@ bool HasBusyHelper(const Profile& profile, const Job& job, const ProcessProfile&
     return place.is_moving || (place.is_sampled && !place.IsBlocked());
   };
   return std::ranges::any_of(ProcessesOfRank(profile, job, process.rank), [&](int i) {
-    return std::ranges::any_of(profile.processes[i].threads, is_busy);
+    if (std::ranges::none_of(profile.processes[i].threads, is_busy)) return false;
+    profile.NeedDetailOf(i);  // This delays a finding, so thinned rows must not decide it.
+    return true;
   });
 }
 

@@ -303,7 +303,8 @@ class StayFinder {
 std::optional<SlowCalls> FindSampledSlowCalls(StackTraits& traits, const Job& job) {
   StayFinder finder(traits);
   for (const int i : job.processes) {
-    if (traits.profile().processes[i].role != kLauncherRole) finder.AddProcess(i);
+    const ProcessProfile& process = traits.profile().processes[i];
+    if (process.role != kLauncherRole && !process.is_summary) finder.AddProcess(i);
   }
   return finder.Finish();
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/number_text.h"
 #include "client/replay/replay.h"
@@ -148,7 +149,15 @@ SlowJob ReplayFoldedOrNot(const Profile& profile, const Job& job, const Interval
   const auto is_rare = [](const Finding& finding) { return finding.kind == "slow_steps"; };
   std::erase_if(latest.findings, is_rare);
   if (latest.findings.empty()) return all;
-  std::erase_if(all.findings, std::not_fn(is_rare));
+  // Any other finding that names no rank, or one of theirs, is the same fault seen less well.
+  absl::flat_hash_set<int> blamed;
+  for (const Finding& finding : latest.findings)
+    blamed.insert(finding.ranks.begin(), finding.ranks.end());
+  std::erase_if(all.findings, [&](const Finding& finding) {
+    return !is_rare(finding) &&
+           (finding.ranks.empty() ||
+            std::ranges::any_of(finding.ranks, [&](int rank) { return blamed.contains(rank); }));
+  });
   if (all.findings.empty()) all.notes.clear();
   std::ranges::move(latest.findings, std::back_inserter(all.findings));
   std::ranges::move(latest.notes, std::back_inserter(all.notes));

@@ -76,6 +76,8 @@ void FindStarvedRank(Mending& mending, std::vector<Finding>& findings) {
       excess_ns <= kMinStandardErrors * error_ns || !std::ranges::all_of(graph.lanes, is_sampled)) {
     return;
   }
+  // A thinned row stands for seconds, on the word of one sample.
+  if (profile.processes[process].is_summary) return profile.NeedDetailOf(process);
   const double share =
       std::min(kMaxStarvedShare, excess_ns / std::max(worst.transfer_ns, worst.starved_ns));
   Mending::Trial trial = mending.Try([&](Times& times) {

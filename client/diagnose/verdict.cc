@@ -39,8 +39,10 @@ void AddRankChecks(const Profile& profile, const std::vector<Stragglers>& stragg
           Plural(result.compared, by_steps ? "step" : "collective"), "."));
       if (const size_t left_out = job.members.size() - replays[i].processes;
           left_out > 0 && job.world_size > 0) {
-        unchecked.push_back(absl::StrCat(subject, ": ", Plural(left_out, "rank has", "ranks have"),
-                                         " nothing in common with the others."));
+        unchecked.push_back(
+            absl::StrCat("Whether the job waits for ", Plural(left_out, "rank"),
+                         job.label.empty() ? "" : " of " + job.label,
+                         ": they have no steps or collectives in common with the others."));
       }
     } else if (job.is_ambiguous) {
       unchecked.push_back(subject +

@@ -1,7 +1,6 @@
 #include "client/scan/pipelines.h"
 
 #include <cmath>
-#include <set>
 
 #include "client/scan/matching.h"
 #include "proto/scan/call_pattern.h"
@@ -97,13 +96,14 @@ bool FillsAndDrains(const std::vector<Transfers>& ranks) {
 
 // The lists of such ranks may hold too little of a step to show anything.
 bool FoldedTransfersDiffer(const Profile& profile, const Job& job) {
-  std::set<std::pair<int, NameId>> shapes;
+  std::vector<Transfers> ranks;
   for (const int i : job.members) {
     const std::optional<Folding>& folding = profile.processes[i].folding;
     if (!folding || folding->habits.transfers_in_step == 0) continue;
-    shapes.emplace(folding->habits.transfers_in_step, folding->habits.first_transfer);
+    ranks.push_back({.per_step = static_cast<double>(folding->habits.transfers_in_step),
+                     .first_name = folding->habits.first_transfer});
   }
-  return shapes.size() > 1;
+  return !AllMakeTheSame(ranks);
 }
 
 }  // namespace

@@ -252,6 +252,26 @@ void ScanHosts(Scanner& scanner, Summaries& summaries, const std::vector<Selecte
   }
 }
 
+void NoteWhatIsListed(const Scanner::Options& options, Profile& profile) {
+  const auto any = [&](auto test) { return std::ranges::any_of(profile.processes, test); };
+  const std::string count = FormatCount(options.max_kept);
+  if (any([](auto& process) { return process.has_more_steps || process.has_more_collectives; })) {
+    profile.notes.push_back(absl::StrCat(
+        "Only the first ", count, " steps and collectives of each process are compared",
+        options.keeps_latest ? "." : ": --from chooses later ones."));
+  } else if (options.keeps_latest && any([](auto& process) {
+               return process.step_times.count() > std::ssize(process.steps);
+             })) {
+    profile.notes.push_back(
+        absl::StrCat("Only the last ", count, " steps of each process are compared, at most."));
+  }
+  if (any([](auto& process) { return process.folding.has_value(); })) {
+    profile.notes.push_back(absl::StrCat("Of each process, at most the last ", count,
+                                         " collectives are listed. Of earlier steps, only the "
+                                         "time that it waited in each is kept."));
+  }
+}
+
 void NoteLimits(Profile& profile) {
   const auto trees = profile.trees();
   const auto any_tree = [&](bool (Tree::*test)() const) {
@@ -314,13 +334,15 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     return absl::FailedPreconditionError(
         absl::StrCat("--from and --to cannot cut a summary. ", session.SummaryNote()));
   }
-  const size_t max_kept = selection.max_kept.value_or(summaries.max_kept().value_or(MaxKeptOfEach(
+  // Those with events must be cut as the summaries are, to be compared with them.
+  const std::optional<size_t> kept_by_daemons = summed_up > 0 ? summaries.max_kept() : std::nullopt;
+  const size_t max_kept = selection.max_kept.value_or(kept_by_daemons.value_or(MaxKeptOfEach(
       std::ranges::count_if(chosen, [](auto& entry) { return MayStep(*entry.record); }))));
   const Scanner::Options options{.selected = selected,
                                  .idle_threads = selection.idle_threads,
                                  .max_kept = max_kept,
                                  .max_rows = MaxKeptOfEach(chosen.size() - summed_up),
-                                 .keeps_latest = summaries.max_kept().has_value()};
+                                 .keeps_latest = kept_by_daemons.has_value()};
   std::vector<ProcessSource> sources;
   sources.reserve(chosen.size());
   profile->processes.reserve(chosen.size());
@@ -335,7 +357,6 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
 
   int64_t end_ps = timeline.ToPs(absl::Nanoseconds(session.manifest().stop_ns()) -
                                  absl::Nanoseconds(session.origin_ns()));
-  bool hit_limit = false;
   std::vector<const v1::Process*> records;
   std::map<int, int> hosts_with_endings;  // From the session's index to the profile's.
   for (size_t i = 0; i < chosen.size(); ++i) {
@@ -346,7 +367,6 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
     NoteEnding(session, entry.host, *entry.record, *profile, selected, process);
     if (process.ending) hosts_with_endings[entry.host] = process.host;
     records.push_back(entry.record);
-    hit_limit = hit_limit || process.has_more_steps || process.has_more_collectives;
   }
   for (const auto& [index, host] : hosts_with_endings) {
     NoteFaultsBeforeFailures(session, index, host, *profile);
@@ -360,23 +380,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   Scanner scanner(session, options, *profile);
   ScanHosts(scanner, summaries, chosen, *profile);
   profile->missing = session.Shortfalls();
-  if (hit_limit) {
-    profile->notes.push_back(absl::StrCat(
-        "Only the first ", FormatCount(max_kept),
-        " steps and collectives of each process are compared: --from chooses later ones."));
-  }
-  const auto lacks_earlier_steps = [](const ProcessProfile& process) {
-    return !process.has_more_steps && process.step_times.count() > std::ssize(process.steps);
-  };
-  if (summed_up > 0 && std::ranges::any_of(profile->processes, lacks_earlier_steps)) {
-    profile->notes.push_back(absl::StrCat("Only the last ", FormatCount(max_kept),
-                                          " steps of each process are compared."));
-  }
-  if (std::ranges::any_of(profile->processes, [](auto& one) { return one.folding.has_value(); })) {
-    profile->notes.push_back(absl::StrCat("Of each process, the last ", FormatCount(max_kept),
-                                          " collectives are listed. Of earlier steps, only the "
-                                          "time that it waited in each is kept."));
-  }
+  NoteWhatIsListed(options, *profile);
   const std::string clock_note = session.ClockNote();  // NoteLimits has its own.
   for (std::string& note : session.ImportNotes()) {
     if (note != clock_note) profile->notes.push_back(std::move(note));

@@ -97,9 +97,10 @@ Collective ReadCollective(EventDecoder& decoder, const DecodedEvent& event, int3
   return collective;
 }
 
-CollectiveFinder::CollectiveFinder(size_t max_kept)
-    : sources_(kCollectiveSourceCount, Source{Earliest<Collective, Before>(max_kept)}),
-      gloo_ranges_{Earliest<Collective, Before>(max_kept)} {}
+CollectiveFinder::CollectiveFinder(size_t max_kept, bool keeps_latest)
+    : sources_(kCollectiveSourceCount,
+               Source{Earliest<Collective, Before>(max_kept, keeps_latest)}),
+      gloo_ranges_{Earliest<Collective, Before>(max_kept, keeps_latest)} {}
 
 void CollectiveFinder::AddToGroup(const DecodedEvent& event, const Collective& collective) {
   const uint64_t communicator = collective.communicator;

@@ -29,7 +29,8 @@ Collective ReadCollective(EventDecoder& decoder, const DecodedEvent& event,
 class CollectiveFinder {
  public:
   // It lists at most `max_kept` of each source.
-  explicit CollectiveFinder(size_t max_kept);
+  // With `keeps_latest`, `has_more_collectives` is about earlier ones.
+  explicit CollectiveFinder(size_t max_kept, bool keeps_latest = false);
 
   // The event must be selected.
   void Add(CollectiveSource source, EventDecoder& decoder, const DecodedEvent& event,

@@ -227,7 +227,8 @@ ProcessAnalysis::ProcessAnalysis(const Options& options, Names& names, MemoryBud
     : options_(options),
       names_(names),
       steps_(options.selected, options.max_kept, options.max_pending_steps, budget),
-      collectives_(options.max_collectives.value_or(options.max_kept)) {}
+      collectives_(options.max_collectives.value_or(options.max_kept),
+                   options.keeps_latest_collectives) {}
 
 void ProcessAnalysis::AddChunk(const Chunk& chunk) {
   ChunkReader reader(*this, chunk);

@@ -41,6 +41,7 @@ class ProcessAnalysis {
     // The longest list of steps or of collectives. Later steps still count in the step times.
     size_t max_kept = 10'000;
     std::optional<size_t> max_collectives;  // In place of that, for the collectives.
+    bool keeps_latest_collectives = false;
     size_t max_pending_steps = 1 << 12;
   };
 

@@ -89,6 +89,27 @@ void KeepLatestCalls(const Profile& profile, size_t max_kept, ProcessProfile& pr
   process.collectives = std::move(kept);
 }
 
+void DropEarliestSteps(size_t dropped, ProcessProfile& process) {
+  const auto drop = [dropped](auto& list) {
+    list.erase(list.begin(), list.begin() + std::min(dropped, list.size()));
+    list.shrink_to_fit();
+  };
+  drop(process.steps);
+  drop(process.own_cost.step_ps);
+  process.first_step_is_start_up = false;
+  std::erase_if(process.collectives,
+                [&](const Collective& call) { return call.end_ps < process.steps[0].start_ps; });
+  // These sums are of the steps that have parts, and are not known for each.
+  const size_t with_parts = process.steps_with_parts - std::min(process.steps_with_parts, dropped);
+  analysis::StepParts& phases = process.phases_in_collectives;
+  for (int64_t* ps : {&process.ps_in_collectives, &phases.loading_ps, &phases.forward_ps,
+                      &phases.backward_ps, &phases.optimizer_ps}) {
+    *ps = static_cast<int64_t>(SumPs(*ps) * with_parts /
+                               std::max<size_t>(process.steps_with_parts, 1));
+  }
+  process.steps_with_parts = with_parts;
+}
+
 }  // namespace
 
 Folding FoldingOf(const Profile& profile, const ProcessProfile& process) {
@@ -120,27 +141,27 @@ Folding FoldingOf(const Profile& profile, const ProcessProfile& process) {
   return folding;
 }
 
-void KeepLatestSteps(size_t max_kept, ProcessProfile& process) {
-  if (process.steps.size() <= max_kept) return;
-  const size_t dropped = process.steps.size() - max_kept;
-  const auto drop = [dropped](auto& list) {
-    list.erase(list.begin(), list.begin() + std::min(dropped, list.size()));
-    list.shrink_to_fit();
+void KeepLatest(size_t max_kept, ProcessProfile& process) {
+  const auto keep_last = [max_kept](std::vector<Collective>& calls) {
+    if (calls.size() <= max_kept) return false;
+    calls.erase(calls.begin(), calls.end() - static_cast<std::ptrdiff_t>(max_kept));
+    calls.shrink_to_fit();
+    return true;
   };
-  drop(process.steps);
-  drop(process.own_cost.step_ps);
-  process.first_step_is_start_up = false;
-  std::erase_if(process.collectives,
-                [&](const Collective& call) { return call.end_ps < process.steps[0].start_ps; });
-  // These sums are of the steps that have parts, and are not known for each.
-  const size_t with_parts = process.steps_with_parts - std::min(process.steps_with_parts, dropped);
-  analysis::StepParts& phases = process.phases_in_collectives;
-  for (int64_t* ps : {&process.ps_in_collectives, &phases.loading_ps, &phases.forward_ps,
-                      &phases.backward_ps, &phases.optimizer_ps}) {
-    *ps = static_cast<int64_t>(SumPs(*ps) * with_parts /
-                               std::max<size_t>(process.steps_with_parts, 1));
+  const std::vector<Step>& steps = process.steps;
+  if (steps.empty()) keep_last(process.collectives);
+  const auto steps_before = [&](const Collective& call) -> size_t {
+    return std::ranges::lower_bound(steps, call.start_ps, {}, &Step::start_ps) - steps.begin();
+  };
+  size_t dropped = steps.size() - std::min(steps.size(), max_kept);
+  if (std::exchange(process.has_more_collectives, false) && !process.collectives.empty()) {
+    dropped = std::max(dropped, steps_before(process.collectives[0]));
   }
-  process.steps_with_parts = with_parts;
+  // Phases matter only if the ranks wait in one, so they may not leave too few steps for the rest.
+  if (keep_last(process.phases) && steps_before(process.phases[0]) + kEnoughSteps <= steps.size()) {
+    dropped = std::max(dropped, steps_before(process.phases[0]));
+  }
+  if (dropped > 0) DropEarliestSteps(std::min(dropped, steps.size() - 1), process);
 }
 
 void FoldCollectives(const Profile& profile, size_t max_kept, ProcessProfile& process) {

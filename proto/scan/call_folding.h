@@ -16,8 +16,9 @@ namespace planetrace::report {
 // What would stand in for the collectives that the process has now.
 Folding FoldingOf(const Profile& profile, const ProcessProfile& process);
 
-// Drops the earliest steps, with their collectives. They still count in the process's totals.
-void KeepLatestSteps(size_t max_kept, ProcessProfile& process);
+// For a process whose list has its latest collectives. It drops the earliest steps, and those whose
+// collectives or phases do not fit. They still count in its totals.
+void KeepLatest(size_t max_kept, ProcessProfile& process);
 
 // Leaves at most `max_kept` collectives, and sets `folding` if that drops any. A process without
 // steps has nothing to fold them into, so it keeps the earliest.

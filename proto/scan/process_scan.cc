@@ -57,6 +57,7 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
                                       .selected = decoder_.selected(),
                                       .max_kept = keeps_latest_ ? kMaxKeptPerProcess : max_kept_,
                                       .max_collectives = kMaxKeptPerProcess,
+                                      .keeps_latest_collectives = keeps_latest_,
                                       .max_pending_steps = kMaxPendingSteps},
                                      profile_.names, profile_.step_budget);
   stream.OnChunk([&](const LoadedChunk& loaded) {
@@ -92,7 +93,7 @@ void ProcessScan::Run(const v1::Process& record, EventStream& stream) {
   compilations_.Finish();
   process_.signs.memory = memory_.Finish();
   idle_.Finish();
-  if (keeps_latest_) KeepLatestSteps(max_kept_, process_);
+  if (keeps_latest_) KeepLatest(max_kept_, process_);
   FoldCollectives(profile_, max_kept_, process_);
 }
 
@@ -306,7 +307,7 @@ void ProcessScan::AddStep(const TrackState& track, const DecodedEvent& step) {
 void ProcessScan::AddPhase(const DecodedEvent& event) {
   const bool is_whole =
       event.is_selected && !event.Has(kCutField) && event.selected_ps == event.ps();
-  if (is_whole && phases_.size() < max_kept_) {
+  if (is_whole && phases_.size() < (keeps_latest_ ? kMaxKeptPerProcess : max_kept_)) {
     phases_.push_back(analysis::ReadCollective(decoder_, event));
   }
 }

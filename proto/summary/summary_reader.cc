@@ -100,6 +100,24 @@ analysis::StepParts ReadParts(const google::protobuf::RepeatedField<uint64_t>& c
   return {part(0), part(1), part(2), part(3), part(4), part(5)};
 }
 
+// Some durations with the count, the sum, the longest and the percentiles that the steps had.
+void RebuildStepTimes(const summary::Steps& in, uint64_t count, MemoryBudget& budget,
+                      Durations& times) {
+  const int64_t longest_ps = Ps(At(in.percentiles(), 99));
+  times.Add(longest_ps, budget);
+  SumPs left_ps = SumPs(Ps(in.total())) - longest_ps;
+  for (uint64_t i = 0; i + 1 < count; ++i) {
+    // The steps of the last hundredth share what is left, since they can differ by any factor.
+    const uint64_t percentile = i * 100 / count;
+    const SumPs share_ps = left_ps / (count - 1 - i);
+    const int64_t ps = percentile < 99
+                           ? Ps(At(in.percentiles(), percentile))
+                           : static_cast<int64_t>(std::clamp<SumPs>(share_ps, 0, longest_ps));
+    times.Add(ps, budget);
+    left_ps -= ps;
+  }
+}
+
 void ReadSteps(const SummaryClock& clock, const summary::Steps& in, Profile& profile,
                ProcessProfile& process) {
   constexpr uint64_t kMostSteps = 1 << 22;
@@ -115,11 +133,9 @@ void ReadSteps(const SummaryClock& clock, const summary::Steps& in, Profile& pro
     profile.step_times.Add(step.ps(), profile.step_budget);
     if (in.count() == 0) process.step_times.Add(step.ps(), profile.step_budget);
   }
-  const uint64_t count = in.count() != 0 ? std::clamp<uint64_t>(in.count(), process.steps.size(),
-                                                                kMostSteps + process.steps.size())
-                                         : 0;
-  for (uint64_t i = 0; i < count; ++i) {
-    process.step_times.Add(Ps(At(in.percentiles(), i * 100 / count)), profile.step_budget);
+  if (in.count() != 0) {
+    RebuildStepTimes(in, std::clamp<uint64_t>(in.count(), process.steps.size(), kMostSteps),
+                     profile.step_budget, process.step_times);
   }
   process.cut_step_ps = Ps(in.cut());
   process.steps_with_parts = std::min<uint64_t>(in.with_parts(), process.steps.size());
@@ -299,6 +315,13 @@ absl::StatusOr<SummaryReader> SummaryReader::Open(HostStreams& streams, int host
   ASSIGN_OR_RETURN(const std::string packed,
                    file.ReadAt(stream.summary->chunk_offset, stream.summary->chunk_size));
   ASSIGN_OR_RETURN(const std::string plain, Decompress(packed));
+  // What it becomes in memory is many times its size, so it may be no larger than was asked for.
+  const v1::Host& record = streams.host(host);
+  const uint64_t most_of_process =
+      (64 << 10) + uint64_t{200} * record.stream().summary().max_kept();
+  if (plain.size() > (1 << 20) + most_of_process * record.processes_size()) {
+    return absl::DataLossError("it is larger than was asked for");
+  }
   auto summary = std::make_unique<summary::HostSummary>();
   if (!summary->ParseFromString(plain)) return absl::DataLossError("it is no summary");
   for (const std::string& warning : summary->warnings()) {

@@ -54,6 +54,7 @@ void WriteSteps(const ProcessProfile& process, summary::Steps& out) {
   out.set_has_more(process.has_more_steps);
   if (process.step_times.count() > std::ssize(process.steps)) {
     out.set_count(process.step_times.count());
+    out.set_total(std::llround(process.step_times.total_ns() / 1000));
     for (int percent = 1; percent <= 100; ++percent) {
       out.add_percentiles(std::llround(process.step_times.PercentileNs(percent) / 1000));
     }

@@ -141,8 +141,57 @@ TEST(SummariesOfDaemons, KeepTheLatestOfTooManySteps) {
   for (const ProcessProfile& process : judged.profile->processes) {
     EXPECT_EQ(process.steps[0].number, 170);
     EXPECT_EQ(process.step_times.count(), 100);
+    EXPECT_NEAR(process.step_times.total_ns(), plan.TotalUs() * 1000, plan.TotalUs() * 50);
   }
   EXPECT_THAT(judged.report.notes_on_findings, Contains(HasSubstr("Only the last 30 steps")));
+}
+
+TEST(SummariesOfDaemons, OneVeryLongStepAmongManyKeepsItsWeight) {
+  MadeJob job;
+  job.AddRank(0);
+  for (int64_t step = 0, now = 0; step < 1000; ++step) {
+    const int64_t us = step == 500 ? 6'000'000 : 10'000;
+    job.AddStep(100 + step, std::exchange(now, now + us), us);
+  }
+  SummedUp summed_up(job.session(), 30);
+  const Judged judged = *JudgeSession(summed_up.folder(), "job", Format::kJson);
+  const Durations& times = judged.profile->processes[0].step_times;
+  EXPECT_NEAR(times.mean_ns(), 15.99e6, 0.01e6);
+  EXPECT_EQ(times.max_ns(), 6e9);
+  EXPECT_NEAR(times.PercentileNs(50), 10e6, 0.1e6);
+}
+
+TEST(SummariesOfDaemons, KeepTheLatestCollectivesOfAProcessWithNoSteps) {
+  MadeJob job;
+  job.AddRank(0);
+  // They come at no fixed pace, so that they do not pass for steps.
+  for (int64_t call = 0; call < 100; ++call) {
+    AddKernelCall(job, call * call * 100, call * call * 100 + 50, "AllReduce",
+                  static_cast<int>(call), {});
+  }
+  SummedUp summed_up(job.session(), 30);
+  const Judged judged = *JudgeSession(summed_up.folder(), "job", Format::kJson);
+  const ProcessProfile& process = judged.profile->processes[0];
+  ASSERT_THAT(process.steps, IsEmpty());
+  ASSERT_EQ(process.collectives.size(), 30);
+  EXPECT_EQ(process.collectives[0].communicator, 70);
+}
+
+TEST(LostRanks, MayBeWhatTheOthersWaitFor) {
+  MadeJob job;
+  const LockstepJob plan{.work_us = [](int rank, int) { return rank == 3 ? 20'000 : 8000; }};
+  for (int rank = 0; rank < plan.ranks; ++rank) {
+    job.AddHost(absl::StrCat("node-", rank));
+    job.AddRank(rank).set_world_size(plan.ranks);
+    for (int step = 0; step < plan.steps && rank != 3; ++step) {
+      plan.AddStep(job, rank, step, 1000 + step * plan.StepUs(0));
+    }
+  }
+  const Report report = job.View({});
+  ASSERT_THAT(Verdicts(report), ElementsAre("exposed_communication "));
+  EXPECT_THAT(report.findings[0].summary, testing::EndsWith("perhaps waiting for rank 3"));
+  EXPECT_EQ(report.findings[0].cause, RootCause::kUnknown);
+  EXPECT_FALSE(report.findings[0].speedup);
 }
 
 TEST(SummariesOfDaemons, CannotBeCutInTimeUnlessTheChosenRanksHaveTheirEvents) {
