@@ -43,7 +43,7 @@ def test_a_real_daemon_sums_up_a_job_and_gives_the_suspects_events(rig, flags):
 
 @pytest.mark.parametrize("kept", [summaries.KEPT_OF_FEW, summaries.KEPT_OF_MANY])
 def test_simulated_jobs_get_the_verdict_of_all_their_events(kept):
-    pairs = list(summaries.compare_jobs(10, most_ranks=64, max_kept=kept))
+    pairs = list(summaries.compare_jobs(16, most_ranks=32, max_kept=kept))
     assert len({label.kind for _, result in pairs for label in result.labels}) >= 4
     assert [(result.name, both.difference()) for both, result in pairs if both.difference()] == []
     assert [str(result) for _, result in pairs if result.innocents] == []
