@@ -81,8 +81,12 @@ class Inquiry {
     if (hosts_with_history_ == 0) return LookLive(std::nullopt);
 
     plan_.last = ChoosePastAndSaySo();
+    if (const std::optional<LiveLook> look = Scout()) {
+      PrintDiagnostic(look->reason + ", so this takes a look now too.");
+      return LookLive(look->duration);
+    }
     const absl::Time began = absl::Now();
-    ASSIGN_OR_RETURN(const Look past, Capture());
+    ASSIGN_OR_RETURN(const Look past, Capture(cluster_.hosts));
     if (ExitCodeOf(past.manifest()) == kExitFailed) {
       if (!HasProcessesWithoutPast() && !may_match_others_ && !has_running_processes_) {
         return NothingToLookAt(ReasonsOf(past.manifest()));
@@ -112,6 +116,23 @@ class Inquiry {
   }
 
  private:
+  // The look that a few hosts' histories call for, if it takes in the past of all anyway.
+  std::optional<LiveLook> Scout() {
+    const Scouts scouts = ChooseScouts(answers_);
+    if (scouts.addresses.empty() || HasProcessesWithoutPast()) return std::nullopt;
+    std::vector<LinkedHost> hosts = cluster_.hosts;
+    std::erase_if(hosts,
+                  [&](auto& host) { return !scouts.addresses.contains(host.target.address); });
+    const absl::StatusOr<Look> past = Capture(hosts);
+    if (!past.ok() || ExitCodeOf(past->manifest()) == kExitFailed) return std::nullopt;
+    const absl::StatusOr<Judged> judged = Judge(*past);
+    if (!judged.ok()) return std::nullopt;
+    std::optional<LiveLook> look = ChooseLiveLook(*judged->profile, judged->report.findings);
+    if (!look || !look->duration || !look->needs_past) return std::nullopt;
+    look->duration = std::max(*look->duration, scouts.gpu_look);
+    return look;
+  }
+
   // Sets `next` if the past is not enough.
   absl::StatusOr<Judged> JudgePast(const Look& past, std::optional<LiveLook>& next) {
     ASSIGN_OR_RETURN(Judged judged, Judge(past));
@@ -218,7 +239,7 @@ class Inquiry {
   }
 
   absl::StatusOr<report::Report> CaptureAndJudge() {
-    ASSIGN_OR_RETURN(const Look look, Capture());
+    ASSIGN_OR_RETURN(const Look look, Capture(cluster_.hosts));
     if (look.was_abandoned) {
       if (CanBeFetched()) RETURN_IF_ERROR(Keep(look));
       return absl::CancelledError("interrupted");
@@ -243,13 +264,12 @@ class Inquiry {
     return std::move(result);
   }
 
-  absl::StatusOr<Look> Capture() {
+  absl::StatusOr<Look> Capture(const std::vector<LinkedHost>& hosts) {
     ASSIGN_OR_RETURN(TemporaryFolder place, TemporaryFolder::Create(request_.folder));
     ASSIGN_OR_RETURN(SessionFolder folder, SessionFolder::Create(place.path()));
     Look look{std::move(place)};
     const auto capture = [&](CaptureObserver& observer) -> absl::Status {
-      ASSIGN_OR_RETURN(v1::Manifest manifest,
-                       CaptureCluster(plan_, cluster_.hosts, folder, observer));
+      ASSIGN_OR_RETURN(v1::Manifest manifest, CaptureCluster(plan_, hosts, folder, observer));
       look.evidence =
           std::make_unique<Evidence>(folder.path(), std::move(manifest), cluster_, plan_.timeout);
       return absl::OkStatus();

@@ -230,6 +230,26 @@ std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
   return look;
 }
 
+Scouts ChooseScouts(std::span<const v1::ListProcessesResponse> answers) {
+  constexpr size_t kScouts = 4;
+  constexpr size_t kLeastHosts = 32;
+  if (answers.size() < kLeastHosts) return {};
+  Scouts scouts{.gpu_look = kLeastGpuLook};
+  for (const ListedProcess& one : ListedProcesses(answers)) {
+    if (!IsOfJob(one)) continue;
+    const absl::Duration step = absl::Nanoseconds(one.progress->usual_step_ns());
+    if (one.failed_ago || step == absl::ZeroDuration() || one.still > 3 * step + kLeastGpuLook)
+      return {};
+    scouts.gpu_look = std::clamp(kStepsOfGpuLook * step, scouts.gpu_look, kLongestGpuLook);
+  }
+  for (const v1::ListProcessesResponse& answer : answers) {
+    if (scouts.addresses.size() < kScouts && !answer.history().progress().empty()) {
+      scouts.addresses.insert(answer.host().address());
+    }
+  }
+  return scouts;
+}
+
 std::string DoubtAboutHang(const report::Profile& profile) {
   constexpr double kLeastStandstillNs = 4e9;
   constexpr double kSettledNs = 35e9;  // The 30 s of docs/hangs.md, and some to spare.

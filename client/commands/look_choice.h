@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 
@@ -39,6 +40,14 @@ struct LiveLook {
 // Empty if the history says all that there is to say. `profile` and `findings` are the history's.
 std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
                                        std::span<const report::Finding> findings);
+
+// With very many hosts, reading all histories only to find that a GPU job needs a look from now on
+// would double the wait. So if every job is making steps, a few hosts are read first.
+struct Scouts {
+  std::set<std::string> addresses;  // Empty if it is not worth it, or something may have stopped.
+  absl::Duration gpu_look;          // Long enough for the job with the longest steps.
+};
+Scouts ChooseScouts(std::span<const v1::ListProcessesResponse> answers);
 
 // For a look without findings. If a job stands still at its end, but not yet for as long as some
 // hangs take to be judged, this says what would settle it. Otherwise it is empty.

@@ -19,6 +19,9 @@ namespace {
 // A kernel that starts this soon after the one before it on its communicator was queued behind it.
 constexpr int64_t kQueuedWithinPs = 50'000'000;
 
+// Each mending that is tried goes through all of a graph's calls, and so many take a few seconds.
+constexpr size_t kMostCallsReplayed = 500'000;
+
 // Something that happens on a lane. At one time, they come in the order of their kinds.
 struct Point {
   enum Kind : uint8_t { kLeave, kStepEnd, kEnter, kLeaveAtOnce };
@@ -285,10 +288,15 @@ std::span<const Call> CallsOfLane(std::span<const Call> calls, int lane) {
 }
 
 int64_t FoldedUntilPs(const Profile& profile, const Job& job) {
+  const size_t most_calls = kMostCallsReplayed / std::max<size_t>(job.members.size(), 1) + 1;
   int64_t until_ps = INT64_MIN;
   for (const int i : job.members) {
-    const std::optional<Folding>& folding = profile.processes[i].folding;
-    if (folding) until_ps = std::max(until_ps, folding->until_ps);
+    const ProcessProfile& process = profile.processes[i];
+    if (process.folding) until_ps = std::max(until_ps, process.folding->until_ps);
+    if (process.collectives.size() > most_calls && !process.steps.empty()) {
+      until_ps = std::max(
+          until_ps, process.collectives.rbegin()[static_cast<std::ptrdiff_t>(most_calls)].start_ps);
+    }
   }
   return until_ps;
 }

@@ -154,7 +154,8 @@ struct JobGraph {
 // Those of one lane, among calls that are in the order of their lanes.
 std::span<const Call> CallsOfLane(std::span<const Call> calls, int lane);
 
-// Before this time, some rank's list lacks collectives. It is INT64_MIN if none does.
+// Before this time, some rank's list lacks collectives, or there are too many to replay each. It is
+// INT64_MIN if all can be.
 int64_t FoldedUntilPs(const Profile& profile, const Job& job);
 
 // Of the job's steps that lie in `time`. It has no lanes if there are none. It is folded if `time`

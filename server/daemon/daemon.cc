@@ -9,6 +9,7 @@
 #include <csignal>
 #include <map>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "proto/base/machine_name.h"
 #include "proto/base/pod.h"
@@ -193,6 +194,8 @@ int ExitWith(ExitCode code, const absl::Status& status) {
 int RunDaemon(int argc, char** argv, const MachineClock& clock) {
   // Only the first arena shrinks after a capture. Converters allocate by the chunk, so one will do.
   mallopt(M_ARENA_MAX, 1);
+  // Debian's Abseil checks the order of locks by default, which costs more than the locks do.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const auto parsed = ParseDaemonFlags(argc, argv);
   if (const auto* code = std::get_if<ExitCode>(&parsed)) return *code;
   const auto& flags = std::get<DaemonFlags>(parsed);

@@ -1,6 +1,7 @@
 #include "tests/fleet/fleet.h"
 
 #include <malloc.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -180,9 +181,20 @@ class Fleet {
   std::deque<Machine> machines_;
 };
 
+// The daemons of a cluster share nothing. Here their thousands of threads would share a few of
+// malloc's arenas, and a kernel's table of futexes that is sized by the number of cores.
+void MakeRoomForThreads() {
+  constexpr int kFutexHash = 78;  // PR_FUTEX_HASH and PR_FUTEX_HASH_SET_SLOTS, of Linux 6.16.
+  constexpr int kSetSlots = 1;
+  prctl(kFutexHash, kSetSlots, 1 << 15, 0, 0);
+  mallopt(M_ARENA_MAX, 1 << 14);
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);  // As in the daemon.
+}
+
 }  // namespace
 
 absl::Status Serve(const Options& options) {
+  MakeRoomForThreads();
   RaiseDescriptorLimit();
   signal(SIGPIPE, SIG_IGN);
   ASSIGN_OR_RETURN(Scenario scenario, Simulate(options));

@@ -57,6 +57,24 @@ TEST_F(ChoosePastTest, SummariesOfManyRanksHoldFewerStepsButStillThoseBeforeASta
   EXPECT_EQ(ChoosePast({&answer_, 1}, 150).last, Seconds(130));
 }
 
+TEST_F(ChoosePastTest, AFewHostsAreReadFirstOnlyWhileEveryRankMakesSteps) {
+  v1::Progress& progress = Add("a", 0, Hours(9));
+  progress.set_usual_step_ns(absl::ToInt64Nanoseconds(Seconds(2)));
+  progress.set_progress_ns(answer_.history().now_ns());
+  std::vector answers(40, answer_);
+  for (size_t i = 0; i < answers.size(); ++i)
+    answers[i].mutable_host()->set_address(std::to_string(i));
+  EXPECT_THAT(ChooseScouts(answers).addresses, ElementsAre("0", "1", "2", "3"));
+  EXPECT_EQ(ChooseScouts(answers).gpu_look, Seconds(12));
+  EXPECT_TRUE(ChooseScouts(std::span(answers).first(8)).addresses.empty());
+  v1::Progress& last = *answers.back().mutable_history()->mutable_progress(0);
+  last.set_ended_ns(progress.progress_ns());
+  EXPECT_TRUE(ChooseScouts(answers).addresses.empty());
+  last.clear_ended_ns();
+  last.set_progress_ns(progress.progress_ns() - absl::ToInt64Nanoseconds(Seconds(15)));
+  EXPECT_TRUE(ChooseScouts(answers).addresses.empty());
+}
+
 TEST_F(ChoosePastTest, ReachesTheFirstDeathOfTheLastRun) {
   Add("a", 0, Hours(20), Hours(19));
   Add("a", 0, Hours(9), Hours(8));
