@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
+#include "server/agents/unused_pages.h"
 #include "tracer/abi/ticks.h"
 
 namespace planetrace {
@@ -76,8 +78,8 @@ bool SharedBuffer::IsAllowedByte(uint32_t offset) const {
 // The chunk is in kClaimed, where no thread of the job takes it.
 void SharedBuffer::Withhold(uint32_t chunk) {
   is_withheld_[chunk] = true;
-  // It fails for a small chunk where pages are larger, whose memory then stays.
-  madvise(memory_ + layout_.ChunkAt(chunk), layout_.ChunkBytes(chunk), MADV_REMOVE);
+  const PageRange pages = UnusedPagesOf(layout_, is_withheld_, chunk, getpagesize());
+  madvise(memory_ + pages.begin, pages.end - pages.begin, MADV_REMOVE);
 }
 
 void SharedBuffer::Allow(uint32_t bytes) {

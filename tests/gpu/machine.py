@@ -107,7 +107,7 @@ class Machine:
         return Path(nvcc).resolve().parent.parent
 
     def _toolkit_library(self, pattern: str) -> Path:
-        for folder in ("lib64", "lib", "extras/CUPTI/lib64", "lib/x86_64-linux-gnu"):
+        for folder in ("lib64", "lib", "extras/CUPTI/lib64", f"lib/{os.uname().machine}-linux-gnu"):
             if found := sorted((self._toolkit / folder).glob(pattern)):
                 return found[0]
         raise Skip(f"no {pattern} under {self._toolkit}")

@@ -346,7 +346,9 @@ void CloseRegion(Region& region) {
   // Every writer's flag must be visible before it is read. On x86 the new mapping has seen to that,
   // by interrupting each core that runs the process, and a seccomp filter may forbid this call.
 #ifndef __x86_64__
-  syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0);
+  // The kernel refuses it where cores run without a tick (nohz_full). A store buffer drains by
+  // itself within microseconds.
+  if (syscall(SYS_membarrier, MEMBARRIER_CMD_GLOBAL, 0) != 0) usleep(10'000);
 #endif
   for (const int64_t deadline_ms = NowMs() + kPatienceMs; AnyThreadIsWriting(); usleep(500)) {
     if (NowMs() <= deadline_ms) continue;

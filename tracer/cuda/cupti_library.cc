@@ -60,7 +60,8 @@ bool FindBesideRuntime(Path& path) {
 bool FindInToolkit(Path& path) {
   for (int major = DriverVersion() / 1000; major >= kOldestCuda; --major) {
     for (const char* root : {static_cast<const char*>(cuda_home.text), "/usr/local/cuda", "/usr"}) {
-      const auto folders = {"extras/CUPTI/lib64", "lib64", "lib", "lib/x86_64-linux-gnu"};
+      const auto folders = {"extras/CUPTI/lib64", "lib64", "lib", "lib/x86_64-linux-gnu",
+                            "lib/aarch64-linux-gnu"};
       if (root[0] != '\0' && FindUnder(root, folders, major, path)) return true;
     }
   }
