@@ -36,4 +36,3 @@ if(NOT PLANETRACE_SANITIZE)
   # CMake would add libstdc++ for the C++ objects.
   target_link_options(agent PRIVATE LINKER:-z,defs,--as-needed)
 endif()
-include(old_glibc/link.cmake)

@@ -1,30 +1,47 @@
 """Each way of installing, used where neither the checkout nor its build can be seen."""
 
 import os
+import platform
 import re
 import shutil
-import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from cluster import BEACON_JOB
 from harness import Session
-from rig import AGENT, BUILD, ROOT
+from installations import (
+    ELSEWHERE,
+    expect_death_is_explained,
+    expect_it_works_on_glibc_2_28,
+    output,
+)
+from rig import BUILD, ROOT
 
 LINUX_ONLY = (
     r"sys/(epoll|eventfd|inotify|prctl|sendfile|signalfd|syscall|timerfd)\.h|<linux/"
     r"|\b(accept4|pipe2|memfd_create|fallocate|O_TMPFILE|SOCK_CLOEXEC|SO_PEERCRED)\b"
 )
-
-
-def output(*command, **options):
-    return subprocess.check_output([str(word) for word in command], text=True, **options)
+DYING_JOB = """
+import os, time, planetrace
+while not planetrace.enabled(planetrace.COARSE):
+    time.sleep(0.01)
+for number in range(5):
+    with planetrace.step(number):
+        time.sleep(0.02)
+os.kill(os.getpid(), 9)
+"""
 
 
 def elsewhere(*command):
-    hidden = [word for folder in (BUILD.resolve(), ROOT) for word in ("--tmpfs", folder)]
-    return output("bwrap", "--dev-bind", "/", "/", *hidden, "--chdir", "/", *command)
+    return output(*ELSEWHERE, *command)
+
+
+def expect_why_explains_a_job(rig, prefix, *python):
+    daemon = rig.daemon("--history", "1min", command=[*ELSEWHERE, prefix / "bin/planetraced"])
+    planetrace = [*ELSEWHERE, prefix / "bin/planetrace"]
+    expect_death_is_explained(rig, daemon, planetrace, [*python, "-c", DYING_JOB])
 
 
 def recorded(rig, prefix, *job):
@@ -52,9 +69,9 @@ def packed(generator, folder, pattern):
     return package
 
 
-def test_the_deb_captures_a_project_that_links_it(rig, tmp_path):
+def test_the_deb_explains_a_job_and_captures_a_project_that_links_it(rig, tmp_path):
     package = packed("DEB", tmp_path, "planetrace_*.deb")
-    assert re.fullmatch(r"libc6 \(>= [\d.]+\)\n", output("dpkg-deb", "--field", package, "Depends"))
+    assert output("dpkg-deb", "--field", package, "Depends") == "libc6 (>= 2.28)\n"
     output("dpkg-deb", "--extract", package, tmp_path / "root")
     prefix = tmp_path / "root/usr"
     assert (prefix / "lib/systemd/system/planetraced.service").exists()
@@ -66,6 +83,7 @@ def test_the_deb_captures_a_project_that_links_it(rig, tmp_path):
     assert (prefix / "share/doc/planetrace/examples/read-processes.conf").exists()
     path = f"PYTHONPATH={prefix}/lib/python3/dist-packages"
     expect_tables_are_written(rig, "env", "-i", path, sys.executable)
+    expect_why_explains_a_job(rig, prefix, "env", path, "/usr/bin/python3")
     expect_outside_project_is_captured(rig, prefix)
 
 
@@ -73,13 +91,6 @@ def test_the_tarball_works_wherever_it_is_unpacked(rig, tmp_path):
     (prefix := tmp_path / "anywhere").mkdir()
     output("tar", "-xf", packed("TGZ", tmp_path, "*.tar.gz"), "-C", prefix, "--strip-components=1")
     expect_outside_project_is_captured(rig, prefix)
-
-
-def test_the_agent_asks_for_nothing_newer_than_glibc_2_28():
-    headers = output("objdump", "-p", AGENT)
-    newer = re.findall(r".*GLIBC_2\.(?:29|[3-9]\d).*", output("objdump", "-T", AGENT))
-    assert not newer, "add these to tracer/old_glibc/link.cmake"
-    assert "RUNPATH" not in headers and "GLIBC_ABI" not in headers
 
 
 def test_the_client_uses_none_of_the_usual_linux_only_interfaces():
@@ -117,25 +128,6 @@ def test_completion_offers_commands_flags_and_choices(image, tmp_path, shell):
     assert offered("capture --selector ") == offered("run -- ls --pr") == set()
 
 
-@pytest.mark.slow
-def test_the_agent_traces_a_job_on_glibc_2_28(rig, image, tmp_path, conda_environment):
-    (sysroot,) = conda_environment("glibc").glob("*-conda-linux-gnu/sysroot")
-    libraries = sysroot / "lib64"
-    source = tmp_path / "job.c"
-    source.write_text(
-        "#include <gnu/libc-version.h>\n#include <planetrace/planetrace.h>\n"
-        "int main(void) { planetrace_instant(1, gnu_get_libc_version(), 4, 0, 0); }\n"
-    )
-    output(
-        *["gcc", f"--sysroot={sysroot}", f"-B{sysroot}/usr/lib64", f"-L{sysroot}/usr/lib64"],
-        *[source, "-o", tmp_path / "job", f"-I{image}/include", image / "lib/libplanetrace.so"],
-        f"-Wl,--dynamic-linker={libraries}/ld-2.28.so,--disable-new-dtags,-rpath={libraries}",
-    )
-    session = rig.record(tmp_path / "job")
-    session.expect_complete()
-    assert len(session.space.events("2.28")) == 1
-
-
 def committed_copy(folder):
     """A repository of the working tree, so that what is not committed yet is tested too."""
     for name in output("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
@@ -150,34 +142,41 @@ def committed_copy(folder):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_pip_gives_the_programs_the_agent_and_the_package(rig, tmp_path, way):
+def test_pip_gives_the_programs_the_agent_and_the_package(rig, tmp_path, conda_environment, way):
     source, prefix = committed_copy(tmp_path / "source"), tmp_path / "venv"
     output("/usr/bin/python3", "-m", "venv", prefix)
     wanted = f"git+file://{source}"
     if way == "wheel":
         output(prefix / "bin/pip", "wheel", "--wheel-dir", tmp_path, source)
-        (wheel,) = tmp_path.glob("planetrace-*-py3-none-linux_*.whl")
+        # It gives the tag only if no file in the wheel needs more.
+        tag, tools = f"manylinux_2_28_{platform.machine()}", Path(sys.executable).parent
+        repair = ["auditwheel", "repair", "--only-plat", "--plat", tag, "--wheel-dir", tmp_path]
+        output(*repair, *tmp_path.glob("*.whl"), env={"PATH": f"{tools}:{os.defpath}"})
+        (wheel,) = tmp_path.glob(f"planetrace-*-py3-none-{tag}.whl")
         wanted = wheel.as_uri()
     output(prefix / "bin/pip", "install", f"planetrace[tables] @ {wanted}")
     shutil.rmtree(source)
 
     job = "import planetrace\nwith planetrace.scope('work'): pass"
     assert len(recorded(rig, prefix, prefix / "bin/python", "-c", job).events("work")) == 1
-    assert elsewhere(prefix / "bin/planetraced", "--version").startswith("planetraced ")
+    expect_why_explains_a_job(rig, prefix, prefix / "bin/python")
     expect_tables_are_written(rig, prefix / "bin/python")
     # Nothing of the launcher's interpreter reaches the job.
     state = ["sh", "-c", "grep SigIgn /proc/self/status; echo $LC_CTYPE"]
     assert output(prefix / "bin/planetrace", "run", "--", *state, env={}) == output(*state, env={})
     package = elsewhere(prefix / "bin/python", "-c", "import planetrace as p; print(p.__path__[0])")
     expect_outside_project_is_captured(rig, prefix / package.strip())
+    if way == "wheel":
+        expect_it_works_on_glibc_2_28(rig, prefix / package.strip(), conda_environment("glibc"))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_a_client_only_build_captures_another_host(rig, tmp_path):
     source, prefix = committed_copy(tmp_path / "source"), tmp_path / "prefix"
-    for folder in ("server", "tracer"):
-        shutil.rmtree(source / folder)
+    for folder in (source / "server", *(source / "tracer").glob("*/")):
+        if folder.is_dir() and folder.name not in ("abi", "launchers"):
+            shutil.rmtree(folder)
     options = [f"-DPLANETRACE_{part}=OFF" for part in ("DAEMON", "AGENT", "STATIC")]
     options += ["-DCMAKE_UNITY_BUILD=ON", *os.environ.get("CMAKE_ARGS", "").split()]
     output("cmake", "-GNinja", "-B", "build", *options, cwd=source)

@@ -91,7 +91,7 @@ def parse_arguments() -> argparse.Namespace:
         "--bundle",
         type=Path,
         metavar="FILE",
-        help="only write the suite and the binaries to a .tar.gz that runs with an older glibc too",
+        help="only write the suite and the binaries to a .tar.gz, for another machine",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.cases if name not in CASES]:
@@ -101,10 +101,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"no {program} in {args.bin}: build it, or pass --bin")
         result = subprocess.run([args.bin / program, "--version"], capture_output=True, text=True)
         if result.returncode != 0:
-            parser.error(
-                f"{program} does not run here ({result.stderr.strip()}): "
-                "copy the suite with --bundle, which takes its libraries along"
-            )
+            parser.error(f"{program} does not run here: {result.stderr.strip()}")
     if args.out and any((args.out / name).exists() for name in args.cases or CASES):
         parser.error(f"{args.out} holds an earlier run")
     return args
