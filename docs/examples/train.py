@@ -1,12 +1,12 @@
-"""One rank of a small data-parallel job that needs no framework. Rank 2 has a slow disk.
+"""One rank of a small data-parallel job that needs no framework, with a fault of your choice.
 
-Usage: RANK=R WORLD_SIZE=N python3 train.py SOCKET STEPS
-
+Usage: RANK=R WORLD_SIZE=N [FAULT=slow|hang|crash|none] python3 train.py SOCKET STEPS
 The ranks meet at the Unix socket SOCKET. With PyTorch, steps and collectives are found without the
 two marks that this job sets.
 """
 
 import os
+import queue
 import sys
 import time
 from multiprocessing.connection import Client, Connection, Listener
@@ -15,6 +15,9 @@ import planetrace
 
 RANK = int(os.environ["RANK"])
 WORLD_SIZE = int(os.environ["WORLD_SIZE"])
+FAULT = os.environ.get("FAULT", "slow")
+SLOW_READ_SECONDS = float(os.environ.get("SLOW_READ_SECONDS", "0.1"))
+METRICS: queue.Queue[float] = queue.Queue(maxsize=20)  # Nobody empties it.
 
 
 def connect(path: str) -> list[Connection]:
@@ -29,8 +32,10 @@ def connect(path: str) -> list[Connection]:
             time.sleep(0.05)
 
 
-def read_shard() -> list[float]:
-    time.sleep(0.1 if RANK == 2 else 0.005)
+def read_shard(number: int) -> list[float]:
+    time.sleep(SLOW_READ_SECONDS if FAULT == "slow" and RANK == 2 else 0.005)
+    if FAULT == "crash" and RANK == 1 and number == 20:
+        raise ValueError("the shard has a bad checksum")
     return [1.0, 2.0, 3.0]
 
 
@@ -51,12 +56,20 @@ def all_reduce(links: list[Connection], number: int, value: float) -> float:
         return total
 
 
+def log_metrics(weight: float) -> None:
+    if FAULT == "hang" and RANK == 3:
+        METRICS.put(weight)
+
+
 def train(links: list[Connection], steps: int) -> float:
     weight = 0.0
     for number in range(steps):
+        if RANK == 0 and number % 10 == 0:
+            print(f"step {number}", file=sys.stderr)
         with planetrace.step(number):
-            gradient = compute_gradient(read_shard())
+            gradient = compute_gradient(read_shard(number))
             weight -= 0.01 * all_reduce(links, number, gradient) / WORLD_SIZE
+            log_metrics(weight)
     return weight
 
 
