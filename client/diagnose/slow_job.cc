@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/number_text.h"
+#include "client/diagnose/transfer_series.h"
 #include "client/replay/replay.h"
 #include "client/replay/what_if.h"
 
@@ -54,10 +55,14 @@ void NoteDoubts(const Job& job, const JobGraph& graph, SlowJob& result) {
 // Only the transfers are the network's doing. The rest of the time in collectives is waiting.
 void SplitCommunication(const Mending& mending, Finding& finding) {
   const JobGraph& graph = mending.graph();
-  if (graph.basis != JobGraph::Basis::kMeetings || graph.has_unseen_ranks) return;
+  const double folded_ns = graph.is_folded ? FoldedTransfersNs(mending) : 0;
+  if ((graph.basis != JobGraph::Basis::kMeetings && folded_ns == 0) || graph.has_unseen_ranks)
+    return;
   const double share = finding.cost;
-  SetSpeedup(mending.Try([](Times& times) { std::ranges::fill(times.transfer_ns, 0); }).speedup,
-             finding);
+  const auto mend = [&](Times& times) {
+    for (double& ns : times.transfer_ns) ns = graph.is_folded ? std::max(0.0, ns - folded_ns) : 0;
+  };
+  SetSpeedup(mending.Try(mend).speedup, finding);
   finding.evidence.push_back(absl::StrCat(
       "Transfers cost ", PercentText(finding.cost),
       " of the step time, and the gain is theirs. The rest is waiting for other ranks."));

@@ -105,13 +105,7 @@ void ShortenFoldedSteps(const Mending& mending, const std::vector<SlowSeries>& s
   double most_ns = 0;
   for (const SlowSeries& series : slow) {
     for (const int lane : *series.lanes) {
-      const ProcessProfile& process =
-          mending.profile().processes[mending.graph().lanes[lane].process];
-      // The history's part of a session has no transfers.
-      const auto steps = std::ranges::count_if(process.steps, [&](const Step& step) {
-        return process.gpus.empty() || step.end_ps > process.history_until_ps;
-      });
-      lost_ns[lane] += series.lost_ns() / static_cast<double>(steps + 1);
+      lost_ns[lane] += series.lost_ns() / StepsWithCalls(mending, lane);
       most_ns = std::max(most_ns, lost_ns[lane]);
     }
   }

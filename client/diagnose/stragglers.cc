@@ -118,6 +118,12 @@ Stragglers CompareAt(const Profile& profile, const Matches& matches, const Compa
 }  // namespace
 
 Stragglers MeasureLateness(const Profile& profile, const Job& job) {
+  // A pipeline's first stage reaches each collective last, however fast it is. Where collectives
+  // were folded, the few that are left say less than all the steps.
+  const auto is_folded = [&](int i) { return profile.processes[i].folding.has_value(); };
+  if (job.is_pipeline || std::ranges::any_of(job.members, is_folded)) {
+    return CompareAt(profile, MatchSteps(profile, job), {});
+  }
   const Matches matches = MatchCollectives(profile, job);
   const Comparison how{.uses_clocks = true, .time = TrainingOf(profile, job)};
   const auto counts_any = [&](const Comparison& comparison) {
@@ -125,8 +131,7 @@ Stragglers MeasureLateness(const Profile& profile, const Job& job) {
       return comparison.Counts(matches.ArrivalsOf(match));
     });
   };
-  // A pipeline's first stage reaches each collective last, however fast it is.
-  if (job.is_pipeline || !AreMostlyMatched(profile, job, matches) || !counts_any(how)) {
+  if (!AreMostlyMatched(profile, job, matches) || !counts_any(how)) {
     return CompareAt(profile, MatchSteps(profile, job), {});
   }
   Comparison steady = how;

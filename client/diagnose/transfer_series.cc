@@ -99,6 +99,28 @@ SeriesByKind SortFoldedCalls(const Mending& mending) {
 
 }  // namespace
 
+double StepsWithCalls(const Mending& mending, int lane) {
+  const ProcessProfile& process = mending.profile().processes[mending.graph().lanes[lane].process];
+  // The history's part of a session has no GPU's transfers. The cut steps make up about one more.
+  return static_cast<double>(1 + std::ranges::count_if(process.steps, [&](const Step& step) {
+                               return process.gpus.empty() ||
+                                      step.end_ps > process.history_until_ps;
+                             }));
+}
+
+double FoldedTransfersNs(const Mending& mending) {
+  const std::vector<Lane>& lanes = mending.graph().lanes;
+  double ns = 0;
+  for (int i = 0; i < std::ssize(lanes); ++i) {
+    double own_ns = 0;
+    for (const Folding::Repeated& kind : lanes[i].folding.heaviest) {
+      own_ns += ToNs(kind.shortest.ps()) * static_cast<double>(kind.count);
+    }
+    ns += own_ns / StepsWithCalls(mending, i);
+  }
+  return ns / static_cast<double>(lanes.size());
+}
+
 SeriesByKind SortTransfers(const Mending& mending) {
   return mending.graph().is_folded ? SortFoldedCalls(mending) : SortMeetings(mending);
 }

@@ -34,4 +34,9 @@ using SeriesByGroup = std::map<std::vector<int>, Series>;  // By the lanes, in o
 
 std::map<TransferKind, SeriesByGroup> SortTransfers(const Mending& mending);
 
+// These two are for a folded graph. The first is over how many steps a lane's calls were counted.
+double StepsWithCalls(const Mending& mending, int lane);
+// What the transfers of a step take on the average lane, at their fastest.
+double FoldedTransfersNs(const Mending& mending);
+
 }  // namespace planetrace::report

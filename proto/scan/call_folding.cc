@@ -66,12 +66,18 @@ void KeepEarliestCalls(size_t count, ProcessProfile& process) {
   process.has_more_collectives = true;
 }
 
-// They are if they hold enough steps for a replay, or may show how the process came to a halt.
-bool AreOfUse(const ProcessProfile& process, std::span<const Collective> latest) {
+// How many of its latest calls are worth keeping, if there is that much room.
+size_t CallsOfUse(const ProcessProfile& process, size_t room) {
   const std::vector<Step>& steps = process.steps;
-  return (std::ssize(steps) >= kEnoughSteps &&
-          steps.end()[-kEnoughSteps].start_ps >= latest[0].start_ps) ||
-         ToNs(process.seen.end_ps - steps.back().end_ps) > 2 * process.step_times.mean_ns();
+  // They may show how the process came to a halt.
+  if (ToNs(process.seen.end_ps - steps.back().end_ps) > 2 * process.step_times.mean_ns())
+    return room;
+  // A replay takes a third as many calls as lists hold, and needs some steps of them.
+  const size_t replayed = room / 3 + 1;
+  const int64_t from_ps = std::span(process.collectives).last(replayed)[0].start_ps;
+  const bool has_steps =
+      std::ssize(steps) >= kEnoughSteps && steps.end()[-kEnoughSteps].start_ps >= from_ps;
+  return has_steps ? replayed : std::min(room, kCallsKeptAnyway);
 }
 
 void KeepLatestCalls(const Profile& profile, size_t max_kept, ProcessProfile& process) {
@@ -81,8 +87,8 @@ void KeepLatestCalls(const Profile& profile, size_t max_kept, ProcessProfile& pr
   std::vector<Collective> kept = FirstEntriesOfSteps(process);
   // A hang is told by the last few, so some room is theirs in any case.
   const size_t room = std::max(max_kept - std::min(max_kept, kept.size()), max_kept / 4 + 1);
-  std::span<const Collective> latest = std::span(process.collectives).last(room);
-  if (!AreOfUse(process, latest)) latest = latest.last(std::min(room, kCallsKeptAnyway));
+  const std::span<const Collective> latest =
+      std::span(process.collectives).last(CallsOfUse(process, room));
   folding.until_ps = latest[0].start_ps;
   std::erase_if(kept, [&](const Collective& call) { return call.start_ps >= folding.until_ps; });
   kept.insert(kept.end(), latest.begin(), latest.end());

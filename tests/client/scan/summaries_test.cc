@@ -13,7 +13,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-// With 40 steps of two calls each, these are room for all, and for the last 25 steps.
+// With 40 steps of two calls each, these are room for all, and for the last few steps.
 constexpr uint32_t kRoomForAll = 1000;
 constexpr uint32_t kRoomForSome = 50;
 
@@ -34,7 +34,7 @@ TEST(FoldedCalls, LeaveEveryStepToBeCompared) {
   plan.AddTo(job);
   const auto profile = *job.TryScan({.max_kept = kRoomForSome});
   const ProcessProfile& process = profile->processes[0];
-  EXPECT_EQ(process.collectives.size(), kRoomForSome);
+  EXPECT_EQ(process.collectives.size(), kRoomForSome / 3 + 1);
   EXPECT_EQ(process.folding->waited_ps.size(), 40);
   // All the stalls come before the first call that is kept.
   const Report report = ReportKeeping(job, kRoomForSome);
