@@ -68,6 +68,7 @@ std::string ReasonOfRefusal(absl::string_view answer) {
     }
   }
   std::string reason = absl::StrCat(answer.substr(0, answer.find('\r')), " ", body);
+  std::ranges::replace_if(reason, absl::ascii_isspace, ' ');
   absl::RemoveExtraAsciiWhitespace(&reason);
   return reason.empty() ? "kubectl proxy closed the connection" : reason;
 }

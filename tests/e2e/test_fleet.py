@@ -30,7 +30,7 @@ def assert_right(fleet, run):
 
 
 def test_why_finds_the_slow_gpu_through_delay_and_skew(rig):
-    job = ("--fault", "slow-gpu", "--step", "300ms", "--history", "8s", "--future", "4s")
+    job = ("--fault", "slow-gpu", "--step", "300ms", "--history", "12s", "--future", "8s")
     fleet = Fleet(rig, "--hosts", 12, *job, "--skew", "1h", "--drift", 100, "--delay", "10ms")
     run = fleet.client("why", "-f", "json")
     assert run.returncode == 0 and "no kernels" in run.stderr

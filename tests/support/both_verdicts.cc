@@ -21,12 +21,16 @@ absl::Status WriteReport(const report::Report& report, const std::filesystem::pa
 absl::Status JudgeBothWays(const std::filesystem::path& input, uint32_t max_kept,
                            const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(Session session, Session::Open(input));
-  const report::Selection selection{.max_kept = max_kept};
+  SummedUp summed_up(session, max_kept);
+  ASSIGN_OR_RETURN(const Judged judged, summed_up.Judge());
+  // Once all of a small job is fetched, no summary sets a limit any more.
+  report::Selection selection;
+  if (std::ranges::any_of(judged.profile->processes, &report::ProcessProfile::is_summary)) {
+    selection.max_kept = max_kept;
+  }
   ASSIGN_OR_RETURN(const auto profile, report::Scan(session, selection));
   RETURN_IF_ERROR(WriteReport(Judge(session, selection, *profile, report::Format::kJson),
                               folder / "events.json"));
-  SummedUp summed_up(session, max_kept);
-  ASSIGN_OR_RETURN(const Judged judged, summed_up.Judge());
   absl::PrintF("{\"summary_bytes\": %d, \"rank_steps\": %d, \"in_detail\": %d}\n",
                summed_up.summary_bytes(), judged.profile->step_times.count(),
                summed_up.processes_in_detail());
