@@ -1,9 +1,12 @@
-"""A session that format version 1 stored must open whole in every later release."""
+"""A session that a release has stored must open whole in every later one."""
 
 import collections
+import csv
+import json
 import shutil
 
 from harness import Session
+from reports import report
 from rig import ROOT
 
 
@@ -31,3 +34,16 @@ def test_version_1_opens_whole(rig, tmp_path):
         2,
     )
     assert session.space.events("hangs")[0].stats == {"cut": "stop"}
+
+
+def test_version_2_opens_whole_with_its_summaries(rig):
+    """A simulated job, of which the daemons summed up 24 ranks and sent the events of 8."""
+    folder = ROOT / "tests/data/session-v2"
+    summary = json.loads(report(rig, folder, "--format", "json"))
+    assert (summary["events"], summary["samples"], summary["missing"]) == (21_542, 8_666, [])
+    first = summary["findings"][0]
+    assert (first["kind"], first["ranks"], first["cause"]) == ("straggler", [7], "gpu")
+    steps = report(rig, folder, "--view", "steps", "--format", "csv")
+    rows = {row["process"]: row for row in csv.DictReader(steps.splitlines())}
+    assert [row["count"] for row in rows.values()] == ["8"] * 24
+    assert round(float(rows["rank 23"]["total_ns"]) / 1e6) == 845  # Only a summary has it.

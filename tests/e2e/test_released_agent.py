@@ -10,7 +10,7 @@ from rig import BUILD, ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-RELEASES = ["8b17e49", "c2971ca"]
+RELEASES = ["8b17e49", "c2971ca", "3665b3f"]
 JOB = """
 import sys
 import planetrace
