@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -37,10 +38,14 @@ struct ClusterPlan {
   // Whether the daemons outlive this process, so that `fetch` can finish a download. A private
   // daemon does not, and a look at stacks leaves no session to finish.
   bool outlives_client = true;
+  // Where the session ends up, which the advice to run `fetch` names. By default that is where it
+  // is written. If empty, it does not outlive the command, and there is no such advice.
+  std::optional<std::filesystem::path> kept_folder;
   // If not 0, daemons send summaries with this SummaryOptions::max_kept in place of events. They
   // then keep their captures for FetchDetail, until ReleaseCaptures.
   uint32_t summary_kept = 0;
 
+  bool IsKept() const { return !options.only_samples() && (!kept_folder || !kept_folder->empty()); }
   // The session is read at once by this process, and is of no use to `fetch` before it is finished.
   // So no time goes into keeping it safe from a crash or a full disk.
   bool IsScratch() const { return options.only_samples() || summary_kept != 0; }

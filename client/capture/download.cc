@@ -37,7 +37,7 @@ absl::StatusOr<UniqueFd> LockSession(const std::filesystem::path& folder) {
 
 Download::Download(HostLink& link, const std::filesystem::path& folder, v1::Host host,
                    Options options)
-    : link_(link), folder_(folder), known_(std::move(host)), options_(std::move(options)) {
+    : link_(link), known_(std::move(host)), options_(std::move(options)) {
   absl::StatusOr<File> file =
       File::Open(folder / known_.stream().file(), O_RDWR | O_CREAT | O_NOFOLLOW);
   if (file.ok()) {
@@ -96,6 +96,11 @@ Task<absl::Status> Download::Transfer() {
     absl::Status status = co_await link_.Read(request, idle_timeout, receive);
     if (report_.finished() && bytes_ >= report_.spool_bytes()) co_return co_await FinishFile();
     if (options_.is_abandoned()) co_return abandoned;
+    if (FallBackToEvents(status)) {
+      request.clear_summary();
+      advanced_ns = heard_ns = loop.NowNs();
+      continue;
+    }
     const auto later = fallback_offsets_.upper_bound(bytes_);
     if (absl::IsOutOfRange(status) && later != fallback_offsets_.end()) {
       bytes_ = *later;
@@ -112,18 +117,35 @@ Task<absl::Status> Download::Transfer() {
   }
 }
 
+// The daemon still has the events. But they cannot follow a part of a summary in one file.
+bool Download::FallBackToEvents(const absl::Status& status) {
+  if (!known_.stream().has_summary() || bytes_ != 0 || file_.size() != 0) return false;
+  if (!absl::IsInternal(status) && !absl::IsDeadlineExceeded(status)) return false;
+  summary_error_ =
+      absl::IsInternal(status) ? MessageOf(status) : "its summary did not come in time";
+  known_.mutable_stream()->clear_summary();
+  report_.clear_is_summary();
+  return true;
+}
+
 // Whatever lies past the daemon's last byte is no part of the stream.
 Task<absl::Status> Download::FinishFile() {
-  if (file_.size() > bytes_) CO_RETURN_IF_ERROR(file_.Truncate(bytes_));
-  if (!options_.must_sync) co_return absl::OkStatus();
+  if (file_.size() > bytes_) {
+    if (const absl::Status cut = file_.Truncate(bytes_); !cut.ok()) co_return DiskError(cut);
+  }
+  if (report_.is_summary() && !options_.must_sync_summary) co_return absl::OkStatus();
   co_return co_await Sync();
 }
 
+// The kernel reports a failed write only once. A later success says nothing of those bytes, so the
+// error is kept, and the daemon is never told to free them.
 Task<absl::Status> Download::Sync() {
+  if (options_.kept_folder.empty()) co_return absl::OkStatus();
   absl::Status status;
   const auto sync = [&] { status = file_.Sync(); };
   co_await WorkerPool::ForFiles().Run(sync);
-  co_return status;
+  if (!status.ok()) sync_error_ = DiskError(status);
+  co_return sync_error_;
 }
 
 void Download::SetError(absl::Status error) {
@@ -136,6 +158,7 @@ void Download::NoteChange() const {
 }
 
 absl::Status Download::Receive(const v1::ReadResponse& response) {
+  RETURN_IF_ERROR(sync_error_);
   if (response.offset() != bytes_ || response.crc32() != Crc32(response.data())) {
     return absl::UnavailableError("data keeps arriving damaged");
   }
@@ -204,6 +227,8 @@ v1::Host Download::Outcome() const {
   if (report_.spool_bytes() != 0 && !report_.is_summary()) host.mutable_stream()->clear_summary();
   host.mutable_stream()->set_unfinished(!is_complete_ && !IsRestLost());
   if (host.status().empty()) host.set_status(kComplete);
+  if (!summary_error_.empty())
+    AddNote(host, "its events were read in full, since " + summary_error_);
   if (!is_complete_) MarkIncomplete(host);
   return host;
 }
@@ -217,8 +242,9 @@ void Download::MarkIncomplete(v1::Host& host) const {
   std::string reason = error_.ok() ? "the download did not finish" : MessageOf(error_);
   if (IsRestLost()) {
     reason = "the rest is lost, since " + reason;
-  } else {
-    absl::StrAppend(&reason, "; get the rest with: planetrace fetch ", ShellWord(folder_.string()));
+  } else if (!options_.kept_folder.empty()) {
+    absl::StrAppend(&reason, "; get the rest with: planetrace fetch ",
+                    ShellWord(options_.kept_folder.string()));
   }
   // The status in a report is provisional until the capture has finished.
   if (!report_.finished()) {

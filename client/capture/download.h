@@ -31,7 +31,9 @@ class Download {
     // How long one stream may be silent. Half of the timeout leaves time to try a new connection.
     absl::Duration idle_timeout = timeout / 2;
     bool can_resume = true;  // Whether `fetch` could finish this download later.
-    bool must_sync = true;   // Whether the file must outlast a crash of this machine.
+    // Where the session ends up. If empty, it is not kept, and need not outlast a crash.
+    std::filesystem::path kept_folder;
+    bool must_sync_summary = true;
     // While it is, the download never gives up.
     std::function<bool()> is_window_open = [] { return false; };
     std::function<bool()> is_abandoned = [] { return false; };
@@ -47,7 +49,8 @@ class Download {
   // daemon has freed those bytes, it starts at the earliest offset that the daemon still has.
   Task<> PlanRepair();
 
-  // Returns once everything has arrived, or another try would be of no use.
+  // Returns once everything has arrived, or another try would be of no use. If the daemon cannot
+  // make the summary that the stream names, it reads the events instead.
   Task<> Run();
 
   // Lets the daemon free what is safely on this disk, if that is worth a call.
@@ -67,6 +70,7 @@ class Download {
 
  private:
   Task<absl::Status> Transfer();
+  bool FallBackToEvents(const absl::Status& status);
   Task<absl::Status> FinishFile();
   Task<absl::Status> Sync();
   absl::Status Receive(const v1::ReadResponse& response);
@@ -78,8 +82,7 @@ class Download {
   Task<> CountArrivedEvents();
 
   HostLink& link_;
-  const std::filesystem::path folder_;
-  const v1::Host known_;  // The entry as it was before this download.
+  v1::Host known_;  // The entry as it was before this download, less a summary that has failed.
   const Options options_;
   File file_;
   uint64_t bytes_ = 0;  // The offset of the next byte to arrive.
@@ -89,6 +92,8 @@ class Download {
   bool is_over_ = false;
   v1::CaptureReport report_;
   absl::Status error_;
+  absl::Status sync_error_;
+  std::string summary_error_;  // Why the events are read in place of the summary.
   bool is_complete_ = false;
 };
 

@@ -1,8 +1,11 @@
 #include "client/capture/fetch.h"
 
+#include <fcntl.h>
+
 #include <deque>
 #include <map>
 
+#include "client/async/worker_pool.h"
 #include "client/capture/download.h"
 #include "client/discovery/kubernetes.h"
 #include "client/session/jobs.h"
@@ -47,7 +50,18 @@ Task<> Resume(HostLink& link, const v1::Host& host, int64_t stop_ns, absl::Durat
   co_await download.Run();
 }
 
-Task<> ReleaseCapture(HostLink& link, const v1::Host& host, absl::Duration timeout) {
+bool SyncPath(const std::filesystem::path& path) {
+  const UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return fd.valid() && fsync(fd.get()) == 0;
+}
+
+// Each file is synced by itself. Syncing the file system would wait for other programs' data too.
+Task<> ReleaseCapture(HostLink& link, const v1::Host& host, absl::Duration timeout,
+                      const std::filesystem::path& kept_folder) {
+  bool is_safe = true;
+  const auto sync = [&] { is_safe = SyncPath(kept_folder / host.stream().file()); };
+  if (!kept_folder.empty()) co_await WorkerPool::ForFiles().Run(sync);
+  if (!is_safe) co_return;
   v1::ReleaseRequest request;
   request.set_capture_id(host.stream().capture_id());
   const absl::Status status = co_await link.Release(request, timeout);
@@ -87,6 +101,7 @@ absl::StatusOr<v1::Manifest> FetchSession(const std::filesystem::path& folder,
     };
     downloads.emplace_back(*linked[i].link, folder, *hosts[i],
                            Download::Options{.timeout = timeout,
+                                             .kept_folder = folder,
                                              .is_window_open = is_window_open,
                                              .is_abandoned = [&] { return is_abandoned; }});
     tasks.Start(Resume(*linked[i].link, *hosts[i], manifest.stop_ns(), timeout, downloads[i]));
@@ -125,12 +140,12 @@ absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path
   const auto links = LinksByAddress(hosts);
   // The answer can do without the detail, so a host that is lost gets one more connection and no
   // more.
-  const Download::Options options{
-      .timeout = absl::ZeroDuration(), .idle_timeout = timeout / 4, .must_sync = false};
+  const Download::Options options{.timeout = absl::ZeroDuration(), .idle_timeout = timeout / 4};
   std::map<int, Download> downloads;
   TaskGroup tasks(EventLoop::Real());
   for (const auto& [index, processes] : wanted) {
     v1::Host host = manifest.hosts(index);
+    if (!host.stream().has_summary()) continue;  // Its events are here already.
     host.mutable_stream()->mutable_summary()->mutable_detail()->Add(processes.begin(),
                                                                     processes.end());
     HostLink& link = *links.at(host.address());
@@ -154,14 +169,18 @@ absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path
 }
 
 void ReleaseCaptures(const v1::Manifest& manifest, const std::vector<LinkedHost>& hosts,
-                     absl::Duration timeout) {
+                     absl::Duration timeout, const std::filesystem::path& kept_folder,
+                     EventLoop& loop) {
   const auto links = LinksByAddress(hosts);
+  const bool is_kept = !kept_folder.empty();
+  if (is_kept) SyncPath(kept_folder);  // For the files' names. Some file systems cannot do this.
   // Nothing depends on the answers, so they get little more than the time that so many calls take.
   timeout = std::min(timeout, absl::Seconds(1) + absl::Milliseconds(1) * manifest.hosts_size());
-  TaskGroup tasks(EventLoop::Real());
+  TaskGroup tasks(loop);
   for (const v1::Host& host : manifest.hosts()) {
-    if (!host.stream().has_summary() || host.stream().unfinished()) continue;
-    tasks.Start(ReleaseCapture(*links.at(host.address()), host, timeout));
+    // A whole stream of events was released when it had arrived.
+    if (host.stream().unfinished() ? is_kept : !host.stream().has_summary()) continue;
+    tasks.Start(ReleaseCapture(*links.at(host.address()), host, timeout, kept_folder));
   }
   tasks.RunAll();
 }

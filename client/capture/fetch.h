@@ -27,8 +27,11 @@ absl::StatusOr<std::vector<std::string>> FetchDetail(const std::filesystem::path
                                                      absl::Duration timeout,
                                                      v1::Manifest& manifest);
 
-// Lets the daemons of such a session forget their captures, except those with unfinished streams.
+// Lets the daemons forget the captures that CaptureCluster has left with them. `kept_folder` is
+// where the session outlives the command, and empty if it does not. Of a session that does, a
+// stream is released only once it is whole and on the disk, and the others are left to `fetch`.
 void ReleaseCaptures(const v1::Manifest& manifest, const std::vector<LinkedHost>& hosts,
-                     absl::Duration timeout);
+                     absl::Duration timeout, const std::filesystem::path& kept_folder,
+                     EventLoop& loop = EventLoop::Real());
 
 }  // namespace planetrace

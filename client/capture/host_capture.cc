@@ -207,7 +207,8 @@ void HostCapture::CreateDownload() {
   Download::Options options{
       .timeout = plan.timeout,
       .can_resume = plan.outlives_client && link_->IsDaemon(),
-      .must_sync = !plan.IsScratch(),
+      .kept_folder = plan.IsKept() ? plan.kept_folder.value_or(context_.folder) : "",
+      .must_sync_summary = false,  // ReleaseCaptures does that, after the detail.
       .is_window_open =
           [this] { return !is_look() && !state_.IsWindowOver(context_.loop.NowNs()); },
       .is_abandoned = [this] { return state_.is_abandoned; },

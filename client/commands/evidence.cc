@@ -111,7 +111,7 @@ Evidence::Evidence(std::filesystem::path folder, v1::Manifest manifest, const Cl
       cluster_(cluster),
       timeout_(timeout) {}
 
-Evidence::~Evidence() { ReleaseCaptures(manifest_, cluster_.hosts, timeout_); }
+Evidence::~Evidence() { ReleaseCaptures(manifest_, cluster_.hosts, timeout_, kept_folder_); }
 
 absl::StatusOr<Judged> Evidence::AddDetail(Judged judged, report::Format format) {
   const auto fetch = [this](const ProcessesByHost& chosen) {

@@ -61,9 +61,12 @@ class Evidence {
     return JudgeSession(folder_, name, format);
   }
   absl::StatusOr<Judged> AddDetail(Judged judged, report::Format format);
+  // The session's files are in `folder` now, and outlive the command.
+  void NoteKeptIn(std::filesystem::path folder) { kept_folder_ = std::move(folder); }
 
  private:
   const std::filesystem::path folder_;
+  std::filesystem::path kept_folder_;
   v1::Manifest manifest_;
   const Cluster& cluster_;
   const absl::Duration timeout_;

@@ -71,6 +71,7 @@ class Inquiry {
 
   absl::StatusOr<report::Report> Run() {
     RETURN_IF_ERROR(pending_.CreateFolders(request_.folder));
+    plan_.kept_folder = request_.is_kept ? request_.folder : "";
     if (request_.last || request_.duration) {
       plan_.last = request_.last;
       plan_.duration = request_.duration;
@@ -303,6 +304,7 @@ class Inquiry {
           return ErrnoError("cannot write " + path.string());
         }
       }
+      look.evidence->NoteKeptIn(request_.folder);
       return absl::OkStatus();
     });
   }

@@ -186,6 +186,7 @@ class Watcher {
     if (manifest.start_ns() == 0) return absl::UnavailableError(manifest.hosts(0).reason());
     incident.session = folder.path();
     evidence.emplace(folder.path(), manifest, cluster_, plan.timeout);
+    evidence->NoteKeptIn(folder.path());
     return absl::OkStatus();
   }
 

@@ -4,6 +4,7 @@
 
 #include <gmock/gmock.h>
 
+#include "client/capture/fetch.h"
 #include "tests/client/capture/scripted_link.h"
 
 namespace planetrace {
@@ -16,19 +17,19 @@ class ClusterCaptureTest : public testing::Test, public CaptureObserver {
   }
 
   absl::StatusOr<v1::Manifest> Capture() {
-    std::vector<LinkedHost> linked;
     for (ScriptedHost& host : hosts_) {
       host.Record();
-      linked.push_back({{.address = host.name + ":7431"},
-                        std::make_unique<ScriptedLink>(host, time_, hosts_.data())});
+      linked_.push_back({{.address = host.name + ":7431"},
+                         std::make_unique<ScriptedLink>(host, time_, hosts_.data())});
     }
-    return CaptureCluster(plan_, std::move(linked), *SessionFolder::Create(session_), *this, time_);
+    return CaptureCluster(plan_, linked_, *SessionFolder::Create(session_), *this, time_);
   }
 
   SimulatedTime time_;
   std::vector<ScriptedHost> hosts_ = {{.name = "a", .clock_offset_ns = 7'000'000'000},
                                       {.name = "b", .clock_offset_ns = -3'000'000'000},
                                       {.name = "c"}};
+  std::vector<LinkedHost> linked_;
   ClusterPlan plan_{.duration = absl::Seconds(1)};
   std::optional<Phase> stop_phase_;
   TemporaryFolder folder_ = *TemporaryFolder::Create();
@@ -159,6 +160,45 @@ TEST_F(ClusterCaptureTest, ALookAtStacksNeedsNoClockAndWaitsForASlowHost) {
   EXPECT_EQ(ExitCodeOf(*Capture()), kExitComplete);
   EXPECT_LT(hosts_[0].stop_ns, hosts_[0].ClockAt(hosts_[1].prepared_at_ns));
   for (const ScriptedHost& host : hosts_) EXPECT_EQ(host.client_probes, 0);
+}
+
+TEST_F(ClusterCaptureTest, AHostWhoseSummaryFailsOrNeverComesGivesItsEvents) {
+  plan_.summary_kept = 16;
+  hosts_[1].summary_status = absl::InternalError("out of memory");
+  hosts_[2].never_summarizes = true;
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_TRUE(manifest.hosts(0).stream().has_summary());
+  EXPECT_FALSE(hosts_[0].is_released);
+  for (const int i : {1, 2}) {
+    EXPECT_FALSE(manifest.hosts(i).stream().has_summary());
+    EXPECT_EQ(*ReadFile(session_ / SessionFolder::StreamName(i), 1 << 20), hosts_[i].spool);
+    EXPECT_TRUE(hosts_[i].is_released);
+  }
+  EXPECT_THAT(manifest.hosts(1).notes(), testing::Contains(testing::HasSubstr("out of memory")));
+  EXPECT_THAT(manifest.hosts(2).notes(), testing::Contains(testing::HasSubstr("in time")));
+}
+
+TEST_F(ClusterCaptureTest, AKeptSessionLeavesWithTheDaemonsWhatIsNotSafelyHere) {
+  plan_.summary_kept = 16;
+  plan_.kept_folder = "final";
+  hosts_[1].read_status = absl::UnavailableError("gone");
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(manifest.hosts(1).reason(), "gone; get the rest with: planetrace fetch final");
+  std::filesystem::remove(session_ / SessionFolder::StreamName(2));
+  ReleaseCaptures(manifest, linked_, plan_.timeout, session_, time_);
+  EXPECT_TRUE(hosts_[0].is_released);
+  EXPECT_FALSE(hosts_[1].is_released);
+  EXPECT_FALSE(hosts_[2].is_released);
+}
+
+TEST_F(ClusterCaptureTest, ASessionThatIsNotKeptLeavesNothingAndAdvisesNoFetch) {
+  plan_.kept_folder = "";
+  hosts_[1].read_status = absl::UnavailableError("gone");
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(manifest.hosts(1).reason(), "gone");
+  ReleaseCaptures(manifest, linked_, plan_.timeout, /*kept_folder=*/"", time_);
+  for (const ScriptedHost& host : hosts_) EXPECT_TRUE(host.is_released);
 }
 
 }  // namespace

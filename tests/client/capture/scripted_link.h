@@ -25,6 +25,8 @@ struct ScriptedHost {
   bool is_reachable = true;
   int damaged_pieces = 0;  // This many of the next pieces arrive with a wrong checksum.
   bool never_finishes = false;
+  absl::Status summary_status;  // A summary is the spool itself, unless this fails it.
+  bool never_summarizes = false;
   int64_t silent_until_ns = 0;  // Until then it answers no ListProcesses, Prepare or ping.
   absl::Duration attach_time;   // How long Prepare takes once it is heard.
   std::optional<absl::Duration> history_reach;
@@ -124,15 +126,18 @@ class ScriptedLink final : public HostLink {
     for (uint64_t offset = request.offset();;) {
       if (!host_.is_reachable) co_return Unreachable();
       if (!host_.read_status.ok()) co_return host_.read_status;
+      if (request.has_summary() && !host_.summary_status.ok()) co_return host_.summary_status;
+      const bool is_withheld = request.has_summary() && host_.never_summarizes;
       v1::ReadResponse response;
       response.set_offset(offset);
-      response.set_data(host_.spool.substr(offset));
+      if (!is_withheld) response.set_data(host_.spool.substr(offset));
       const bool is_damaged = !response.data().empty() && host_.damaged_pieces-- > 0;
       response.set_crc32(Crc32(response.data()) + (is_damaged ? 1 : 0));
       v1::CaptureReport& report = *response.mutable_report();
       *report.mutable_host() = Describe();
-      report.set_spool_bytes(offset = host_.spool.size());
-      report.set_finished(!host_.never_finishes && host_.stop_ns != 0 &&
+      report.set_spool_bytes(offset += response.data().size());
+      report.set_is_summary(request.has_summary());
+      report.set_finished(!is_withheld && !host_.never_finishes && host_.stop_ns != 0 &&
                           host_.ClockAt(time_.NowNs()) >= host_.stop_ns);
       const absl::Status status = receive(response);
       if (!status.ok() || report.finished()) co_return status;
