@@ -21,11 +21,14 @@ Task<absl::Status> ClockProber::Begin(const std::string& capture_id) {
   co_return absl::OkStatus();
 }
 
-Task<> ClockProber::TryReference() {
-  const std::optional<size_t> reference = context_.schedule.state().reference;
-  if (!reference || reference == index_) co_return;
-  co_await Stagger();
-  co_await ProbeReference();
+Task<> ClockProber::JoinPeerRound() {
+  const Schedule::State& state = context_.schedule.state();
+  const int round = state.peer_round;
+  if (state.reference && state.reference != index_) {
+    co_await Stagger();
+    co_await ProbeReference();
+  }
+  peer_round_ = round;
 }
 
 Task<> ClockProber::Probe() {

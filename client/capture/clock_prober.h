@@ -20,12 +20,14 @@ class ClockProber {
   // The first probe, which fails if the host's clock cannot be measured.
   Task<absl::Status> Begin(const std::string& capture_id);
   // Has the host probe the candidate for the reference that the schedule names.
-  Task<> TryReference();
+  Task<> JoinPeerRound();
+  bool has_joined_peer_round() const { return peer_round_ == context_.schedule.state().peer_round; }
   // A periodic probe, which is due at next_probe_ns.
   Task<> Probe();
   // The probe after the window. With trips on both sides of the window, the fit interpolates.
   Task<> ProbeLast();
 
+  int64_t RoundTripNs() const { return context_.clock.RoundTripNs(index_); }
   int64_t next_probe_ns() const { return next_probe_ns_; }
 
   // The best fit so far. Ends of the window that are not decided yet count as now.
@@ -44,6 +46,7 @@ class ClockProber {
   HostLink& link_;
   std::string capture_id_;
   int64_t next_probe_ns_ = 0;
+  int peer_round_ = 0;  // The last that this host has completed.
   std::string peer_error_;
 };
 

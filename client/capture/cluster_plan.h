@@ -30,6 +30,11 @@ struct ClusterPlan {
   bool is_history_optional = false;
   // Hosts that have just failed to answer are not waited for again. It maps address to reason.
   std::map<std::string, std::string> lost_hosts;
+  // Hosts that have just answered no ping, likewise. They are asked, and may join late.
+  std::map<std::string, std::string> silent_hosts;
+  // A host that joins after the window can still give its past, or its stacks. If this is false,
+  // one that is silent when the others are done is given up, as someone is waiting for an answer.
+  bool awaits_silent_hosts = true;
   int64_t not_before_ns = 0;  // The earliest start, by ClientNowNs.
   absl::Duration prepare_timeout = absl::Seconds(10);
   absl::Duration timeout = absl::Seconds(10);  // How long a silent host is waited for.

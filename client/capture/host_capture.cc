@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/capture/host_recording.h"
 #include "client/session/manifest.h"
 #include "proto/base/contract.h"
 #include "proto/base/outcome.h"
@@ -13,11 +14,6 @@ namespace planetrace {
 namespace {
 
 constexpr absl::Duration kCallRetryPause = absl::Milliseconds(100);
-constexpr absl::Duration kPingPause = absl::Milliseconds(250);
-// A correction of the window's end needs this much time, and a round trip, to arrive before it.
-constexpr int64_t kStopCorrectionLeadNs = 100'000'000;
-// A smaller correction of the window's end is not worth a call.
-constexpr int64_t kMinStopCorrectionNs = 20'000;
 
 absl::Status Interrupted() { return absl::CancelledError("interrupted before the window opened"); }
 
@@ -31,7 +27,13 @@ HostCapture::HostCapture(CaptureContext& context, size_t index, LinkedHost host)
       address_(host.target.address),
       keeps_name_(!host.target.name.empty()),
       prober_(context, index, *link_),
+      liveness_(*link_),
       wake_(context.loop) {
+  ++context.counts.At(stage_);
+  const auto silent = context.plan.silent_hosts.find(address_);
+  if (silent != context.plan.silent_hosts.end()) {
+    liveness_.Note(absl::UnavailableError(silent->second));
+  }
   context.schedule.Subscribe(wake_);
   host_.set_name(FallbackName(host.target));
   host_.set_address(host.target.address);
@@ -40,26 +42,22 @@ HostCapture::HostCapture(CaptureContext& context, size_t index, LinkedHost host)
 Task<> HostCapture::Run() {
   absl::Status status = co_await Prepare();
   if (status.ok()) status = co_await AwaitWindow();
-  if (status.ok()) status = co_await Start();
-  if (status.ok()) {
-    co_await Record();
-  } else {
+  if (status.ok()) status = co_await Record();
+  if (!status.ok()) {
     // If the capture has ended without it, the cause is its silence and not the cancelled call.
-    Fail(state_.is_abandoned && is_silent() ? silence_ : status);
+    Fail(state_.is_abandoned && liveness_.is_silent() ? liveness_.silence() : status);
   }
-  stage_ = Stage::kDone;
+  Enter(Stage::kDone);
 }
 
-void HostCapture::PingIfDue(absl::Duration patience, TaskGroup& tasks) {
-  if (context_.loop.NowNs() < next_ping_ns_) return;
-  next_ping_ns_ = kNoDeadline;
-  tasks.Start(Ping(patience));
+void HostCapture::Enter(Stage stage) {
+  --context_.counts.At(std::exchange(stage_, stage));
+  ++context_.counts.At(stage);
 }
 
-Task<> HostCapture::Ping(absl::Duration patience) {
-  const absl::Status status = co_await link_->Ping(patience);
-  if (!state_.is_abandoned) silence_ = status;
-  next_ping_ns_ = context_.loop.NsAfter(kPingPause);
+// Other calls on the link, such as a poll of `watch`, are left alone where that is possible.
+void HostCapture::CancelCalls() {
+  if (stage_ != Stage::kDone || liveness_.is_pinging()) liveness_.CancelCalls();
 }
 
 void HostCapture::Fail(const absl::Status& status) {
@@ -85,12 +83,13 @@ Task<absl::Status> HostCapture::Prepare() {
   }
   is_duplicate_ = absl::IsAlreadyExists(response.status());
   CO_RETURN_IF_ERROR(response.status());
+  liveness_.NoteAnswer();
   CO_RETURN_IF_ERROR(TakePrepared(*response));
   if (plan.steps != 0 && !plan.least_duration && !plan.duration) co_await AskForStepTimes();
   if (!is_look()) CO_RETURN_IF_ERROR(co_await prober_.Begin(capture_id_));
-  silence_ = absl::OkStatus();
+  liveness_.NoteAnswer();
   prepared_ns_ = context_.loop.NowNs();
-  stage_ = Stage::kPrepared;
+  Enter(Stage::kPrepared);
   co_return absl::OkStatus();
 }
 
@@ -142,8 +141,8 @@ Task<> HostCapture::AskForStepTimes() {
 Task<absl::Status> HostCapture::AwaitWindow() {
   while (!state_.is_abandoned) {
     if (state_.window.start_ns != 0) co_return absl::OkStatus();
-    if (state_.peer_round != peer_round_) {
-      co_await JoinPeerRound();
+    if (!prober_.has_joined_peer_round()) {
+      co_await prober_.JoinPeerRound();
     } else if (context_.loop.NowNs() >= prober_.next_probe_ns()) {
       co_await prober_.Probe();
     } else {
@@ -153,27 +152,29 @@ Task<absl::Status> HostCapture::AwaitWindow() {
   co_return Interrupted();
 }
 
-Task<> HostCapture::JoinPeerRound() {
-  const int round = state_.peer_round;
-  co_await prober_.TryReference();
-  peer_round_ = round;
+Task<absl::Status> HostCapture::Record() {
+  const int64_t stop_ns = state_.window.stop_ns;
+  const v1::StartRequest request = PlanStart();
+  CO_RETURN_IF_ERROR(co_await Start(request));
+  ++context_.counts.started;
+  if (!host_.processes().empty()) ++context_.counts.with_processes;
+  CreateDownload();
+  Enter(Stage::kRecording);
+  HostRecording recording(context_, *link_, prober_, *download_, wake_, request, stop_ns);
+  co_await recording.Run();
+  co_return absl::OkStatus();
 }
 
 // A host that is reached late still gets the common window, and its daemon reports what it missed.
-Task<absl::Status> HostCapture::Start() {
+Task<absl::Status> HostCapture::Start(const v1::StartRequest& request) {
   const int64_t deadline_ns = context_.loop.NsAfter(context_.plan.timeout);
-  const v1::StartRequest request = PlanStart();
   while (true) {
     const absl::Status status = co_await link_->Start(request, context_.ShortTimeout());
-    if (status.ok()) break;
     if (!absl::IsUnavailable(status)) co_return status;
     if (state_.is_abandoned) co_return Interrupted();
     if (context_.loop.NowNs() >= deadline_ns) co_return status;
     co_await Sleep(kCallRetryPause);
   }
-  CreateDownload();
-  stage_ = Stage::kRecording;
-  co_return absl::OkStatus();
 }
 
 v1::StartRequest HostCapture::PlanStart() {
@@ -186,8 +187,6 @@ v1::StartRequest HostCapture::PlanStart() {
   const v1::HostClock clock = prober_.Fit(state_.window);
   request.set_start_ns(ToHostNs(clock, start_ns));
   if (state_.window.stop_ns != 0) request.set_stop_ns(ToHostNs(clock, state_.window.stop_ns));
-  sent_stop_ns_ = state_.window.stop_ns;
-  sent_host_stop_ns_ = request.stop_ns();
   return request;
 }
 
@@ -217,100 +216,12 @@ void HostCapture::CreateDownload() {
       std::make_unique<Download>(*link_, context_.folder, std::move(host_), std::move(options));
 }
 
-Task<> HostCapture::Record() {
-  TaskGroup reader;
-  reader.Start(download_->Run());
-  Task<> follower = is_look() ? EndLook() : FollowSchedule();
-  co_await follower;
-  co_await reader.Join();
-}
-
-// A daemon ends a look at stacks by itself, unless it is too old to know of those.
-Task<> HostCapture::EndLook() {
-  const int64_t end_ns =
-      context_.loop.NsAfter(context_.plan.duration.value_or(absl::InfiniteDuration()));
-  while (context_.loop.NowNs() < end_ns) {
-    if (download_->is_over() || state_.is_abandoned) co_return;
-    co_await wake_.Wait(end_ns);
-  }
-  v1::StopRequest request;
-  request.set_capture_id(capture_id_);
-  const absl::Status status = co_await link_->Stop(request, context_.ShortTimeout());
-  status.IgnoreError();
-}
-
-// Returns once the download has ended and the host needs to be told nothing more.
-Task<> HostCapture::FollowSchedule() {
-  const EventLoop& loop = context_.loop;
-  Download& download = *download_;
-  bool has_probed_last = false;
-  while (!state_.is_abandoned) {
-    const bool is_download_over = download.is_over();
-    // While the download cannot reach the host, other calls would only wait out their timeouts.
-    const bool is_reachable = !absl::IsUnavailable(download.error());
-    // If the download ended because this disk is full, the daemon goes on recording for `fetch`.
-    // It must then still be told when to stop.
-    const bool is_recording = !state_.IsWindowOver(loop.NowNs()) &&
-                              !download.last_report().finished() &&
-                              (!is_download_over || download.has_disk_error());
-    // An XLA server is probed with empty profiles, which it refuses while the real one runs.
-    const bool may_probe =
-        is_reachable && (link_->IsDaemon() || is_download_over) && !has_probed_last;
-
-    if (is_reachable && state_.window.stop_ns != sent_stop_ns_) co_await SendStop();
-    if (may_probe && state_.peer_round != peer_round_) co_await JoinPeerRound();  // It came late.
-    if (may_probe && !is_recording) {
-      co_await prober_.ProbeLast();
-      has_probed_last = true;
-    } else if (may_probe && loop.NowNs() >= prober_.next_probe_ns()) {
-      co_await prober_.Probe();
-      if (ShouldCorrectStop()) co_await SendStop();
-    }
-
-    if (is_download_over && !is_recording) co_return;
-    if (is_reachable && !is_download_over) co_await download.Acknowledge(context_.ShortTimeout());
-
-    int64_t wake_ns = kNoDeadline;
-    if (is_recording && state_.window.stop_ns != 0) wake_ns = state_.window.stop_ns;
-    if (is_recording && may_probe) wake_ns = std::min(wake_ns, prober_.next_probe_ns());
-    if (is_reachable && state_.window.stop_ns != sent_stop_ns_) {
-      wake_ns = std::min(wake_ns, loop.NsAfter(kCallRetryPause));
-    }
-    co_await wake_.Wait(wake_ns);
-  }
-}
-
-int64_t HostCapture::HostStopNs() const {
-  return ToHostNs(prober_.Fit(state_.window), state_.window.stop_ns);
-}
-
-// If the host cannot be reached, the end does not count as sent, and the caller will try again.
-Task<> HostCapture::SendStop() {
-  const int64_t stop_ns = state_.window.stop_ns;
-  v1::StopRequest request;
-  request.set_capture_id(capture_id_);
-  request.set_stop_ns(HostStopNs());
-  const absl::Status status = co_await link_->Stop(request, context_.ShortTimeout());
-  if (absl::IsUnavailable(status)) co_return;
-  sent_stop_ns_ = stop_ns;
-  sent_host_stop_ns_ = request.stop_ns();
-}
-
-// The host was told the window's end by an early fit of its clock, which knew little of the drift.
-// Each probe improves the fit, so the end is sent again, provided that it can arrive in time.
-bool HostCapture::ShouldCorrectStop() const {
-  if (state_.window.stop_ns == 0) return false;
-  const int64_t left_ns = state_.window.stop_ns - context_.loop.NowNs();
-  return left_ns >= kStopCorrectionLeadNs + context_.clock.RoundTripNs(index_) &&
-         std::abs(HostStopNs() - sent_host_stop_ns_) >= kMinStopCorrectionNs;
-}
-
 HostProgress HostCapture::Progress() const {
   if (download_ != nullptr) return download_->Progress();
   return {.name = host_.name(),
           .processes = static_cast<uint64_t>(host_.processes_size()),
           .is_done = stage_ == Stage::kDone,
-          .error = host_.status() == kFailed ? host_.reason() : MessageOf(silence_)};
+          .error = host_.status() == kFailed ? host_.reason() : MessageOf(liveness_.silence())};
 }
 
 HostStepStatus HostCapture::StepStatus() const {

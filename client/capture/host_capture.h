@@ -7,6 +7,7 @@
 #include "client/capture/download.h"
 #include "client/steps/step_follower.h"
 #include "client/transport/dialer.h"
+#include "client/transport/liveness.h"
 
 namespace planetrace {
 
@@ -14,29 +15,23 @@ namespace planetrace {
 //
 //   kPreparing   asks the daemon to attach its tracers, and measures its clock
 //   kPrepared    keeps probing the clock until the window is decided, then sends Start
-//   kRecording   downloads in a second task, and tells the daemon when the window's end moves
+//   kRecording   leaves the host to a HostRecording
 //   kDone        also reached from any earlier stage, on a failure that Outcome then gives
 //
 // A look at stacks needs no common window and no clock, so it goes through these without a wait.
 class HostCapture {
  public:
-  enum class Stage { kPreparing, kPrepared, kRecording, kDone };
+  using Stage = HostStage;
 
   // `index` is the host's place among the context's hosts.
   HostCapture(CaptureContext& context, size_t index, LinkedHost host);
 
   Task<> Run();
 
-  // Asks whether the host is there, unless that is under way or was done a moment ago.
-  void PingIfDue(absl::Duration patience, TaskGroup& tasks);
-  // Whether the last ping got no answer, and nothing else has come since.
-  bool is_silent() const { return !silence_.ok(); }
-
   Stage stage() const { return stage_; }
   int64_t prepared_ns() const { return prepared_ns_; }  // 0 until it is prepared.
-  bool has_started() const { return download_ != nullptr; }
-  // The last of the schedule's peer rounds that this host has completed.
-  int peer_round() const { return peer_round_; }
+  bool has_joined_peer_round() const { return prober_.has_joined_peer_round(); }
+  Liveness& liveness() { return liveness_; }
   // Whether the daemon is in this capture under another address. Known once the stage is kDone.
   bool is_duplicate() const { return is_duplicate_; }
   // Where other hosts can probe this one's clock. It has no addresses if they cannot.
@@ -46,7 +41,7 @@ class HostCapture {
   // The host's entry in the manifest, as it would be if nothing more arrived.
   v1::Host Outcome() const;
 
-  void CancelCalls() { link_->CancelCalls(); }
+  void CancelCalls();
 
   // For after Run. Release lets the daemon forget the capture, unless it still holds data that
   // `fetch` could get. Discard does so in any case.
@@ -54,23 +49,17 @@ class HostCapture {
   Task<> Discard();
 
  private:
-  Task<> Ping(absl::Duration patience);
+  void Enter(Stage stage);
   Task<absl::Status> Prepare();
   absl::Status TakePrepared(const v1::PrepareResponse& response);
   Task<> AskForStepTimes();
   Task<absl::Status> AwaitWindow();
-  Task<> JoinPeerRound();
-  Task<absl::Status> Start();
+  Task<absl::Status> Record();
+  Task<absl::Status> Start(const v1::StartRequest& request);
   v1::StartRequest PlanStart();
   void CreateDownload();
-  Task<> Record();
-  Task<> FollowSchedule();
-  Task<> EndLook();
   void Fail(const absl::Status& status);
 
-  Task<> SendStop();
-  bool ShouldCorrectStop() const;
-  int64_t HostStopNs() const;
   bool is_look() const { return context_.plan.options.only_samples(); }
 
   CaptureContext& context_;
@@ -80,19 +69,14 @@ class HostCapture {
   const std::string address_;
   const bool keeps_name_;  // The target names the host, so the daemon's own name is not used.
   ClockProber prober_;
+  Liveness liveness_;
   Wakeup wake_;  // Set when the schedule or the download has changed.
   Stage stage_ = Stage::kPreparing;
   int64_t prepared_ns_ = 0;
-  int peer_round_ = 0;
   bool is_duplicate_ = false;
   bool has_history_ = false;  // Set only for a capture of the past.
-  int64_t next_ping_ns_ = 0;
-  absl::Status silence_;
 
   std::string capture_id_;
-  int64_t sent_stop_ns_ = 0;       // The last end of the window that the host was told.
-  int64_t sent_host_stop_ns_ = 0;  // The same, on the host's clock as it was fitted then.
-
   v1::Host host_;  // The download keeps the entry once there is one.
   v1::PeerEndpoint peer_;
   std::map<uint32_t, int64_t> usual_step_ns_;  // By the process's id.

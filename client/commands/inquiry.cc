@@ -71,6 +71,7 @@ class Inquiry {
 
   absl::StatusOr<report::Report> Run() {
     RETURN_IF_ERROR(pending_.CreateFolders(request_.folder));
+    plan_.awaits_silent_hosts = false;
     plan_.kept_folder = request_.is_kept ? request_.folder : "";
     if (request_.last || request_.duration) {
       plan_.last = request_.last;
@@ -159,7 +160,8 @@ class Inquiry {
     v1::ListProcessesRequest request;
     *request.mutable_filter() = cluster_.filter;
     request.set_progress(true);
-    answers_ = SurveyHosts(cluster_.hosts, request, flags_.connection.timeout());
+    answers_ =
+        SurveyHosts(cluster_.hosts, request, flags_.connection.timeout(), &plan_.silent_hosts);
     for (const v1::ListProcessesResponse& answer : answers_) {
       const v1::Host& host = answer.host();
       if (host.status() == kFailed) plan_.lost_hosts[host.address()] = host.reason();

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "client/commands/queued_stderr.h"
 #include "proto/base/contract.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
@@ -39,18 +40,18 @@ class ProgressLine {
     const Clock::time_point now = Clock::now();
     if (!began_) began_ = now;
     if (now < *began_ + kQuietStart || (is_drawn_ && now < drawn_ + kRedrawPeriod)) return;
-    if (IsInBackground()) return;
+    if (IsInBackground() || IsStderrBehind()) return;
     // The figure comes first, since a long name is cut off.
     const ProgressState& work = *under_way.back();
     const std::string line = FitToTerminal(absl::StrCat("[", HowFar(work), "] ", work.activity));
-    fputs(absl::StrCat("\r", line, "\033[K").c_str(), stderr);
+    WriteStderr(absl::StrCat("\r", line, "\033[K"));
     is_drawn_ = true;
     drawn_ = now;
   }
 
   void Erase() {
     const absl::MutexLock lock(&mutex_);
-    if (std::exchange(is_drawn_, false)) fputs("\r\033[K", stderr);
+    if (std::exchange(is_drawn_, false)) WriteStderr("\r\033[K");
   }
 
  private:

@@ -129,9 +129,7 @@ CaptureObserver::Action ProgressView::OnTick(const State& state) {
             ? "Stopping, and keeping what was captured. Ctrl-C again leaves the rest to `fetch`."
             : "Stopping, to judge what was seen. Ctrl-C again gives up.");
   }
-  if (ClientNowNs() >= next_draw_ns_) {
-    Draw(state);
-  }
+  if (ClientNowNs() >= next_draw_ns_ && !IsStderrBehind()) Draw(state);
   if (caught == 0) return Action::kContinue;
   return caught == 1 ? Action::kStop : Action::kAbandon;
 }
@@ -190,7 +188,7 @@ void ProgressView::Draw(const State& state) {
   std::string text = FitToTerminal(Headline(state, TotalOf(hosts))) + "\n";
   for (const std::string& line : lines) text += FitToTerminal(line) + "\n";
   Erase();
-  fputs(text.c_str(), stderr);
+  WriteStderr(text);
   lines_drawn_ = static_cast<int>(lines.size()) + 1;
 }
 
@@ -200,7 +198,8 @@ void ProgressView::Say(const std::string& line) {
 }
 
 void ProgressView::Erase() {
-  if (lines_drawn_ > 0) fprintf(stderr, "\r\033[%dA\033[J", std::exchange(lines_drawn_, 0));
+  if (lines_drawn_ > 0)
+    WriteStderr(absl::StrFormat("\r\033[%dA\033[J", std::exchange(lines_drawn_, 0)));
 }
 
 CaptureObserver::Action BriefProgress::OnTick(const State& state) {

@@ -8,6 +8,7 @@
 
 #include "client/capture/capture_observer.h"
 #include "client/commands/progress_line.h"
+#include "client/commands/queued_stderr.h"
 #include "proto/stream/progress.h"
 
 namespace planetrace {
@@ -31,6 +32,7 @@ class ProgressView final : public CaptureObserver {
   void Say(const std::string& line);
   void Erase();
 
+  const QueuedStderr queued_;
   const int64_t not_before_ns_;
   const bool is_kept_;
   const bool is_live_;
@@ -51,6 +53,7 @@ class BriefProgress final : public CaptureObserver {
   Action OnTick(const State& state) override;
 
  private:
+  const QueuedStderr queued_;
   const std::string activity_;
   const bool is_live_ = IsTerminalLive();
   int64_t next_count_ns_ = 0;

@@ -25,6 +25,7 @@ struct StacksFlags {
 ClusterPlan PlanOfLook(const ConnectionFlags& connection, const Cluster& cluster) {
   ClusterPlan plan{.filter = cluster.filter,
                    .duration = std::min(connection.timeout() / 2, kLongestLook),
+                   .awaits_silent_hosts = false,
                    .prepare_timeout = connection.timeout(),
                    .timeout = connection.timeout(),
                    .via = connection.dial.via,

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/commands/progress_line.h"
+#include "client/commands/queued_stderr.h"
 #include "client/session/fold_lines.h"
 #include "client/session/session.h"
 #include "proto/base/columns.h"
@@ -19,12 +20,12 @@ namespace {
 
 int first_stdout_error = 0;  // An errno. The stream keeps only a flag.
 
-void PrintTo(FILE* stream, absl::string_view text) {
+void PrintToStdout(absl::string_view text) {
   YieldToFatalSignal();
   EraseProgress();
   const bool is_written =
-      fwrite(text.data(), 1, text.size(), stream) == text.size() && fflush(stream) == 0;
-  if (!is_written && stream == stdout && first_stdout_error == 0) first_stdout_error = errno;
+      fwrite(text.data(), 1, text.size(), stdout) == text.size() && fflush(stdout) == 0;
+  if (!is_written && first_stdout_error == 0) first_stdout_error = errno;
 }
 
 // If a standard descriptor is closed, the next file to be opened would take its number, and results
@@ -64,11 +65,15 @@ int FinishOutput(int exit_code) {
   return exit_code == kExitComplete || exit_code == kExitPartial ? kExitFailed : exit_code;
 }
 
-void PrintVerbatim(absl::string_view text) { PrintTo(stdout, text); }
+void PrintVerbatim(absl::string_view text) { PrintToStdout(text); }
 
-void PrintResult(absl::string_view line) { PrintTo(stdout, Printable(line) + "\n"); }
+void PrintResult(absl::string_view line) { PrintToStdout(Printable(line) + "\n"); }
 
-void PrintDiagnostic(absl::string_view line) { PrintTo(stderr, Printable(line) + "\n"); }
+void PrintDiagnostic(absl::string_view line) {
+  YieldToFatalSignal();
+  EraseProgress();
+  WriteStderr(Printable(line) + "\n");
+}
 
 void PrintFolded(const std::vector<std::string>& lines, absl::string_view prefix) {
   for (const std::string& line : FoldLines(lines)) PrintDiagnostic(absl::StrCat(prefix, line));

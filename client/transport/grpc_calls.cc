@@ -12,7 +12,14 @@
 
 // gRPC sizes three pools of threads by the machine's cores, which makes 50 threads or more on a big
 // one, and has no setting for it. These take the place of its own two functions. Two cores' worth
-// is more than one event loop can feed.
+// is more than one event loop can feed. gRPC indexes arrays of the first's size by the second, so
+// both are replaced or neither:
+//   - A static gRPC has just these two in one member of libgpr.a, which the linker then never
+//   takes.
+//     Were it taken for another symbol, the link would fail.
+//   - A shared gRPC finds them in the program, which ELF searches before any library.
+//   - Where a library is bound to its own, as on macOS, these go unused and there are more threads.
+// They have no file of their own, since nothing would make the linker take it from this library.
 unsigned gpr_cpu_num_cores() { return 2; }
 unsigned gpr_cpu_current_cpu() { return 0; }
 

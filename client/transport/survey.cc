@@ -1,12 +1,15 @@
 #include "client/transport/survey.h"
 
 #include <algorithm>
+#include <deque>
 #include <set>
 
 #include "client/session/jobs.h"
 #include "client/session/session.h"
+#include "client/transport/liveness.h"
 #include "proto/base/outcome.h"
 #include "proto/base/process_choice.h"
+#include "proto/base/status.h"
 #include "proto/stream/progress.h"
 
 namespace planetrace {
@@ -48,21 +51,64 @@ void ListEachDaemonOnce(std::vector<v1::ListProcessesResponse>& answers) {
   }
 }
 
+struct SurveyedHost {
+  Liveness liveness;
+  v1::ListProcessesResponse answer;
+  bool is_pending = true;
+};
+
+struct SurveyTally {
+  size_t ended = 0;
+  bool has_process = false;
+};
+
+Task<> SurveyHost(const LinkedHost& host, const v1::ListProcessesRequest& request,
+                  absl::Duration timeout, SurveyedHost& surveyed, SurveyTally& tally) {
+  co_await AskHost(host, request, timeout, surveyed.answer);
+  surveyed.is_pending = false;
+  ++tally.ended;
+  if (!surveyed.answer.host().processes().empty()) tally.has_process = true;
+}
+
 }  // namespace
 
 std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>& hosts,
                                                    v1::ListProcessesRequest request,
-                                                   absl::Duration timeout) {
+                                                   absl::Duration timeout,
+                                                   std::map<std::string, std::string>* silent_hosts,
+                                                   EventLoop& loop) {
   request.set_protocol_version(ProtocolVersionFor(request.filter()));
-  std::vector<v1::ListProcessesResponse> answers(hosts.size());
-  TaskGroup calls(EventLoop::Real());
-  for (size_t i = 0; i < hosts.size(); ++i) {
-    calls.Start(AskHost(hosts[i], request, timeout, answers[i]));
+  std::deque<SurveyedHost> surveyed;
+  SurveyTally tally;
+  TaskGroup calls(loop);
+  for (const LinkedHost& host : hosts) {
+    surveyed.push_back({.liveness = Liveness(*host.link)});
+    calls.Start(SurveyHost(host, request, timeout, surveyed.back(), tally));
   }
+  const auto awaited = [&](size_t i) {
+    return surveyed[i].is_pending ? &surveyed[i].liveness : nullptr;
+  };
+  StragglerWait wait(hosts.size(), awaited, timeout, loop, calls);
   Progress progress("Asking for their processes", hosts.size(), "host");
-  for (const auto is_over = [&] { return calls.running() == 0; }; !is_over();) {
-    EventLoop::Real().RunUntil(is_over, EventLoop::Real().NsAfter(kSurveyTick));
-    progress.AdvanceTo(hosts.size() - calls.running());
+  while (!wait.IsOver(/*can_go_on=*/silent_hosts != nullptr && tally.has_process)) {
+    loop.RunUntil([&] { return tally.ended == hosts.size(); }, loop.NsAfter(kSurveyTick));
+    progress.AdvanceTo(tally.ended);
+  }
+
+  std::vector<v1::ListProcessesResponse> answers;
+  answers.reserve(hosts.size());
+  for (size_t i = 0; i < hosts.size(); ++i) {
+    if (!surveyed[i].is_pending) {
+      answers.push_back(std::move(surveyed[i].answer));
+    } else if (silent_hosts != nullptr) {
+      (*silent_hosts)[hosts[i].target.address] = MessageOf(surveyed[i].liveness.silence());
+    }
+  }
+  while (calls.running() != 0) {
+    for (SurveyedHost& host : surveyed) {
+      if (host.is_pending || host.liveness.is_pinging()) host.liveness.CancelCalls();
+    }
+    loop.RunUntil([&] { return calls.running() == 0; }, loop.NsAfter(kSurveyTick));
   }
   ListEachDaemonOnce(answers);
   return answers;

@@ -11,9 +11,13 @@ namespace planetrace {
 
 // Asks all hosts for their processes. A host that does not answer is `failed`, with the reason; a
 // daemon that answers at several addresses is listed once; names are made unique.
-std::vector<v1::ListProcessesResponse> SurveyHosts(const std::vector<LinkedHost>& hosts,
-                                                   v1::ListProcessesRequest request,
-                                                   absl::Duration timeout);
+//
+// With `silent_hosts`, it does not wait for hosts that answer no ping, once another has listed a
+// process. Those are left out of the result, and entered there with the reason, by their address.
+std::vector<v1::ListProcessesResponse> SurveyHosts(
+    const std::vector<LinkedHost>& hosts, v1::ListProcessesRequest request, absl::Duration timeout,
+    std::map<std::string, std::string>* silent_hosts = nullptr,
+    EventLoop& loop = EventLoop::Real());
 
 // The same again and again, without waiting for a host that is far behind the others. Its call
 // goes on for the whole timeout, and its answer or failure comes with a later poll. Until then it

@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import signal
+import termios
 
 import pytest
 from harness import wait_for
@@ -76,6 +77,38 @@ def test_why_answers_without_the_hosts_that_hang(rig):
     assert_right(fleet, run)
     missing = "\n".join(run.json["missing"])
     assert fleet.hosts[19]["address"] in missing and "gpu0022 rank 175" in missing
+
+
+def test_stacks_and_why_do_not_wait_out_the_timeout_of_a_hung_host(rig):
+    fleet = Fleet(rig, "--hosts", 3, "--fault", "absent-rank", "--history", "1min", "--hang", 2)
+    for command in ("stacks", "why"):
+        run = fleet.client(command, "--timeout", "5s")
+        assert run.returncode == 3
+        # That is a ping's patience. The whole timeout would be named otherwise.
+        said = run.stdout + run.stderr
+        assert f"no answer from {fleet.hosts[1]['address']} within 1" in said, said
+
+
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+def test_a_terminal_that_is_stopped_does_not_stop_the_capture(rig, term):
+    fleet = Fleet(rig, "--hosts", 2, *BRIEF)
+    screen, terminal = pty.openpty()
+    rig.callback(os.close, screen)
+    rig.callback(os.close, terminal)
+    termios.tcflow(terminal, termios.TCOOFF)
+    folder = rig.new_path("session")
+    arguments = ("capture", "-d", "300ms", "-o", folder)
+    process, _ = fleet.start(*arguments, stderr=terminal, environment={"TERM": term})
+
+    def is_whole():
+        manifest = folder / "session.json"
+        hosts = json.loads((manifest.exists() and manifest.read_text()) or "{}").get("hosts", [])
+        return [host["status"] for host in hosts] == ["complete"] * 2
+
+    wait_for(is_whole, "the whole session")
+    termios.tcflow(terminal, termios.TCOON)
+    assert process.wait() == 0
+    assert b"Recording 16 processes" in os.read(screen, 1 << 16)
 
 
 def test_many_hosts_take_few_lines_and_no_more_threads(rig):

@@ -162,6 +162,40 @@ TEST_F(ClusterCaptureTest, ALookAtStacksNeedsNoClockAndWaitsForASlowHost) {
   for (const ScriptedHost& host : hosts_) EXPECT_EQ(host.client_probes, 0);
 }
 
+TEST_F(ClusterCaptureTest, AHurriedLookGivesUpASilentHostButNotASlowOne) {
+  plan_.options.set_only_samples(true);
+  plan_.awaits_silent_hosts = false;
+  hosts_[1].silent_until_ns = kNoDeadline;
+  hosts_[2].attach_time = absl::Seconds(4);
+  const v1::Manifest manifest = *Capture();
+  EXPECT_LT(time_.NowNs() - SimulatedTime::kEpochNs, 5'500'000'000);
+  EXPECT_EQ(manifest.hosts(1).status(), kFailed);
+  EXPECT_EQ(manifest.hosts(1).reason(), "no answer");
+  EXPECT_EQ(manifest.hosts(2).status(), kComplete);
+}
+
+TEST_F(ClusterCaptureTest, AHostThatWasSilentBeforeCostsNoSecondGraceAndMayJoinLate) {
+  plan_.last = absl::Minutes(1);
+  plan_.awaits_silent_hosts = false;
+  plan_.silent_hosts = {{"b:7431", "it was silent"}, {"c:7431", "it was silent"}};
+  for (ScriptedHost& host : hosts_) host.history_reach = absl::Minutes(1);
+  hosts_[1].silent_until_ns = kNoDeadline;
+  hosts_[2].silent_until_ns = time_.NsAfter(absl::Seconds(1));
+  const v1::Manifest manifest = *Capture();
+  EXPECT_LT(time_.NowNs() - SimulatedTime::kEpochNs, 1'600'000'000);
+  EXPECT_EQ(ExitCodeOf(manifest), kExitPartial);
+  EXPECT_EQ(manifest.hosts(1).reason(), "it was silent");
+  EXPECT_EQ(manifest.hosts(2).status(), kComplete);
+}
+
+TEST_F(ClusterCaptureTest, AHostThatWasSilentAndIsBackIsWaitedFor) {
+  plan_.silent_hosts = {{"b:7431", "it was silent"}};
+  hosts_[1].attach_time = absl::Seconds(5);
+  const v1::Manifest manifest = *Capture();
+  EXPECT_EQ(ExitCodeOf(manifest), kExitComplete);
+  EXPECT_GT(manifest.start_ns(), hosts_[1].prepared_at_ns);
+}
+
 TEST_F(ClusterCaptureTest, AHostWhoseSummaryFailsOrNeverComesGivesItsEvents) {
   plan_.summary_kept = 16;
   hosts_[1].summary_status = absl::InternalError("out of memory");

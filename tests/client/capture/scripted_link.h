@@ -28,7 +28,7 @@ struct ScriptedHost {
   absl::Status summary_status;  // A summary is the spool itself, unless this fails it.
   bool never_summarizes = false;
   int64_t silent_until_ns = 0;  // Until then it answers no ListProcesses, Prepare or ping.
-  absl::Duration attach_time;   // How long Prepare takes once it is heard.
+  absl::Duration attach_time;   // How long those two calls take once they are heard.
   std::optional<absl::Duration> history_reach;
   std::string spool;
   uint64_t events = 0;
@@ -67,6 +67,7 @@ class ScriptedLink final : public HostLink {
   Reply<v1::ListProcessesResponse> ListProcesses(const v1::ListProcessesRequest&,
                                                  Timeout timeout) override {
     CO_RETURN_IF_ERROR(co_await Ping(timeout));
+    co_await Sleep(host_.attach_time);
     v1::ListProcessesResponse response;
     response.set_daemon_id(host_.name);
     *response.mutable_host() = Describe();

@@ -45,5 +45,32 @@ TEST_F(RepeatedSurveyTest, AHungHostCostsOneGraceAndFailsOnlyAtTheTimeout) {
   EXPECT_EQ(Poll().history().progress_size(), 1);
 }
 
+class SurveyTest : public RepeatedSurveyTest {
+ protected:
+  size_t CountAnswers() {
+    return SurveyHosts(linked_, {}, absl::Seconds(10), &silent_, time_).size();
+  }
+
+  std::map<std::string, std::string> silent_;
+};
+
+TEST_F(SurveyTest, ASilentHostCostsOnlyAGraceAndIsNamed) {
+  other_.silent_until_ns = kNoDeadline;
+  EXPECT_EQ(CountAnswers(), 1);
+  EXPECT_THAT(silent_, testing::ElementsAre(testing::Pair("other:1", "no answer")));
+  EXPECT_LT(time_.NowNs() - SimulatedTime::kEpochNs, 2'500'000'000);
+}
+
+TEST_F(SurveyTest, ASlowHostThatAnswersPingsIsWaitedFor) {
+  other_.attach_time = absl::Seconds(9);
+  EXPECT_EQ(CountAnswers(), 2);
+  EXPECT_TRUE(silent_.empty());
+}
+
+TEST_F(SurveyTest, WithNothingToGoOnWithSilentHostsAreWaitedFor) {
+  good_.silent_until_ns = other_.silent_until_ns = time_.NsAfter(absl::Seconds(9));
+  EXPECT_EQ(CountAnswers(), 2);
+}
+
 }  // namespace
 }  // namespace planetrace
