@@ -20,6 +20,7 @@ constexpr double kMinTimesSpread = 4;
 // down to this many steps. There its excess must be this share of the step time.
 constexpr int kMinRecentSteps = 10;
 constexpr double kMinRecentShare = 0.2;
+constexpr double kMaxShareUnseen = 0.1;
 
 // How one lane compares with its peers, step by step.
 struct Comparisons {
@@ -165,6 +166,13 @@ class Inquiry {
     return !levels_ns.empty();
   }
 
+  bool LacksManyRanks() const {
+    const JobGraph& graph = mending_.graph();
+    return graph.has_unseen_ranks &&
+           static_cast<double>(graph.lanes.size()) <
+               (1 - kMaxShareUnseen) * static_cast<double>(mending_.job().world_size);
+  }
+
   double OwnCostOf(const Comparisons& lane) const {
     return MeanOverSteps(lane, [&](const RankStep& step) { return mending_.OwnCostNs(step); });
   }
@@ -177,11 +185,12 @@ class Inquiry {
       return false;
     // The estimate of our own cost may be off by as much as it differs from the peers'.
     if (excess_ns < std::abs(OwnCostOf(lane) - usual_own_cost_ns_)) return false;
-    // If it still waits for longer than it is late, a rank that nobody captured is later yet.
+    // If it still waits for longer than it is late, a rank that nobody captured may be later yet.
+    // But all ranks wait in a pipeline or for transfers, and a large job often lacks a host or two.
     const auto waiting = [&](const RankStep& step) {
       return ToNs(step.ps()) - graph.measured.TotalOf(step);
     };
-    if (graph.has_unseen_ranks && MeanOverSteps(lane, waiting) > excess_ns) return false;
+    if (LacksManyRanks() && MeanOverSteps(lane, waiting) > excess_ns) return false;
     const double least_ns = std::ranges::min(lane.excess_ns);
     return least_ns >= std::max(kMinTimesSwing * swing_ns_, MeanOf(lane.excess_ns) / 2) ||
            chances_.Of(lane.placings) <= max_chance;
