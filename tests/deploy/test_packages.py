@@ -152,9 +152,9 @@ def test_pip_gives_the_programs_the_agent_and_the_package(rig, tmp_path, conda_e
         tag, tools = f"manylinux_2_28_{platform.machine()}", Path(sys.executable).parent
         repair = ["auditwheel", "repair", "--only-plat", "--plat", tag, "--wheel-dir", tmp_path]
         output(*repair, *tmp_path.glob("*.whl"), env={"PATH": f"{tools}:{os.defpath}"})
-        (wheel,) = tmp_path.glob(f"planetrace-*-py3-none-{tag}.whl")
-        wanted = wheel.as_uri()
-    output(prefix / "bin/pip", "install", f"planetrace[tables] @ {wanted}")
+        (wanted,) = tmp_path.glob(f"planetrace-*-py3-none-{tag}.whl")
+    output(prefix / "bin/pip", "install", wanted)
+    output(prefix / "bin/pip", "install", "planetrace[tables]")
     shutil.rmtree(source)
 
     job = "import planetrace\nwith planetrace.scope('work'): pass"

@@ -1,13 +1,14 @@
 """The interpreters that the host tracers are tested on, and scripts for them to run."""
 
 import collections
+import os
 import subprocess
 import textwrap
 
 import pytest
 from rig import BUILD
 
-DEBIAN = "/usr/bin/python3"
+DEBIAN = os.environ.get("PLANETRACE_TEST_PYTHON", "/usr/bin/python3")
 SUPPORTED = ["debian"] + [
     pytest.param(name, marks=pytest.mark.slow) for name in ("3.10", "3.12", "3.13", "3.14", "3.15")
 ]
