@@ -123,7 +123,9 @@ std::vector<std::string> ReasonsAndNotesOf(const v1::Manifest& manifest) {
     if (!subject.reason().empty()) {
       lines.push_back(absl::StrCat(label, ": ", subject.status(), ": ", subject.reason()));
     }
-    for (const std::string& note : subject.notes()) lines.push_back(label + ": note: " + note);
+    for (const std::string& note : subject.notes()) {
+      lines.push_back(absl::StrCat(label, ": note: ", note));
+    }
   };
   for (const v1::Host& host : manifest.hosts()) {
     add(host.name(), host);

@@ -103,7 +103,7 @@ class RelayCall final : public RelayReactor {
   }
 
   // `failure` is why the candidates before `index` did not work.
-  void TryTarget(size_t index, absl::Status failure) {
+  void TryTarget(size_t index, const absl::Status& failure) {
     if (index == candidates_.size()) return End(failure);
     absl::StatusOr<UniqueFd> fd = RelaySocketFor(candidates_[index], setting_.is_for_owner);
     if (!fd.ok()) return TryTarget(index + 1, failure.ok() ? fd.status() : failure);
