@@ -9,11 +9,17 @@ from harness import Session
 from rig import AGENT, BUILD, SCRIPTED_JOB
 
 PROGRAMS = [BUILD / f"programs/{name}.aarch64" for name in ("planetrace", "planetraced")]
+UNIT_TESTS_LEFT_OUT = [
+    "ProcessStat.ReadsThisProcess",  # qemu makes up /proc/self/stat.
+    "Sampler.FollowsAnotherProcessUntilItEnds",  # /proc has the host's numbers of system calls.
+]
 
 
 @pytest.mark.timeout(1200)
-def test_the_agents_unit_tests_pass():
-    assert subprocess.run([BUILD / "tests/tracer_tests"]).returncode == 0
+@pytest.mark.parametrize("page_bytes", ["4096", "65536"])
+def test_the_agents_unit_tests_pass(page_bytes):
+    command = [BUILD / "tests/tracer_tests", f"--gtest_filter=-{':'.join(UNIT_TESTS_LEFT_OUT)}"]
+    assert subprocess.run(command, env={**os.environ, "QEMU_PAGESIZE": page_bytes}).returncode == 0
 
 
 @pytest.mark.parametrize("file", [AGENT, *PROGRAMS], ids=lambda file: file.name)

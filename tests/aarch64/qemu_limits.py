@@ -8,11 +8,11 @@ import pytest
 REASONS = {
     r"with_the_real_cupti": "it loads NVIDIA's library for x86-64",
     r"\[forbid ": "qemu refuses seccomp filters",
-    r"random_point\[fork\]|record_sees_a_command|and_fork_in_mid_capture|wrong_ends_never_reach": (
+    r"\[fork\]|forked_child|and_fork_in_mid_capture|record_sees_a_command|wrong_ends_never_reach": (
         "qemu 7.2 aborts when a child that was forked beside other threads starts one"
     ),
     r"ends_when_its_own_threads_have": "qemu has a thread of its own in the job, which never ends",
-    r"do_not_grow_memory|memory_for_cupti": "the process's memory is qemu's",
+    r"do_not_grow_memory": "the process's memory is qemu's",
 }
 
 
