@@ -6,6 +6,7 @@
 #include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "client/export/chrome_export.h"
+#include "client/export/freed_memory.h"
 #include "client/export/output_file.h"
 #include "client/export/perfetto_export.h"
 #include "client/export/timeline.h"
@@ -124,6 +125,7 @@ int Export(ExportFlags flags) {
   absl::StatusOr<Session> session = OpenInputs(flags.inputs);
   if (!session.ok()) return Failure(session.status());
   if (flags.output == "-" && isatty(STDOUT_FILENO) != 0) ShowProgress(false);
+  ReuseFreedMemory();
   const absl::Status status = Write(*session, flags);
   if (absl::IsInvalidArgument(status)) return UsageError(status.message());
   return status.ok() ? ReportShortfalls(*session) : Failure(status);

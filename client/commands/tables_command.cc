@@ -6,6 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "client/commands/terminal.h"
+#include "client/export/freed_memory.h"
 #include "client/export/timeline.h"
 #include "client/import/inputs.h"
 #include "client/session/manifest.h"
@@ -41,6 +42,7 @@ absl::Status OpenAndServe(const TablesFlags& flags, tables::Channel& channel) {
     RETURN_IF_ERROR(session.SaveAs(copy));
     session.KeepAlive(std::move(scratch));
   }
+  ReuseFreedMemory();
   return tables::ServeTables(session, flags.hosts, copy, channel);
 }
 

@@ -28,7 +28,12 @@ TextCode TextArray::CodeOf(int64_t number) {
 }
 
 TextCode TextArray::Append(absl::string_view text) {
-  characters_.append(text.data(), text.size());
+  // Most are a few digits that were just written, and memcpy's wide load would wait for those.
+  if (text.size() <= 16) {
+    for (const char character : text) characters_.push_back(character);
+  } else {
+    characters_.append(text.data(), text.size());
+  }
   offsets_.push_back(static_cast<int32_t>(characters_.size()));
   return {static_cast<int32_t>(offsets_.size() - 2), static_cast<uint32_t>(text.size())};
 }

@@ -24,9 +24,9 @@ template <typename Value>
 class NumberArray {
  public:
   void Add(Value value) { values_.push_back(value); }
-  void Add(std::optional<Value> value) {
+  [[gnu::always_inline]] void Add(std::optional<Value> value) {
     if (!value) nulls_.push_back(static_cast<uint32_t>(values_.size()));
-    values_.push_back(value.value_or(Value()));
+    Add(value.value_or(Value()));
   }
 
   void ListBuffers(Buffers& buffers) {

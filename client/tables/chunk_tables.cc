@@ -63,6 +63,9 @@ void EventsTable::AddRun(const Chunk& chunk, const Run& run) {
   const LineRole role = analysis::RoleOfLine(chunk.plane_name, run.line);
   StepIndex::Cursor steps = StepsOfLine(process(), chunk, run.line);
   const TimeBase::PlacedRun placed = host().Place(run);
+  // Neighbours are mostly of one step, which is then looked up once.
+  std::optional<int64_t> launch_number;
+  std::optional<int64_t> launch_step;
   for (const Row& row : placed.rows) {
     TypeCodes& type = types_[row.type];
     if (type.run != &run) [[unlikely]] {
@@ -76,12 +79,16 @@ void EventsTable::AddRun(const Chunk& chunk, const Run& run) {
     time_.Add(host(), time, found.is_aggregate ? Known::kDuration : Known::kBoth);
     std::optional<int64_t> step;
     if (is_on_device && found.step_number) {
-      step = process().StepOfLaunch(*found.step_number);
+      if (found.step_number != launch_number) {
+        launch_number = found.step_number;
+        launch_step = process().StepOfLaunch(*launch_number);
+      }
+      step = launch_step;
     } else if (!found.is_aggregate) {
       step = steps.At(time.start_ps);
     }
     step_.Set(step);
-    stats_.Add(row, /*skips_step_number=*/step == found.step_number);
+    stats_.Add(found, /*skips_step_number=*/step == found.step_number);
     correlation_id_.Add(found.apart ? std::optional(found.apart->AsInt()) : std::nullopt);
     EndRow();
   }
@@ -146,9 +153,9 @@ void CountersTable::AddChunk(const Chunk& chunk) {
       name_.Add(chunk.types[row.type].name);
       time_.Add(host().ToNs(time_ps));
       step_.Set(steps.At(time_ps));
-      const std::optional<StatValue> value = stats_.Find(row).apart;
-      value_.Add(value ? std::optional(value->AsDouble()) : std::nullopt);
-      stats_.Add(row);
+      const StatsColumn::Found found = stats_.Find(row);
+      value_.Add(found.apart ? std::optional(found.apart->AsDouble()) : std::nullopt);
+      stats_.Add(found);
       EndRow();
     }
   }

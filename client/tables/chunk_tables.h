@@ -24,10 +24,10 @@ class EventsTable : public ProcessTable {
   void ForgetCodes() override { std::fill(types_.begin(), types_.end(), TypeCodes()); }
 
   RunColumn<std::string> device_{*this, "device"};
-  RunColumn<int64_t> thread_id_{*this, "thread_id"};
+  RunColumn<int64_t> thread_id_{*this, "thread_id", Nulls::kNone};
   RunColumn<std::string> thread_{*this, "thread"};
-  TextColumn kind_{*this, "kind"};
-  TextColumn name_{*this, "name"};
+  TextColumn kind_{*this, "kind", Nulls::kNone};
+  TextColumn name_{*this, "name", Nulls::kNone};
   TimeColumns time_{*this};
   RunColumn<int64_t> step_{*this, "step"};
   NumberColumn<int64_t> correlation_id_{*this, "correlation_id"};
@@ -45,7 +45,7 @@ class SamplesTable : public ProcessTable {
   void AddStack(const StackTable& stacks, uint32_t stack);
   void ForgetCodes() override { std::fill(frames_.begin(), frames_.end(), TextCode()); }
 
-  RunColumn<int64_t> thread_id_{*this, "thread_id"};
+  RunColumn<int64_t> thread_id_{*this, "thread_id", Nulls::kNone};
   RunColumn<std::string> thread_{*this, "thread"};
   TimeColumns time_{*this};
   RunColumn<int64_t> step_{*this, "step"};

@@ -2,11 +2,17 @@
 
 #include <fcntl.h>
 
+#include <utility>
+
 #include "proto/base/status.h"
+#include "proto/stream/chunk_prefetcher.h"
 #include "proto/stream/host_time_base.h"
 #include "proto/stream/stream_check.h"
 
 namespace planetrace::tables {
+
+// About half a million events. Each of Python's jobs has a process that keeps this much.
+constexpr size_t kMaxKeptChunkBytes = 24 << 20;
 
 HostSession::HostSession(const Session& session, int host_index) {
   const HostStream& original = session.stream(host_index);
@@ -41,15 +47,23 @@ uint64_t HostSession::ForEachChunk(uint32_t process_id,
     Warn(MessageOf(file.status()));
     return 0;
   }
+  if (std::exchange(kept_process_, process_id) != process_id) {
+    kept_.clear();
+    decoded_bytes_ = 0;
+  }
   uint64_t events = 0;
   for (const FrameLocation* frame : frames->second) {
-    const absl::StatusOr<Chunk> chunk = ReadChunk(*file, *frame);
-    if (chunk.ok()) {
-      events += frame->header.events();
+    if (const auto kept = kept_.find(frame); kept != kept_.end()) {
+      visit(kept->second);
+    } else if (absl::StatusOr<Chunk> chunk = ReadChunk(*file, *frame); chunk.ok()) {
       visit(*chunk);
+      decoded_bytes_ += BytesOf(*chunk);
+      if (decoded_bytes_ <= kMaxKeptChunkBytes) kept_.emplace(frame, *std::move(chunk));
     } else {
       Warn(DescribeDamage(*file, *frame, chunk.status()));
+      continue;
     }
+    events += frame->header.events();
   }
   return events;
 }

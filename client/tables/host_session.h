@@ -28,6 +28,7 @@ class HostSession : public Session {
 
   // In the order in which they were delivered. A chunk that cannot be read becomes a warning.
   // Returns how many of the process's events those that could be read hold.
+  // The first of them are kept, so that a second pass over the same process need not decode them.
   uint64_t ForEachChunk(uint32_t process_id, absl::FunctionRef<void(const Chunk&)> visit);
 
   const TimeBase& time_base() const { return time_base_; }
@@ -46,6 +47,9 @@ class HostSession : public Session {
  private:
   TimeBase time_base_{0};
   std::map<uint32_t, std::vector<const FrameLocation*>> frames_by_process_;
+  uint32_t kept_process_ = kWholeHost;
+  std::map<const FrameLocation*, Chunk> kept_;
+  size_t decoded_bytes_ = 0;
 };
 
 }  // namespace planetrace::tables

@@ -23,7 +23,7 @@ class ProcessTable : public Table {
   const ProcessOutline* outline_ = nullptr;
 
   RunColumn<std::string> host_{*this, "host"};
-  RunColumn<int32_t> process_id_{*this, "process_id"};
+  RunColumn<int32_t> process_id_{*this, "process_id", Nulls::kNone};
   RunColumn<int32_t> pid_{*this, "pid"};
   RunColumn<std::string> job_{*this, "job"};
   RunColumn<std::string> role_{*this, "role"};
@@ -45,7 +45,8 @@ class TimeColumns {
  public:
   explicit TimeColumns(Table& table) : start_(table, "start_ns"), duration_(table, "duration_ns") {}
 
-  void Add(const HostSession& host, const analysis::Interval& time, Known known = Known::kBoth) {
+  [[gnu::always_inline]] void Add(const HostSession& host, const analysis::Interval& time,
+                                  Known known = Known::kBoth) {
     const int64_t start_ns = host.ToNs(time.start_ps);
     start_.Add(known == Known::kDuration ? std::nullopt : std::optional(start_ns));
     const int64_t duration_ns = host.ToNs(time.end_ps) - start_ns;

@@ -22,34 +22,15 @@ void StatsColumn::BeginChunk(const Chunk& chunk) {
   plans_of_types_.clear();
 }
 
-inline StatsColumn::Plan& StatsColumn::PlanOf(const Row& row) {
-  const EventType& type = chunk_->types[row.type];
-  if (type.stats.empty() && type.display_name.empty()) [[likely]] {
-    if (plans_of_shapes_.empty()) plans_of_shapes_.resize(chunk_->shapes.size());
-    std::optional<Plan>& plan = plans_of_shapes_[row.shape];
-    if (!plan) plan = MakePlan(row);
-    return *plan;
-  }
+StatsColumn::Plan& StatsColumn::PlanOfType(const Row& row) {
   const auto [entry, is_new] = plans_of_types_.try_emplace({row.type, row.shape});
   if (is_new) entry->second = MakePlan(row);
   return entry->second;
 }
 
-StatsColumn::Found StatsColumn::Find(const Row& row) {
-  const Plan& plan = PlanOf(row);
-  const auto value_at = [&](uint32_t position) {
-    return StatValue{chunk_->shapes[row.shape][position].kind,
-                     chunk_->values[row.values_at + position]};
-  };
-  Found found{.is_copy = plan.is_copy, .is_aggregate = plan.is_aggregate};
-  if (plan.apart_at) found.apart = value_at(*plan.apart_at);
-  if (plan.step_number_at) found.step_number = value_at(*plan.step_number_at).AsInt();
-  return found;
-}
-
-void StatsColumn::Add(const Row& row, bool skips_step_number) {
-  Plan& plan = PlanOf(row);
-  const uint64_t* const bits = chunk_->values.data() + row.values_at;
+void StatsColumn::Add(const Found& found, bool skips_step_number) {
+  Plan& plan = *found.plan;
+  const uint64_t* const bits = found.bits;
   size_t bytes = 0;
   for (Entry& entry : plan.entries) {
     if (entry.position) {

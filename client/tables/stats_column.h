@@ -14,22 +14,27 @@ namespace planetrace::tables {
 // plane keeps with an event's type are among them. SQL allows a key only once in a map, so of those
 // that repeat the last keeps its name, and the ones before it become "KEY#2" and so on.
 class StatsColumn : public Column {
+  struct Plan;
+
  public:
   // A number under the key `apart` is left out, since it has a column of its own.
   StatsColumn(Table& table, const char* name, absl::string_view apart)
-      : Column(table, name, "map", "string"), apart_(apart) {}
+      : Column(table, name, "map", "string", Nulls::kNone), apart_(apart) {}
 
   // The rows that follow are of that chunk, which must last until they have been added.
   void BeginChunk(const Chunk& chunk);
 
+  // It is good until the row has been added.
   struct Found {
+    Plan* plan = nullptr;
+    const uint64_t* bits = nullptr;  // The row's values.
     std::optional<StatValue> apart;
     std::optional<int64_t> step_number;
     bool is_copy = false;
     bool is_aggregate = false;  // The event stands for many others, and has no place in time.
   };
   Found Find(const Row& row);
-  void Add(const Row& row, bool skips_step_number = false);
+  void Add(const Found& found, bool skips_step_number = false);
 
  private:
   struct Entry {
@@ -50,6 +55,7 @@ class StatsColumn : public Column {
   };
 
   Plan& PlanOf(const Row& row);
+  Plan& PlanOfType(const Row& row);
   Plan MakePlan(const Row& row);
   TextCode CodeOf(StatKind kind, uint64_t bits);
   void ListBuffers(Buffers& buffers) override;
@@ -66,5 +72,27 @@ class StatsColumn : public Column {
   std::vector<std::optional<Plan>> plans_of_shapes_;  // For types that have no stats.
   absl::flat_hash_map<std::pair<uint32_t, uint32_t>, Plan> plans_of_types_;  // And shapes.
 };
+
+[[gnu::always_inline]] inline StatsColumn::Plan& StatsColumn::PlanOf(const Row& row) {
+  const EventType& type = chunk_->types[row.type];
+  if (!type.stats.empty() || !type.display_name.empty()) return PlanOfType(row);
+  if (plans_of_shapes_.empty()) plans_of_shapes_.resize(chunk_->shapes.size());
+  std::optional<Plan>& plan = plans_of_shapes_[row.shape];
+  if (!plan) plan = MakePlan(row);
+  return *plan;
+}
+
+[[gnu::always_inline]] inline StatsColumn::Found StatsColumn::Find(const Row& row) {
+  Plan& plan = PlanOf(row);
+  const uint64_t* const bits = chunk_->values.data() + row.values_at;
+  const auto value_at = [&](uint32_t position) {
+    return StatValue{chunk_->shapes[row.shape][position].kind, bits[position]};
+  };
+  Found found{
+      .plan = &plan, .bits = bits, .is_copy = plan.is_copy, .is_aggregate = plan.is_aggregate};
+  if (plan.apart_at) found.apart = value_at(*plan.apart_at);
+  if (plan.step_number_at) found.step_number = value_at(*plan.step_number_at).AsInt();
+  return found;
+}
 
 }  // namespace planetrace::tables

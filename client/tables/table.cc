@@ -24,8 +24,10 @@ void Table::Flush() {
   ForgetCodes();
 }
 
-Column::Column(Table& table, const char* name, const char* layout, const char* type)
-    : table_(table), description_(absl::StrCat(name, " ", layout, " ", type)) {
+Column::Column(Table& table, const char* name, const char* layout, const char* type, Nulls nulls)
+    : table_(table),
+      description_(
+          absl::StrCat(name, " ", layout, " ", type, nulls == Nulls::kNone ? " required" : "")) {
   table.columns_.push_back(this);
 }
 

@@ -25,6 +25,9 @@ namespace planetrace::tables {
 
 class Column;
 
+// Parquet's writer is faster with a column that is declared to have no null.
+enum class Nulls { kSome, kNone };
+
 class Table {
  public:
   Table(const char* name, Channel& channel) : name_(name), channel_(channel) {}
@@ -33,7 +36,7 @@ class Table {
   virtual ~Table() = default;
 
   const char* name() const { return name_; }
-  // "NAME LAYOUT TYPE" for each column.
+  // "NAME LAYOUT TYPE" for each column, and then " required" if it has no null.
   std::vector<std::string> Schema() const;
 
   // Sends the rows so far, if there are any.
@@ -70,7 +73,8 @@ class Column {
   virtual ~Column() = default;
 
  protected:
-  Column(Table& table, const char* name, const char* layout, const char* type);
+  Column(Table& table, const char* name, const char* layout, const char* type,
+         Nulls nulls = Nulls::kSome);
 
   int32_t row() const { return table_.rows_; }
   void CountText(size_t bytes) {
@@ -105,7 +109,7 @@ class NumberColumn : public Column {
   NumberColumn(Table& table, const char* name) : Column(table, name, "plain", TypeName<Value>()) {}
 
   void Add(Value value) { values_.Add(value); }
-  void Add(std::optional<Value> value) { values_.Add(value); }
+  [[gnu::always_inline]] void Add(std::optional<Value> value) { values_.Add(value); }
 
  private:
   void ListBuffers(Buffers& buffers) override { values_.ListBuffers(buffers); }
@@ -116,7 +120,8 @@ class NumberColumn : public Column {
 
 class TextColumn : public Column {
  public:
-  TextColumn(Table& table, const char* name) : Column(table, name, "plain", "string") {}
+  TextColumn(Table& table, const char* name, Nulls nulls = Nulls::kSome)
+      : Column(table, name, "plain", "string", nulls) {}
 
   TextCode CodeOf(absl::string_view text) { return texts_.CodeOf(text); }
   void Add(TextCode code) {
@@ -144,7 +149,8 @@ class RunColumn : public Column {
   using Current = std::conditional_t<kIsText, std::string, std::optional<Value>>;
 
  public:
-  RunColumn(Table& table, const char* name) : Column(table, name, "runs", TypeName<Value>()) {}
+  RunColumn(Table& table, const char* name, Nulls nulls = Nulls::kSome)
+      : Column(table, name, "runs", TypeName<Value>(), nulls) {}
 
   // From this row on.
   void Set(const Current& value) {

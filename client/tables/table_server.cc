@@ -3,6 +3,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "client/tables/table_set.h"
+#include "proto/base/cores.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -117,6 +118,7 @@ absl::Status ServeTables(const Session& session, const std::vector<std::string>&
   contents.Add("protocol", kTablesProtocol);
   contents.Add("fingerprint", FingerprintOf(session));
   contents.Add("copy", copy);
+  contents.Add("cores", int64_t{UsableCores()});
   RETURN_IF_ERROR(DescribeHosts(session, hosts, contents));
   contents.Add("missing", PrintableLines(session.Shortfalls()));
   std::vector<std::string> notes = session.ImportNotes();

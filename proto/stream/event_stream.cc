@@ -70,8 +70,18 @@ void EventStream::NoteLeftOut() {
 }
 
 void EventStream::Preview(absl::FunctionRef<void(const Track&, const Chunk&, const Run&)> visit) {
-  for (const Frame& frame : frames_) {
-    const absl::StatusOr<Chunk> chunk = ReadChunk(file_, *frame.location);
+  // A reader that decodes ahead has a core to spare, which takes every other chunk.
+  std::optional<ChunkPrefetcher> odd_chunks;
+  if (prefetcher_ != nullptr) {
+    std::vector<const FrameLocation*> odd;
+    odd.reserve(frames_.size() / 2);
+    for (size_t i = 1; i < frames_.size(); i += 2) odd.push_back(frames_[i].location);
+    odd_chunks.emplace(file_, std::move(odd));
+  }
+  for (size_t i = 0; i < frames_.size(); ++i) {
+    const Frame& frame = frames_[i];
+    const absl::StatusOr<Chunk> chunk =
+        odd_chunks && i % 2 == 1 ? odd_chunks->Take() : ReadChunk(file_, *frame.location);
     if (!chunk.ok()) continue;  // Next reports it.
     const Plane& plane = PlaneOf(frame.process_id, *chunk);
     for (const Run& run : chunk->runs) visit(TrackOf(plane, run.line), *chunk, run);

@@ -127,6 +127,7 @@ def test_threads_that_run_steps_at_once_go_by_their_own(tmp_path):
     assert [row["step"] for row in rows] == [row["thread_id"] for row in rows] == [1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_steps_and_collectives_go_on_past_the_limit_of_a_report(tmp_path):
     count, space = 200_010, Space()
     space.line("/host:CPU", 1, "main")

@@ -12,6 +12,7 @@ class Column(NamedTuple):
     name: str
     layout: str  # plain, runs, list or map.
     type: str  # Of its values, items, or keys and values, by Arrow's name.
+    nulls: str = "nullable"  # Or required.
 
 
 def schema_of(columns: Sequence[Column], *, keep_dictionaries: bool) -> pa.Schema:
@@ -23,7 +24,7 @@ def schema_of(columns: Sequence[Column], *, keep_dictionaries: bool) -> pa.Schem
             return pa.list_(value)
         return pa.map_(value, value) if column.layout == "map" else value
 
-    return pa.schema([(column.name, type_of(column)) for column in columns])
+    return pa.schema([pa.field(c.name, type_of(c), c.nulls != "required") for c in columns])
 
 
 def batch_of(
@@ -35,7 +36,8 @@ def batch_of(
     """
     remaining = iter(buffers)
     arrays = [_array_of(column, remaining, keep_dictionaries) for column in columns]
-    return pa.RecordBatch.from_arrays(arrays, [column.name for column in columns])
+    schema = schema_of(columns, keep_dictionaries=keep_dictionaries)
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
 def _array_of(column: Column, buffers: Iterator[pa.Buffer], keep_dictionaries: bool) -> pa.Array:

@@ -90,6 +90,7 @@ class Decoder:
         }
         self.fingerprint: int = contents["fingerprint"]
         self.copy: str = contents["copy"]  # A session of the imported inputs, while this lives.
+        self.cores: int = contents["cores"]  # Fewer than the machine's under a CPU limit.
         self.summarized: int = contents["summarized"]  # So many processes have only a summary.
         self.notes: list[str] = contents["notes"]
         self.missing: list[str] = contents["missing"]

@@ -47,13 +47,12 @@ def convert(
 ) -> Outcome:
     if "://" in os.fspath(folder):
         raise ValueError(f"{folder} is no local path: write to a disk, and copy the files there")
-    if jobs is None:
-        jobs = min(os.cpu_count() or 1, MAX_DEFAULT_JOBS)
-    if jobs < 1:
+    if jobs is not None and jobs < 1:
         raise ValueError(f"the number of jobs is {jobs}, and must be at least 1")
     if hosts is None:  # Said first, since importing the inputs can take minutes.
         check_is_free(Path(folder))
     with contextlib.closing(Source(inputs, hosts)) as source:
+        jobs = jobs or min(source.first.cores, MAX_DEFAULT_JOBS)
         with OutputFolder(
             Path(folder),
             source.first.fingerprint,
@@ -117,15 +116,17 @@ def _write_part(decoder: Decoder, part: Part, output: OutputFolder, outcome: Out
 
 def _open_writer(path: Path, columns: Sequence[Column]) -> pq.ParquetWriter:
     leaves = {"list": [".list.element"], "map": [".key_value.key", ".key_value.value"]}
-    texts = [column for column in columns if column.type == "string"]
+    paths = {c.name + leaf: c for c in columns for leaf in leaves.get(c.layout, [""])}
+    # Their encodings leave next to nothing of runs.
+    compressed = [path for path, column in paths.items() if column.layout != "runs"]
     integers = [column for column in columns if column.type.startswith("int")]
     return pq.ParquetWriter(
         str(path),
         schema_of(columns, keep_dictionaries=True),
         store_schema=False,  # Readers then see plain texts, and not our dictionaries.
-        compression="zstd",
-        compression_level=1,
-        use_dictionary=[c.name + leaf for c in texts for leaf in leaves.get(c.layout, [""])],
+        compression=dict.fromkeys(compressed, "zstd"),
+        compression_level=dict.fromkeys(compressed, 1),
+        use_dictionary=[path for path, column in paths.items() if column.type == "string"],
         column_encoding={column.name: "DELTA_BINARY_PACKED" for column in integers},
         write_statistics=[column.name for column in columns if column.name in _INDEXED],
         write_batch_size=1 << 14,
