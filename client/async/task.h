@@ -17,10 +17,10 @@
 
 #include "absl/status/status.h"
 
-#define CO_RETURN_IF_ERROR(expression)         \
-  do {                                         \
-    const absl::Status failure = (expression); \
-    if (!failure.ok()) co_return failure;      \
+#define CO_RETURN_IF_ERROR(expression)    \
+  do {                                    \
+    absl::Status failure = (expression);  \
+    if (!failure.ok()) co_return failure; \
   } while (false)
 
 namespace planetrace {

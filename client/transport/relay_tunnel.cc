@@ -193,7 +193,7 @@ class RelayTunnel final : public Tunnel {
   }
 
   absl::Status last_error() const override {
-    const absl::Status error = entrance_.error()->Get();
+    absl::Status error = entrance_.error()->Get();
     switch (error.code()) {
       case absl::StatusCode::kOk:
         return error;
