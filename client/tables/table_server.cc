@@ -90,7 +90,7 @@ std::vector<std::string> PrintableLines(const Lines& lines) {
 
 absl::Status AnswerRequest(const Session& session, const std::string& request, TableSet& tables,
                            Channel& channel) {
-  const absl::Status changed =
+  absl::Status changed =
       absl::FailedPreconditionError(session.name() + " has changed since it was opened");
   const std::vector<std::string> words = absl::StrSplit(request, ' ');
   int host_index = 0;
