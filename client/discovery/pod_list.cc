@@ -92,8 +92,8 @@ std::string ProblemOf(const KubeObject& pod, const std::string& container) {
   }
   if (container.empty()) {
     return "the pod has no planetrace sidecar: create it with the label planetrace=enabled, where "
-           "the admission policy is installed, or give the name `planetrace` to the container "
-           "port of its own planetraced";
+           "the admission policy is installed (docs/kubernetes.md lists the pods that it spares), "
+           "or give the name `planetrace` to the container port of its own planetraced";
   }
   if (phase == "Pending") return "the pod is pending" + WhyPending(pod);
   const KubeObject state = FirstWith(ContainerStatuses(pod), "name", container).At("state");

@@ -57,7 +57,8 @@ bool IsUnixAddress(absl::string_view address) { return absl::StartsWith(address,
 std::string FallbackName(const Target& target) {
   if (!target.name.empty()) return target.name;
   if (IsUnixAddress(target.address)) return "localhost";
-  return std::string(absl::StripSuffix(target.address, absl::StrCat(":", kDefaultPort)));
+  const std::string dialled = target.address.substr(target.address.find('@') + 1);  // No TLS name.
+  return std::string(absl::StripSuffix(dialled, absl::StrCat(":", kDefaultPort)));
 }
 
 Target LocalTarget() {

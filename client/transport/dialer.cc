@@ -39,6 +39,15 @@ absl::StatusOr<std::shared_ptr<const ClientTls>> LoadTls(const DialOptions& opti
   return std::make_shared<const ClientTls>(std::move(tls));
 }
 
+// A session records only a host's address. So that `fetch` checks a certificate against the same
+// name as the capture did, that address reads "NAME@HOST:PORT" where the two differ.
+void TakeTlsNameFromAddress(Target& target) {
+  const size_t at = target.address.find('@');
+  if (target.tunnel != nullptr || IsUnixAddress(target.address) || at == std::string::npos) return;
+  target.tls_name = target.address.substr(0, at);
+  target.address.erase(0, at + 1);
+}
+
 class GrpcDialer final : public Dialer {
  public:
   GrpcDialer(RouteOptions options, std::shared_ptr<GrpcRoute> relay)
@@ -56,6 +65,12 @@ class GrpcDialer final : public Dialer {
         hosts.push_back({target, DialXlaServer(std::move(server))});
         continue;
       }
+      std::string recorded = target.address;
+      if (options_.tls != nullptr && options_.tls->name.empty() && target.tunnel == nullptr &&
+          !target.tls_name.empty()) {
+        recorded = absl::StrCat(target.tls_name, "@", target.address);
+      }
+      TakeTlsNameFromAddress(target);
       if (relay_ != nullptr && target.tunnel == nullptr) {
         target.tunnel = NewRelayTunnel(hub_, target.address);
       }
@@ -63,6 +78,7 @@ class GrpcDialer final : public Dialer {
       options.window_bytes = window_bytes;
       if (options.token.empty()) options.token = target.token;
       hosts.push_back({target, NewGrpcLink(target, std::move(options))});
+      hosts.back().target.address = std::move(recorded);
     }
     return hosts;
   }

@@ -9,6 +9,7 @@
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
+#include "server/agents/slurm_job.h"
 #include "server/capture/agentless_finder.h"
 #include "server/capture/diagnosis.h"
 #include "server/capture/host_outcome.h"
@@ -50,11 +51,11 @@ class HostCoordinator : public Coordinator {
   }
 
   void OnAgentEvent(const std::shared_ptr<Agent>& agent, Agent::Event event) override {
+    if (event == Agent::Event::kHello) FindSlurmJobOfNewcomer(*agent);
     std::shared_ptr<Recording> recording;  // Destroyed, if at all, once the lock is released.
     const absl::MutexLock lock(&mutex_);
     if (event == Agent::Event::kHello && !recordings_.contains(agent->id())) {
       unreached_.NoteHello(*agent);
-      agent->FindSlurmJob(options_.host_root / "proc");
       agent->WatchForExit(exit_context_);
       recordings_[agent->id()] = std::make_shared<Recording>(recording_context_, agent);
     }
@@ -76,6 +77,7 @@ class HostCoordinator : public Coordinator {
       const Caller& caller, const v1::ListProcessesRequest& request) override {
     ASSIGN_OR_RETURN(const auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     AwaitAgents();
+    FindSlurmJobsFor(caller, request.filter());
     std::vector<std::shared_ptr<Agent>> agents = Agents();
     std::vector<v1::Process> agentless;
     if (request.all() || request.diagnose()) {
@@ -131,6 +133,7 @@ class HostCoordinator : public Coordinator {
     ASSIGN_OR_RETURN(auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     // An open-ended capture can take them in as they come.
     if (request.duration_ns() != 0 || request.steps() != 0) AwaitAgents();
+    FindSlurmJobsFor(caller, request.filter());
     ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
                      Begin(WithGroupsOfReader(caller), request, std::move(filter)));
     capture->AwaitPrepared();
@@ -275,6 +278,31 @@ class HostCoordinator : public Coordinator {
     return capture;
   }
 
+  // An agent of the first release names no job, so its environment may have to tell. Reading that
+  // waits for a stuck process. So it is never done under the lock, and only for those who ask for
+  // a Slurm job: by their own call, or here, if their capture may be waiting for latecomers.
+  void FindSlurmJobOfNewcomer(Agent& agent) {
+    bool is_awaited = false;
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (recordings_.contains(agent.id())) return;
+      is_awaited = was_asked_for_slurm_job_ && !Running().empty();
+    }
+    const std::filesystem::path proc = options_.host_root / "proc";
+    if (is_awaited || !SlurmJobAround(proc, agent.host_pid()).empty()) agent.FindSlurmJob(proc);
+  }
+
+  void FindSlurmJobsFor(const Caller& caller, const v1::ProcessFilter& wanted) {
+    if (wanted.slurm_jobs().empty()) return;
+    was_asked_for_slurm_job_ = true;
+    for (const std::shared_ptr<Agent>& agent : Agents()) {
+      if (caller.only_uid.value_or(agent->uid()) == agent->uid() && agent->slurm_job().empty() &&
+          agent->Describe().job().empty()) {
+        agent->FindSlurmJob(options_.host_root / "proc");
+      }
+    }
+  }
+
   void CountFinished(const v1::CaptureReport& report) {
     uint64_t events = 0;
     uint64_t dropped = 0;
@@ -359,6 +387,7 @@ class HostCoordinator : public Coordinator {
       [this] { return Agents(); },
       read_from_outside_,
       unreached_};
+  std::atomic<bool> was_asked_for_slurm_job_ = false;
   std::atomic<uint64_t> last_inspection_ = 0;
   std::atomic<uint64_t> captures_finished_ = 0;
   std::atomic<uint64_t> events_ = 0;

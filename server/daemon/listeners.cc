@@ -49,7 +49,13 @@ void PlanReadingFromOutside(const DaemonFlags& flags, TcpListener& listener) {
 absl::StatusOr<TcpListener> PlanTcpListener(const Address& address, const DaemonFlags& flags) {
   TcpListener listener{.address = address};
   RETURN_IF_ERROR(Resolve(listener.address).status());
-  ASSIGN_OR_RETURN(listener.policy.token, LoadToken(flags.token_file));
+  const absl::StatusOr<std::string> token = LoadToken(flags.token_file);
+  if (!token.ok() && flags.sidecar) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        token.status().message(),
+        "; this sidecar serves nobody until the pod's namespace has the token's Secret"));
+  }
+  ASSIGN_OR_RETURN(listener.policy.token, token);
   ASSIGN_OR_RETURN(listener.certificate, LoadPem(flags.tls_cert));
   ASSIGN_OR_RETURN(listener.key, LoadPem(flags.tls_key));
   ASSIGN_OR_RETURN(listener.client_ca, LoadPem(flags.tls_client_ca));

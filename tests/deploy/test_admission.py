@@ -89,6 +89,56 @@ def test_what_the_pod_has_is_kept(plane, labelled):
     assert [one["name"] for one in spec["imagePullSecrets"]] == ["theirs", "pull"]
 
 
+def test_what_would_break_is_spared(plane, labelled):
+    for kind in ("requests", "limits"):
+        pod = bare_pod(resources={kind: {"cpu": "500m", "memory": "512Mi"}})
+        assert init_names(admitted(plane, labelled, pod)) == []
+    names = ["nvidia.com/gpumem", "volcano.sh/vgpu-number", "nvidia.com/gpu"]
+    pod = bare_pod(containers=[{"resources": {"limits": {name: 1}}} for name in names])
+    pod = admitted(plane, labelled, pod)
+    assert init_names(pod) == ["planetrace-agent", "planetrace", "planetrace-preload-2"]
+    assert ["env" in one for one in pod["spec"]["containers"]] == [False, False, True]
+
+
+def test_a_daemon_set_spares_the_namespaces_that_refuse_a_host_path(plane, labelled):
+    where = {level: plane.namespace(level, level) for level in ("privileged", "baseline")}
+    values = "--set=image.repository=mine,admission.enabled=true,mode=daemonSet"
+    text = plane.run("helm", "template", "nodes", CHART, values, "-s", "templates/admission.yaml")
+    # With another label, so that the other tests' policy leaves these pods alone.
+    text = text.replace("{planetrace: enabled}", "{planetrace: nodes}")
+    plane.run("kubectl", "apply", "-f", "-", text=text)
+    pod = bare_pod(label="nodes")
+    wait_for(lambda: init_names(admitted(plane, where["privileged"], pod)), "the policy", 60)
+    for strict in (where["baseline"], plane.namespace("restricted")):
+        assert init_names(admitted(plane, strict, pod)) == []
+
+
+def test_the_notes_say_where_pull_secrets_must_be(plane, labelled):
+    assert "Copy the Secret pull" in plane.run("helm", "get", "notes", "planetrace", "-n", "policy")
+
+
+def test_on_the_nodes_network_nobody_is_served_without_a_token(
+    rig, plane, labelled, real_kube, image
+):
+    where = plane.namespace("host-network", "privileged")
+    manifest = create(plane, where, bare_pod(label="enabled", hostNetwork=True))
+    plane.mark_running(where, [manifest])
+    pod = start_pod(rig, image, manifest, token=None)
+    real_kube.route("train", f"netns {pod.network.pid}")
+    job = pod.start_job()
+    job.do("write 1")
+    wait_for(lambda: "serves nobody" in pod.log.read_text(), "the daemon's reason")
+    query = ("--selector", "app=train", *where, "--timeout", "30s")
+    assert "no daemon listens" in rig.client("ps", *query).stderr
+
+    pod.give_token("secret")
+    wait_for(lambda: "asks for a token" in rig.client("ps", *query).stderr, "the daemon")
+    plane.run(
+        "kubectl", *where, *"create secret generic planetrace --from-literal=token=secret".split()
+    )
+    capture_jobs(rig, [job], *query)
+
+
 @pytest.mark.parametrize("token", [None, "secret"])
 def test_a_labelled_job_is_captured_and_keeps_its_preloads(
     rig, plane, labelled, real_kube, image, token

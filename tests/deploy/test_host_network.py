@@ -1,8 +1,10 @@
 """Pods with hostNetwork, which share their node's ports."""
 
+import concurrent.futures
 import json
 import signal
 
+import grpc
 import pytest
 from cluster import BEACON_JOB, Namespace, capture_briefly
 from harness import wait_for
@@ -83,3 +85,24 @@ def test_a_daemon_that_could_be_any_pods_serves_one_with_a_warning_and_never_two
     assert alone.returncode == 0 and "may be another pod's" in alone.stderr
     hosts = json.loads(rig.client("ps", "--json", *SELECTOR).stdout)["hosts"]
     assert [host["status"] for host in hosts] == ["failed", "failed"]
+
+
+@pytest.mark.parametrize("code", ["FAILED_PRECONDITION", "UNIMPLEMENTED"])
+def test_another_holder_of_the_port_is_not_sent_the_token(rig, kube, code):
+    calls = []
+
+    class Holder(grpc.GenericRpcHandler):
+        def service(self, call):
+            calls.append(call.invocation_metadata)
+            return grpc.unary_unary_rpc_method_handler(
+                lambda _, context: context.abort(grpc.StatusCode[code], "not yours")
+            )
+
+    holder = grpc.server(concurrent.futures.ThreadPoolExecutor(1), [Holder()])
+    add_pod(kube, "a")
+    kube.route("a", str(holder.add_insecure_port("127.0.0.1:0")))
+    holder.start()
+    rig.callback(holder.stop, None)
+    assert rig.client("ps", *SELECTOR).returncode == 1
+    assert rig.client("ps", *SELECTOR, PLANETRACE_TOKEN=TOKEN).returncode == 1
+    assert calls and TOKEN.strip() not in str(calls)

@@ -82,3 +82,15 @@ def test_its_slurm_job_is_told_from_another(rig, release, tmp_path):
     flags = ["--slurm-job", "7", "--port", daemon.address.split(":")[1]]
     (host,) = json.loads(rig.client("ps", "--json", *flags, PATH=str(tmp_path)).stdout)["hosts"]
     assert [process["pid"] for process in host["processes"]] == [named.process.pid]
+
+
+def test_an_environment_that_blocks_does_not_hold_up_the_daemon(rig, release, tmp_path):
+    daemon = rig.daemon("--host-root", tmp_path)
+    # Reading a FIFO waits, as reading the environment of a stuck process does.
+    start = """mkdir -p "$0/$$" && cp /proc/$$/stat "$0/$$" && mkfifo "$0/$$/environ" &&
+        LD_PRELOAD=$1 exec "$2" -c 'input()'"""
+    command = ["sh", "-c", start, tmp_path / "proc", release / "build/lib/libplanetrace.so", DEBIAN]
+    environment = {**daemon.environment, "LD_PRELOAD": ""}
+    process, _ = rig.start("job", command, environment, stdin=subprocess.PIPE)
+    daemon.wait_until_listed(process.pid)
+    assert [one["pid"] for one in daemon.processes()] == [process.pid]

@@ -6,7 +6,7 @@ import os
 
 import grpc
 import pytest
-from cluster import capture_briefly, recall
+from cluster import BEACON_JOB, capture_briefly, make_certificates, recall, reread, start_capture
 from harness import wait_for
 from pythons import DEBIAN
 
@@ -58,6 +58,24 @@ def test_only_the_named_job_is_listed_captured_and_recalled(rig):
         process.wait()
     wait_for(lambda: len(daemon.processes()) == 1, "the daemon to notice")
     assert pids(recall(rig, "1min", *flags)) == {named.pid}
+
+
+def test_fetch_checks_a_certificate_against_the_nodes_name(rig, tmp_path):
+    keys = make_certificates(tmp_path)  # For the name planetrace.
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho 'planetrace|7|7'\n")
+    (tmp_path / "sinfo").write_text("#!/bin/sh\necho 'planetrace|127.0.0.1'\n")
+    serve = ["--tls-cert", keys / "daemon.pem", "--tls-key", keys / "daemon.key"]
+    trust = ["--tls-ca", keys / "ca.pem"]
+    daemon = rig.tcp_daemon("other-name", *serve)
+    job = daemon.job(BEACON_JOB, SLURM_JOB_ID="7")
+    session = start_capture(rig, *of_job("7", daemon.address), *trust, "-d", "3s")
+    job.do("write 100")
+    session.process.kill()
+    session.process.wait()
+    result = rig.client("fetch", session.folder, *trust)
+    assert result.returncode == 0, result.stderr
+    assert len(reread(session).space.events("numbered")) == 100
+    assert reread(session).hosts[0]["address"] == f"planetrace@{daemon.address}"
 
 
 def test_processes_with_no_agent_are_told_apart(rig):

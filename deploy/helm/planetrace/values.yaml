@@ -4,6 +4,7 @@ image:
   # The chart's appVersion, if empty.
   tag: ""
   pullPolicy: IfNotPresent
+# Each must exist in every namespace whose pods get the image.
 imagePullSecrets: []
 
 # sidecar: a daemon in each of the job's pods. daemonSet: one on each node, through a hostPath.
@@ -13,6 +14,13 @@ admission:
   # Adds the sidecar and the agent to each pod that is labelled planetrace=enabled, or whose namespace
   # is. It needs MutatingAdmissionPolicy, and covers the whole cluster.
   enabled: false
+  # A container with one of these limits gets no agent: HAMi's and Volcano's vGPU plugins mount their
+  # own /etc/ld.so.preload. Add nvidia.com/gpu where HAMi serves that too.
+  sparedResources:
+    - nvidia.com/gpumem
+    - nvidia.com/gpumem-percentage
+    - nvidia.com/gpucores
+    - volcano.sh/vgpu-number
 
 daemon:
   # The sidecar's user. It need not be the job's.

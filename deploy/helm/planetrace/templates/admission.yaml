@@ -12,11 +12,18 @@ dyn({{ toJson . }})
 {{- end }}
 {{- end }}
 
+{{- define "planetrace.initContainerPatches" -}}
+[{{ range include "planetrace.initContainers" . | fromYamlArray -}}
+JSONPatch{op: "add", path: "/spec/initContainers/-", value: {{ include "planetrace.cel" . }}},
+{{- end }}]
+{{- end }}
+
 {{- if .Values.admission.enabled }}
 {{- if and .Values.daemon.readProcesses (eq .Values.mode "sidecar") }}
-{{- fail "daemon.readProcesses would make the API server refuse labelled pods under the Restricted level: use it with mode=daemonSet, or without admission.enabled" }}
+{{- fail "daemon.readProcesses would make the API server refuse labelled pods under the Baseline and Restricted levels: use it without admission.enabled, or with mode=daemonSet, whose policy spares namespaces of those levels" }}
 {{- end }}
 {{- $chart := dict "Values" .Values "Chart" .Chart "isTokenOptional" true }}
+{{- $chartForHostNetwork := dict "Values" .Values "Chart" .Chart }}
 {{- $group := "admissionregistration.k8s.io" }}
 {{- $version := .Capabilities.APIVersions.Has (printf "%s/v1/MutatingAdmissionPolicy" $group) | ternary "v1" "v1beta1" }}
 {{- $mounts := include "planetrace.volumeMounts" $chart | fromYamlArray }}
@@ -34,20 +41,32 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    {{- if eq .Values.mode "daemonSet" }}
+    # These levels would refuse the pod for the hostPath.
+    namespaceSelector:
+      matchExpressions:
+        - {key: pod-security.kubernetes.io/enforce, operator: NotIn, values: [baseline, restricted]}
+    {{- end }}
   matchConditions:
     - name: runs-linux
       expression: object.spec.?os.?name.orValue("linux") == "linux"
+    # A pod is refused if its containers together ask for more than it does itself.
+    - name: lacks-pod-level-resources
+      expression: >-
+        size(object.spec.?resources.?requests.orValue({})) + size(object.spec.?resources.?limits.orValue({})) == 0
     - name: lacks-planetrace
       expression: >-
         !object.spec.containers.exists(c, c.name == "planetrace")
         && !object.spec.?initContainers.orValue([]).exists(c, c.name == "planetrace" || c.name == "planetrace-agent")
         && !object.spec.?volumes.orValue([]).exists(v, v.name in ["planetrace", "planetrace-spool", "planetrace-token", "planetrace-tls", "planetrace-node"])
   variables:
-    # The indexes of the containers that get the agent: all whose own mounts are not in the way.
+    # The indexes of the containers that get the agent: all whose own mounts, and those of their
+    # device plugins, are not in the way.
     - name: jobs
       expression: >-
         object.spec.containers.transformList(i, c,
-          !c.?volumeMounts.orValue([]).exists(m, m.mountPath in {{ toJson $takenPaths }}), i)
+          !c.?volumeMounts.orValue([]).exists(m, m.mountPath in {{ toJson $takenPaths }})
+          && !c.?resources.?limits.orValue({}).exists(name, name in {{ toJson .Values.admission.sparedResources }}), i)
   mutations:
     - patchType: JSONPatch
       jsonPatch:
@@ -60,10 +79,11 @@ spec:
           variables.jobs.filter(i, !has(object.spec.containers[i].{{ . }})).map(i,
             JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/{{ . }}", value: []}) +
           {{- end }}
+          // The node's loopback is open to other pods' users, so there the token is not optional.
+          (object.spec.?hostNetwork.orValue(false)
+            ? {{ include "planetrace.initContainerPatches" $chartForHostNetwork }}
+            : {{ include "planetrace.initContainerPatches" $chart }}) +
           [
-            {{- range include "planetrace.initContainers" $chart | fromYamlArray }}
-            JSONPatch{op: "add", path: "/spec/initContainers/-", value: {{ include "planetrace.cel" . }}},
-            {{- end }}
             {{- range include "planetrace.volumes" $chart | fromYamlArray }}
             JSONPatch{op: "add", path: "/spec/volumes/-", value: {{ include "planetrace.cel" . }}},
             {{- end }}
