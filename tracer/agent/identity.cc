@@ -21,6 +21,7 @@ struct OwnRank {
 
   int rank = -1;
   int world_size = 0;
+  int local_rank = -1;
 };
 
 struct Identity {
@@ -32,6 +33,7 @@ struct Identity {
   bool was_read = false;
   bool has_own_launch = false;  // False while `launch` may still be that of the parent.
   bool hands_out_ranks = false;
+  bool disowns_launch = false;
   OwnRank framework;
   OwnRank nccl;
   JobText rendezvous = "";
@@ -62,8 +64,8 @@ void WithIdentity(Use use) {
 
 void ReadIdentityFromEnvironment() {
   const KeepErrno keep_errno;
-  const Launch launch = ReadLaunch(OwnVariables());
-  WithIdentity([&launch] {
+  WithIdentity([] {
+    const Launch launch = identity.disowns_launch ? Launch() : ReadLaunch(OwnVariables());
     if (launch.variable == identity.launch.variable && launch.rank != identity.launch.rank &&
         identity.has_own_launch) {
       identity.hands_out_ranks = true;
@@ -83,6 +85,11 @@ void ReadIdentityFromEnvironment() {
   });
 }
 
+void DisownLaunch() {
+  WithIdentity([] { identity.disowns_launch = true; });
+  ReadIdentityFromEnvironment();
+}
+
 void SetRendezvous(std::string_view rendezvous) {
   WithIdentity([rendezvous] {
     snprintf(identity.rendezvous, sizeof identity.rendezvous, "%.*s",
@@ -94,7 +101,8 @@ void SetFrameworkRank(int rank, int world_size) {
   const KeepErrno keep_errno;
   WithIdentity([rank, world_size] {
     if (rank != identity.framework.rank) rank_has_changed = true;
-    identity.framework = {rank, world_size};
+    const int local_rank = ReadLoneLocalRank(OwnVariables());
+    identity.framework = {rank, world_size, local_rank <= rank ? local_rank : -1};
     NameJob(OwnVariables(), identity.launch, identity.rendezvous, identity.job);
   });
 }
@@ -126,7 +134,7 @@ void AddIdentity(abi::Message& message) {
                                  (launch.world_size == 0 || launch.world_size == best.world_size);
     message.Add(field::kRank, best.rank);
     message.Add(field::kWorldSize, best.world_size);
-    message.Add(field::kLocalRank, launcher_agrees ? launch.local_rank : -1);
+    message.Add(field::kLocalRank, launcher_agrees ? launch.local_rank : best.local_rank);
     message.Add(field::kRankIsOwn, own.rank >= 0);
     LaunchesText one = "";
     AppendLaunch(launch, one);

@@ -8,8 +8,10 @@
 
 namespace planetrace::agent {
 
-// These three read the environment. Call them only where the job cannot be in setenv.
+// These four read the environment. Call them only where the job cannot be in setenv.
 void ReadIdentityFromEnvironment();
+// For a program that is never a rank, whatever variables it was started with.
+void DisownLaunch();
 // Where the framework's ranks are about to meet: "host:port" or a URL.
 void SetRendezvous(std::string_view rendezvous);
 // The rank that the job's framework has, which wins over any variable.

@@ -16,6 +16,8 @@ struct Launcher {
   const char* world_size[2];
   const char* local_rank[2];
   const char* launch_id[2];  // The same on all ranks of one launch, and on no other.
+  // It starts a task or a pod, which may hold a whole node of Ray.
+  bool is_scheduler = false;
 };
 
 constexpr char kSlurmRank[] = "SLURM_PROCID";
@@ -61,18 +63,26 @@ constexpr Launcher kLaunchers[] = {
     {.rank = "FLUX_TASK_RANK",
      .world_size = {"FLUX_JOB_SIZE"},
      .local_rank = {"FLUX_TASK_LOCAL_ID"},
-     .launch_id = {"FLUX_JOB_ID"}},
+     .launch_id = {"FLUX_JOB_ID"},
+     .is_scheduler = true},
     {.rank = kSlurmRank,
      .world_size = {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
      .local_rank = {"SLURM_LOCALID"},
-     .launch_id = {"SLURM_STEP_ID"}},
-    {.rank = kPmixRank, .launch_id = {"PMIX_NAMESPACE"}},
-    {.rank = "AWS_BATCH_JOB_NODE_INDEX", .world_size = {"AWS_BATCH_JOB_NUM_NODES"}},
+     .launch_id = {"SLURM_STEP_ID"},
+     .is_scheduler = true},
+    {.rank = kPmixRank, .launch_id = {"PMIX_NAMESPACE"}, .is_scheduler = true},
+    {.rank = "AWS_BATCH_JOB_NODE_INDEX",
+     .world_size = {"AWS_BATCH_JOB_NUM_NODES"},
+     .is_scheduler = true},
     // Kubernetes: a LeaderWorkerSet, and an indexed Job.
     {.rank = "LWS_WORKER_INDEX",
      .world_size = {"LWS_GROUP_SIZE"},
-     .launch_id = {"LWS_LEADER_ADDRESS"}},
-    {.rank = kIndexedJobRank, .world_size = {"WORLD_SIZE"}, .local_rank = {"LOCAL_RANK"}},
+     .launch_id = {"LWS_LEADER_ADDRESS"},
+     .is_scheduler = true},
+    {.rank = kIndexedJobRank,
+     .world_size = {"WORLD_SIZE"},
+     .local_rank = {"LOCAL_RANK"},
+     .is_scheduler = true},
 };
 
 struct Scheduler {
@@ -161,6 +171,8 @@ std::string_view IndexedJobName(std::string_view own_host, int index) {
 Launch ReadLaunchOf(Variables variables, const Launcher& launcher) {
   Launch launch{launcher.rank, NumberIn(variables.Text(launcher.rank), -1)};
   if (launch.rank < 0) return {};
+  // Each of Ray's workers on a node has the variables of the one task that started Ray there.
+  if (launcher.is_scheduler && !variables.Text("RAY_RAYLET_PID").empty()) return {};
   launch.local_rank = NumberIn(FirstVariable(variables, launcher.local_rank), -1);
   launch.world_size = NumberIn(FirstVariable(variables, launcher.world_size), 0);
   if (launcher.rank != kSlurmRank) return launch;
@@ -191,6 +203,10 @@ Launch ReadLaunch(Variables variables) {
     if (const Launch launch = ReadLaunchOf(variables, launcher); launch.rank >= 0) return launch;
   }
   return {};
+}
+
+int ReadLoneLocalRank(Variables variables) {
+  return variables.Text("RANK").empty() ? NumberIn(variables.Text("LOCAL_RANK"), -1) : -1;
 }
 
 void AppendLaunch(const Launch& launch, LaunchesText& text) {

@@ -33,6 +33,10 @@ struct Launch {
 // The innermost launcher's.
 Launch ReadLaunch(Variables variables);
 
+// Lightning tells each process only its local rank, and the process works out the rest. -1 if no
+// launcher has done so.
+int ReadLoneLocalRank(Variables variables);
+
 // These two write what abi::field::kLaunch and kAllLaunches describe, and leave out what does not
 // fit.
 using LaunchesText = char[256];

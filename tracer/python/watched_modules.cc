@@ -89,6 +89,8 @@ PyObject* AfterExec(PyObject* result, PyObject* const* args, ssize_t count) {
   for (WatchedFunction& watched : watched_functions) {
     if (watched.module == module) WrapWatchedFunction(args[1], watched);
   }
+  // The `ray` command, which a scheduler runs as one task on each node.
+  if (module == "ray.scripts.scripts") DisownLaunch();
   HookFrameworkModule(module, args[1]);
   HookMultiprocessingModule(module, args[1]);
   return result;
