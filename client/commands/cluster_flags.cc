@@ -151,11 +151,12 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_da
   const std::vector<std::string> unsure =
       LinkPodsToOwnDaemons(cluster.hosts, *dialer, flags.connection.timeout());
   if (!unsure.empty()) {
-    PrintDiagnostic(absl::StrCat(
-        "planetrace: warning: the daemon of ", unsure.front(),
+    cluster.warning = absl::StrCat(
+        "the daemon of ", unsure.front(),
         unsure.size() > 1 ? ", and of " + Plural(unsure.size() - 1, "more pod") + "," : "",
         " may be another pod's, since hostNetwork shares the node's ports: start planetraced with "
-        "--pod NAMESPACE/NAME"));
+        "--pod NAMESPACE/NAME");
+    PrintDiagnostic("planetrace: warning: " + cluster.warning);
   }
   return cluster;
 }

@@ -41,6 +41,7 @@ struct Cluster {
   std::unique_ptr<PrivateDaemon> private_daemon;  // Null unless one had to be started.
   std::vector<LinkedHost> hosts;
   v1::ProcessFilter filter;
+  std::string warning;  // That pods may have reached another's daemon. It has been printed.
 };
 
 // Reading a process from outside needs no lasting daemon. So with `may_start_daemon`, this machine

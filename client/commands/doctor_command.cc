@@ -2,6 +2,8 @@
 #include <memory>
 #include <set>
 
+#include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "client/commands/cluster_flags.h"
 #include "client/commands/job_environment.h"
@@ -18,11 +20,24 @@ namespace {
 
 using Level = v1::Finding::Level;
 
-// Prints findings under their headings, and counts them. Once it folds, it holds them back, and in
+constexpr char kCureForNoProcesses[] =
+    "start the job with `planetrace run -- CMD`, as your user and with the daemon's "
+    "PLANETRACE_RUNTIME_DIR; or find it with `planetrace ps --all`, and give its --pid";
+constexpr char kCureForEmptyPod[] =
+    "the job has yet to start Python or CUDA, or has not loaded the agent: keep that in any "
+    "LD_PRELOAD that the job sets, and use an image with glibc 2.28 or later (see the log of the "
+    "container planetrace-preload-0)";
+
+struct DoctorFlags {
+  ClusterFlags cluster;
+  bool all = false;
+};
+
+// Prints findings under their headings, and counts them. If it folds, it holds them back, and in
 // the end prints one line for all that is fine and one for each kind of trouble.
 class FindingPrinter {
  public:
-  void Fold() { is_folded_ = true; }
+  explicit FindingPrinter(bool is_folded) : is_folded_(is_folded) {}
 
   // `label` stands for the heading in a folded line.
   void Heading(absl::string_view line, std::string label) {
@@ -37,9 +52,10 @@ class FindingPrinter {
     if (!is_folded_) {
       Print(level, absl::StrCat(subject, ": ", text), depth);
     } else if (level == v1::Finding::INFO) {
-      fine_subjects_.emplace(subject);
+      fine_subjects_.insert(absl::AsciiStrToLower(subject));
     } else {
-      troubles_[level].push_back(absl::StrCat(label_, ": ", subject, ": ", text));
+      troubles_[level].push_back(
+          absl::StrCat(label_, label_.empty() ? "" : ": ", subject, ": ", text));
     }
   }
 
@@ -70,7 +86,7 @@ class FindingPrinter {
     PrintResult(absl::StrCat(std::string(2 * depth, ' '), kWords[level], "  ", text));
   }
 
-  bool is_folded_ = false;
+  const bool is_folded_;
   std::string label_;
   std::set<std::string> fine_subjects_;
   std::map<Level, std::vector<std::string>> troubles_;
@@ -100,6 +116,11 @@ void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Findin
     printer.Add(v1::Finding::WARNING, "daemon",
                 absl::StrCat("planetraced ", host.version(), " is not this client's version"));
   }
+  const auto is_of_history = [](const v1::Finding& one) { return one.subject() == "history"; };
+  if (!host.version().empty() && absl::c_none_of(answer.findings(), is_of_history)) {
+    printer.Add(v1::Finding::WARNING, "daemon",
+                "it is too old to check its history, and may keep none: upgrade planetraced");
+  }
   const auto add_findings = [&](uint32_t process_id) {
     for (const v1::Finding& finding : answer.findings()) {
       if (finding.process_id() != process_id) continue;
@@ -107,14 +128,12 @@ void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Findin
     }
   };
   add_findings(0);
-  if (host.processes().empty()) {
-    printer.Add(
-        is_filtered ? v1::Finding::WARNING : v1::Finding::PROBLEM, "processes",
-        is_filtered
-            ? "none matches the filter"
-            : "none that you may see, so a capture would be empty: start the job "
-              "with `planetrace run -- CMD`, as your user and with the daemon's "
-              "PLANETRACE_RUNTIME_DIR; or find it with `planetrace ps --all`, and give its --pid");
+  if (host.processes().empty() && is_filtered) {
+    printer.Add(v1::Finding::WARNING, "processes", "none matches the filter");
+  } else if (host.processes().empty()) {
+    printer.Add(v1::Finding::PROBLEM, "processes",
+                absl::StrCat("none that you may see, so a capture would be empty: ",
+                             host.pod().empty() ? kCureForNoProcesses : kCureForEmptyPod));
   }
   for (const v1::Process& process : host.processes()) {
     printer.Heading(absl::StrCat("  ", ProcessLabel(process), ": ", process.command()),
@@ -123,16 +142,17 @@ void CheckHost(const v1::ListProcessesResponse& answer, bool is_filtered, Findin
   }
 }
 
-int Doctor(const ClusterFlags& flags) {
-  const absl::StatusOr<Cluster> cluster = OpenCluster(flags);
+int Doctor(const DoctorFlags& flags) {
+  const absl::StatusOr<Cluster> cluster = OpenCluster(flags.cluster);
   if (!cluster.ok()) return UsageErrorOrFailure(cluster.status());
-  FindingPrinter printer;
+  FindingPrinter printer(/*is_folded=*/!flags.all);
   // A machine that only captures other hosts needs no agent, so it is not checked for one.
   if (IsUnixAddress(cluster->hosts[0].target.address)) CheckThisMachine(printer);
+  if (!cluster->warning.empty()) printer.Add(v1::Finding::WARNING, "pods", cluster->warning);
   v1::ListProcessesRequest request;
   *request.mutable_filter() = cluster->filter;
   request.set_diagnose(true);
-  const auto answers = SurveyHosts(cluster->hosts, request, flags.connection.timeout());
+  const auto answers = SurveyHosts(cluster->hosts, request, flags.cluster.connection.timeout());
   std::vector<std::string> names;
   size_t processes = 0;
   bool any_answered = false;
@@ -141,7 +161,6 @@ int Doctor(const ClusterFlags& flags) {
     processes += answer.host().processes_size();
     any_answered = any_answered || !answer.daemon_id().empty();
   }
-  if (std::max(names.size(), processes) > kMostUnfolded) printer.Fold();
   for (const v1::ListProcessesResponse& answer : answers) {
     CheckHost(answer, cluster->filter.ByteSizeLong() > 0, printer);
   }
@@ -153,10 +172,11 @@ int Doctor(const ClusterFlags& flags) {
 }  // namespace
 
 void AddDoctorCommand(Program& program) {
-  auto flags = std::make_shared<ClusterFlags>();
-  Command command(program, "doctor", "Say why a capture would come back empty, and the cure",
+  auto flags = std::make_shared<DoctorFlags>();
+  Command command(program, "doctor", "Say what a capture would lack, why, and the cure",
                   "  planetrace doctor\n  planetrace doctor 'gpu[01-16]'");
-  flags->AddTo(command);
+  command.Flag("--all", flags->all, "Show every check, under its host and process");
+  flags->cluster.AddTo(command);
   command.Run([flags] { return Doctor(*flags); });
 }
 

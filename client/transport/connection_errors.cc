@@ -35,7 +35,8 @@ std::string ExplainUnixFailure(const std::string& address, const ProbeResult& pr
 
 std::string ExplainTcpFailure(const Endpoint& endpoint, const ProbeResult& probe) {
   if (probe.error == ECONNREFUSED) {
-    return "connection refused; is planetraced running there with --listen?";
+    return "connection refused; is planetraced running there with --listen? On loopback, it is "
+           "reached only from its own machine or by --selector: see the chart's daemon.listen";
   }
   if (probe.fault == ConnectionFault::kSystemError) {
     return std::generic_category().message(probe.error);

@@ -7,6 +7,7 @@
 #include "proto/base/units.h"
 #include "server/outside/mapped_programs.h"
 #include "server/outside/process_status.h"
+#include "server/outside/sampling_check.h"
 
 namespace planetrace {
 namespace {
@@ -149,10 +150,16 @@ std::vector<v1::Process> ListAgentless(const Caller& caller, const ProcessFilter
   std::vector<v1::Process> processes;
   for (AgentlessProcess& found : finder.FindNew(agents)) {
     const ScopedCredentials as_caller(found.credentials);
-    const absl::Status access =
-        as_caller.status().ok() ? OpenProcess::Open(found.key).status() : as_caller.status();
-    if (absl::IsNotFound(access)) continue;
-    if (!access.ok()) Degrade(found.process, kFailed, access.message());
+    const absl::StatusOr<OpenProcess> opened =
+        as_caller.status().ok() ? OpenProcess::Open(found.key) : as_caller.status();
+    if (absl::IsNotFound(opened.status())) continue;
+    if (!opened.ok()) {
+      Degrade(found.process, kFailed, opened.status().message());
+    } else if (request.diagnose()) {
+      for (const std::string& lack : CheckSamplingFromOutside(*opened, found.key.pid)) {
+        AddNote(found.process, lack);
+      }
+    }
     found.process.set_id(kFirstAgentlessId + processes.size());
     processes.push_back(std::move(found.process));
   }

@@ -96,8 +96,10 @@ class HostCoordinator : public Coordinator {
     response.set_daemon_id(daemon_id_);
     if (request.diagnose()) {
       DiagnoseHost(options_, response);
-      DiagnoseAgents(agents, ++last_inspection_, response);
+      DiagnoseAgents(options_, agents, ++last_inspection_, response);
+      DiagnoseHistory(history_.get(), agents, response);
       DiagnoseAgentless(agentless, response);
+      if (agents.empty() && agentless.empty()) DiagnoseEmptyListing(caller, filter, response);
     }
     v1::Host& host = *response.mutable_host();
     host.set_name(options_.host_name);

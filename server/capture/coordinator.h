@@ -37,6 +37,7 @@ struct CoordinatorOptions {
   uint64_t buffer_budget_bytes = 256 << 20;  // Shared memory for all processes together.
   std::filesystem::path host_root = "/";     // Holds the `proc`, `sys` and `dev` that are sampled.
   HistoryOptions history;
+  bool is_sidecar = false;
   const MachineClock* clock = nullptr;
   Scheduler* scheduler = nullptr;
 };

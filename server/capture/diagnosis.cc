@@ -3,9 +3,11 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "proto/base/contract.h"
+#include "proto/base/history_reason.h"
 #include "proto/base/outcome.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
+#include "server/capture/agentless_finder.h"
 #include "server/counters/gpu_counters.h"
 #include "server/recording/daemon_clock.h"
 
@@ -24,15 +26,25 @@ void AddFinding(v1::ListProcessesResponse& response, uint32_t process_id, v1::Fi
   finding.set_text(ValidUtf8(text));
 }
 
+// What the daemon knows without asking the agent.
+void AddConnectionFindings(const CoordinatorOptions& options, const Agent& agent,
+                           v1::ListProcessesResponse& response) {
+  if (const std::string lack = agent.WhyCountersAreMissing(); !lack.empty()) {
+    const bool is_by_design = options.is_sidecar && agent.host_pid() == 0;
+    AddFinding(response, agent.id(), is_by_design ? v1::Finding::INFO : v1::Finding::WARNING,
+               "counters", lack);
+  }
+  if (!agent.has_sampler()) {
+    AddFinding(response, agent.id(), v1::Finding::WARNING, "Samples",
+               "its agent is too old to take them, so it has to be read from outside, which the "
+               "kernel may refuse: restart the job with a newer planetrace");
+  }
+}
+
 void AddAgentFindings(const Agent& agent, const abi::Message& answer,
                       v1::ListProcessesResponse& response) {
   AddFinding(response, agent.id(), v1::Finding::INFO, "agent",
              absl::StrCat("release ", agent.release(), ", answering"));
-  if (const std::string lack = agent.WhyCountersAreMissing(); !lack.empty()) {
-    // A sidecar is meant to do without them.
-    AddFinding(response, agent.id(),
-               agent.host_pid() == 0 ? v1::Finding::INFO : v1::Finding::WARNING, "counters", lack);
-  }
   answer.ForEach([&](std::string_view key, std::string_view value) {
     if (key != abi::field::kInfo && key != abi::field::kWarning && key != abi::field::kProblem) {
       return;
@@ -79,15 +91,50 @@ void DiagnoseHost(const CoordinatorOptions& options, v1::ListProcessesResponse& 
   }
 }
 
+void DiagnoseHistory(const History* history, const std::vector<std::shared_ptr<Agent>>& agents,
+                     v1::ListProcessesResponse& response) {
+  if (history == nullptr) {
+    return AddFinding(response, 0, v1::Finding::WARNING, "history",
+                      absl::StrCat("`watch` and `capture --last` will fail, and `why` will not see "
+                                   "the past, since ",
+                                   kNoHistoryReason));
+  }
+  const std::string length = absl::FormatDuration(history->options().length);
+  AddFinding(response, 0, v1::Finding::INFO, "history",
+             absl::StrCat("the last ", length, ", in ", FormatBytes(history->bytes()), " of ",
+                          FormatBytes(history->options().max_bytes)));
+  for (const auto& agent : agents) {
+    Excerpt excerpt = history->ReadWhole(agent->id());
+    if (excerpt.dropped != 0) {
+      excerpt.losses.push_back(
+          absl::StrCat(Plural(excerpt.dropped, "event"), " dropped: give the daemon more CPU"));
+    }
+    for (const std::string& loss : excerpt.losses) {
+      AddFinding(response, agent->id(), v1::Finding::WARNING, "history",
+                 absl::StrCat("`capture --last ", length, "` would be partial: ", loss));
+    }
+  }
+}
+
+void DiagnoseEmptyListing(const Caller& caller, const ProcessFilter& filter,
+                          v1::ListProcessesResponse& response) {
+  const std::string hint = HintAtAgentlessProcesses(caller, filter);
+  if (!hint.empty()) AddFinding(response, 0, v1::Finding::WARNING, "processes", hint);
+}
+
 void DiagnoseAgentless(const std::vector<v1::Process>& processes,
                        v1::ListProcessesResponse& response) {
   for (const v1::Process& process : processes) {
     const bool is_readable = process.status() != kFailed;
     AddFinding(
         response, process.id(), is_readable ? v1::Finding::WARNING : v1::Finding::PROBLEM, "agent",
-        is_readable ? "it has none, so a capture gets only its stack samples, from outside: "
+        is_readable ? "it has none, so a capture gets only its stack samples, from outside, and "
+                      "the history nothing: "
                       "start it with `planetrace run`, and keep the LD_PRELOAD which that sets"
                     : "it has none, and cannot be read from outside: " + process.reason());
+    for (const std::string& lack : process.notes()) {
+      AddFinding(response, process.id(), v1::Finding::WARNING, "Samples", lack);
+    }
   }
 }
 
@@ -102,7 +149,8 @@ void ReportUnreached(const std::vector<std::string>& refusing,
   for (const std::string& text : cut_off) add(v1::Finding::WARNING, text);
 }
 
-void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
+void DiagnoseAgents(const CoordinatorOptions& options,
+                    const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
                     v1::ListProcessesResponse& response) {
   for (const auto& agent : agents) agent->Send(abi::Message(abi::MessageType::kInspect, serial));
   const absl::Time deadline = absl::Now() + kInspectionPatience;
@@ -110,6 +158,7 @@ void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t 
     const auto problem = [&](absl::string_view text) {
       AddFinding(response, agent->id(), v1::Finding::PROBLEM, "agent", text);
     };
+    AddConnectionFindings(options, *agent, response);
     if (const v1::Process process = agent->Describe(); process.status() == kFailed) {
       problem(process.reason());
     } else if (agent->IsStoppedBySignal()) {

@@ -7,17 +7,29 @@
 #include "proto/profiler.pb.h"
 #include "server/agents/agent.h"
 #include "server/capture/coordinator.h"
+#include "server/capture/process_filter.h"
+#include "server/history/history.h"
 
 namespace planetrace {
 
 void DiagnoseHost(const CoordinatorOptions& options, v1::ListProcessesResponse& response);
 
 // Asks all the agents at once, and waits for them briefly. `serial` is higher at each call.
-void DiagnoseAgents(const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
+void DiagnoseAgents(const CoordinatorOptions& options,
+                    const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
                     v1::ListProcessesResponse& response);
 
+// `history` is null if the daemon keeps none.
+void DiagnoseHistory(const History* history, const std::vector<std::shared_ptr<Agent>>& agents,
+                     v1::ListProcessesResponse& response);
+
+// Each process's notes say what its samples would lack.
 void DiagnoseAgentless(const std::vector<v1::Process>& processes,
                        v1::ListProcessesResponse& response);
+
+// Says where else the job may be.
+void DiagnoseEmptyListing(const Caller& caller, const ProcessFilter& filter,
+                          v1::ListProcessesResponse& response);
 
 // Adds the texts of UnreachedAgents, as findings or else as the host's notes.
 void ReportUnreached(const std::vector<std::string>& refusing,

@@ -137,6 +137,7 @@ absl::Status Serve(const DaemonFlags& flags, const std::map<Protocol, TcpListene
   options.pod = ValidUtf8(options.pod);
   options.runtime_dir = folders.runtime();
   options.spool_dir = folders.spool();
+  options.is_sidecar = flags.sidecar;
   options.clock = &clock;
   Scheduler scheduler;
   options.scheduler = &scheduler;

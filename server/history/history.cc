@@ -141,6 +141,16 @@ Excerpt History::Read(uint32_t process_id, Window window) const {
   return found == followers_.end() ? Excerpt() : found->second->Read(window);
 }
 
+Excerpt History::ReadWhole(uint32_t process_id) const {
+  const int64_t now_ns = context_.clock.NowNs();
+  const absl::MutexLock lock(&mutex_);
+  const auto found = followers_.find(process_id);
+  if (found == followers_.end()) return {};
+  const Follower& follower = *found->second;
+  const int64_t from_ns = std::max(follower.Remembered().since_ns, KeepsFromNs(kNeverNs, now_ns));
+  return follower.Read({from_ns, kNeverNs});
+}
+
 void History::ForgetWhatIsOld(int64_t now_ns) {
   // Each has whether it failed, when it ended, and its id: the order in which they make room.
   std::vector<std::tuple<bool, int64_t, uint32_t>> ended;

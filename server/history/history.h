@@ -53,6 +53,8 @@ class History {
   // Takes in the counters and faults that have been read but not stored yet.
   void FlushCounters();
   Excerpt Read(uint32_t process_id, Window window) const;
+  // All that it should have of a process that lives.
+  Excerpt ReadWhole(uint32_t process_id) const;
 
  private:
   void KeepCounters(const Chunk& chunk, uint32_t process_id);

@@ -83,6 +83,8 @@ def test_a_daemon_that_could_be_any_pods_serves_one_with_a_warning_and_never_two
         kube.route(name, daemon.address.split(":")[1])
     alone = rig.client("ps", "-l", "is=a")
     assert alone.returncode == 0 and "may be another pod's" in alone.stderr
+    assert "warning  pods: the daemon of a may be" in rig.client("doctor", "-l", "is=a").stdout
+    assert rig.client("doctor", *SELECTOR).stdout.count("with --pod NAMESPACE/NAME") == 2
     hosts = json.loads(rig.client("ps", "--json", *SELECTOR).stdout)["hosts"]
     assert [host["status"] for host in hosts] == ["failed", "failed"]
 

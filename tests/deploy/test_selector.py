@@ -41,7 +41,9 @@ def test_pods_are_found_by_labels_namespace_and_context(rig, kube):
     result = rig.client("ps", "--json", "-l", "app=train", "-l", "app=eval", "-l", "app=train")
     assert result.returncode == 0 and list(hosts_listed(result)) == ["a", "b"]
     assert sum("secret/" in call for call in kube.calls()) == 1
-    result = rig.client("doctor", "--selector", "app=train", "-n", "ml", "--context", "other")
+    result = rig.client(
+        "doctor", "--all", "--selector", "app=train", "-n", "ml", "--context", "other"
+    )
     assert result.returncode == 0 and "gpu-7 (k8s://ml/c:7431@other)" in result.stdout
     assert "--context=other --namespace=ml port-forward" in kube.calls()[-1]
     assert not kube.forwards()

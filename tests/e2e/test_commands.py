@@ -204,7 +204,7 @@ def test_doctor_names_the_cure(rig, daemon):
     assert result.returncode == 3
     assert "planetrace run" in result.stdout and "other.so" in result.stdout
     job = daemon.job(BEACON_JOB)
-    result = daemon.client("doctor")
+    result = daemon.client("doctor", "--all")
     assert result.returncode == 0 and f"pid {job.process.pid}" in result.stdout
 
 

@@ -347,7 +347,7 @@ def test_cupti_is_found_beside_the_runtime_or_reused(daemon, tmp_path):
             job.do(f"kernel {GEMM}", "sync")
     session.expect_complete()
     assert len(session.kernels()) == 2
-    assert daemon.client("doctor").stdout.count(f"{cupti}/libcupti.so.12") == 2
+    assert daemon.client("doctor", "--all").stdout.count(f"{cupti}/libcupti.so.12") == 2
 
 
 def test_doctor_names_a_conflict_and_its_cure(daemon):

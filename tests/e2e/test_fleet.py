@@ -123,7 +123,7 @@ def test_many_hosts_take_few_lines_and_no_more_threads(rig):
     assert len(fleet.client("ps", "--json").json["hosts"]) == 60
     assert fleet.client("doctor").stdout.splitlines() == [
         "gpu[0001-0060]: 480 processes",
-        "  ok       clock, daemon",
+        "  ok       clock, daemon, history",
         "All is well.",
     ]
     many, hosts = capture(fleet, "--last", "1min")

@@ -52,6 +52,7 @@ def test_each_launchers_variables_give_the_rank_and_the_job(daemon):
         "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=2 FLUX_JOB_ID=f1": (1, 2, -1, "f1"),
         "ALPS_APP_PE=6": (6, 0, -1, "world"),
         "LWS_WORKER_INDEX=1 LWS_GROUP_SIZE=2 LWS_LEADER_ADDRESS=l": (1, 2, -1, "l"),
+        "RAY_RAYLET_PID=9 SLURM_PROCID=1 RANK=2 LOCAL_RANK=0": (2, 0, 0, "world"),
         "RANK=junk JOB_COMPLETION_INDEX=2": (2, 0, -1, "world"),
     }
     jobs = {text: daemon.job(**variables(text)) for text in launches}
@@ -60,6 +61,12 @@ def test_each_launchers_variables_give_the_rank_and_the_job(daemon):
     for text, job in jobs.items():
         process = processes[job.process.pid]
         assert (process["role"], *map(process.get, keys)) == ("rank", *launches[text]), text
+
+
+def test_a_worker_of_ray_does_not_take_the_rank_of_its_pod_or_task(daemon):
+    for inherited in ("SLURM_PROCID=1", "LWS_WORKER_INDEX=1", "JOB_COMPLETION_INDEX=1"):
+        daemon.job(RAY_RAYLET_PID="9", **variables(inherited))
+    assert [identity(process) for process in daemon.processes()] == [("other", -1, 0)] * 3
 
 
 def test_processes_with_no_rank_are_jobs_of_their_own(daemon):
@@ -259,7 +266,9 @@ def test_arguments_are_kept_only_on_request(daemon):
     with daemon.capture("--python") as session:
         job.do("")
     assert session.processes[0]["command"] == f"{DEBIAN} {path}"
-    shown = "".join(daemon.client(*words.split()).stdout for words in ("ps", "ps --json", "doctor"))
+    shown = "".join(
+        daemon.client(*words.split()).stdout for words in ("ps", "ps --json", "doctor --all")
+    )
     stored = (session.folder / "session.json").read_text() + daemon.log.read_text()
     assert "made-up-secret" not in shown + stored
     assert b"made-up-secret" not in files_and_exports(rig, session.folder)

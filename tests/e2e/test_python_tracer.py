@@ -470,7 +470,7 @@ def test_a_process_without_python_or_pytorch_is_complete(daemon):
     notes = {process["pid"]: "; ".join(process["notes"]) for process in session.processes}
     assert "does not run Python" in notes[native.process.pid]
     assert "does not use PyTorch" in notes[job.process.pid]
-    assert "which --python can trace" in daemon.client("doctor").stdout
+    assert "which --python can trace" in daemon.client("doctor", "--all").stdout
 
 
 def test_an_unknown_pytorch_is_a_reason(daemon, rig):

@@ -1,8 +1,8 @@
 """The sampler against jobs and kernels that are in its way: it never harms them, and says what
 samples then lack."""
 
+import errno
 import os
-import platform
 import struct
 import subprocess
 import textwrap
@@ -11,6 +11,7 @@ import time
 import pytest
 from harness import wait_for
 from pythons import ANSWER_LINES, DEBIAN, build_library, python_job, script
+from restrictions import CALLS, KILL, RESTRICTIONS, TRAP, refusal
 from samples import BLOCKED, count, samples_of, seconds
 from scripted_daemon import FREE_CHUNKS, SAMPLE_TICK, SAMPLER_START, THREAD_SAMPLE, ScriptedDaemon
 
@@ -88,30 +89,7 @@ def test_ten_thousand_samples_change_no_output_and_interrupt_no_call(rig):
     assert len({sample.pid for sample in samples}) > 10, "the forked children are sampled too"
 
 
-CALLS = {
-    "x86_64": dict(process_vm_readv=310, perf_event_open=298, sched_setattr=314, wait4=61),
-    "aarch64": dict(process_vm_readv=270, perf_event_open=241, sched_setattr=274, wait4=260),
-}[platform.machine()]
-KILL, TRAP, REFUSE = 0x80000000, 0x30000, 0x50001
-RESTRICTIONS = f"""
-    import ctypes, os, signal, struct, time
-    libc = ctypes.CDLL(None)
-    signals = []
-    signal.signal(signal.SIGCHLD, lambda *_: signals.append(1))
-
-    def forbid(action, *calls):
-        rules = [(0x20, 0, 0, 0)]
-        for call in calls:
-            rules += [(0x15, 0, 1, call), (0x06, 0, 0, action)]
-        rules.append((0x06, 0, 0, 0x7FFF0000))
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-        libc.prctl(38, 1, 0, 0, 0)
-        program = struct.pack("HP", len(rules), ctypes.addressof(code))
-        return libc.syscall({317 if platform.machine() == "x86_64" else 277}, 1, 1, program)
-
-    def naps():
-        time.sleep(0.2)
-"""
+REFUSE = refusal(errno.EPERM)
 NEW_CALLS = [CALLS[name] for name in ("process_vm_readv", "perf_event_open", "sched_setattr")]
 
 
@@ -122,7 +100,12 @@ def has_naps(session):
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(
     ("action", "calls"),
-    [(KILL, NEW_CALLS), (TRAP, NEW_CALLS), (REFUSE, NEW_CALLS), (KILL, list(CALLS.values()))],
+    [
+        (KILL, NEW_CALLS),
+        (TRAP, NEW_CALLS),
+        (REFUSE, NEW_CALLS),
+        (KILL, [*NEW_CALLS, CALLS["wait4"]]),
+    ],
     ids=["kill", "trap", "refuse", "kill-for-wait"],
 )
 def test_a_filter_against_the_samplers_calls_costs_not_even_the_python_stacks(

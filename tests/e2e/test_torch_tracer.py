@@ -132,13 +132,13 @@ def test_a_running_job_is_captured_again_and_again(daemon, python):
     train(1, wrapper)
     """
     job = python_job(daemon, python, MODEL + text)
-    assert "to be checked" in daemon.client("doctor").stdout
+    assert "to be checked" in daemon.client("doctor", "--all").stdout
     with daemon.capture("--torch", "--python") as session:
         assert job.do("has_callback()") == "1"
         job.do("train(3, wrapper)", "on_thread(lambda: torch.ones(3).neg())")
     session.expect_complete()
     assert job.do("has_callback()") == "0"
-    assert "which --torch can trace" in daemon.client("doctor").stdout
+    assert "which --torch can trace" in daemon.client("doctor", "--all").stdout
     steps = [(e.stats["step_num"], e.stats.get("cut")) for e in session.space.events("step")]
     assert steps == [(1, "start"), (2, None), (3, None), (4, "stop")]
     assert (

@@ -49,6 +49,7 @@ absl::StatusOr<v1::ListProcessesResponse> SimulatedHost::ListProcesses(
   const int64_t now_ns = context_.clock.NowNs();
   const int64_t present_ns = context_.clock.At(context_.presents->Of(kListingSession, 0));
   if (request.progress() && context_.has_history) response.mutable_history()->set_now_ns(now_ns);
+  if (request.diagnose() && context_.has_history) response.add_findings()->set_subject("history");
   for (const ProcessRecord& record : context_.record.processes) {
     if (!filter.Matches(record.process, record.process.pid()) ||
         (record.process.has_exit() && !response.has_history())) {

@@ -145,7 +145,7 @@ def test_a_hanging_nvml_costs_only_its_own_counters(rig):
     ],
 )
 def test_doctor_says_what_nvml_does(rig, knobs, finding):
-    assert finding in nvml_daemon(rig, **knobs).client("doctor").stdout
+    assert finding in nvml_daemon(rig, **knobs).client("doctor", "--all").stdout
 
 
 def test_mig_instance_has_its_own_memory_and_its_cards_power(rig):

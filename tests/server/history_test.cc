@@ -8,6 +8,7 @@ namespace {
 using testing::Contains;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::Not;
 using testing::UnorderedElementsAre;
 
 class HistoryTest : public CoordinatorTest {
@@ -31,6 +32,20 @@ class HistoryTest : public CoordinatorTest {
   v1::Host HostOf(const std::string& id) {
     EXPECT_TRUE(Find(id)->Report().finished());
     return Find(id)->Report().host();
+  }
+  // The warnings that doctor has for that job, a line for each.
+  std::string DiagnosisOf(ScriptedAgent& job) {
+    job.SendFindings();
+    v1::ListProcessesRequest request;
+    request.set_diagnose(true);
+    request.mutable_filter()->add_pids(job.agent->Describe().pid());
+    const v1::ListProcessesResponse response = coordinator_->ListProcesses({}, request).value();
+    std::string lines;
+    for (const v1::Finding& finding : response.findings()) {
+      if (finding.level() != v1::Finding::WARNING || finding.process_id() == 0) continue;
+      absl::StrAppend(&lines, finding.text(), "\n");
+    }
+    return lines;
   }
   void Put(ScriptedAgent& job, const std::string& name) {
     job.Write(abi::RecordType::kInstant, name);
@@ -164,6 +179,8 @@ TEST_F(HistoryTest, ABusyProcessShortensOnlyItsOwnPast) {
   EXPECT_THAT(RowsOf(id), Contains(HasSubstr("kept")));
   EXPECT_EQ(HostOf(id).processes(0).status(), "complete");
   EXPECT_THAT(HostOf(id).processes(1).reason(), HasSubstr("--history-size"));
+  EXPECT_THAT(DiagnosisOf(busy), HasSubstr("raise the daemon's --history-size"));
+  EXPECT_THAT(DiagnosisOf(quiet), Not(HasSubstr("history")));
 }
 
 TEST_F(HistoryTest, DropsCountOnlyInWindowsThatHoldThem) {
@@ -176,6 +193,9 @@ TEST_F(HistoryTest, DropsCountOnlyInWindowsThatHoldThem) {
   const v1::Process process = HostOf(Recall(24'000)).processes(0);
   EXPECT_EQ(process.dropped(), 7U);
   EXPECT_EQ(process.status(), "partial");
+  EXPECT_THAT(DiagnosisOf(job), HasSubstr("7 events dropped: give the daemon more CPU"));
+  Pass(60'000);
+  EXPECT_THAT(DiagnosisOf(job), Not(HasSubstr("dropped")));
 }
 
 TEST_F(HistoryTest, ItGoesOnAfterTheAgentHasStoppedAndShowsTheGap) {
@@ -189,6 +209,7 @@ TEST_F(HistoryTest, ItGoesOnAfterTheAgentHasStoppedAndShowsTheGap) {
   EXPECT_THAT(RowsOf(id), ElementsAre(HasSubstr("again")));
   EXPECT_EQ(HostOf(id).status(), "complete");
   EXPECT_THAT(HostOf(Recall(24'000)).processes(0).reason(), HasSubstr("could not record"));
+  EXPECT_THAT(DiagnosisOf(job), HasSubstr("could not record"));
 }
 
 TEST_F(HistoryTest, AnOldAgentIsLeftFreeForCaptures) {
@@ -196,6 +217,8 @@ TEST_F(HistoryTest, AnOldAgentIsLeftFreeForCaptures) {
   Pass(5000);
   EXPECT_FALSE(job.has_buffer());
   EXPECT_THAT(HostOf(Recall(1000)).processes(0).reason(), HasSubstr("too old for the history"));
+  EXPECT_THAT(DiagnosisOf(job), HasSubstr("too old for the history: restart the job"));
+  EXPECT_THAT(DiagnosisOf(job), HasSubstr("has to be read from outside"));
 }
 
 TEST_F(HistoryTest, TheBufferGrowsForACaptureAndShrinksAfterIt) {

@@ -43,6 +43,8 @@ class ScriptedAgent {
     options_.rank = new_rank.value_or(options_.rank);
     Send(abi::MessageType::kHello, ++hellos_);
   }
+  // It answers in advance all of doctor's inspections, which wait for it in real time.
+  void SendFindings() { Send(abi::MessageType::kFindings, UINT64_MAX); }
   void Leave() {
     agent->Depart(/*sent_garbage=*/false);
     on_event(agent, Agent::Event::kDeparture);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <new>
 
 #include "tracer/agent/join_wait.h"
@@ -12,6 +13,7 @@
 #include "tracer/agent/system.h"
 #include "tracer/sampler/buffer_sink.h"
 #include "tracer/sampler/loaded_symbols.h"
+#include "tracer/stacks/frame_check.h"
 #include "tracer/stacks/proc_file.h"
 #include "tracer/stacks/prompt_wake_ups.h"
 #include "tracer/stacks/sampler.h"
@@ -181,17 +183,52 @@ void StopSampling() {
   sampling_run = nullptr;
 }
 
-void InspectSampling(Findings& findings) {
+class SamplingWarnings final : public stacks::RemarkSink {
+ public:
+  explicit SamplingWarnings(Findings& findings) : findings_(findings) {}
+
+  void Remark(const char* text) override {
+    findings_.Add(abi::field::kWarning, "Samples: %s", text);
+    is_empty_ = false;
+  }
+  bool is_empty() const { return is_empty_; }
+
+ private:
+  Findings& findings_;
+  bool is_empty_ = true;
+};
+
+// To map that much as a trial could take the last of it from the job, so this only adds up.
+void CheckAddressSpace(SamplingWarnings& warnings) {
+  constexpr uint64_t kCaptureBytes = 64 << 20;  // The largest buffer, the sampler and its thread.
+  char sizes[128] = "";
+  rlimit limit{};
+  getrlimit(RLIMIT_AS, &limit);
+  stacks::ReadProcFile(AT_FDCWD, "/proc/self/statm", std::span(sizes, sizeof sizes - 1));
+  if (static_cast<uint64_t>(atoll(sizes)) * getpagesize() + kCaptureBytes <= limit.rlim_cur) return;
+  warnings.Remark("it may have too little address space left for a capture: raise its `ulimit -v`");
+}
+
+void CheckThreadFiles(SamplingWarnings& warnings) {
   char buffer[256];
   const auto read = [&](const char* path) { return stacks::ReadProcFile(AT_FDCWD, path, buffer); };
-  const auto warn = [&](const char* lack) {
-    findings.Add(abi::field::kWarning, "Samples: %s", lack);
-  };
-  if (!OwnMemory().works()) warn(kLacksMemory);
-  if (read("/proc/self/stat").empty()) return warn(stacks::kLacksThreadList);
-  if (read("/proc/thread-self/syscall").empty()) warn(stacks::kLacksSystemCalls);
+  if (read("/proc/self/stat").empty()) return warnings.Remark(stacks::kLacksThreadList);
+  if (read("/proc/thread-self/syscall").empty()) warnings.Remark(stacks::kLacksSystemCalls);
   const std::string_view totals = read("/proc/thread-self/schedstat");
-  if (totals.empty() || totals == "0 0 0\n") warn(stacks::kLacksCoreWaits);
+  if (totals.empty() || totals == "0 0 0\n") warnings.Remark(stacks::kLacksCoreWaits);
+}
+
+void InspectSampling(Findings& findings) {
+  SamplingWarnings warnings(findings);
+  CheckAddressSpace(warnings);
+  CheckThreadFiles(warnings);
+  if (const OwnMemory memory; memory.works()) {
+    CheckPythonFrames(memory.get(), LoadedSymbols(memory.get()), warnings);
+    CheckNativeFrames(memory.get(), /*thread_id=*/0, warnings);
+  } else {
+    warnings.Remark(kLacksMemory);
+  }
+  if (warnings.is_empty()) findings.Add(abi::field::kInfo, "Samples: they would lack nothing");
 }
 
 }  // namespace

@@ -1,13 +1,12 @@
 #include "tracer/stacks/native_stacks.h"
 
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 
 #include "tracer/abi/ticks.h"
-#include "tracer/stacks/seccomp_probe.h"
+#include "tracer/stacks/perf_refusal.h"
 
 namespace planetrace::stacks {
 namespace {
@@ -89,29 +88,15 @@ void NativeStacks::Forget(int32_t thread_id) {
   }
 }
 
-void NativeStacks::GiveUpPerf(int error) {
+void NativeStacks::GiveUpPerf(const char* reason) {
   perf_ = PerfAccess::kRefused;
-  sink_.Remark(error == EACCES || error == EPERM
-                   ? "its running threads have no native frames, since perf_event_open is refused: "
-                     "set the sysctl kernel.perf_event_paranoid to 2 or less, and allow that call "
-                     "in any seccomp profile, as CAP_PERFMON does in a container"
-                   : "its running threads have no native frames, since this kernel or sandbox has "
-                     "no perf_event_open: run it on Linux with CONFIG_PERF_EVENTS, and allow that "
-                     "call in any seccomp profile");
+  sink_.Remark(reason);
 }
 
 bool NativeStacks::OpenEvent(Slot& slot, int32_t thread_id) {
   if (perf_ == PerfAccess::kUntried) {
-    // The kernel would judge by the daemon's real user, and not by the caller that it reads for.
-    if (!memory_.is_this_process() && getuid() != geteuid()) {
-      perf_ = PerfAccess::kRefused;
-      sink_.Remark(
-          "its running threads have no native frames, which a daemon cannot take for another "
-          "user: start it with `planetrace run`, or use `planetrace stacks --no-daemon`");
-      return false;
-    }
-    if (!SurvivesSystemCall(SYS_perf_event_open)) {
-      GiveUpPerf(EPERM);
+    if (const char* reason = WhyPerfMustNotBeTried(memory_)) {
+      GiveUpPerf(reason);
       return false;
     }
     perf_ = PerfAccess::kWithKernel;
@@ -123,8 +108,8 @@ bool NativeStacks::OpenEvent(Slot& slot, int32_t thread_id) {
   }
   if (error == ESRCH) return false;
   if (error == 0 && slot.event.MapRing() == 0) return true;
-  if (error != 0 && error != EMFILE && error != ENFILE && error != ENOMEM) {
-    GiveUpPerf(error);
+  if (!IsPerfShortage(error)) {
+    GiveUpPerf(ExplainPerfFailure(error));
     return false;
   }
 
@@ -132,14 +117,7 @@ bool NativeStacks::OpenEvent(Slot& slot, int32_t thread_id) {
   slot.event.Close();
   opens_left_ = 0;
   max_events_ = static_cast<uint32_t>(&slot - slots_);
-  if (max_events_ == 0) {
-    perf_ = PerfAccess::kRefused;
-    sink_.Remark(error == 0 ? "its running threads have no native frames, since it may lock no "
-                              "more memory: raise the sysctl kernel.perf_event_mlock_kb, or its "
-                              "`ulimit -l`"
-                            : "its running threads have no native frames, since it has no "
-                              "descriptor or memory to spare: raise its `ulimit -n`");
-  }
+  if (max_events_ == 0) GiveUpPerf(ExplainPerfFailure(error));
   return false;
 }
 

@@ -82,7 +82,7 @@ class NativeStacks {
   Slot* SlotOf(int32_t thread_id);
   Slot* FreeSlot();
   bool OpenEvent(Slot& slot, int32_t thread_id);
-  void GiveUpPerf(int error);
+  void GiveUpPerf(const char* reason);
   void RestIfInKernel(Slot& slot, int64_t cpu_ns) const;
   bool AwaitSample(Slot& slot, bool is_on_core);
   std::string_view TakeLate(Slot& slot, const PythonPosition& python);

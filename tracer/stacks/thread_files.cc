@@ -25,7 +25,7 @@ const char kLacksSystemCalls[] =
     "call prctl(PR_SET_DUMPABLE, 1)";
 const char kLacksCoreWaits[] =
     "stack samples may count a wait for a core as running, since there is no /proc/PID/schedstat, "
-    "as under gVisor or in a kernel without CONFIG_SCHED_INFO";
+    "as under gVisor or in a kernel without CONFIG_SCHED_INFO: run it on a kernel that has it";
 
 namespace {
 
