@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/status.h"
@@ -24,6 +25,11 @@ absl::Status RefusalOf(const std::filesystem::path& folder) {
   RefusalFacts facts{.reader = *reader, .target = *target, .owner_of_files = memory_file.st_uid};
   const std::string scope = ReadFile("/proc/sys/kernel/yama/ptrace_scope", 16).value_or("");
   if (!absl::SimpleAtoi(scope, &facts.yama_scope)) facts.yama_scope = 0;
+  // Only the host's user namespace has all uids.
+  const auto has_all_uids = [](const std::filesystem::path& process) {
+    return absl::EndsWith(ReadFile(process / "uid_map", 1 << 20).value_or(""), " 4294967295\n");
+  };
+  facts.is_outside_user_namespace = has_all_uids(folder) && !has_all_uids("/proc/self");
   return absl::PermissionDeniedError(ExplainRefusal(facts));
 }
 

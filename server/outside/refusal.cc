@@ -45,6 +45,10 @@ std::string ExplainRefusal(const RefusalFacts& facts) {
         "3): ",
         kUseAgent);
   }
+  if (facts.is_outside_user_namespace) {
+    return absl::StrCat(
+        "it is outside the daemon's user namespace: run the daemon on the host, or ", kUseAgent);
+  }
   const auto reader_has = [&](int capability) {
     return (facts.reader.effective_capabilities >> capability & 1) != 0;
   };

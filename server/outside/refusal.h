@@ -14,6 +14,7 @@ struct RefusalFacts {
   uid_t owner_of_files =
       0;               // Of those in its folder in /proc, which is root if it is not dumpable.
   int yama_scope = 0;  // kernel.yama.ptrace_scope
+  bool is_outside_user_namespace = false;  // The reader has one, and the target is the host's.
 };
 
 // The cause and the cure.

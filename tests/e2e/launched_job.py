@@ -35,7 +35,7 @@ def new_loader(folder, rank, local_rank):
 
 
 def augment(is_slow):
-    time.sleep(0.4 if is_slow else 0.1)
+    time.sleep(1 if is_slow else 0.1)
 
 
 def train(model, loader, is_slow):

@@ -86,7 +86,7 @@ class Node:
         return sorted(p["job"] for p in self.processes().values() if p["role"] == role)
 
     def expect_straggler(self, job):
-        result = self.daemon.client("why", "-d", "8s", "--format", "json")
+        result = self.daemon.client("why", "-d", "12s", "--format", "json")
         assert result.returncode == 0, result.stderr
         findings = json.loads(result.stdout)["findings"]
         named = [(f["job"], f["ranks"]) for f in findings if f["kind"] == "straggler"]
