@@ -76,7 +76,7 @@ def expect_it_works_on_glibc_2_28(rig, prefix, conda_glibc):
         command=[*machine, prefix / "bin/planetraced"],
         LD_LIBRARY_PATH=str(rig.folder),
     )
-    assert "driver glibc-2.28" in run(*planetrace, "doctor", **daemon.environment).stdout
+    assert "driver glibc-2.28" in run(*planetrace, "doctor", "--all", **daemon.environment).stdout
     session = expect_death_is_explained(
         *[rig, daemon, planetrace, [job], daemon.address.replace("127.0.0.1", "old-host.test")],
         *["--tls-ca", keys / "ca.pem", "--tls-name", "planetrace"],
