@@ -79,11 +79,17 @@ void AddPlaceOfDeath(const Profile& profile, const Death& death, Finding& findin
   }
 }
 
+bool AllRaisedAlike(const std::vector<const Death*>& deaths) {
+  return absl::c_all_of(deaths, [&](const Death* one) { return RaisedAlike(*deaths[0], *one); });
+}
+
 void AddOtherDeaths(const std::vector<Death>& deaths, const std::vector<const Death*>& first,
                     Finding& finding) {
   if (first.size() > 1 && WasTerminated(*first[0])) {
     finding.evidence.push_back(absl::StrCat("A SIGTERM reached ", NamesOfDead(first),
                                             ", as when a job is cancelled or preempted."));
+  } else if (first.size() > 1 && AllRaisedAlike(first)) {
+    finding.evidence.push_back(absl::StrCat("The same was raised by ", NamesOfDead(first), "."));
   } else if (first.size() > 1) {
     finding.evidence.push_back(absl::StrCat("The clocks cannot tell which of ", NamesOfDead(first),
                                             " was first: they ended together."));
@@ -170,7 +176,9 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
   finding.culprits.clear();
 
   // Ranks that are killed together were ended from outside, as by a scheduler.
-  const bool is_at_fault = hang == nullptr && !death.waited_for_peers &&
+  const bool is_every_ranks =
+      first.size() > 1 && first.size() >= job.members.size() && AllRaisedAlike(first);
+  const bool is_at_fault = hang == nullptr && !death.waited_for_peers && !is_every_ranks &&
                            (first.size() == 1 || death.manner == Manner::kOwnFailure);
   finding.ranks = is_at_fault ? SortedRanksOf(first) : std::vector<int>();
   if (is_at_fault) {
@@ -192,6 +200,8 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
     AddLostPeerHints(profile, job, death, finding);
     finding.summary = absl::StrCat("A wait for another process failed: ", process.label, " on ",
                                    finding.host, " ", ExitText(death.record()));
+  } else if (is_every_ranks) {
+    finding.summary = "Every rank " + ExitText(death.record());
   } else {
     finding.summary =
         absl::StrCat("The job lost ", NamesOfDead(first),
@@ -225,16 +235,35 @@ const Finding* HangBefore(const Profile& profile, const Job& job, const Death& d
   return found;
 }
 
+// Whether a job of that size has since begun with the same rank on the same host.
+bool WasRunAgain(const Profile& profile, const Job& job, const Death& death) {
+  return absl::c_any_of(profile.processes, [&](const ProcessProfile& other) {
+    return other.host == death.process->host && other.rank == death.process->rank &&
+           other.role == death.process->role && other.seen.end_ps > 0 &&
+           other.seen.start_ps > death.time_ps &&
+           profile.jobs[other.job].world_size == job.world_size && job.world_size > 0;
+  });
+}
+
 }  // namespace
 
-void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings) {
+void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings,
+                    std::vector<std::string>& notes) {
   std::vector<Finding> died;
+  size_t cancelled = 0;
   for (const Job& job : profile.jobs) {
     const std::vector<Death> deaths = DeathsIn(profile, job);
-    if (deaths.empty() || died.size() == kMaxDeathFindings) continue;
+    if (deaths.empty()) continue;
     const std::vector<const Death*> first = FirstToGo(deaths);
     if (WasInterrupted(first.front()->record().exit())) continue;
     const Finding* hang = HangBefore(profile, job, *first.front(), findings);
+    // Whoever cancels a job and starts it again wants to hear of the new run.
+    if (hang == nullptr && absl::c_all_of(deaths, WasTerminated) &&
+        WasRunAgain(profile, job, *first.front())) {
+      ++cancelled;
+      std::erase_if(findings, [&](const Finding& other) { return other.job == job.name; });
+      continue;
+    }
     const Finding& finding = died.emplace_back(DescribeDeath(profile, job, deaths, first, hang));
     // That the others waited while it failed says nothing more.
     std::erase_if(findings, [&](const Finding& other) {
@@ -242,6 +271,15 @@ void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings) {
              (other.kind == "absent" || other.kind == "stalled");
     });
   }
+  if (cancelled > 0) {
+    notes.push_back(
+        absl::StrCat(Plural(cancelled, "earlier run was", "earlier runs were"),
+                     " ended by SIGTERM and started again. Findings are of later runs."));
+  }
+  // The latest first, since the earlier ones may have been mended by now.
+  std::ranges::stable_sort(died, std::greater(),
+                           [](const Finding& one) { return one.when.start_ps; });
+  died.resize(std::min(died.size(), kMaxDeathFindings));
   findings.insert(findings.begin(), died.begin(), died.end());
 }
 

@@ -9,6 +9,7 @@
 namespace planetrace::report {
 
 // Puts a `died` first for each job that has one, and takes out what blames its victims.
-void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings);
+void PutDeathsFirst(const Profile& profile, std::vector<Finding>& findings,
+                    std::vector<std::string>& notes);
 
 }  // namespace planetrace::report

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "client/diagnose/hang_members.h"
 #include "proto/base/exit_text.h"
@@ -115,6 +116,12 @@ bool WasTerminated(const Death& death) {
   return exit.exception().empty() && (exit.signal() == SIGTERM || exit.code() == 128 + SIGTERM);
 }
 
+bool RaisedAlike(const Death& a, const Death& b) {
+  const std::string& exception = a.record().exit().exception();
+  return a.manner == Manner::kOwnFailure && b.manner == Manner::kOwnFailure && !exception.empty() &&
+         exception == b.record().exit().exception() && a.process->role == b.process->role;
+}
+
 bool RaisedTimeout(const Death& death) {
   static const LazyRE2 kTimedOut = {"(?i)timed? ?out"};
   return RE2::PartialMatch(death.record().exit().exception(), *kTimedOut);
@@ -173,6 +180,11 @@ std::vector<const Death*> FirstToGo(const std::vector<Death>& deaths) {
     return one->manner != best.manner ||
            one->time_ps - best.time_ps > margin_ps + ClockSlackPs(*one, best);
   });
+  // One that runs into the same error by itself, such as a missing module, is no victim.
+  const absl::flat_hash_set<const Death*> is_first(first.begin(), first.end());
+  for (const Death& one : deaths) {
+    if (!is_first.contains(&one) && RaisedAlike(best, one)) first.push_back(&one);
+  }
   return first;
 }
 

@@ -40,6 +40,8 @@ struct Death {
 // By SIGTERM, or by a handler for it that exits with the shell's code for that.
 bool WasTerminated(const Death& death);
 bool RaisedTimeout(const Death& death);
+// The same exception, which is not one that a peer's death causes.
+bool RaisedAlike(const Death& a, const Death& b);
 
 // In order of time. A worker's death counts only if its own rank then failed.
 std::vector<Death> DeathsIn(const Profile& profile, const Job& job);

@@ -135,7 +135,7 @@ Diagnosis Diagnose(const Profile& profile, Checks checks) {
                                   .summary = "More ranks hold up their jobs",
                                   .advice = "--view stragglers lists them all."});
   }
-  if (checks == Checks::kAll) PutDeathsFirst(profile, diagnosis.findings);
+  if (checks == Checks::kAll) PutDeathsFirst(profile, diagnosis.findings, diagnosis.notes);
   diagnosis.verdict = checks == Checks::kAll
                           ? VerdictOnAll(profile, diagnosis.stragglers, replays)
                           : VerdictOnRanks(profile, diagnosis.stragglers, replays);

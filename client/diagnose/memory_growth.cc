@@ -119,8 +119,10 @@ class GrowthJudge {
     std::vector<MemoryTrend> leaks;
     std::vector<MemoryTrend> others;
     for (const int i : job_.processes) {
+      // A launcher grows only while it imports, which can take a minute on a busy host.
+      const bool is_launcher = profile_.processes[i].role == kLauncherRole;
       for (const MemorySeries& series : profile_.processes[i].signs.memory) {
-        if (KindOf(i, series) != kind) continue;
+        if (KindOf(i, series) != kind || (is_launcher && series.gpu.empty())) continue;
         const ProcessProfile& pacer = kind == MemoryKind::kSharedCard ? without_steps_ : PacerOf(i);
         const std::optional<Trend> trend = TrendInTraining(series, pacer);
         if (!trend) continue;

@@ -65,6 +65,46 @@ TEST(Deaths, NoVictimIsNamedWhateverTheDelaysAndClockErrors) {
   }
 }
 
+TEST(Deaths, RanksThatRaiseTheSameByThemselvesAreNoVictims) {
+  constexpr char kMissing[] = "ModuleNotFoundError: No module named 'apex'";
+  MadeJob all;
+  for (int rank = 0; rank < 3; ++rank) AddRaisingRank(all, rank, 100'000 + rank * 30'000, kMissing);
+  EXPECT_THAT(DeathsOf(all).at(0).ranks, IsEmpty());
+  EXPECT_THAT(DeathsOf(all).at(0).summary, testing::StartsWith("Every rank raised ModuleNotFound"));
+  MadeJob some;
+  AddRaisingRank(some, 0, 200'000, kLostPeer);
+  AddRaisingRank(some, 1, 150'000, kMissing);
+  AddRaisingRank(some, 2, 100'000, kMissing);
+  EXPECT_THAT(DeathsOf(some).at(0).ranks, ElementsAre(1, 2));
+}
+
+TEST(Deaths, ACancelledRunGivesWayToTheNextAndTheLatestDeathIsFirst) {
+  MadeJob job;
+  const auto add_run = [&](const std::string& name, int64_t start_us,
+                           const std::string& exception) {
+    for (int rank = 0; rank < 2; ++rank) {
+      v1::Process& process = job.AddRank(rank);
+      process.set_job(name);
+      process.set_world_size(2);
+      job.AddSamples(start_us, 100'000, "job.py:1:5 main");
+      v1::Exit& exit = *process.mutable_exit();
+      exit.set_time_ns(DeathTimeNs(start_us + 100'000 + rank * 1000));
+      if (rank == 0 && !exception.empty()) {
+        exit.set_exception(exception);
+      } else {
+        exit.set_signal(SIGTERM);
+      }
+    }
+  };
+  add_run("a", 0, "");
+  add_run("b", 1'000'000, "KeyError: old");
+  add_run("c", 2'000'000, "KeyError: new");
+  const Report report = job.View({});
+  EXPECT_THAT(Summaries(report),
+              ElementsAre(HasSubstr("KeyError: new"), HasSubstr("KeyError: old")));
+  EXPECT_THAT(report.notes_on_findings, Contains(HasSubstr("1 earlier run was ended by SIGTERM")));
+}
+
 TEST(Deaths, RanksThatTimeOutOrAreEndedTogetherAreNotAtFault) {
   MadeJob timed_out;
   AddRaisingRank(timed_out, 0, 100'000, kLostPeer);
