@@ -57,6 +57,7 @@ def test_the_window_opens_without_a_silent_host_which_joins_late(rig):
     late.process.send_signal(signal.SIGSTOP)
     session = start_capture(rig, good.address, late.address, "-d", "1h")
     good_job.do("write 10")
+    time.sleep(1.2)  # Less would only be worth a note.
     late.process.send_signal(signal.SIGCONT)
     wait_for(lambda: reread(session).hosts[1].get("stream"), "the late host")
     late_job.do("write 5")
