@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""The client's memory and time at scale, and the cost of an idle daemon.
+"""The client's memory and time at scale, and the cost of an idle daemon. `hosts` needs root.
 
-build/venv/bin/python tests/bench/cluster_scale.py hosts [--count 256] [--via]
+build/venv/bin/python tests/bench/cluster_scale.py hosts [--count 256] [--via] [--samples]
 build/venv/bin/python tests/bench/cluster_scale.py events [--count 100000000]
 build/venv/bin/python tests/bench/cluster_scale.py idle [--count SECONDS]
 """
@@ -18,12 +18,15 @@ from pathlib import Path
 sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("support", "gpu")]
 
 from cluster import BEACON_JOB, capture_briefly, start_capture  # noqa: E402
+from harness import wait_for  # noqa: E402
 from rig import PLANETRACE, PLANETRACED, Rig  # noqa: E402
 
 CLIENT_LIMIT_MIB = 512
 # Each daemon expects a machine of its own, and polls its jobs every few milliseconds. Hundreds on
 # one machine must let those timers run late, and leave the client its share of the processors.
 CROWDED = ["nice", "sh", "-c", 'echo 40000000 >/proc/$$/timerslack_ns; exec "$@"', "-", PLANETRACED]
+# During a capture a daemon reads all of /proc, where on a real host the other 255 would not be.
+OWN_PROCESSES = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 
 def finish(what, process, log, began):
@@ -67,14 +70,30 @@ def capture_and_export(rig, jobs, work, events, *arguments):
     return passed and arrived == events
 
 
+def start_job_beside(daemon):
+    pid = daemon.process.pid
+    enter = [
+        "nice",
+        "nsenter",
+        f"--pid=/proc/{pid}/ns/pid_for_children",
+        f"--mount=/proc/{pid}/ns/mnt",
+    ]
+    return daemon.job(*enter, BEACON_JOB, listed=False)
+
+
 def many_hosts(rig, options):
     flags = ["--peer-listen", "127.0.0.1:0", "--buffer-budget", "4MiB"]
     daemons = [
-        rig.tcp_daemon(f"host{i}", *flags, command=CROWDED) for i in range(options.count or 256)
+        rig.tcp_daemon(f"host{i}", *flags, command=OWN_PROCESSES + CROWDED)
+        for i in range(options.count or 256)
     ]
-    jobs = [daemon.job(BEACON_JOB) for daemon in daemons]
+    jobs = [start_job_beside(daemon) for daemon in daemons]
+    for daemon in daemons:
+        wait_for(daemon.processes, "its job")
     # A job's burst must fit, since its daemon may not get a core meanwhile.
     arguments = ["--buffer-size", "2MiB", *(daemon.address for daemon in daemons)]
+    if not options.samples:  # 256 samplers alone need more than two cores.
+        arguments.append("--no-samples")
     if options.via:
         arguments += ["--via", rig.tcp_daemon("relay", "--relay-to", "127.0.0.1").address]
     return capture_and_export(rig, jobs, "write 20000", 20000 * len(jobs), *arguments)
@@ -118,6 +137,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--count", type=int)
+    parser.add_argument("--samples", action="store_true", help="also sample the stacks of all")
     parser.add_argument("--via", action="store_true", help="reach the hosts through a relay")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Rig(scratch) as rig:
