@@ -114,6 +114,21 @@ void AddSpeedups(const Mending& mending, std::span<Finding> losses) {
   }
 }
 
+// Where waits do not show, as NCCL's do not in a history, the ranks that a stall holds up have a
+// long step too, often the next one. That is the same loss, with nothing to explain it.
+void DropEchoesOfStalls(const JobGraph& graph, std::vector<Finding>& findings) {
+  constexpr double kLeastShareOfEcho = 0.8;
+  if (graph.basis != JobGraph::Basis::kSteps && graph.basis != JobGraph::Basis::kEntries) return;
+  double stalls_cost = 0;
+  for (const Finding& finding : findings) {
+    if (finding.kind == "slow_steps" && !finding.ranks.empty()) stalls_cost += finding.cost;
+  }
+  std::erase_if(findings, [&](const Finding& finding) {
+    return finding.kind == "slow_steps" && finding.ranks.empty() &&
+           finding.cause == RootCause::kUnknown && stalls_cost >= kLeastShareOfEcho * finding.cost;
+  });
+}
+
 SlowJob ReplayPart(const Profile& profile, const Job& job, const Interval& time,
                    std::span<Finding> losses) {
   const JobGraph graph = BuildJobGraph(profile, job, time);
@@ -129,6 +144,7 @@ SlowJob ReplayPart(const Profile& profile, const Job& job, const Interval& time,
   FindStarvedRank(mending, result.findings);
   result.sees_links = FindSlowLinks(mending, result.findings);
   FindSlowSteps(mending, result.findings);
+  DropEchoesOfStalls(graph, result.findings);
   FindUnevenWork(mending, result.findings);
   FindUnevenStages(mending, result.findings);
   NoteDoubts(job, graph, result);
