@@ -354,7 +354,7 @@ def test_doctor_names_a_conflict_and_its_cure(daemon):
     job = daemon.cuda_job(first=["init", f"load-cupti path={CUPTI}", "subscribe"])
     with daemon.capture():
         job.do("mark hello")
-    doctor = daemon.client("doctor")
+    doctor = daemon.client("doctor", "--all")
     assert doctor.returncode != 0
     for text in ("supports CUDA 13.0", "API version 130001", "end that profiler"):
         assert text in doctor.stdout
