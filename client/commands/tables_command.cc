@@ -10,7 +10,6 @@
 #include "client/export/timeline.h"
 #include "client/import/inputs.h"
 #include "client/session/manifest.h"
-#include "client/tables/chosen_hosts.h"
 #include "client/tables/table_server.h"
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
@@ -31,7 +30,8 @@ bool IsSessionFolder(const std::string& input) {
 absl::Status OpenAndServe(const TablesFlags& flags, tables::Channel& channel) {
   const bool is_slice =
       !flags.hosts.empty() && flags.inputs.size() == 1 && IsSessionFolder(flags.inputs[0]);
-  ASSIGN_OR_RETURN(Session session, is_slice ? tables::OpenChosenHosts(flags.inputs[0], flags.hosts)
+  ASSIGN_OR_RETURN(Session session, is_slice ? Session::Open(flags.inputs[0], {flags.hosts.begin(),
+                                                                               flags.hosts.end()})
                                              : OpenInputs(flags.inputs));
   if (!is_slice) RETURN_IF_ERROR(HostsWithData(session).status());
   // Importing is slow, and a pipe can be read only once. So further readers get a session.

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <set>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
@@ -56,7 +55,8 @@ void MakeHostNamesUnique(v1::Manifest& manifest) {
   for (v1::Host& host : *manifest.mutable_hosts()) names.MakeUnique(host);
 }
 
-absl::StatusOr<Session> Session::Open(const fs::path& folder) {
+absl::StatusOr<Session> Session::Open(const fs::path& folder,
+                                      const std::set<std::string>& only_hosts) {
   Session session;
   session.name_ = FolderName(folder);
   ASSIGN_OR_RETURN(session.manifest_, ReadManifest(folder));
@@ -69,13 +69,14 @@ absl::StatusOr<Session> Session::Open(const fs::path& folder) {
   for (v1::Host& host : *session.manifest_.mutable_hosts()) {
     if (history_until_ns != 0) host.set_history_until_ns(history_until_ns);
     LeaveOutUnaskedArguments(host);
-    RETURN_IF_ERROR(session.IndexHost(folder, host));
+    HostStream& stream = session.streams_.emplace_back();
+    if (!only_hosts.empty() && !only_hosts.contains(host.name())) continue;
+    RETURN_IF_ERROR(session.IndexHost(folder, host, stream));
   }
   return session;
 }
 
-absl::Status Session::IndexHost(const fs::path& folder, v1::Host& host) {
-  HostStream& stream = streams_.emplace_back();
+absl::Status Session::IndexHost(const fs::path& folder, v1::Host& host, HostStream& stream) {
   if (host.stream().file().empty()) return absl::OkStatus();
   const absl::StatusOr<File> file = File::Open(folder / host.stream().file(), O_RDONLY);
   if (!file.ok()) {

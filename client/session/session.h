@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,11 @@ inline constexpr char kRecordedClock[] = "recorded";
 class Session : public HostStreams {
  public:
   // A damaged or missing stream is no failure: it becomes one of the manifest's warnings.
-  static absl::StatusOr<Session> Open(const std::filesystem::path& folder);
+  //
+  // If `only_hosts` names any, the others are listed but have no frames. Whoever reads one host of
+  // a thousand should not have to touch the others' files, or to have them at all.
+  static absl::StatusOr<Session> Open(const std::filesystem::path& folder,
+                                      const std::set<std::string>& only_hosts = {});
 
   // Decodes every chunk, so that damage inside one becomes a warning too. Reading the events does
   // the same.
@@ -56,7 +61,7 @@ class Session : public HostStreams {
  private:
   friend class SessionMerger;
 
-  absl::Status IndexHost(const std::filesystem::path& folder, v1::Host& host);
+  absl::Status IndexHost(const std::filesystem::path& folder, v1::Host& host, HostStream& stream);
 
   std::vector<TemporaryFolder> scratch_;
 };
