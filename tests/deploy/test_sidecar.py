@@ -1,10 +1,12 @@
 """The example's own commands, variables and mounts, run as a kubelet would."""
 
+import os
 import re
 import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 from harness import wait_for
 from pods import MANIFESTS, TOKEN, capture_jobs, children, example_template, needs_root, run_pods
@@ -39,6 +41,19 @@ def test_two_pods_are_captured_also_after_their_sidecars_restart(rig, kube, imag
         assert job.log.read_text() == ""
         assert pod.signal_daemon_container(signal.SIGTERM) == 0
         assert "msg=stopping" in pod.log.read_text()
+
+
+@pytest.mark.slow
+@needs_root
+def test_a_death_is_explained_in_the_log_that_outlives_the_sidecar(rig, kube, image):
+    rank = {"RANK": "0", "WORLD_SIZE": "1"}
+    (pod,) = run_pods(rig, kube, image, [kube.add_pod("train-0")], job_variables=rank)
+    job = pod.start_job()
+    capture_jobs(rig, [job], *SELECTOR)
+    os.kill(children(job.process.pid)[0], signal.SIGKILL)
+    job.process.wait()
+    assert pod.signal_daemon_container(signal.SIGTERM) == 0
+    assert "Rank 0 on train-0 was killed" in pod.log.read_text()
 
 
 @needs_root

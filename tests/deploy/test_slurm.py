@@ -116,18 +116,19 @@ def test_a_heterogeneous_job_is_whole_unless_a_component_is_named(slurm):
     assert [p["host"] for p in processes(slurm, "--slurm-job", f"{job}+1")] == ["node2"] * 2
 
 
-def test_the_example_script_prints_a_command_for_its_own_task_of_an_array(slurm):
-    keys = make_certificates(slurm.rig.folder / "keys")
-    size = [
-        "--nodes=1",
-        "--ntasks-per-node=1",
-        "--array=1-2",
-        f"--export=ALL,PLANETRACE_KEYS={keys}",
-    ]
+def submit_example(slurm, flags, *command):
+    """On one node, since both are this machine and would share the script's port."""
+    keys = make_certificates(slurm.rig.new_path("keys"))
     # This cluster has no GPUs.
     script = re.sub(r"#SBATCH --gpus.*\n", "", (ROOT / "deploy/slurm/train.sbatch").read_text())
     (slurm.rig.folder / "train.sbatch").write_text(script)
-    array = slurm.submit(*size, "train.sbatch", DEBIAN, "-c", "import time; time.sleep(600)")
+    export = f"--export=ALL,PLANETRACE_KEYS={keys}"
+    return slurm.submit("--nodes=1", *flags, export, "train.sbatch", *command)
+
+
+def test_the_example_script_prints_a_command_for_its_own_task_of_an_array(slurm):
+    flags = ["--ntasks-per-node=1", "--array=1-2"]
+    array = submit_example(slurm, flags, DEBIAN, "-c", "import time; time.sleep(600)")
     for task in (1, 2):
         output = slurm.rig.folder / f"slurm-{array}_{task}.out"
         wait_for(
@@ -136,3 +137,20 @@ def test_the_example_script_prints_a_command_for_its_own_task_of_an_array(slurm)
         flags = re.search(r"To capture: planetrace capture (.*)", output.read_text())[1].split()
         assert flags[:2] == ["--slurm-job", f"{array}_{task}"]
         await_processes(slurm, 1, *flags)
+
+
+def test_the_example_script_explains_a_failure_before_its_daemons_end(slurm):
+    variables = f"RANK=$SLURM_PROCID WORLD_SIZE=4 PYTHONPATH={ROOT}/tracer/python/package"
+    train = f"{DEBIAN} -B {ROOT}/docs/examples/train.py {slurm.folder}/crash.sock 100"
+    daemon = 'until [ -S "$PLANETRACE_RUNTIME_DIR/client.sock" ]; do sleep 0.1; done'
+    task = f"{daemon}; exec env FAULT=crash {variables} {train}"
+    job = submit_example(slurm, ["--ntasks-per-node=4"], "sh", "-c", task)
+    wait_for(lambda: not slurm.run("squeue", "--noheader").stdout, "the job to end", seconds=120)
+    assert "ExitCode=1:0" in slurm.run("scontrol", "show", "job", job).stdout
+
+    verdict = r"Rank 1 on \S+ raised ValueError: the shard has a bad checksum"
+    output = (slurm.rig.folder / f"slurm-{job}.out").read_text()
+    assert re.search(verdict, output)
+    assert output.endswith("msg=stopping\n"), "the daemon ends cleanly, and Slurm adds no error"
+    (session,) = slurm.rig.folder.glob(f"planetrace-{job}-*")
+    assert re.match(verdict, slurm.run("planetrace", "why", session).stdout)
