@@ -50,7 +50,8 @@ endif()
 
 install(DIRECTORY tracer/python/package/planetrace DESTINATION lib/python3/dist-packages
         OPTIONAL PATTERN __pycache__ EXCLUDE)
-install(DIRECTORY docs/ DESTINATION ${docs} PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY docs/ DESTINATION ${docs} PATTERN __pycache__ EXCLUDE PATTERN launch EXCLUDE)
+install(PROGRAMS docs/examples/launch DESTINATION ${docs}/examples)
 if(PLANETRACE_DAEMON)
   install(FILES deploy/systemd/planetraced.service DESTINATION lib/systemd/system)
   install(FILES deploy/systemd/read-processes.conf DESTINATION ${docs}/examples)

@@ -91,6 +91,10 @@ def test_the_tarball_works_wherever_it_is_unpacked(rig, tmp_path):
     (prefix := tmp_path / "anywhere").mkdir()
     output("tar", "-xf", packed("TGZ", tmp_path, "*.tar.gz"), "-C", prefix, "--strip-components=1")
     expect_outside_project_is_captured(rig, prefix)
+    # The tutorial's job finds the Python package by itself.
+    output(
+        "env", "-i", "PATH=/usr/bin", prefix / "share/doc/planetrace/examples/launch", "none", "1"
+    )
 
 
 def test_the_client_uses_none_of_the_usual_linux_only_interfaces():
