@@ -147,18 +147,47 @@ void Splicer::CutAtRareFunction(Frames& leaf) {
   leaf.resize(shown);
 }
 
+// A thread that is woken waits for its core inside the system call. Its late stack is taken just
+// after that has returned, and so may every time be of the next line: `time.sleep` would seem to
+// call whatever follows it. The stack that the thread had while it was blocked there is exact, so
+// the late ones are checked against it. That lasts only for a while, since an instruction that
+// blocked once, say on a page fault, may do other things as a rule.
+Splicer::Frames Splicer::LeafOfBlocked(uint32_t thread_id, uint64_t python_key,
+                                       const UnwoundStack& native) {
+  constexpr uint32_t kLateStacksToCheck = 32;
+  Frames leaf = LeafOf(native);
+  if (!native.trace || !HasPython(native)) return leaf;
+  const uint64_t key = absl::HashOf(thread_id, python_key);
+  const Leaf* known = leaves_.Find(key);
+  if (known != nullptr && known->is_late && !BeginAlike(known->frames, leaf)) leaves_.Put(key, {});
+  waits_.Put(key, {leaf, kLateStacksToCheck});
+  return leaf;
+}
+
 // Within the microseconds until a late stack was taken, the thread may have reached its next line.
 // So it is trusted only if the thread is still where it was, or the one before it began alike.
+void Splicer::RememberLeaf(uint32_t thread_id, uint64_t python_key, const UnwoundStack& native) {
+  const uint64_t key = absl::HashOf(thread_id, native.head.python.all);
+  Leaf leaf{.frames = LeafOf(native),
+            .is_trusted = native.head.python.all == python_key,
+            .is_late = (native.head.flags & abi::NativeStack::kIsLate) != 0};
+  if (const Wait* wait = leaf.is_late ? waits_.Find(key) : nullptr;
+      wait != nullptr && wait->late_stacks_to_check > 0) {
+    const bool is_of_next_line = !BeginAlike(wait->leaf, leaf.frames);
+    waits_.Put(key, {wait->leaf, wait->late_stacks_to_check - 1});
+    if (is_of_next_line) return;
+  }
+  if (HasPython(native)) CutAtRareFunction(leaf.frames);
+  const Leaf* before = leaves_.Find(key);
+  leaf.is_trusted |= before != nullptr && BeginAlike(before->frames, leaf.frames);
+  leaves_.Put(key, std::move(leaf));
+}
+
 Splicer::Frames Splicer::LeafOfRunnable(uint32_t thread_id, uint64_t python_key,
                                         const std::optional<UnwoundStack>& native) {
   if (native && !native->trace) return LeafOf(*native);
   if (native && (native->head.flags & abi::NativeStack::kPythonMoved) == 0) {
-    const uint64_t key = absl::HashOf(thread_id, native->head.python.all);
-    Leaf leaf{LeafOf(*native), native->head.python.all == python_key};
-    if (HasPython(*native)) CutAtRareFunction(leaf.frames);
-    const Leaf* before = leaves_.Find(key);
-    leaf.is_trusted |= before != nullptr && BeginAlike(before->frames, leaf.frames);
-    leaves_.Put(key, std::move(leaf));
+    RememberLeaf(thread_id, python_key, *native);
   }
   const Leaf* leaf = leaves_.Find(absl::HashOf(thread_id, python_key));
   return leaf != nullptr && leaf->is_trusted ? leaf->frames : Frames();
@@ -189,7 +218,7 @@ Splicer::Frames Splicer::Splice(const abi::ThreadSample& sample,
       sample.activity == abi::Activity::kWaitingForCore) {
     leaf = LeafOfRunnable(sample.thread_id, keys.all, native);
   } else if (native) {
-    leaf = LeafOf(*native);
+    leaf = LeafOfBlocked(sample.thread_id, keys.all, *native);
   } else if (sample.activity == abi::Activity::kEnded) {
     leaves_.Put(absl::HashOf(sample.thread_id, keys.all), {});  // Its id will be used again.
   }

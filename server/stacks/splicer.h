@@ -39,6 +39,12 @@ class Splicer {
   struct Leaf {
     Frames frames;
     bool is_trusted;
+    bool is_late;
+  };
+  // Where a thread was last seen blocked at an instruction.
+  struct Wait {
+    Frames leaf;
+    uint32_t late_stacks_to_check;
   };
   // An entry frame, and a hash of the path to it.
   struct Entry {
@@ -49,11 +55,14 @@ class Splicer {
   static std::vector<Entry> EntriesOf(uint32_t thread_id, std::span<const abi::PythonFrame> python);
   void LearnCallbacks(std::span<const Entry> entries, const NativeTrace& trace, bool is_late);
   void CutAtRareFunction(Frames& leaf);
+  Frames LeafOfBlocked(uint32_t thread_id, uint64_t python_key, const UnwoundStack& native);
+  void RememberLeaf(uint32_t thread_id, uint64_t python_key, const UnwoundStack& native);
   Frames LeafOfRunnable(uint32_t thread_id, uint64_t python_key,
                         const std::optional<UnwoundStack>& native);
 
   RecentMap<Frames> callbacks_{kRemembered};         // By Entry::path.
   RecentMap<Leaf> leaves_{kRemembered};              // By the thread and its Python frames.
+  RecentMap<Wait> waits_{kRemembered};               // Likewise.
   absl::flat_hash_map<size_t, uint32_t> sightings_;  // By the hash of a function's name.
   size_t leaves_in_period_ = 0;
 };

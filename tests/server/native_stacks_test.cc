@@ -331,6 +331,27 @@ TEST_F(Splicing, ALateStackGoesOnlyToItsOwnInstruction) {
   EXPECT_EQ(Splice("Ab", late("L3")), "Ab3");
 }
 
+TEST_F(Splicing, AWokenThreadDoesNotShowItsNextLineUnderTheOneThatBlocked) {
+  const auto late = [&](const char* native) {
+    return Splice("Ab", Native(native, "Ab", abi::NativeStack::kIsLate));
+  };
+  late("L1");
+  EXPECT_EQ(Splice("Ab", Native("Lic", "Ab"), abi::Activity::kBlocked), "Ab");
+  EXPECT_EQ(Splice("Ab"), "Ab");
+  for (int i = 0; i < 10; ++i) EXPECT_EQ(late("L1"), "Ab");
+
+  EXPECT_EQ(Splice("Ab", Native("L2c", "Ab"), abi::Activity::kBlocked), "Ab2c");
+  EXPECT_EQ(late("L23"), "Ab23");
+  EXPECT_EQ(late("L1"), "Ab23");
+  EXPECT_EQ(Both("Ab", "L4"), "Ab4");
+}
+
+TEST_F(Splicing, AnInstructionThatBlockedOnceGetsItsLateStacksBack) {
+  Splice("Ab", Native("Lic", "Ab"), abi::Activity::kBlocked);
+  for (int i = 0; i < 40; ++i) Splice("Ab", Native("L1", "Ab", abi::NativeStack::kIsLate));
+  EXPECT_EQ(Splice("Ab"), "Ab1");
+}
+
 TEST_F(Splicing, ARareFunctionCountsAsItsCallerOnceManyHaveBeenShown) {
   for (int name = 128; name < 256; ++name) Both("A", {'L', '1', static_cast<char>(name)});
   for (int sighting = 1; sighting < 4; ++sighting) EXPECT_EQ(Both("A", "L12"), "A1");
