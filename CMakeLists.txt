@@ -40,11 +40,11 @@ function(offer_headers target scope)
   target_include_directories(${target} ${scope} ${root})
 endfunction()
 
-# Builds a folder such as client/export as the library client_export. The other arguments are the
-# libraries that it may use.
+# Builds a folder such as client/export, with its subfolders, as the library client_export. The other
+# arguments are the libraries that it may use.
 function(add_folder_library folder)
   string(REPLACE / _ target ${folder})
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cc)
   add_library(${target} STATIC ${sources})
   offer_headers(${target} PUBLIC ${folder})
   target_link_libraries(${target} PUBLIC ${ARGN})

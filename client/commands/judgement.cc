@@ -1,7 +1,7 @@
 #include "client/commands/judgement.h"
 
 #include "absl/strings/str_cat.h"
-#include "client/diagnose/hangs.h"
+#include "client/diagnose/hangs/hangs.h"
 #include "client/diagnose/number_text.h"
 
 namespace planetrace {

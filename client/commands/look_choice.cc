@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/commands/judgement.h"
-#include "client/diagnose/hangs.h"
+#include "client/diagnose/hangs/hangs.h"
 #include "client/session/jobs.h"
 #include "proto/base/units.h"
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "client/diagnose/stack_traits.h"
+#include "client/diagnose/explain/stack_traits.h"
 
 namespace planetrace::report {
 namespace {

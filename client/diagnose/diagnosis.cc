@@ -6,11 +6,11 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "client/diagnose/deaths.h"
-#include "client/diagnose/hangs.h"
-#include "client/diagnose/slow_calls.h"
-#include "client/diagnose/slow_job.h"
-#include "client/diagnose/time_findings.h"
+#include "client/diagnose/deaths/deaths.h"
+#include "client/diagnose/hangs/hangs.h"
+#include "client/diagnose/losses/slow_calls.h"
+#include "client/diagnose/losses/time_findings.h"
+#include "client/diagnose/slow_job/slow_job.h"
 #include "client/scan/jobs.h"
 
 namespace planetrace::report {

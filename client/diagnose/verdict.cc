@@ -1,9 +1,9 @@
 #include "client/diagnose/verdict.h"
 
 #include "absl/strings/str_cat.h"
-#include "client/diagnose/hangs.h"
-#include "client/diagnose/slow_calls.h"
-#include "client/diagnose/time_findings.h"
+#include "client/diagnose/hangs/hangs.h"
+#include "client/diagnose/losses/slow_calls.h"
+#include "client/diagnose/losses/time_findings.h"
 #include "client/scan/jobs.h"
 #include "proto/base/units.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "client/diagnose/slow_job.h"
+#include "client/diagnose/slow_job/slow_job.h"
 #include "client/diagnose/stragglers.h"
 #include "proto/scan/profile.h"
 

@@ -22,7 +22,8 @@
 // Making rank 0 ideal, though it waits for half of the step, gives nothing back.
 //
 // Where the recording does not show who waits for whom, the ranks are taken to meet once, at the
-// end of each step. client/diagnose/slow_job.h says which parts are tried, and when a gain counts.
+// end of each step. client/diagnose/slow_job/slow_job.h says which parts are tried, and when a gain
+// counts.
 #pragma once
 
 #include <deque>

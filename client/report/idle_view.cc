@@ -1,7 +1,7 @@
 #include "client/report/idle_view.h"
 
 #include "absl/strings/str_cat.h"
-#include "client/diagnose/host_while_idle.h"
+#include "client/diagnose/losses/host_while_idle.h"
 #include "client/scan/gpu_time.h"
 
 namespace planetrace::report {

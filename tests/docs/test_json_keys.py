@@ -72,7 +72,7 @@ def test_the_tables_and_columns_in_the_source_of_reports():
 
 
 def test_the_kinds_and_causes_in_the_source_of_findings():
-    source = source_of("client/diagnose/*.cc", "client/report/change_findings.cc")
+    source = source_of("client/diagnose/**/*.cc", "client/report/change_findings.cc")
     makers = r"\.kind = |Finding \w+\{\s*|(?:FindingAbout|FindingOnJob|Begin|= add)\([^;\"]*"
     kinds = set(re.findall(rf'(?:{makers})"([a-z_]+)"', source))
     # The same set, so that a new way to make a finding cannot hide one from this search for long.

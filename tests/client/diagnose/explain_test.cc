@@ -1,4 +1,4 @@
-#include "client/diagnose/explain.h"
+#include "client/diagnose/explain/explain.h"
 
 #include <functional>
 

@@ -1,7 +1,7 @@
 #include <map>
 #include <random>
 
-#include "client/diagnose/host_while_idle.h"
+#include "client/diagnose/losses/host_while_idle.h"
 #include "client/report/idle_view.h"
 #include "tests/client/diagnose/losses.h"
 

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "absl/strings/str_join.h"
-#include "client/diagnose/hangs.h"
+#include "client/diagnose/hangs/hangs.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {

@@ -1,7 +1,7 @@
 // What tells a hang from a pause, and what a finding says of the rank that is stuck.
 #include <csignal>
 
-#include "client/diagnose/hangs.h"
+#include "client/diagnose/hangs/hangs.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {

@@ -1,4 +1,4 @@
-#include "client/diagnose/hangs.h"
+#include "client/diagnose/hangs/hangs.h"
 
 #include "tests/client/made_job.h"
 

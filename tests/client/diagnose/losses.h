@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/diagnose/time_findings.h"
+#include "client/diagnose/losses/time_findings.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {

@@ -3,7 +3,7 @@
 #include <map>
 #include <random>
 
-#include "client/diagnose/steady_growth.h"
+#include "client/diagnose/losses/steady_growth.h"
 #include "proto/scan/memory_use.h"
 #include "tests/client/diagnose/losses.h"
 

@@ -1,4 +1,4 @@
-#include "client/diagnose/slow_calls.h"
+#include "client/diagnose/losses/slow_calls.h"
 
 #include <functional>
 

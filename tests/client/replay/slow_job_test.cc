@@ -1,7 +1,7 @@
 #include <numeric>
 #include <random>
 
-#include "client/diagnose/chance.h"
+#include "client/diagnose/slow_job/chance.h"
 #include "tests/client/replay/lockstep_job.h"
 
 namespace planetrace::report {
