@@ -1,6 +1,7 @@
 #include "client/commands/judgement.h"
 
 #include "absl/strings/str_cat.h"
+#include "client/diagnose/diagnosis.h"
 #include "client/diagnose/hangs/hangs.h"
 #include "client/diagnose/number_text.h"
 
@@ -42,19 +43,15 @@ int64_t StartOfLatestPs(const report::ProcessProfile& process) {
 }
 
 // The deaths and hangs of `whole` that `latest` does not tell.
-std::vector<report::Finding> StopsLeftOut(const report::Report& whole,
+std::vector<report::Finding> StopsLeftOut(const report::Profile& whole,
                                           const report::Report& latest) {
-  std::vector<report::Finding> stops;
-  for (const report::Finding& stop : whole.findings) {
-    const auto tells_it = [&](const report::Finding& other) {
+  std::vector<report::Finding> stops = report::FindStops(whole);
+  std::erase_if(stops, [&](const report::Finding& stop) {
+    return std::ranges::any_of(latest.findings, [&](const report::Finding& other) {
       if (report::IsAboutHang(stop)) return report::IsAboutHang(other) && other.job == stop.job;
       return other.kind == stop.kind && other.host == stop.host && other.pid == stop.pid;
-    };
-    if ((stop.kind == "died" || report::IsAboutHang(stop)) &&
-        std::ranges::none_of(latest.findings, tells_it)) {
-      stops.push_back(stop);
-    }
-  }
+    });
+  });
   return stops;
 }
 
@@ -62,23 +59,22 @@ std::vector<report::Finding> StopsLeftOut(const report::Report& whole,
 
 report::Report Judge(Session& session, report::Selection selection, const report::Profile& profile,
                      report::Format format) {
-  report::Report whole = SummaryOf(profile, format);
   int64_t from_ps = 0;
   for (const report::ProcessProfile& process : profile.processes) {
     from_ps = std::max(from_ps, StartOfLatestPs(process));
   }
-  if (from_ps <= profile.window.start_ps) return whole;
+  if (from_ps <= profile.window.start_ps) return SummaryOf(profile, format);
   selection.from = absl::Nanoseconds(profile.SinceOriginNs(from_ps));
   const auto later = report::Scan(session, selection);
-  if (!later.ok()) return whole;  // Its note says what was compared.
+  if (!later.ok()) return SummaryOf(profile, format);  // Its note says what was compared.
   report::Report latest = SummaryOf(**later, format);
-  const std::vector<report::Finding> stops = StopsLeftOut(whole, latest);
+  const std::vector<report::Finding> stops = StopsLeftOut(profile, latest);
   // A page draws each finding from the scan that made it.
-  if (!stops.empty() && format == report::Format::kHtml) return whole;
+  if (!stops.empty() && format == report::Format::kHtml) return SummaryOf(profile, format);
   latest.findings.insert(latest.findings.begin(), stops.begin(), stops.end());
-  latest.missing = std::move(whole.missing);
+  latest.missing = profile.missing;
   const std::string note = absl::StrCat("Only the last ", report::TimeText(latest.duration_ns),
-                                        " of ", report::TimeText(whole.duration_ns),
+                                        " of ", report::TimeText(report::ToNs(profile.window.ps())),
                                         " are compared, since no more steps and collectives fit. "
                                         "Deaths and hangs are of all the time.");
   latest.notes.insert(latest.notes.begin(), note);

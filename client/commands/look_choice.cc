@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/commands/judgement.h"
+#include "client/diagnose/diagnosis.h"
 #include "client/diagnose/hangs/hangs.h"
 #include "client/session/jobs.h"
 #include "proto/base/units.h"
@@ -194,9 +195,8 @@ PastChoice ChoosePast(std::span<const v1::ListProcessesResponse> answers, uint32
 
 bool IsIncident(const report::Finding& finding) {
   // A hang is still there, but only its past shows how long it has lasted, and what led to it.
-  return report::IsAboutHang(finding) || finding.when.ps() > 0 || finding.kind == "died" ||
-         finding.kind == "slow_steps" || finding.kind == "recompilation" ||
-         finding.kind == "memory_growth";
+  return report::IsStop(finding) || finding.when.ps() > 0 || finding.kind == "slow_steps" ||
+         finding.kind == "recompilation" || finding.kind == "memory_growth";
 }
 
 std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,

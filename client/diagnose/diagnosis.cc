@@ -98,14 +98,22 @@ void Append(std::vector<Finding> more, std::vector<Finding>& findings) {
 
 }  // namespace
 
+bool IsStop(const Finding& finding) { return finding.kind == "died" || IsAboutHang(finding); }
+
+std::vector<Finding> FindStops(const Profile& profile) {
+  std::vector<Finding> stops;
+  for (const Job& job : profile.jobs) Append(FindingsOnHangs(profile, job), stops);
+  std::vector<std::string> unused_notes;
+  PutDeathsFirst(profile, stops, unused_notes);
+  return stops;
+}
+
 Diagnosis Diagnose(const Profile& profile, Checks checks) {
   Diagnosis diagnosis;
   std::vector<Finding> costed;
   std::vector<SlowJob> replays;
   for (const Job& job : profile.jobs) {
-    Append(FindingsOnHangs(profile, job), diagnosis.findings);
-    if (std::string note = NoteOnPause(profile, job); !note.empty())
-      diagnosis.notes.push_back(std::move(note));
+    Append(FindingsOnHangs(profile, job, &diagnosis.notes), diagnosis.findings);
     std::vector<Finding> losses;
     if (checks == Checks::kAll) {
       losses = FindingsOnTime(profile, job);

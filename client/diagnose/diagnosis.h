@@ -20,4 +20,8 @@ enum class Checks { kAll, kOfRanks };
 
 Diagnosis Diagnose(const Profile& profile, Checks checks);
 
+// A stop is a death or a hang. FindStops gives just those, and so needs no replay.
+bool IsStop(const Finding& finding);
+std::vector<Finding> FindStops(const Profile& profile);
+
 }  // namespace planetrace::report

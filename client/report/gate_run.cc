@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "client/diagnose/diagnosis.h"
 #include "client/report/views.h"
 #include "proto/analysis/code_origin.h"
 #include "proto/analysis/stable_names.h"
@@ -84,7 +85,7 @@ void AddStepTimes(const std::vector<const ProcessProfile*>& ranks, GateJob& job)
 
 }  // namespace
 
-GateRun GateRunOf(const Profile& profile, const std::vector<Finding>& findings) {
+GateRun GateRunOf(const Profile& profile) {
   GateRun run;
   const Table parts = StepPartsTable(profile);
   for (const Job& job : profile.jobs) {
@@ -105,10 +106,8 @@ GateRun GateRunOf(const Profile& profile, const std::vector<Finding>& findings) 
       own.costs[{"step_parts", part}] = {part, row.cells[parts.Find("time")]};
     }
   }
-  for (const Finding& finding : findings) {
-    for (const char* kind : {"died", "absent", "mismatch", "deadlock", "stalled"}) {
-      if (finding.kind == kind && run.incident.empty()) run.incident = finding.summary;
-    }
+  if (const std::vector<Finding> stops = FindStops(profile); !stops.empty()) {
+    run.incident = stops[0].summary;
   }
   return run;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "client/diagnose/findings.h"
+#include "proto/scan/profile.h"
 
 namespace planetrace::report {
 
@@ -33,7 +33,6 @@ struct GateRun {
   std::string incident;       // The summary of a death or hang, if there was one.
 };
 
-// `findings` are those of all checks.
-GateRun GateRunOf(const Profile& profile, const std::vector<Finding>& findings);
+GateRun GateRunOf(const Profile& profile);
 
 }  // namespace planetrace::report

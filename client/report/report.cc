@@ -185,11 +185,7 @@ Report Draft(const Profile& profile, const Request& request) {
     diagnosis = Diagnose(profile, IsSummary(request) ? Checks::kAll : Checks::kOfRanks);
   }
   report.tables = TablesOf(profile, diagnosis.stragglers, request);
-  if (request.gate_limit) {
-    report.gate_run =
-        GateRunOf(profile, IsSummary(request) ? diagnosis.findings
-                                              : Diagnose(profile, Checks::kAll).findings);
-  }
+  if (request.gate_limit) report.gate_run = GateRunOf(profile);
   report.findings = std::move(diagnosis.findings);
   report.verdict = std::move(diagnosis.verdict);
   report.notes.insert(report.notes.end(), diagnosis.notes.begin(), diagnosis.notes.end());

@@ -7,16 +7,10 @@
 #include "client/diagnose/untimed_samples.h"
 
 namespace planetrace::report {
+namespace {
 
-std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job) {
-  const hang::WaitGraph graph = hang::BuildWaitGraph(profile, job);
-  return hang::DescribeHangs(profile, job, graph, hang::Judge(profile, job, graph).hangs);
-}
-
-std::string NoteOnPause(const Profile& profile, const Job& job) {
-  const hang::WaitGraph graph = hang::BuildWaitGraph(profile, job);
-  const auto [hangs, pause] = hang::Judge(profile, job, graph);
-  if (!hangs.empty() || pause.at_fault.empty() || graph.ends_in_death) return "";
+std::string NoteOnPause(const Profile& profile, const hang::WaitGraph& graph,
+                        const hang::Hang& pause) {
   const hang::Meeting& meeting = graph.meetings[pause.meetings[0]];
   const hang::Member& awaited = graph.members[pause.at_fault[0]];
   return absl::StrCat(
@@ -25,6 +19,18 @@ std::string NoteOnPause(const Profile& profile, const Job& job) {
       " for ", profile.processes[awaited.process].label,
       awaited.place.frames.empty() ? "" : ", in " + hang::LineText(profile, awaited.place),
       ". That may be an ordinary pause: look again to see whether it lasts.");
+}
+
+}  // namespace
+
+std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job,
+                                     std::vector<std::string>* notes) {
+  const hang::WaitGraph graph = hang::BuildWaitGraph(profile, job);
+  const auto [hangs, pause] = hang::Judge(profile, job, graph);
+  if (notes != nullptr && hangs.empty() && !pause.at_fault.empty() && !graph.ends_in_death) {
+    notes->push_back(NoteOnPause(profile, graph, pause));
+  }
+  return hang::DescribeHangs(profile, job, graph, hangs);
 }
 
 bool IsAboutHang(const Finding& finding) {

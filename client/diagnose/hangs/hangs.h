@@ -30,11 +30,10 @@
 namespace planetrace::report {
 
 // A job in which a rank has died is judged as it was at that moment.
-std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job);
-
-// A sentence on ranks that wait for another when the capture ends, but not yet for long enough to
-// call it a hang. Empty if there are none.
-std::string NoteOnPause(const Profile& profile, const Job& job);
+// If ranks wait for another when the capture ends, but not yet for long enough to call it a hang,
+// `notes` gains a sentence on that.
+std::vector<Finding> FindingsOnHangs(const Profile& profile, const Job& job,
+                                     std::vector<std::string>* notes = nullptr);
 
 bool IsAboutHang(const Finding& finding);  // Whether it is of one of the four kinds.
 

@@ -83,8 +83,10 @@ TEST(HangOrPause, AWaitThatIsNoHangYetIsNoted) {
   MadeJob job;
   StoppedJob{.checkpoint_us = 4'000'000}.AddTo(job);
   const std::unique_ptr<Profile> profile = *job.TryScan();
-  EXPECT_THAT(NoteOnPause(*profile, profile->jobs[0]),
-              HasSubstr("ranks 0-1 have waited 5 s for rank 2, in t.py:22 log_metrics"));
+  std::vector<std::string> notes;
+  EXPECT_THAT(FindingsOnHangs(*profile, profile->jobs[0], &notes), IsEmpty());
+  EXPECT_THAT(notes, testing::ElementsAre(HasSubstr(
+                         "ranks 0-1 have waited 5 s for rank 2, in t.py:22 log_metrics")));
 }
 
 TEST(HangOrPause, WorkAndCompilationGetLonger) {
