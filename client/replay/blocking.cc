@@ -130,40 +130,49 @@ void MarkCutEnds(const ProcessProfile& process, Lane& lane) {
   if (calls.back().end_ps < lane.steps.back().end_ps) lane.steps.back().has_gaps = true;
 }
 
+// How many calls a lane of the role should have in each step: as many as most of them do.
+std::vector<double> UsualCallsOf(const Profile& profile, const JobGraph& graph, const Role& role) {
+  std::vector<std::vector<double>> counts(graph.step_count);
+  for (const int lane : role.lanes) {
+    for (const RankStep& step : graph.lanes[lane].steps) counts[step.index].push_back(step.calls);
+  }
+  std::vector<double> usual;
+  usual.reserve(counts.size());
+  for (std::vector<double>& in_step : counts) usual.push_back(Median(std::move(in_step)));
+  // A lane that has dropped events, and has no peers, can go only by its own other steps.
+  if (role.lanes.size() == 1 && profile.processes[graph.lanes[role.lanes[0]].process].dropped > 0) {
+    std::ranges::fill(usual, Median(usual));
+  }
+  return usual;
+}
+
+// Marks the steps that have fewer calls than `usual` says.
+void MarkMissingCalls(const ProcessProfile& process, const std::vector<double>& usual, Lane& lane) {
+  // Calls on a GPU fall into other steps as the host runs further ahead or less far, so there a
+  // count says nothing unless events are known to be lost.
+  if (process.dropped == 0 && !process.gpus.empty()) return;
+  std::vector<double> own;
+  own.reserve(lane.steps.size());
+  for (const RankStep& step : lane.steps) own.push_back(step.calls);
+  // A rank may have fewer calls than its peers in every step, by design.
+  const double own_usual = process.dropped > 0 ? INFINITY : Median(std::move(own));
+  const auto surplus = [&](size_t i) {
+    return i < lane.steps.size() ? lane.steps[i].calls - usual[lane.steps[i].index] : 0;
+  };
+  for (size_t i = 0; i < lane.steps.size(); ++i) {
+    // A call that has only moved into the step before or after is not missing.
+    const double moved = std::max(0.0, surplus(i - 1)) + std::max(0.0, surplus(i + 1));
+    lane.steps[i].has_gaps = surplus(i) + moved < 0 && lane.steps[i].calls < own_usual;
+  }
+}
+
 void MarkGaps(const Profile& profile, JobGraph& graph) {
   for (const Role& role : graph.roles) {
-    std::vector<std::vector<double>> counts(graph.step_count);
-    for (const int lane : role.lanes) {
-      for (const RankStep& step : graph.lanes[lane].steps) counts[step.index].push_back(step.calls);
-    }
-    std::vector<double> usual;
-    usual.reserve(counts.size());
-    for (std::vector<double>& in_step : counts) usual.push_back(Median(std::move(in_step)));
-    if (role.lanes.size() == 1 &&
-        profile.processes[graph.lanes[role.lanes[0]].process].dropped > 0) {
-      std::ranges::fill(usual, Median(usual));
-    }
+    const std::vector<double> usual = UsualCallsOf(profile, graph, role);
     for (const int index : role.lanes) {
       Lane& lane = graph.lanes[index];
-      std::vector<double> own;
-      own.reserve(lane.steps.size());
-      for (const RankStep& step : lane.steps) own.push_back(step.calls);
-      // A rank may have fewer calls than its peers in every step, by design.
-      const double own_usual =
-          profile.processes[lane.process].dropped > 0 ? INFINITY : Median(std::move(own));
-      // Calls on a GPU fall into other steps as the host runs further ahead or less far.
-      const ProcessProfile& process = profile.processes[lane.process];
-      const bool may_lack_calls = process.dropped > 0 || process.gpus.empty();
-      const auto surplus = [&](size_t i) {
-        return i < lane.steps.size() ? lane.steps[i].calls - usual[lane.steps[i].index] : 0;
-      };
-      for (size_t i = 0; i < lane.steps.size(); ++i) {
-        // A host that runs ahead of its GPU only moves calls from one step into the next.
-        const double moved = std::max(0.0, surplus(i - 1)) + std::max(0.0, surplus(i + 1));
-        lane.steps[i].has_gaps =
-            may_lack_calls && surplus(i) + moved < 0 && lane.steps[i].calls < own_usual;
-      }
-      MarkCutEnds(process, lane);
+      MarkMissingCalls(profile.processes[lane.process], usual, lane);
+      MarkCutEnds(profile.processes[lane.process], lane);
     }
   }
 }

@@ -95,7 +95,7 @@ class GraphBuilder {
         graph_(graph),
         directions_(profile.names),
         links_(graph.calls.size()),
-        recorded_(graph.calls.size() - graph.inferred.size()),
+        recorded_(graph.RecordedCalls().size()),
         entries_(recorded_) {}
 
   void AddLane(int index) {
@@ -271,7 +271,7 @@ class GraphBuilder {
   JobGraph& graph_;
   Directions directions_;
   std::vector<Links> links_;        // By call.
-  size_t recorded_;                 // How many of the calls were.
+  size_t recorded_;                 // How many of the calls were not inferred.
   std::vector<CallEntry> entries_;  // By call.
 };
 

@@ -97,6 +97,7 @@ struct Call {
 struct Meeting {
   std::vector<int> calls;  // In the order in which they entered.
   bool is_transfer = false;
+  bool has_root = false;  // As in Matches::Match.
 };
 
 // What a replay can be given.
@@ -136,7 +137,6 @@ struct JobGraph {
   bool has_unseen_ranks = false;  // Some of the job's ranks are not among the lanes.
   // It rests on how long each rank waited in each step: see proto/scan/call_folding.h.
   bool is_folded = false;
-  bool skips_start_up = false;
   int step_count = 0;
   std::vector<Lane> lanes;
   std::vector<Role> roles;
@@ -148,6 +148,11 @@ struct JobGraph {
   LaneClocks clocks;
   Times measured;
 
+  // Those that were not inferred, in the order of their lanes. Once a graph is built, only the
+  // basis kMeetings still has them.
+  std::span<const Call> RecordedCalls() const {
+    return std::span(calls).first(calls.size() - inferred.size());
+  }
   // When a call began and ended, on the common clock.
   Interval AlignedOf(int call) const { return clocks.Align(calls[call].lane, *calls[call].event); }
 };

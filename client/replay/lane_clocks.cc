@@ -5,6 +5,7 @@
 
 #include "client/replay/job_graph.h"
 #include "client/scan/matching.h"
+#include "client/scan/median_deviation.h"
 
 namespace planetrace::report {
 namespace {
@@ -38,15 +39,12 @@ OffsetsByHost OffsetsBetweenHosts(const Profile& profile, const JobGraph& graph)
     return profile.processes[graph.lanes[graph.calls[call].lane].process].host;
   };
   std::map<std::pair<int, int>, std::vector<EndPair>> pairs;
-  absl::flat_hash_map<NameId, bool> is_rooted;
   for (const Meeting& meeting : graph.meetings) {
     const int first = std::ranges::min(meeting.calls, {}, host_of);
     const Collective& event = *graph.calls[first].event;
-    const auto [rooted, is_new] = is_rooted.try_emplace(event.name);
-    if (is_new) rooted->second = HasRoot(profile.names[event.name]);
     // gloo's send lasts until the job asks for its end.
     const bool is_lazy = meeting.is_transfer && event.device == Collective::kOnHost;
-    if (rooted->second || is_lazy || event.ps() == 0) continue;
+    if (meeting.has_root || is_lazy || event.ps() == 0) continue;
     int last_host = host_of(first);
     for (const int call : meeting.calls) {
       if (std::exchange(last_host, host_of(call)) == host_of(call) ||
@@ -66,10 +64,9 @@ OffsetsByHost OffsetsBetweenHosts(const Profile& profile, const JobGraph& graph)
     std::vector<double> values;
     values.reserve(ends.size());
     for (const EndPair& pair : ends) values.push_back(static_cast<double>(pair.difference_ps));
-    const double middle = Median(values);
-    for (double& value : values) value = std::abs(value - middle);
+    const auto [middle, deviation] = MedianAndDeviationOf(std::move(values));
     const int64_t error_ps = kLeastErrorPs + ends.back().stay_ps / kErrorsPerStay +
-                             std::llround(kErrorsPerMad * Median(values));
+                             std::llround(kErrorsPerMad * deviation);
     offsets[hosts.first].push_back({hosts.second, std::llround(middle), error_ps});
     offsets[hosts.second].push_back({hosts.first, -std::llround(middle), error_ps});
   }

@@ -100,8 +100,8 @@ void IndexSteps(JobGraph& graph) {
 }
 
 // Ranks start up at their own pace. So a job's first step is left out, with those after it that
-// are still far slower than the rest. Returns whether there were any.
-bool DropStartUp(const Profile& profile, std::vector<Lane>& lanes) {
+// are still far slower than the rest.
+void DropStartUp(const Profile& profile, std::vector<Lane>& lanes) {
   int64_t first_steady = INT64_MIN;
   for (const Lane& lane : lanes) {
     const ProcessProfile& process = profile.processes[lane.process];
@@ -115,12 +115,10 @@ bool DropStartUp(const Profile& profile, std::vector<Lane>& lanes) {
     }
     first_steady = std::max(first_steady, process.steps[count].number);
   }
-  if (first_steady == INT64_MIN) return false;
   for (Lane& lane : lanes) {
     const auto is_steady = [&](const RankStep& step) { return step.number >= first_steady; };
     lane.steps.erase(lane.steps.begin(), std::ranges::find_if(lane.steps, is_steady));
   }
-  return true;
 }
 
 }  // namespace
@@ -148,8 +146,7 @@ void ChooseLanes(const Profile& profile, const Job& job, const Interval& time, J
   }
   if (graph.lanes.empty()) return;
   if (!has_steps) NumberByTime(graph.lanes);
-  graph.skips_start_up =
-      has_steps && profile.window.start_ps == 0 && DropStartUp(profile, graph.lanes);
+  if (has_steps && profile.window.start_ps == 0) DropStartUp(profile, graph.lanes);
   IndexSteps(graph);
   std::erase_if(graph.lanes, [](const Lane& lane) { return lane.steps.empty(); });
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {

@@ -5,7 +5,7 @@
 
 namespace planetrace::report {
 
-// Sets the graph's lanes with their steps, and what it says of unseen ranks and start-up.
+// Sets the graph's lanes with their steps, and whether it has unseen ranks.
 void ChooseLanes(const Profile& profile, const Job& job, const Interval& time, JobGraph& graph);
 
 }  // namespace planetrace::report

@@ -41,7 +41,7 @@ void MeetInCollectives(const Matches& matches, JobGraph& graph) {
   call_of.reserve(graph.calls.size());
   for (int i = 0; i < std::ssize(graph.calls); ++i) call_of[graph.calls[i].event] = i;
   for (const Matches::Match& match : matches.all()) {
-    Meeting meeting;
+    Meeting meeting{.has_root = match.has_root};
     for (const Arrival& arrival : matches.ArrivalsOf(match)) {
       const auto found = call_of.find(arrival.event);
       if (found != call_of.end()) meeting.calls.push_back(found->second);
@@ -79,13 +79,13 @@ void MeasureWait(const Meeting& meeting, int index, int64_t shortest_ps, bool ne
 // A call on the host is recorded until its thread notices the end. A send is over once it has been
 // received, and a collective once another member on the same host has left it. The rest is the
 // rank's own time: it may be working, or waiting for a core.
-void TrimHostCalls(const Profile& profile, const Meeting& meeting, bool is_rooted,
-                   Directions& directions, JobGraph& graph) {
+void TrimHostCalls(const Profile& profile, const Meeting& meeting, Directions& directions,
+                   JobGraph& graph) {
   const auto process_of = [&](const Call& call) { return graph.lanes[call.lane].process; };
   absl::flat_hash_map<int, int64_t> first_end_ps;  // By host.
   for (const int index : meeting.calls) {
     const Call& call = graph.calls[index];
-    if (call.event->device != Collective::kOnHost || is_rooted) return;
+    if (call.event->device != Collective::kOnHost || meeting.has_root) return;
     int64_t& end_ps =
         first_end_ps.try_emplace(profile.processes[process_of(call)].host, INT64_MAX).first->second;
     end_ps = std::min(end_ps, call.event->end_ps);
@@ -113,7 +113,6 @@ void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
   graph.clocks = LaneClocks(profile, graph);
   MeetInTransfers(profile, graph);
   Directions directions(profile.names);
-  absl::flat_hash_map<NameId, bool> is_rooted;
   for (int i = 0; i < std::ssize(graph.meetings); ++i) {
     Meeting& meeting = graph.meetings[i];
     std::ranges::stable_sort(meeting.calls, {},
@@ -122,15 +121,13 @@ void FindMeetings(const Profile& profile, const Job& job, JobGraph& graph) {
     for (const int call : meeting.calls) {
       shortest_ps = std::min(shortest_ps, graph.calls[call].event->ps());
     }
-    const auto [rooted, is_new] = is_rooted.try_emplace(graph.calls[meeting.calls[0]].event->name);
-    if (is_new) rooted->second = HasRoot(profile.names[rooted->first]);
     for (const int index : meeting.calls) {
       Call& call = graph.calls[index];
-      const bool needs_all = !rooted->second && directions.Of(*call.event) != Direction::kSend;
+      const bool needs_all = !meeting.has_root && directions.Of(*call.event) != Direction::kSend;
       call.meeting = i;
       MeasureWait(meeting, index, shortest_ps, needs_all, graph);
     }
-    TrimHostCalls(profile, meeting, rooted->second, directions, graph);
+    TrimHostCalls(profile, meeting, directions, graph);
   }
   for (const Call& call : graph.calls) {
     graph.measured.transfer_ns.push_back(ToNs(call.end_ps - call.event->start_ps - call.wait_ps));

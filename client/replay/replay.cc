@@ -108,15 +108,12 @@ double ReplayStepNs(const JobGraph& graph, const Times& times, int from) {
   return sum_ns / count;
 }
 
-double MeasuredStepNs(const JobGraph& graph, int from) {
+double MeasuredStepNs(const JobGraph& graph) {
   SumPs sum_ps = 0;
   double count = 0;
   for (const Lane& lane : graph.lanes) {
-    for (const RankStep& step : lane.steps) {
-      if (step.index < from) continue;
-      sum_ps += step.ps();
-      ++count;
-    }
+    for (const RankStep& step : lane.steps) sum_ps += step.ps();
+    count += static_cast<double>(lane.steps.size());
   }
   return ToNs(sum_ps) / count;
 }

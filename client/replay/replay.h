@@ -12,7 +12,7 @@ void OrderNodes(JobGraph& graph);
 // The mean length of a step, of those from the index `from` on.
 double ReplayStepNs(const JobGraph& graph, const Times& times, int from = 0);
 
-// The same, as it was recorded.
-double MeasuredStepNs(const JobGraph& graph, int from = 0);
+// The mean length of all steps, as they were recorded.
+double MeasuredStepNs(const JobGraph& graph);
 
 }  // namespace planetrace::report

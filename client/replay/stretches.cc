@@ -29,7 +29,7 @@ void PlaceInIterations(const Profile& profile, const Lane& lane, std::span<const
 }
 
 void CutAtCalls(const Profile& profile, std::span<const CallEntry> entries, JobGraph& graph) {
-  const std::span<const Call> recorded = std::span(graph.calls).first(entries.size());
+  const std::span<const Call> recorded = graph.RecordedCalls();
   std::vector<Stretch::Place> places(recorded.size());
   for (int i = 0; i < std::ssize(graph.lanes); ++i) {
     const std::span<const Call> calls = CallsOfLane(recorded, i);

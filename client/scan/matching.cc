@@ -45,7 +45,13 @@ std::map<GroupKey, std::vector<Queue>> GroupCollectives(
   return groups;
 }
 
-void MatchByNumber(const std::vector<Queue>& queues, Matches& matches) {
+bool HasRoot(const std::string& name) {
+  static const LazyRE2 kRooted = {
+      "(?i)broadcast|bcast|(^|:|kernel_)(reduce|gather|scatter)($|_[^s])"};
+  return RE2::PartialMatch(name, *kRooted);
+}
+
+void MatchByNumber(const std::vector<Queue>& queues, bool has_root, Matches& matches) {
   std::vector<std::pair<const Collective*, int>> all;
   for (const Queue& queue : queues) {
     for (const Collective* item : queue.items) all.emplace_back(item, queue.process);
@@ -57,14 +63,14 @@ void MatchByNumber(const std::vector<Queue>& queues, Matches& matches) {
     const Collective& item = *all[i].first;
     arrivals.push_back({item, all[i].second, &item});
     if (i + 1 < all.size() && all[i + 1].first->sequence == item.sequence) continue;
-    matches.Add(item, arrivals);
+    matches.Add(item, has_root, arrivals);
     arrivals.clear();
   }
 }
 
 // Skips each queue's next collective if it was over before the others' began: its partners lie
 // before the window, or were lost. Returns whether it skipped any.
-bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is_rooted) {
+bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool has_root) {
   const Queue* last = queues.data();
   int64_t first_ps = INT64_MAX;
   int64_t second_ps = INT64_MAX;
@@ -86,7 +92,7 @@ bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is
     const bool has_moved_on = queue.at + 1 < queue.items.size() &&
                               queue.items[queue.at + 1]->start_ps + slack_ps < latest.end_ps;
     const int64_t end_ps = queue.head().end_ps + slack_ps;
-    if (end_ps < latest.start_ps && (!is_rooted || has_moved_on || end_ps < second_ps)) {
+    if (end_ps < latest.start_ps && (!has_root || has_moved_on || end_ps < second_ps)) {
       ++queue.at;
       dropped = true;
     }
@@ -97,7 +103,7 @@ bool DropUnpartnered(const Profile& profile, std::vector<Queue>& queues, bool is
 void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Matches& matches) {
   if (queues.size() < 2) return;
   const Collective& sample = queues[0].head();
-  const bool is_rooted = HasRoot(profile.names[sample.name]);
+  const bool has_root = HasRoot(profile.names[sample.name]);
   // With no clock to trust, lists of one length are matched by order alone.
   const bool by_order =
       std::any_of(queues.begin(), queues.end(),
@@ -110,13 +116,13 @@ void MatchByTime(const Profile& profile, std::vector<Queue>& queues, Matches& ma
   while (true) {
     std::erase_if(queues, [](const Queue& queue) { return queue.is_done(); });
     if (queues.size() < 2) return;
-    if (!by_order && DropUnpartnered(profile, queues, is_rooted)) continue;
+    if (!by_order && DropUnpartnered(profile, queues, has_root)) continue;
     arrivals.clear();
     for (Queue& queue : queues) {
       const Collective* item = queue.items[queue.at++];
       arrivals.push_back({*item, queue.process, item});
     }
-    matches.Add(sample, arrivals);
+    matches.Add(sample, has_root, arrivals);
   }
 }
 
@@ -195,7 +201,7 @@ void MeasureCollectivesInSteps(ProcessProfile& process) {
 
 }  // namespace
 
-void Matches::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
+void Matches::Add(const Collective& kind, bool has_root, std::vector<Arrival>& arrivals) {
   std::sort(arrivals.begin(), arrivals.end(), [](const Arrival& a, const Arrival& b) {
     return std::tie(a.process, b.start_ps) < std::tie(b.process, a.start_ps);
   });
@@ -206,7 +212,8 @@ void Matches::Add(const Collective& kind, std::vector<Arrival>& arrivals) {
   std::sort(arrivals.begin(), end, [](const Arrival& a, const Arrival& b) {
     return std::tie(a.start_ps, a.process) < std::tie(b.start_ps, b.process);
   });
-  matches_.push_back({kind.name, kind.communicator, kind.device >= 0, arrivals_.size(), size});
+  matches_.push_back(
+      {kind.name, kind.communicator, kind.device >= 0, has_root, arrivals_.size(), size});
   arrivals_.insert(arrivals_.end(), arrivals.begin(), end);
 }
 
@@ -220,7 +227,7 @@ Matches MatchCollectives(const Profile& profile, const Job& job) {
   Matches matches;
   for (auto& [key, queues] : GroupCollectives(profile, job, &ProcessProfile::collectives)) {
     if (std::get<3>(key)) {
-      MatchByNumber(queues, matches);
+      MatchByNumber(queues, HasRoot(profile.names[std::get<1>(key)]), matches);
     } else {
       MatchByTime(profile, queues, matches);
     }
@@ -251,18 +258,12 @@ Matches MatchSteps(const Profile& profile, const Job& job) {
       continue;
     }
     if (arrivals.size() > 1) {
-      matches.Add({}, arrivals);
+      matches.Add({}, /*has_root=*/false, arrivals);
       now_ps = std::min(arrivals.back().start_ps, INT64_MAX / 4);
     }
     arrivals.clear();
   }
   return matches;
-}
-
-bool HasRoot(const std::string& name) {
-  static const LazyRE2 kRooted = {
-      "(?i)broadcast|bcast|(^|:|kernel_)(reduce|gather|scatter)($|_[^s])"};
-  return RE2::PartialMatch(name, *kRooted);
 }
 
 int64_t ClockBoundPs(const Profile& profile, int process, int other) {

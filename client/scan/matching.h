@@ -22,12 +22,13 @@ class Matches {
     NameId name = kNoName;
     uint64_t communicator = 0;
     bool is_on_device = false;
-    size_t first = 0;  // This and `size` locate its arrivals.
+    bool has_root = false;  // As a broadcast does, so some ranks can leave it before others come.
+    size_t first = 0;       // This and `size` locate its arrivals.
     size_t size = 0;
   };
 
   // Adds nothing if fewer than two processes arrive. One with several GPUs arrives with the last.
-  void Add(const Collective& kind, std::vector<Arrival>& arrivals);
+  void Add(const Collective& kind, bool has_root, std::vector<Arrival>& arrivals);
   void SortByTime();
 
   const std::vector<Match>& all() const { return matches_; }
@@ -49,9 +50,6 @@ Matches MatchCollectives(const Profile& profile, const Job& job);
 // Matches by step number. The arrival is when the step's work would have been done, had all
 // processes begun it at the same moment.
 Matches MatchSteps(const Profile& profile, const Job& job);
-
-// Whether a collective of this name has a root, so that some ranks can leave it before others come.
-bool HasRoot(const std::string& name);
 
 // How far apart two processes' clocks may be, or kUnknownBound.
 int64_t ClockBoundPs(const Profile& profile, int process, int other);

@@ -7,6 +7,7 @@
 #include "client/diagnose/slow_job/slow_job.h"
 #include "client/replay/replay.h"
 #include "client/replay/what_if.h"
+#include "client/scan/median_deviation.h"
 
 namespace planetrace::report {
 namespace {
@@ -66,10 +67,7 @@ LongSteps FindOutliers(const Mending& mending, Value value, IsLong is_long) {
       std::vector<double> values;
       values.reserve(steps.size());
       for (const RankStep* step : steps) values.push_back(value(*step));
-      const double usual = Median(values);
-      std::vector<double> deviations = values;
-      for (double& deviation : deviations) deviation = std::abs(deviation - usual);
-      const double variation = Median(std::move(deviations));
+      const auto [usual, variation] = MedianAndDeviationOf(values);
       for (size_t i = 0; i < values.size(); ++i) {
         if (steps[i]->has_gaps || !is_long(values[i] - usual, variation)) continue;
         found[steps[i]->index].push_back({steps[i], values[i] - usual});
@@ -92,13 +90,12 @@ LongSteps FindCommonStalls(const Mending& mending) {
   std::vector<double> values_ns;
   values_ns.reserve(all.size());
   for (const auto& [index, steps] : all) values_ns.push_back(of_most(steps));
-  const double usual_ns = Median(values_ns);
-  for (double& ns : values_ns) ns = std::abs(ns - usual_ns);
+  const MedianAndDeviation usual = MedianAndDeviationOf(std::move(values_ns));
   const double min_ns =
-      std::max(kMinStallShare * mending.usual_step_ns(), kMinTimesVariation * Median(values_ns));
+      std::max(kMinStallShare * mending.usual_step_ns(), kMinTimesVariation * usual.deviation);
   std::erase_if(all, [&](const auto& entry) {
     return 2 * entry.second.size() <= mending.graph().lanes.size() ||
-           !(of_most(entry.second) - usual_ns > min_ns);
+           !(of_most(entry.second) - usual.median > min_ns);
   });
   for (auto& [index, steps] : all) {
     // What a rank loses beyond the others is its own fault.

@@ -28,8 +28,7 @@ Starving StarvingOf(const Mending& mending, int lane) {
   const JobGraph& graph = mending.graph();
   std::vector<Interval> transfers;
   Starving result{lane};
-  for (const Call& call : CallsOfLane(
-           std::span(graph.calls).first(graph.calls.size() - graph.inferred.size()), lane)) {
+  for (const Call& call : CallsOfLane(graph.RecordedCalls(), lane)) {
     const int64_t from_ps = std::max(call.event->start_ps + call.wait_ps,
                                      transfers.empty() ? 0 : transfers.back().end_ps);
     if (call.meeting == kNone || call.is_hidden || from_ps >= call.end_ps) continue;

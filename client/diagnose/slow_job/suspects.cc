@@ -6,6 +6,7 @@
 
 #include "client/diagnose/slow_job/chance.h"
 #include "client/replay/what_if.h"
+#include "client/scan/median_deviation.h"
 
 namespace planetrace::report {
 namespace {
@@ -159,9 +160,9 @@ class Inquiry {
       own_costs_ns.push_back(OwnCostOf(lane));
       swing_ns_ = std::max(swing_ns_, SwingOf(mending_, lane));
     }
-    const double middle_ns = Median(levels_ns);
-    for (double& ns : levels_ns) ns = std::abs(ns - middle_ns);
-    if (levels_ns.size() >= kMinLanesForSpread) spread_ns_ = kDeviationsPerMad * Median(levels_ns);
+    if (levels_ns.size() >= kMinLanesForSpread) {
+      spread_ns_ = kDeviationsPerMad * MedianAndDeviationOf(levels_ns).deviation;
+    }
     usual_own_cost_ns_ = Median(own_costs_ns);
     return !levels_ns.empty();
   }
