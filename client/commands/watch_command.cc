@@ -108,7 +108,11 @@ class Watcher {
       const int64_t asked_ns = absl::ToUnixNanos(began);
       for (Incident& incident :
            detector_.Observe(hosts_.Read(std::move(answers), asked_ns), asked_ns)) {
-        incident.id > last_id_ ? Handle(std::move(incident)) : CountRepeats(incident);
+        if (incident.id > last_id_) {
+          Handle(std::move(incident));
+        } else {
+          CountRepeats(incident);
+        }
       }
       RediscoverIfDue();
       do {

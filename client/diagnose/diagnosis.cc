@@ -11,7 +11,7 @@
 #include "client/diagnose/losses/slow_calls.h"
 #include "client/diagnose/losses/time_findings.h"
 #include "client/diagnose/slow_job/slow_job.h"
-#include "client/scan/jobs.h"
+#include "client/scan/ranks_text.h"
 
 namespace planetrace::report {
 namespace {

@@ -1,7 +1,7 @@
 #include "client/diagnose/findings.h"
 
 #include "absl/strings/str_cat.h"
-#include "client/scan/jobs.h"
+#include "client/scan/ranks_text.h"
 
 namespace planetrace::report {
 namespace {
@@ -38,12 +38,9 @@ Finding FindingAbout(const Profile& profile, const std::vector<int>& processes, 
 }
 
 std::string NamesOf(const Profile& profile, const std::vector<int>& processes) {
-  std::vector<RankRange> ranges;
-  for (const int rank : RanksOf(profile, processes)) {
-    if (ranges.empty() || ranges.back().second != rank - 1) ranges.emplace_back(rank, rank);
-    ranges.back().second = rank;
+  if (const std::vector<int> ranks = RanksOf(profile, processes); !ranks.empty()) {
+    return RanksText(ranks);
   }
-  if (!ranges.empty()) return RanksText(ranges);
   const std::string& label = profile.processes[processes[0]].label;
   return processes.size() == 1 ? label
                                : absl::StrCat(label, " and ", processes.size() - 1, " more");

@@ -4,7 +4,7 @@
 #include "client/diagnose/hangs/hangs.h"
 #include "client/diagnose/losses/slow_calls.h"
 #include "client/diagnose/losses/time_findings.h"
-#include "client/scan/jobs.h"
+#include "client/scan/ranks_text.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {

@@ -1,6 +1,7 @@
 #include "client/diagnose/wanted_detail.h"
 
 #include "absl/container/flat_hash_set.h"
+#include "client/scan/jobs.h"
 
 namespace planetrace::report {
 namespace {
@@ -27,7 +28,7 @@ std::vector<int> WantedDetail(const Profile& profile, std::span<const Finding> f
   }
   absl::flat_hash_set<int> chosen(wanted.begin(), wanted.end());
   for (const Job& job : profile.jobs) {
-    const std::vector<int>& all = job.members.empty() ? job.processes : job.members;
+    const std::vector<int>& all = MembersOrAll(job);
     const size_t in_detail = std::ranges::count_if(
         all, [&](int i) { return !profile.processes[i].is_summary || chosen.contains(i); });
     if (in_detail < kFewInDetail) AppendSome(all, kFewInDetail, wanted);

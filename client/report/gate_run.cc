@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/diagnose/diagnosis.h"
 #include "client/report/views.h"
+#include "client/scan/jobs.h"
 #include "proto/analysis/code_origin.h"
 #include "proto/analysis/stable_names.h"
 
@@ -90,7 +91,7 @@ GateRun GateRunOf(const Profile& profile) {
   const Table parts = StepPartsTable(profile);
   for (const Job& job : profile.jobs) {
     std::vector<const ProcessProfile*> ranks;
-    for (const int i : job.members.empty() ? job.processes : job.members) {
+    for (const int i : MembersOrAll(job)) {
       if (!profile.processes[i].steps.empty()) ranks.push_back(&profile.processes[i]);
     }
     if (ranks.empty()) continue;

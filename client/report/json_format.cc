@@ -33,15 +33,15 @@ class JsonReport : JsonWriter {
   std::string Write() {
     writer_.StartObject();
     WriteFacts();
-    List("findings", report_.findings, [&](const Finding& finding) { WriteFinding(finding); });
+    Objects("findings", report_.findings, [&](const Finding& finding) { WriteFinding(finding); });
     WriteVerdict(report_.verdict);
     if (report_.gate) Object("gate", [&] { WriteGate(*report_.gate); });
     if (is_page()) {
       Put("headline", report_.Headline());
-      List("tables", report_.tables, [&](const Table& table) { WritePageTable(table); });
+      Objects("tables", report_.tables, [&](const Table& table) { WritePageTable(table); });
       WriteHeatMap(report_.heat_map);
     } else {
-      List("jobs", report_.jobs, [&](const Job& job) { WriteJob(job); });
+      Objects("jobs", report_.jobs, [&](const Job& job) { WriteJob(job); });
       for (const Table& table : report_.tables) WriteRowsAsObjects(table);
       Object("omitted_rows", [&] {
         for (const Table& table : report_.tables) Put(table.key.c_str(), table.omitted);
@@ -104,17 +104,14 @@ class JsonReport : JsonWriter {
   }
 
   void WriteJob(const Job& job) {
-    writer_.StartObject();
     Put("job", job.name);
     Put("processes", job.processes.size());
     Put("world_size", job.world_size > 0 ? static_cast<double>(job.world_size) : kBlank);
     List("uncaptured_ranks", job.uncaptured_ranks,
          [&](const RankRange& range) { Tuple(range.first, range.second); });
-    writer_.EndObject();
   }
 
   void WriteFinding(const Finding& finding) {
-    writer_.StartObject();
     Put("kind", finding.kind);
     Put("summary", finding.summary);
     List("evidence", finding.evidence);
@@ -124,7 +121,7 @@ class JsonReport : JsonWriter {
     if (is_page()) Put("gain", report_.GainOf(finding));
     Put("advice", finding.advice);
     if (finding.stage) Put("stage", *finding.stage);
-    if (!is_page()) List("causes", finding.causes, [&](auto& cause) { WriteCause(cause); });
+    if (!is_page()) Objects("causes", finding.causes, [&](auto& cause) { WriteCause(cause); });
     if (!finding.job.empty()) Put("job", finding.job);
     if (!finding.process.empty()) {
       Put("process", finding.process);
@@ -134,18 +131,15 @@ class JsonReport : JsonWriter {
     }
     const FindingPictures* pictures = PicturesOf(report_.pictures, finding);
     if (is_page() && pictures != nullptr) WritePictures(*pictures, *this);
-    writer_.EndObject();
   }
 
   void WriteCause(const Cause& cause) {
-    writer_.StartObject();
     Put("view", cause.view);
     Put("name", cause.name);
     Put("own_ns", cause.own_ns);
     Put("peers_ns", cause.peers_ns);
     Put("source", std::string(cause.is_sampled ? "samples" : "timed"));
     List("stack", cause.stack);
-    writer_.EndObject();
   }
 
   void WriteParts(const std::vector<Part>& parts) {
@@ -185,17 +179,14 @@ class JsonReport : JsonWriter {
   }
 
   void WritePageTable(const Table& table) {
-    writer_.StartObject();
     Put("key", table.key);
     Put("title", table.title);
     Put("why_empty", table.why_empty);
     Put("omitted", table.omitted);
-    List("columns", table.columns, [&](const Column& column) {
-      writer_.StartObject();
+    Objects("columns", table.columns, [&](const Column& column) {
       Put("name", column.name);
       Put("unit", std::string(UnitName(column.unit)));
       Put("is_detail", column.use == Column::kDetail ? 1 : 0);
-      writer_.EndObject();
     });
     List("rows", table.rows, [&](const TableRow& row) {
       writer_.StartArray();
@@ -203,18 +194,15 @@ class JsonReport : JsonWriter {
       writer_.EndArray();
     });
     if (table.is_tree) List("parents", table.rows, [&](const TableRow& row) { Put(row.parent); });
-    writer_.EndObject();
   }
 
   void WriteHeatMap(const HeatMap& map) {
     List("first_steps", map.columns, [&](const auto& column) { Put(column.first); });
     List("last_steps", map.columns, [&](const auto& column) { Put(column.second); });
-    List("strips", map.strips, [&](const HeatMap::Strip& strip) {
-      writer_.StartObject();
+    Objects("strips", map.strips, [&](const HeatMap::Strip& strip) {
       Put("process", strip.process);
       List("step", strip.step_ns);
       List("work", strip.work_ns);
-      writer_.EndObject();
     });
   }
 

@@ -10,6 +10,7 @@
 #include "client/report/change_findings.h"
 #include "client/report/idle_view.h"
 #include "client/report/views.h"
+#include "client/scan/jobs.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report {
@@ -60,7 +61,7 @@ std::map<std::string, double> MeanStepsOf(const Profile& profile) {
   for (const Job& job : profile.jobs) {
     double total_ns = 0;
     double count = 0;
-    for (const int i : job.members.empty() ? job.processes : job.members) {
+    for (const int i : MembersOrAll(job)) {
       const ProcessProfile& process = profile.processes[i];
       total_ns += process.step_times.total_ns();
       count += static_cast<double>(process.step_times.count());

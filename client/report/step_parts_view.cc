@@ -11,6 +11,7 @@
 
 #include "client/report/views.h"
 #include "client/scan/gpu_time.h"
+#include "client/scan/jobs.h"
 
 namespace planetrace::report {
 namespace {
@@ -161,7 +162,7 @@ Table StepPartsTable(const Profile& profile) {
     PartTimes totals{};
     double steps = 0;
     bool has_phases = false;
-    for (const int i : job.members.empty() ? job.processes : job.members) {
+    for (const int i : MembersOrAll(job)) {
       const ProcessProfile& process = profile.processes[i];
       if (process.step_times.count() == 0) continue;
       const PartTimes shares = PartSharesOf(profile, process);

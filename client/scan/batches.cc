@@ -96,8 +96,8 @@ void ReadInBatches(Session& session, Summaries& summaries, std::span<const Proce
     if (i > 0) {
       batch.profile = std::make_unique<Profile>();
       batch.profile->skipped_ns = profile.skipped_ns;
-      batch.profile->step_budget.bytes /=
-          std::ssize(batches);  // Its processes keep what they take.
+      // What its processes take of the budget outlives the batch, so each batch gets only a share.
+      batch.profile->step_budget.bytes /= std::ssize(batches);
       batch.scanner = std::make_unique<Scanner>(session, options_of(batch), *batch.profile);
     }
     ScanBatch(sources.subspan(batch.first), processes_of(batch), i > 0 ? *batch.scanner : whole);

@@ -88,6 +88,21 @@ void ChooseCountedGpus(Profile& profile) {
                                        left_out > 1 ? ", such as " : ": ", example, "."));
 }
 
+void NoteIdleEnds(Profile& profile) {
+  const auto has_idle_ends = [&](const ProcessProfile& process) {
+    const int64_t recorded_ps =
+        profile.window.OverlapPs(process.history_until_ps, profile.window.end_ps);
+    return !process.is_imported && process.in_training.gpu_wall_ps() == 0 &&
+           std::any_of(process.gpus.begin(), process.gpus.end(), [&](const GpuUse& gpu) {
+             return gpu.is_counted && gpu.busy.ps() > 0 && gpu.active.ps() < recorded_ps / 4 * 3;
+           });
+  };
+  if (std::none_of(profile.processes.begin(), profile.processes.end(), has_idle_ends)) return;
+  profile.notes.emplace_back(
+      "Without steps, idle time before a GPU's first work and after its last may be start-up or "
+      "shutdown, so it makes no finding.");
+}
+
 GpuSplit SplitGpuTime(const Profile& profile, std::span<const ProcessProfile> processes) {
   return SplitCountedGpus(profile, processes, /*leaves_out_idle_ends=*/false);
 }

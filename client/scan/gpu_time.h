@@ -12,6 +12,9 @@ namespace planetrace::report {
 // accident while it works on another.
 void ChooseCountedGpus(Profile& profile);
 
+// Adds a note if SplitWorkingGpuTime leaves out much of the time of a GPU that counts.
+void NoteIdleEnds(Profile& profile);
+
 // The mean over some GPUs. The four parts add up to the training time, or without steps to the
 // time that was recorded. They are NaN if no GPU counts.
 struct GpuSplit {

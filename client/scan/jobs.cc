@@ -4,8 +4,8 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "client/scan/jobs_lives.h"
+#include "client/scan/ranks_text.h"
 #include "client/session/import_marks.h"
 
 namespace planetrace::report {
@@ -328,27 +328,6 @@ void AssignJobs(std::span<const v1::Process* const> records,
     profile.notes.push_back(absl::StrCat("Not captured: ", UncapturedRanksText(job),
                                          ". The other ranks may be waiting for what is missing."));
   }
-}
-
-std::string RanksText(const std::vector<RankRange>& ranges) {
-  constexpr size_t kMaxListed = 12;
-  std::vector<std::string> items;
-  int64_t unlisted = 0;
-  for (const auto& [first, last] : ranges) {
-    if (items.size() == kMaxListed) {
-      unlisted += int64_t{last} - first + 1;
-    } else {
-      items.push_back(first == last ? absl::StrCat(first) : absl::StrCat(first, "-", last));
-    }
-  }
-  const bool is_one = ranges.size() == 1 && ranges[0].first == ranges[0].second;
-  return absl::StrCat(is_one ? "rank " : "ranks ", absl::StrJoin(items, ", "),
-                      unlisted > 0 ? absl::StrCat(" and ", unlisted, " more") : "");
-}
-
-std::string UncapturedRanksText(const Job& job) {
-  return absl::StrCat(RanksText(job.uncaptured_ranks), " of ", job.world_size,
-                      job.label.empty() ? "" : " in ", job.label);
 }
 
 }  // namespace planetrace::report

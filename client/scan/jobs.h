@@ -20,10 +20,9 @@ namespace planetrace::report {
 void AssignJobs(std::span<const v1::Process* const> records,
                 std::span<const v1::Process* const> unselected, Profile& profile);
 
-// "rank 3", or "ranks 3, 8-15". A long list is shortened.
-std::string RanksText(const std::vector<RankRange>& ranges);
-
-// "rank 3 of 4", or "ranks 2-7 of 8 in job 2".
-std::string UncapturedRanksText(const Job& job);
+// The processes that stand for a job: its members, or all of them if it has none.
+inline const std::vector<int>& MembersOrAll(const Job& job) {
+  return job.members.empty() ? job.processes : job.members;
+}
 
 }  // namespace planetrace::report

@@ -15,8 +15,8 @@ std::vector<std::vector<int>> SplitIntoLives(const std::vector<ProcessProfile>& 
   std::vector<int> by_start = ranks;
   std::ranges::stable_sort(by_start, {}, [&](int i) { return processes[i].seen.start_ps; });
   std::vector<std::vector<int>> lives(1);
-  std::map<int, std::pair<int, size_t>>
-      latest;  // By rank: the process, and the number of its life.
+  // By rank: its latest process, and the number of the life that this is in.
+  std::map<int, std::pair<int, size_t>> latest;
   int64_t life_end_ps = INT64_MIN;
   bool repeats_a_rank = false;
   bool has_ended = false;

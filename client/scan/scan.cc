@@ -1,13 +1,15 @@
 #include "client/scan/scan.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_join.h"
+#include "absl/strings/str_cat.h"
 #include "client/scan/batches.h"
 #include "client/scan/endings.h"
 #include "client/scan/gpu_time.h"
 #include "client/scan/jobs.h"
 #include "client/scan/matching.h"
 #include "client/scan/own_cost_stretch.h"
+#include "client/scan/scan_notes.h"
+#include "client/scan/selected_processes.h"
 #include "client/scan/summaries.h"
 #include "client/session/import_marks.h"
 #include "proto/base/cores.h"
@@ -18,13 +20,6 @@
 
 namespace planetrace::report {
 namespace {
-
-struct SelectedProcess {
-  int host = 0;
-  uint32_t id = 0;  // 0 is the host itself.
-  const v1::Process* record = &v1::Process::default_instance();
-  ProcessProfile profile;
-};
 
 // Where the scan's one timeline lies in a session that may be longer.
 struct Timeline {
@@ -58,97 +53,6 @@ Timeline ChooseTimeline(Session& session, const Selection& selection) {
   return timeline;
 }
 
-bool HasRank(const Selection& selection, int rank) {
-  return selection.ranks.empty() ||
-         std::any_of(selection.ranks.begin(), selection.ranks.end(),
-                     [&](auto& range) { return range.first <= rank && rank <= range.second; });
-}
-
-bool IsNameOf(const std::string& name, const v1::Host& host) {
-  return name == host.name() || name == host.address();
-}
-
-absl::Status CheckHosts(const Session& session, const Selection& selection) {
-  const auto& hosts = session.manifest().hosts();
-  for (const std::string& name : selection.hosts) {
-    if (std::any_of(hosts.begin(), hosts.end(), [&](auto& host) { return IsNameOf(name, host); })) {
-      continue;
-    }
-    constexpr int kMaxListed = 8;
-    std::vector<std::string> known;
-    for (int i = 0; i < std::min(hosts.size(), kMaxListed); ++i) known.push_back(hosts[i].name());
-    if (hosts.size() > kMaxListed) known.emplace_back("...");
-    return absl::NotFoundError(absl::StrCat(session.name(), " has no host '", name, "': it has ",
-                                            absl::StrJoin(known, ", ")));
-  }
-  return absl::OkStatus();
-}
-
-// A profile of another tool can have events that belong to no process.
-bool HasEventsOfItsOwn(const Session& session, int host) {
-  const std::vector<FrameLocation>& frames = session.stream(host).frames;
-  return session.host(host).processes().empty() &&
-         std::any_of(frames.begin(), frames.end(), [](auto& f) { return f.header.rows() > 0; });
-}
-
-std::vector<SelectedProcess> SelectProcesses(const Session& session, const Selection& selection,
-                                             Profile& profile) {
-  std::vector<SelectedProcess> chosen;
-  for (int i = 0; i < session.host_count(); ++i) {
-    const v1::Host& host = session.host(i);
-    if (!selection.hosts.empty() &&
-        std::none_of(selection.hosts.begin(), selection.hosts.end(),
-                     [&](auto& name) { return IsNameOf(name, host); })) {
-      continue;
-    }
-    const size_t before = chosen.size();
-    const auto index = static_cast<int>(profile.hosts.size());
-    for (const v1::Process& process : host.processes()) {
-      if (!HasRank(selection, process.rank())) continue;
-      const std::string label = process.rank() == kNoRank
-                                    ? absl::StrCat(host.name(), " pid ", process.pid())
-                                    : absl::StrCat("rank ", process.rank());
-      chosen.push_back({i,
-                        process.id(),
-                        &process,
-                        {.host = index,
-                         .pid = process.pid(),
-                         .rank = process.rank(),
-                         .role = process.role(),
-                         .no_agent = process.no_agent(),
-                         .label = label,
-                         .status = process.status(),
-                         .dropped = process.dropped()}});
-    }
-    if (selection.ranks.empty() && HasEventsOfItsOwn(session, i)) {
-      chosen.push_back(
-          {.host = i, .profile = {.host = index, .label = host.name(), .status = host.status()}});
-    }
-    if (selection.ranks.empty() || chosen.size() > before) {
-      profile.hosts.push_back(
-          {host.name(), host.status(), host.reason(), host.clock().error_bound_ns()});
-    }
-  }
-  std::stable_sort(
-      chosen.begin(), chosen.end(), [](const SelectedProcess& a, const SelectedProcess& b) {
-        return static_cast<unsigned>(a.profile.rank) < static_cast<unsigned>(b.profile.rank);
-      });
-  return chosen;
-}
-
-std::vector<const v1::Process*> UnselectedProcesses(const Session& session,
-                                                    const std::vector<SelectedProcess>& chosen) {
-  absl::flat_hash_set<const v1::Process*> selected;
-  for (const SelectedProcess& entry : chosen) selected.insert(entry.record);
-  std::vector<const v1::Process*> others;
-  for (const v1::Host& host : session.manifest().hosts()) {
-    for (const v1::Process& process : host.processes()) {
-      if (!selected.contains(&process)) others.push_back(&process);
-    }
-  }
-  return others;
-}
-
 // Takes the pauses between a profiler's windows out of the training time, unless its steps have
 // shown them already, as PyTorch's ProfilerSteps do. The importer gives only the sum of the pauses,
 // so that can be used only if all of the process is selected.
@@ -167,39 +71,6 @@ void LeaveOutPauses(const v1::Process& record, const Selection& selection,
   }
 }
 
-void NoteTrainingTime(Profile& profile) {
-  constexpr int64_t kPartWorthANote = 10;
-  int64_t longest_ps = 0;
-  bool skips_first_step = false;
-  for (const ProcessProfile& process : profile.processes) {
-    longest_ps = std::max(longest_ps, process.in_training.wall_ps);
-    skips_first_step = skips_first_step || process.first_step_is_start_up;
-  }
-  const int64_t window_ps = profile.window.ps();
-  if (longest_ps == 0 || window_ps - longest_ps < window_ps / kPartWorthANote) return;
-  profile.notes.push_back(
-      absl::StrCat("Shares are of training time, which is ", FormatNanoseconds(ToNs(longest_ps)),
-                   " of the ", FormatNanoseconds(ToNs(window_ps)),
-                   ". The rest is before the first step, after the last, or "
-                   "not recorded.",
-                   skips_first_step ? " A slow first step counts as start-up." : ""));
-}
-
-void NoteIdleEnds(Profile& profile) {
-  const auto has_idle_ends = [&](const ProcessProfile& process) {
-    const int64_t recorded_ps =
-        profile.window.OverlapPs(process.history_until_ps, profile.window.end_ps);
-    return !process.is_imported && process.in_training.gpu_wall_ps() == 0 &&
-           std::any_of(process.gpus.begin(), process.gpus.end(), [&](const GpuUse& gpu) {
-             return gpu.is_counted && gpu.busy.ps() > 0 && gpu.active.ps() < recorded_ps / 4 * 3;
-           });
-  };
-  if (std::none_of(profile.processes.begin(), profile.processes.end(), has_idle_ends)) return;
-  profile.notes.emplace_back(
-      "Without steps, idle time before a GPU's first work and after its last may be start-up or "
-      "shutdown, so it makes no finding.");
-}
-
 // 0 unless some of the selected time comes from the history.
 int64_t HistoryUntilPs(const Session& session, int host, const Timeline& timeline) {
   const int64_t until_ns = session.HistoryUntilNs(host);
@@ -207,30 +78,6 @@ int64_t HistoryUntilPs(const Session& session, int host, const Timeline& timelin
   const int64_t until_ps =
       timeline.ToPs(absl::Nanoseconds(until_ns) - absl::Nanoseconds(session.origin_ns()));
   return until_ps > timeline.selected.start_ps ? until_ps : 0;
-}
-
-void NoteHistory(Profile& profile) {
-  // The hosts' clocks are fitted anew after the window is set, so its end may differ by a little.
-  constexpr int64_t kClockSlackPs = 10'000'000'000;
-  int64_t earliest_ps = INT64_MAX;
-  int64_t latest_ps = 0;
-  for (const ProcessProfile& process : profile.processes) {
-    earliest_ps = std::min(earliest_ps, process.history_until_ps);
-    latest_ps = std::max(latest_ps, process.history_until_ps);
-  }
-  if (latest_ps == 0) return;
-  profile.is_all_history = earliest_ps > 0 && earliest_ps + kClockSlackPs >= profile.window.end_ps;
-  if (profile.is_all_history) {
-    profile.notes.emplace_back(
-        "All of this comes from the history, which has no kernels, NVTX, operators or Python "
-        "calls.");
-    return;
-  }
-  profile.notes.push_back(
-      absl::StrCat(earliest_ps == latest_ps ? "The first " : "On some hosts, up to the first ",
-                   FormatNanoseconds(profile.SinceOriginNs(latest_ps)),
-                   " come from the history, which has no kernels, NVTX, operators or Python calls. "
-                   "Those, and GPU time, count only from there on."));
 }
 
 // The faults and the cards' counters, which belong to no process. The faults of cgroups are met
@@ -249,61 +96,6 @@ void ScanHosts(Scanner& scanner, Summaries& summaries, const std::vector<Selecte
   ShareOutCardMemory(cards, profile);
   if (profile.faults.overflowed()) {
     profile.notes.emplace_back("There are too many kinds of fault to list: --host chooses fewer.");
-  }
-}
-
-void NoteWhatIsListed(const Scanner::Options& options, Profile& profile) {
-  const auto any = [&](auto test) { return std::ranges::any_of(profile.processes, test); };
-  const std::string count = FormatCount(options.max_kept);
-  if (any([](auto& process) { return process.has_more_steps || process.has_more_collectives; })) {
-    profile.notes.push_back(absl::StrCat(
-        "Only the first ", count, " steps and collectives of each process are compared",
-        options.keeps_latest ? "." : ": --from chooses later ones."));
-  } else if (options.keeps_latest && any([](auto& process) {
-               return process.step_times.count() > std::ssize(process.steps);
-             })) {
-    profile.notes.push_back(
-        absl::StrCat("Only the last ", count, " steps of each process are compared, at most."));
-  }
-  if (any([](auto& process) { return process.folding.has_value(); })) {
-    profile.notes.push_back(absl::StrCat("Of each process, at most the last ", count,
-                                         " collectives are listed. Of earlier steps, only the "
-                                         "time that it waited in each is kept."));
-  }
-}
-
-void NoteLimits(Profile& profile) {
-  const auto trees = profile.trees();
-  const auto any_tree = [&](bool (Tree::*test)() const) {
-    return std::any_of(trees.begin(), trees.end(), [&](Tree* tree) { return (tree->*test)(); });
-  };
-  if (profile.names.overflowed()) {
-    profile.notes.emplace_back(
-        "There are too many distinct names to keep: the later ones count as (other names).");
-  }
-  if (any_tree(&Tree::overflowed)) {
-    profile.notes.push_back(absl::StrCat("A tree is full at ", FormatCount(Tree::kMaxNodes),
-                                         " paths: later ones count as their parent's self time."));
-  }
-  if (profile.samples.overflowed()) {
-    profile.notes.emplace_back(
-        "There are too many distinct stacks to keep: later frames count as their caller's self "
-        "time.");
-  }
-  if (any_tree(&Tree::is_coarse)) {
-    profile.notes.emplace_back("There are so many rows that some percentiles are rough.");
-  }
-  if (std::any_of(profile.processes.begin(), profile.processes.end(),
-                  [](const ProcessProfile& process) { return process.runs_ahead_of_gpu; })) {
-    profile.notes.emplace_back(
-        "The host runs ahead of the GPU, so each step lasts until its GPU work ends.");
-  }
-  if (profile.hosts.size() > 1 &&
-      std::any_of(profile.hosts.begin(), profile.hosts.end(), [](const HostProfile& host) {
-        return host.clock_bound_ns == kUnknownBound && host.status != kFailed;
-      })) {
-    profile.notes.emplace_back(
-        "Some hosts are aligned by their recorded start times: no clock bound is known.");
   }
 }
 
@@ -380,14 +172,7 @@ absl::StatusOr<std::unique_ptr<Profile>> Scan(Session& session, const Selection&
   Scanner scanner(session, options, *profile);
   ScanHosts(scanner, summaries, chosen, *profile);
   profile->missing = session.Shortfalls();
-  NoteWhatIsListed(options, *profile);
-  const std::string clock_note = session.ClockNote();  // NoteLimits has its own.
-  for (std::string& note : session.ImportNotes()) {
-    if (note != clock_note) profile->notes.push_back(std::move(note));
-  }
-  NoteHistory(*profile);
-  NoteLimits(*profile);
-  NoteTrainingTime(*profile);
+  NoteWhatWasScanned(session, options, *profile);
   AssignJobs(records, UnselectedProcesses(session, chosen), *profile);
   ChooseCountedGpus(*profile);
   NoteIdleEnds(*profile);

@@ -10,7 +10,7 @@
 #include "client/diagnose/deaths/death_order.h"
 #include "client/diagnose/hangs/hangs.h"
 #include "client/diagnose/number_text.h"
-#include "client/scan/jobs.h"
+#include "client/scan/ranks_text.h"
 #include "proto/base/exit_text.h"
 #include "proto/base/units.h"
 
@@ -29,12 +29,8 @@ std::vector<int> SortedRanksOf(const std::vector<const Death*>& deaths) {
 
 // "ranks 0-2, 5", or "2 processes" if they have no ranks.
 std::string NamesOfDead(const std::vector<const Death*>& deaths) {
-  std::vector<RankRange> ranges;
-  for (const int rank : SortedRanksOf(deaths)) {
-    if (ranges.empty() || ranges.back().second + 1 != rank) ranges.emplace_back(rank, rank);
-    ranges.back().second = rank;
-  }
-  return ranges.empty() ? Plural(deaths.size(), "process", "processes") : RanksText(ranges);
+  const std::vector<int> ranks = SortedRanksOf(deaths);
+  return ranks.empty() ? Plural(deaths.size(), "process", "processes") : RanksText(ranks);
 }
 
 // The main thread's Python frames at their running lines, or its native ones if it has no others.

@@ -62,6 +62,22 @@ State StateOfSystemCall(const std::string& call) {
   return starts_with(kIo) ? State::kIo : State::kSleep;
 }
 
+bool IsNoServiceLabel(const std::string& label) {
+  static const LazyRE2 kIdleScope = {
+      R"((?i)^(<built-in(>| method) (\w+\.)*)?)"
+      R"((\w*_)?(wait|idle|poll|select|accept|acquire|recv|recv_into|readline)(_\w*)?(\W|$))"
+      R"(|^<built-in.*Queue\.get\b)"};
+  // A model's functions select and accept tokens, so those two words count only alone.
+  static const LazyRE2 kIdleFunction = {
+      R"((^|[._])(wait|idle|poll|acquire|recv|spin|sched_yield)(_\w*)?$)"
+      R"(|(^|\.)(select|accept|readline)$)"};
+  const uint16_t marks = MarksOfLabel(label);
+  if ((marks & (kInHandOver | kInImport | kInBlockingPop)) != 0) return true;
+  const auto frame = analysis::ParseFrameName(label);
+  if (frame.file.empty()) return RE2::PartialMatch(label, *kIdleScope);
+  return (marks & kInClient) == 0 && RE2::PartialMatch(frame.function, *kIdleFunction);
+}
+
 }  // namespace
 
 Owner OwnerOfLabel(const std::string& label) {
@@ -85,22 +101,6 @@ uint16_t MarksOfLabel(const std::string& label) {
     if (RE2::PartialMatch(label, *entry.pattern)) marks |= entry.mark;
   }
   return marks;
-}
-
-bool IsNoServiceLabel(const std::string& label) {
-  static const LazyRE2 kIdleScope = {
-      R"((?i)^(<built-in(>| method) (\w+\.)*)?)"
-      R"((\w*_)?(wait|idle|poll|select|accept|acquire|recv|recv_into|readline)(_\w*)?(\W|$))"
-      R"(|^<built-in.*Queue\.get\b)"};
-  // A model's functions select and accept tokens, so those two words count only alone.
-  static const LazyRE2 kIdleFunction = {
-      R"((^|[._])(wait|idle|poll|acquire|recv|spin|sched_yield)(_\w*)?$)"
-      R"(|(^|\.)(select|accept|readline)$)"};
-  const uint16_t marks = MarksOfLabel(label);
-  if ((marks & (kInHandOver | kInImport | kInBlockingPop)) != 0) return true;
-  const auto frame = analysis::ParseFrameName(label);
-  if (frame.file.empty()) return RE2::PartialMatch(label, *kIdleScope);
-  return (marks & kInClient) == 0 && RE2::PartialMatch(frame.function, *kIdleFunction);
 }
 
 StackTraits::FrameTraits StackTraits::TraitsOf(NameId frame) {

@@ -62,7 +62,7 @@ class StackTraits {
   bool AwaitsRequest(const StackAndState& key);
   // Whether it sleeps for a time of its own choosing.
   bool Sleeps(const StackAndState& key) const;
-  // IsNoServiceLabel, for a frame.
+  // Whether a call or scope of this name waits for work, or is start-up.
   bool IsNoService(NameId frame) { return TraitsOf(frame).is_no_service; }
 
   // The labels of its frames, outermost first. Native frames are kept only below the last Python
@@ -90,7 +90,5 @@ class StackTraits {
 // For the label of a frame, sampled or timed.
 Owner OwnerOfLabel(const std::string& label);
 uint16_t MarksOfLabel(const std::string& label);
-// Whether a call or scope of this name waits for work, or is start-up.
-bool IsNoServiceLabel(const std::string& label);
 
 }  // namespace planetrace::report::explain

@@ -89,6 +89,21 @@ class ArrowFinder {
   std::vector<Arrow> arrows_;
 };
 
+// "all_reduce 31 of group 0", or for a meeting that only stacks show, the line of its first rank.
+std::string MeetingText(const Profile& profile, const WaitGraph& graph, const Meeting& meeting) {
+  if (meeting.basis == Meeting::Basis::kStacks) {
+    const auto line_of = [&](int i) { return LineText(profile, graph.members[i].place); };
+    const std::string line = line_of(meeting.waiting[0]);
+    const bool is_one =
+        std::ranges::all_of(meeting.waiting, [&](int i) { return line_of(i) == line; });
+    return is_one ? line : line + " or a call like it";
+  }
+  const Collective& call = meeting.call;
+  return absl::StrCat(profile.names[call.name],
+                      call.sequence < 0 ? "" : absl::StrCat(" ", call.sequence),
+                      call.group == kNoName ? "" : " of group " + profile.names[call.group]);
+}
+
 std::string WhereText(const Profile& profile, const WaitGraph& graph,
                       const std::vector<int>& meetings) {
   const Meeting& first = graph.meetings[meetings[0]];
@@ -113,20 +128,6 @@ std::vector<Wait> ArrowsTo(const Profile& profile, const WaitGraph& graph, const
                      WhereText(profile, graph, arrow.meetings), ToNs(wait_ps)});
   }
   return waits;
-}
-
-std::string MeetingText(const Profile& profile, const WaitGraph& graph, const Meeting& meeting) {
-  if (meeting.basis == Meeting::Basis::kStacks) {
-    const auto line_of = [&](int i) { return LineText(profile, graph.members[i].place); };
-    const std::string line = line_of(meeting.waiting[0]);
-    const bool is_one =
-        std::ranges::all_of(meeting.waiting, [&](int i) { return line_of(i) == line; });
-    return is_one ? line : line + " or a call like it";
-  }
-  const Collective& call = meeting.call;
-  return absl::StrCat(profile.names[call.name],
-                      call.sequence < 0 ? "" : absl::StrCat(" ", call.sequence),
-                      call.group == kNoName ? "" : " of group " + profile.names[call.group]);
 }
 
 std::vector<int> ProcessesOf(const Standing& standing, const std::vector<int>& members) {

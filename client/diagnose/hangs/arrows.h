@@ -13,9 +13,6 @@ namespace planetrace::report::hang {
 // from it, in the same kind of call, share an arrow.
 std::vector<Wait> ArrowsTo(const Profile& profile, const WaitGraph& graph, const Hang& hang);
 
-// "all_reduce 31 of group 0", or for a meeting that only stacks show, the line of its first rank.
-std::string MeetingText(const Profile& profile, const WaitGraph& graph, const Meeting& meeting);
-
 // From indexes into Standing::members to indexes into Profile::processes, each once and in order.
 std::vector<int> ProcessesOf(const Standing& standing, const std::vector<int>& members);
 

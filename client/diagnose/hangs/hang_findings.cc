@@ -7,7 +7,7 @@
 #include "client/diagnose/hangs/arrows.h"
 #include "client/diagnose/hangs/hang_causes.h"
 #include "client/diagnose/number_text.h"
-#include "client/scan/jobs.h"
+#include "client/scan/ranks_text.h"
 #include "proto/base/units.h"
 
 namespace planetrace::report::hang {

@@ -5,8 +5,7 @@
 //
 //   1. The counts show it missing, and its stack shows no wait.
 //   2. It is only a suspect, its stack shows no wait, and no more are like it than wait.
-//   3. Its stack shows a wait, but all ranks and their collectives were captured, and it is in
-//   none.
+//   3. Its stack shows a wait, but it is in no collective, though all of those were captured.
 //
 // In a circle, a rank whose stack shows no wait has left its collective to run in the background.
 // It is absent. For a true circle, see OutOfOrder in circles.h.

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "client/diagnose/untimed_samples.h"
+#include "client/scan/jobs.h"
 #include "proto/base/exit_text.h"
 
 namespace planetrace::report::hang {
@@ -28,7 +29,7 @@ bool IsFromDump(const ProcessProfile& process) {
 
 std::vector<int> JudgedProcessesOf(const Profile& profile, const Job& job) {
   std::vector<int> judged;
-  for (const int i : job.members.empty() ? job.processes : job.members) {
+  for (const int i : MembersOrAll(job)) {
     const ProcessProfile& process = profile.processes[i];
     if (HasUntimedSamples(process)) continue;
     const bool takes_part = !job.members.empty() || (!job.is_ambiguous && MakesSteps(process));

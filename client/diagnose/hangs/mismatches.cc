@@ -43,6 +43,12 @@ void AddCallsOf(const Profile& profile, const Standing& standing, int index, Cou
   for (const OpenCollective& call : member.open) add(call, true, false);
 }
 
+// Whether the members of such a collective must all give the same size.
+bool HasOneSize(const Profile& profile, const Collective& call) {
+  static const LazyRE2 kEven = {"(?i)reduce|broadcast|all_?gather"};
+  return RE2::PartialMatch(profile.names[call.name], *kEven);
+}
+
 std::vector<Meeting> SidesOf(const Profile& profile, const Ballot& ballot) {
   const Collective& first = *ballot.calls.begin()->second;
   bool compares_sizes = true;
@@ -77,11 +83,6 @@ std::vector<Meeting> SidesOf(const Profile& profile, const Ballot& ballot) {
 }
 
 }  // namespace
-
-bool HasOneSize(const Profile& profile, const Collective& call) {
-  static const LazyRE2 kEven = {"(?i)reduce|broadcast|all_?gather"};
-  return RE2::PartialMatch(profile.names[call.name], *kEven);
-}
 
 std::vector<std::vector<Meeting>> FindMismatches(const Profile& profile, const Standing& standing,
                                                  Counts& counts) {

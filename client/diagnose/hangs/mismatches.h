@@ -13,7 +13,4 @@ namespace planetrace::report::hang {
 std::vector<std::vector<Meeting>> FindMismatches(const Profile& profile, const Standing& standing,
                                                  Counts& counts);
 
-// Whether the members of such a collective must all give the same size.
-bool HasOneSize(const Profile& profile, const Collective& call);
-
 }  // namespace planetrace::report::hang

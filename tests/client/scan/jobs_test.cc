@@ -1,8 +1,7 @@
 // Who is compared with whom, and what a report says of those that it cannot see.
-#include "client/scan/jobs.h"
-
 #include <random>
 
+#include "client/scan/ranks_text.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {
