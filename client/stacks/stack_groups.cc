@@ -46,6 +46,13 @@ bool StartsThreads(absl::string_view library) {
   return absl::c_any_of(kRuntimes, [name](auto start) { return absl::StartsWith(name, start); });
 }
 
+// Members of one collective are at different places inside these by design: in a ring, one waits
+// for its send while the next waits for its receive.
+bool IsOfCollectiveLibrary(const StackFrame& frame) {
+  return absl::StartsWith(frame.function, "gloo::") || absl::StartsWith(frame.function, "nccl") ||
+         absl::StrContains(frame.file, "libnccl.") || absl::StrContains(frame.file, "libgloo.");
+}
+
 void AppendFrameKey(const StackFrame& frame, std::string& key) {
   absl::StrAppend(&key, frame.function.size(), " ", frame.function, frame.file.size(), " ",
                   frame.file, " ", frame.line, " ");
@@ -60,7 +67,8 @@ std::string PlaceOf(const ThreadStack& thread) {
   const auto first = absl::c_find_if(thread.frames, [](const StackFrame& frame) {
     return frame.kind == FrameKind::kNative && !StartsThreads(frame.file);
   });
-  for (auto frame = first; frame != thread.frames.end(); ++frame) {
+  for (auto frame = first; frame != thread.frames.end() && !IsOfCollectiveLibrary(*frame);
+       ++frame) {
     if (frame->file == first->file) AppendFrameKey(*frame, place);
   }
   return place;

@@ -4,8 +4,9 @@
 // Peers are the processes of one job that have one role. Their threads are of one kind if both are
 // main threads, or have the same name but for its numbers. Threads of one kind are at the same
 // place if the job's own code is: that is their Python frames, line for line, or for a thread
-// without Python the frames in the program or library that started it. What libraries do below
-// that, and whether the thread has a core at this instant, differs by chance and splits no group.
+// without Python the frames in the program or library that started it, down to any call of gloo or
+// NCCL. What libraries do below that, and whether the thread has a core at this instant, differs by
+// chance and splits no group.
 #pragma once
 
 #include <span>

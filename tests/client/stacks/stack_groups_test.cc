@@ -47,5 +47,42 @@ TEST(StackGroups, FollowTheJobsOwnFramesAloneAndPutTheOddOnesFirst) {
   }
 }
 
+// Which of the ranks' threads are odd. Each is in the two functions of `library` that it is given.
+std::vector<int> OddRanks(absl::string_view library,
+                          const std::vector<std::pair<const char*, const char*>>& functions) {
+  std::deque<v1::Process> processes;
+  std::vector<ThreadStack> threads;
+  threads.reserve(functions.size());
+  for (const auto& [caller, callee] : functions) {
+    v1::Process& process = processes.emplace_back();
+    process.set_role("rank");
+    process.set_rank(static_cast<int>(threads.size()));
+    threads.push_back(
+        {.process = &process,
+         .name = "helper",
+         .frames = {{FrameKind::kNative, caller, library}, {FrameKind::kNative, callee, library}}});
+  }
+  std::vector<int> odd;
+  for (const StackGroup& group : GroupStacks(threads)) {
+    if (group.is_odd) odd.push_back(group.process().rank());
+  }
+  return odd;
+}
+
+TEST(StackGroups, ARankIsOddForItsCollectiveAndNotForItsPlaceInOne) {
+  constexpr char kReduce[] = "c10d::AsyncAllreduceWork::run";
+  constexpr char kSend[] = "gloo::transport::tcp::UnboundBuffer::waitSend";
+  constexpr char kReceive[] = "gloo::transport::tcp::UnboundBuffer::waitRecv";
+  EXPECT_EQ(OddRanks("/lib/libtorch_cpu.so", {{kReduce, kReceive},
+                                              {kReduce, kSend},
+                                              {kReduce, kReceive},
+                                              {"c10d::AsyncBroadcastWork::run", kReceive}}),
+            std::vector{3});
+  EXPECT_TRUE(OddRanks("/lib/libnccl.so.2", {{"progress", "recvProxyProgress"},
+                                             {"progress", "sendProxyProgress"},
+                                             {"progress", "recvProxyProgress"}})
+                  .empty());
+}
+
 }  // namespace
 }  // namespace planetrace
