@@ -222,9 +222,8 @@ void Finish(const Request& request, const Report* baseline, Report& report) {
     Arrange({.top = 3}, movers.emplace_back(table));
   }
   const std::vector<Finding> changes = FindingsOnChange(*step_time, movers);
-  const auto after_deaths = std::ranges::find_if(
-      report.findings, [](const Finding& finding) { return finding.kind != "died"; });
-  report.findings.insert(after_deaths, changes.begin(), changes.end());
+  report.findings.insert(std::ranges::find_if_not(report.findings, IsStop), changes.begin(),
+                         changes.end());
 }
 
 }  // namespace planetrace::report

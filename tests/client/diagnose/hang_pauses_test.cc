@@ -89,6 +89,16 @@ TEST(HangOrPause, AWaitThatIsNoHangYetIsNoted) {
                          "ranks 0-1 have waited 5 s for rank 2, in t.py:22 log_metrics")));
 }
 
+TEST(HangOrPause, AHangComesBeforeAChangeFromTheBaseline) {
+  MadeJob job;
+  StoppedJob().AddTo(job);
+  MadeJob baseline;
+  baseline.AddRank(0);
+  for (int64_t step = 0; step < 10; ++step) baseline.AddStep(100 + step, 10 * step, 10);
+  EXPECT_THAT(Verdicts(job.View({}, {}, &baseline)),
+              testing::ElementsAre("absent 2", "step_time_change "));
+}
+
 TEST(HangOrPause, WorkAndCompilationGetLonger) {
   StoppedJob compiles{
       .wait_us = 90'000'000,
