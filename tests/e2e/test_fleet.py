@@ -18,7 +18,6 @@ FAULTS = (
 ).split()
 KNOWN_MISSES = {
     "busy-host": "five steps are too few to tell an erratic host from noise",
-    "deadlock": "with no ends of NCCL's collectives, this one is told as `stalled`",
 }
 
 

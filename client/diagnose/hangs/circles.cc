@@ -52,8 +52,13 @@ bool KeepsItsOrder(const Profile& profile, const WaitGraph& graph, const Member&
   std::span<const Collective> calls = process.collectives;
   if (calls.empty() || process.has_more_collectives) return false;
   const Meeting& meeting = graph.meetings[member.meetings[0]];
-  // With no ends, the call that it waits in is the last in the list.
-  if (meeting.basis == Meeting::Basis::kQueued) calls = calls.first(calls.size() - 1);
+  // With no ends, the list also has the call that it waits in, and any that it has queued since.
+  if (meeting.basis == Meeting::Basis::kQueued) {
+    const auto own = std::ranges::find_if(calls, [&](const Collective& call) {
+      return is_like(call, meeting.call) && call.sequence == meeting.call.sequence;
+    });
+    calls = {calls.begin(), std::min(own, calls.end() - 1)};
+  }
   for (size_t i = 1; i < calls.size(); ++i) {
     if (is_like(calls[i - 1], calls.back()) && calls[i - 1].bytes == calls.back().bytes &&
         is_like(calls[i], meeting.call)) {

@@ -105,6 +105,11 @@ class Writer {
         Verb(hang.at_fault, " waits for ranks that wait for it", " wait for each other"),
         ", in a circle");
     AddVictims(finding, 0);
+    if (graph_.rests_on_order) {
+      finding.evidence.emplace_back(
+          "The ends of these calls were not recorded, but the ranks queued them in different "
+          "orders, as they had not in earlier steps.");
+    }
     finding.cause = RootCause::kCode;
     finding.advice =
         "Make all ranks call their collectives, sends and receives in one order, and skip none.";

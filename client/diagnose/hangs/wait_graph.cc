@@ -1,6 +1,7 @@
 #include "client/diagnose/hangs/wait_graph.h"
 
 #include "client/diagnose/hangs/counts.h"
+#include "client/diagnose/hangs/crossed_queues.h"
 #include "client/diagnose/hangs/mismatches.h"
 
 namespace planetrace::report::hang {
@@ -41,6 +42,7 @@ class GraphBuilder {
     AddTransfers();
     Settle();
     AddOldest();
+    if (graph_.meetings.empty()) AddCrossedQueues();
     AddStacks();
   }
 
@@ -260,6 +262,14 @@ class GraphBuilder {
         }
       }
       Add(std::move(meeting));
+    }
+  }
+
+  void AddCrossedQueues() {
+    for (Meeting& meeting : FindCrossedQueues(profile_, graph_)) {
+      meeting.unseen = counts_.CommunicatorOf(meeting.call.communicator).unseen;
+      Add(std::move(meeting));
+      graph_.rests_on_order = true;
     }
   }
 

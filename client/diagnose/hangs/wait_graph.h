@@ -7,7 +7,8 @@
 //      plugin shows no ends, so there a rank is taken to wait in the first collective that it has
 //      queued and another has not.
 //   3. It has the meeting queued behind an older one. Only a rank's oldest is followed in this way.
-//   4. Nothing shows where it is. Then it is only a suspect.
+//   4. No rank is behind, but it has queued its calls in another order: see crossed_queues.h.
+//   5. Nothing shows where it is. Then it is only a suspect.
 //
 // A rank whose oldest collective the others have finished waits for nobody, whatever it has queued
 // since: that is how a GPU that has stopped looks.
@@ -41,6 +42,7 @@ struct WaitGraph : Standing {
   // Each has a meeting for every way in which one collective was called, the commonest first.
   std::vector<std::vector<int>> mismatches;
   bool has_one_communicator = false;
+  bool rests_on_order = false;  // Its meetings are those of FindCrossedQueues.
 };
 
 WaitGraph BuildWaitGraph(const Profile& profile, const Job& job);

@@ -294,6 +294,35 @@ TEST(WaitGraph, ACircleShowsInTheKernelsThatRunThoughAllHaveQueuedBoth) {
   EXPECT_THAT(finding.ranks, ElementsAre(2));
 }
 
+// In each of ten steps, four hosts queue a call in each of two groups, and then all wait for their
+// GPUs. Rank 1 takes the groups in the other order in the steps `crossed`.
+std::vector<std::string> VerdictsOnQueues(const std::set<int>& crossed) {
+  constexpr int64_t kStepUs = 100'000;
+  MadeJob job;
+  for (int rank = 0; rank < 4; ++rank) {
+    job.AddRank(rank).set_world_size(4);
+    for (int step = 0; step < 10; ++step) {
+      job.AddStep(100 + step, step * kStepUs, kStepUs);
+      for (const int group : {1, 2}) {
+        const int place = rank == 1 && crossed.contains(step) ? 3 - group : group;
+        job.Add(LineKind::kNccl, step * kStepUs + place, 0, "AllReduce",
+                {Text(stat::kCollective, "AllReduce"), Int(stat::kCommunicator, group),
+                 Int(stat::kCollectiveSequence, step)});
+      }
+    }
+    job.AddSamples(10 * kStepUs, 5'000'000, "t.py:1:2 main;libcudart.so cudaStreamSynchronize");
+  }
+  return Verdicts(job.View({}));
+}
+
+TEST(WaitGraph, ACircleShowsInTheOrderOfQueuesUnlessTheJobHasOutlivedThat) {
+  EXPECT_THAT(VerdictsOnQueues({9}), ElementsAre("deadlock 1"));
+  EXPECT_THAT(VerdictsOnQueues({8, 9}), ElementsAre("deadlock 1"));
+  EXPECT_THAT(VerdictsOnQueues({}), ElementsAre("stalled "));
+  EXPECT_THAT(VerdictsOnQueues({4}), ElementsAre("stalled "));
+  EXPECT_THAT(VerdictsOnQueues({4, 9}), ElementsAre("stalled "));
+}
+
 TEST(WaitGraph, ManyRanksThatAreAbsentAlikeGiveOneFindingWithFewArrows) {
   constexpr int kStages = 16;
   constexpr int kWidth = 8;
