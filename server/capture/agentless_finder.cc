@@ -53,7 +53,7 @@ std::optional<AgentlessProcess> AgentlessFinder::Examine(const ProcessTable::Ent
   const bool is_named_by_pid = caller_.reader && filter_.names_pids();
   const std::optional<ProcessStatus> status = ReadProcessStatus(ProcFolderOf(pid));
   if (!status) return std::nullopt;
-  const bool is_visible = caller_.only_uid.value_or(status->uid.real) == status->uid.real;
+  const bool is_visible = caller_.MaySee(status->uid.real);
   // Of another user's process, the caller learns only why the kernel refuses to let it be read.
   if (!is_visible && !is_named_by_pid) return std::nullopt;
 
@@ -180,8 +180,7 @@ std::string HintAtAgentlessProcesses(const Caller& caller, const ProcessFilter& 
   for (const auto& [pid, entry] : table.entries()) {
     if (!IsNamedPython(ProcFolderOf(pid))) continue;
     const std::optional<ProcessStatus> status = ReadProcessStatus(ProcFolderOf(pid));
-    if (status && caller.only_uid.value_or(status->uid.real) == status->uid.real &&
-        filter.MatchesSlurmJobOf(pid)) {
+    if (status && caller.MaySee(status->uid.real) && filter.MatchesSlurmJobOf(pid)) {
       ++count;
     }
   }

@@ -6,14 +6,11 @@
 
 #include "absl/algorithm/container.h"
 #include "proto/base/history_reason.h"
-#include "proto/base/outcome.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "server/agents/slurm_job.h"
-#include "server/capture/agentless_finder.h"
-#include "server/capture/diagnosis.h"
-#include "server/capture/host_outcome.h"
 #include "server/capture/live_capture.h"
+#include "server/capture/process_listing.h"
 #include "server/log.h"
 
 namespace planetrace {
@@ -24,11 +21,6 @@ constexpr absl::Duration kAgentArrival = absl::Milliseconds(abi::kReconnectMs + 
 
 bool MaySee(const Caller& caller, const SpooledCapture& capture) {
   return !caller.only_uid || caller.only_uid == capture.only_uid();
-}
-
-Caller WithGroupsOfReader(Caller caller) {
-  if (caller.reader) caller.reader = WithLoginGroups(*std::move(caller.reader));
-  return caller;
 }
 
 class HostCoordinator : public Coordinator {
@@ -78,55 +70,10 @@ class HostCoordinator : public Coordinator {
     ASSIGN_OR_RETURN(const auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     AwaitAgents();
     FindSlurmJobsFor(caller, request.filter());
-    std::vector<std::shared_ptr<Agent>> agents = Agents();
-    std::vector<v1::Process> agentless;
-    if (request.all() || request.diagnose()) {
-      agentless = ListAgentless(WithGroupsOfReader(caller), filter, request, agents);
-    }
-    std::vector<std::shared_ptr<LiveCapture>> running;
-    {
-      const absl::MutexLock lock(&mutex_);
-      running = Running();
-    }
-    const bool has_none = std::none_of(agents.begin(), agents.end(),
-                                       [&](const auto& agent) { return filter.MaySee(*agent); });
-    std::erase_if(agents, [&](const auto& agent) { return !filter.Matches(*agent); });
-    v1::ListProcessesResponse response;
-    response.set_protocol_version(kProtocolVersion);
+    v1::ListProcessesResponse response =
+        BuildListing({options_, history_.get(), unreached_, Agents(), DescribeRunning(caller)},
+                     caller, filter, request);
     response.set_daemon_id(daemon_id_);
-    if (request.diagnose()) {
-      DiagnoseHost(options_, response);
-      DiagnoseAgents(options_, agents, ++last_inspection_, response);
-      DiagnoseHistory(history_.get(), agents, response);
-      DiagnoseAgentless(agentless, response);
-      if (agents.empty() && agentless.empty()) DiagnoseEmptyListing(caller, filter, response);
-    }
-    v1::Host& host = *response.mutable_host();
-    host.set_name(options_.host_name);
-    host.set_pod(options_.pod);
-    host.set_version(PLANETRACE_VERSION);
-    host.set_status(kComplete);
-    const bool searches =
-        request.all() || request.diagnose() || (agents.empty() && !request.progress());
-    ReportUnreached(unreached_.Refusing(filter),
-                    searches ? unreached_.CutOff(filter, Agents()) : std::vector<std::string>(),
-                    request.diagnose(), response);
-    if (request.progress() && history_ != nullptr) {
-      const auto is_wanted = [&](const RememberedProcess& one) {
-        return filter.Matches(one.process, one.host_pid, one.slurm_job);
-      };
-      history_->List(is_wanted, request.arguments(), response);
-      return response;
-    }
-    for (const auto& agent : agents) *host.add_processes() = agent->Describe(request.arguments());
-    for (v1::Process& process : agentless) *host.add_processes() = std::move(process);
-    if (has_none && agentless.empty()) AddNote(host, kNoProcessesReason);
-    if (request.all() && !caller.reader && !caller.why_no_reader.empty()) {
-      AddNote(host, caller.why_no_reader);
-    }
-    for (const auto& capture : running) {
-      if (MaySee(caller, *capture)) AddNote(host, capture->Description());
-    }
     return response;
   }
 
@@ -137,10 +84,9 @@ class HostCoordinator : public Coordinator {
     if (request.duration_ns() != 0 || request.steps() != 0) AwaitAgents();
     FindSlurmJobsFor(caller, request.filter());
     ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
-                     Begin(WithGroupsOfReader(caller), request, std::move(filter)));
+                     Begin(caller.WithGroups(), request, std::move(filter)));
     capture->AwaitPrepared();
     v1::PrepareResponse response;
-    response.set_protocol_version(kProtocolVersion);
     response.set_capture_id(capture->id());
     if (request.history_ns() != 0) response.set_history_reach_ns(capture->HistoryReachNs());
     response.set_steps(request.steps());
@@ -245,6 +191,15 @@ class HostCoordinator : public Coordinator {
     return running;
   }
 
+  std::vector<std::string> DescribeRunning(const Caller& caller) {
+    const absl::MutexLock lock(&mutex_);
+    std::vector<std::string> descriptions;
+    for (const auto& capture : Running()) {
+      if (MaySee(caller, *capture)) descriptions.push_back(capture->Description());
+    }
+    return descriptions;
+  }
+
   absl::Status CheckAdmission(const Caller& caller, const v1::PrepareRequest& request) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (is_shut_down_) return absl::UnavailableError("the daemon is shutting down");
@@ -298,7 +253,7 @@ class HostCoordinator : public Coordinator {
     if (wanted.slurm_jobs().empty()) return;
     was_asked_for_slurm_job_ = true;
     for (const std::shared_ptr<Agent>& agent : Agents()) {
-      if (caller.only_uid.value_or(agent->uid()) == agent->uid() && agent->slurm_job().empty() &&
+      if (caller.MaySee(agent->uid()) && agent->slurm_job().empty() &&
           agent->Describe().job().empty()) {
         agent->FindSlurmJob(options_.host_root / "proc");
       }
@@ -390,7 +345,6 @@ class HostCoordinator : public Coordinator {
       read_from_outside_,
       unreached_};
   std::atomic<bool> was_asked_for_slurm_job_ = false;
-  std::atomic<uint64_t> last_inspection_ = 0;
   std::atomic<uint64_t> captures_finished_ = 0;
   std::atomic<uint64_t> events_ = 0;
   std::atomic<uint64_t> dropped_ = 0;

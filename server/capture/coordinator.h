@@ -19,6 +19,14 @@
 namespace planetrace {
 
 struct Caller {
+  bool MaySee(uid_t uid) const { return only_uid.value_or(uid) == uid; }
+  // Looking up the reader's groups may take long, so it is done only where processes will be read.
+  Caller WithGroups() const {
+    Caller caller = *this;
+    if (reader) caller.reader = WithLoginGroups(*reader);
+    return caller;
+  }
+
   std::optional<uid_t> only_uid;  // Set when the caller may see one user's processes alone.
   std::string description;        // What the transport knows of the caller, for the log.
   // The rights with which it may have any process read from outside. Without them it reaches only
@@ -68,7 +76,7 @@ class Coordinator {
 
   virtual absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
       const Caller& caller, const v1::ListProcessesRequest& request) = 0;
-  // Leaves `peer` unset.
+  // Leaves `peer` unset. Both calls leave `protocol_version` to the transport.
   virtual absl::StatusOr<v1::PrepareResponse> Prepare(const Caller& caller,
                                                       const v1::PrepareRequest& request) = 0;
   // Renews the capture's lease. NOT_FOUND also for another user's capture.

@@ -150,8 +150,11 @@ void ReportUnreached(const std::vector<std::string>& refusing,
 }
 
 void DiagnoseAgents(const CoordinatorOptions& options,
-                    const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
+                    const std::vector<std::shared_ptr<Agent>>& agents,
                     v1::ListProcessesResponse& response) {
+  // It tells this inspection's answers from late ones to an earlier inspection.
+  static std::atomic<uint64_t> last_serial = 0;
+  const uint64_t serial = ++last_serial;
   for (const auto& agent : agents) agent->Send(abi::Message(abi::MessageType::kInspect, serial));
   const absl::Time deadline = absl::Now() + kInspectionPatience;
   for (const auto& agent : agents) {

@@ -14,9 +14,9 @@ namespace planetrace {
 
 void DiagnoseHost(const CoordinatorOptions& options, v1::ListProcessesResponse& response);
 
-// Asks all the agents at once, and waits for them briefly. `serial` is higher at each call.
+// Asks all the agents at once, and waits for them briefly.
 void DiagnoseAgents(const CoordinatorOptions& options,
-                    const std::vector<std::shared_ptr<Agent>>& agents, uint64_t serial,
+                    const std::vector<std::shared_ptr<Agent>>& agents,
                     v1::ListProcessesResponse& response);
 
 // `history` is null if the daemon keeps none.

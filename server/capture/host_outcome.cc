@@ -5,6 +5,15 @@
 
 namespace planetrace {
 
+v1::Host NewHostReport(const std::string& name, const std::string& pod) {
+  v1::Host host;
+  host.set_name(name);
+  host.set_pod(pod);
+  host.set_version(PLANETRACE_VERSION);
+  host.set_status(kComplete);
+  return host;
+}
+
 void FailProcessesWithoutSamples(v1::Host& host) {
   for (v1::Process& process : *host.mutable_processes()) {
     if (process.samples() != 0 || process.status() == kSkipped) continue;
@@ -15,29 +24,22 @@ void FailProcessesWithoutSamples(v1::Host& host) {
   }
 }
 
-void DescribeHostOutcome(size_t processes_filtered_out, absl::string_view hint_if_empty,
-                         v1::Host& host) {
+void DescribeHostOutcome(size_t processes_filtered_out, v1::Host& host) {
   if (host.processes().empty()) {
-    if (processes_filtered_out == 0) {
-      Degrade(host, kFailed, kNoProcessesReason);
-    } else {
-      Degrade(host, kSkipped,
-              absl::StrCat("the filter matches none of its ",
-                           Plural(processes_filtered_out, "process", "processes")));
-    }
-    return Degrade(host, kSkipped, hint_if_empty);
+    if (processes_filtered_out == 0) return Degrade(host, kFailed, kNoProcessesReason);
+    return Degrade(host, kSkipped,
+                   absl::StrCat("the filter matches none of its ",
+                                Plural(processes_filtered_out, "process", "processes")));
   }
   uint64_t events = 0;
   int failed = 0;
   int incomplete = 0;
-  const v1::Process* example = nullptr;
   for (const v1::Process& process : host.processes()) {
     events += process.events() + process.samples();
     failed += process.status() == kFailed ? 1 : 0;
-    if (process.status() != kFailed && process.status() != kPartial) continue;
-    if (incomplete++ == 0) example = &process;
+    incomplete += process.status() == kFailed || process.status() == kPartial ? 1 : 0;
   }
-  if (example != nullptr) {
+  if (incomplete != 0) {
     Degrade(host, failed == host.processes_size() ? kFailed : kPartial,
             absl::StrCat(incomplete, " of ", Plural(host.processes_size(), "process", "processes"),
                          incomplete == 1 ? " is" : " are", " not complete"));

@@ -1,13 +1,12 @@
 #include "server/capture/live_capture.h"
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/str_join.h"
 #include "proto/base/outcome.h"
-#include "proto/base/process_choice.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "proto/base/units.h"
 #include "proto/xplane/frame.h"
+#include "server/capture/absent_processes.h"
 #include "server/capture/capture_options.h"
 #include "server/capture/host_outcome.h"
 
@@ -72,11 +71,8 @@ LiveCapture::LiveCapture(const Context& context, const Caller& caller,
                 .filter = filter_,
                 .options = request_.options(),
                 .capture = *this,
-                .on_finish = [this] { task_->Wake(); }}) {
-  host_.set_name(context.options.host_name);
-  host_.set_pod(context.options.pod);
-  host_.set_version(PLANETRACE_VERSION);
-  host_.set_status(kComplete);
+                .on_finish = [this] { task_->Wake(); }}),
+      host_(NewHostReport(context.options.host_name, context.options.pod)) {
   if (is_brief()) {
     window_.start_ns = DaemonNowNs();
     window_.stop_ns = window_.start_ns + absl::ToInt64Nanoseconds(LongestLookOf(request));
@@ -89,6 +85,7 @@ LiveCapture::~LiveCapture() {
   AwaitFinish();
 }
 
+// The time comes from a client, so it is bounded to stay clear of kNeverNs and of overflow.
 int64_t LiveCapture::OnDaemonClock(int64_t time_ns) const {
   return std::clamp<int64_t>(time_ns, 0, kNeverNs / 4 * 3) - shift_ns_;
 }
@@ -137,8 +134,8 @@ void LiveCapture::OnProgress(Stage stage, v1::Process process) {
   if (stage == Stage::kFinished) task_->Wake();
 }
 
-// True if it is in the capture. A process that was there at the beginning has a share of the buffer
-// budget.
+// True if the process is in the capture. `share_bytes` is its share of the buffer budget if it was
+// there at the beginning, and empty for a latecomer.
 bool LiveCapture::Add(const std::shared_ptr<Recording>& recording,
                       std::optional<uint64_t> share_bytes) {
   const Agent& agent = recording->agent();
@@ -322,7 +319,7 @@ std::string LiveCapture::Description() const {
                       " (", FormatNanoseconds(static_cast<double>(left_ns)), " from now)");
 }
 
-v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
+v1::CaptureReport LiveCapture::BuildReport() const {
   v1::CaptureReport report;
   v1::Host& host = *report.mutable_host();
   report.set_spool_bytes(spool().size());
@@ -335,16 +332,26 @@ v1::CaptureReport LiveCapture::BuildReport(bool is_final) const {
   for (v1::Process& process : *host.mutable_processes()) {
     if (process.has_exit()) ShiftExit(*process.mutable_exit(), shift_ns_);
   }
-  if (is_final && is_brief()) FailProcessesWithoutSamples(host);
-  if (is_final) DescribeHostOutcome(filtered_out_, hint_if_empty_, host);
-  report.set_finished(is_final);
   const Window window = OnOwnClock(window_);
   if (window.start_ns != kNeverNs) report.set_start_ns(window.start_ns);
   if (window.stop_ns != kNeverNs) report.set_stop_ns(window.stop_ns);
   return report;
 }
 
-v1::CaptureReport LiveCapture::Report() { return BuildReport(is_finished()); }
+v1::CaptureReport LiveCapture::BuildFinalReport() const {
+  v1::CaptureReport report = BuildReport();
+  report.set_finished(true);
+  v1::Host& host = *report.mutable_host();
+  if (is_brief()) FailProcessesWithoutSamples(host);
+  {
+    const absl::MutexLock lock(&mutex_);
+    DescribeHostOutcome(filtered_out_, host);
+  }
+  ExplainAbsentProcesses(context_.unreached, context_.connected_agents(), caller_, filter_, host);
+  return report;
+}
+
+v1::CaptureReport LiveCapture::Report() { return is_finished() ? final_report_ : BuildReport(); }
 
 void LiveCapture::StartCounters() {
   counters_ = std::make_unique<CounterSampler>(
@@ -359,28 +366,6 @@ void LiveCapture::StartCounters() {
       });
 }
 
-void LiveCapture::ExplainAbsentProcesses() {
-  std::vector<std::string> texts = context_.unreached.Refusing(filter_);
-  if (BuildReport(false).host().processes().empty()) {
-    for (std::string& text : context_.unreached.CutOff(filter_, context_.connected_agents())) {
-      texts.push_back(std::move(text));
-    }
-    if (texts.empty()) texts.push_back(HintAtAgentlessProcesses(caller_, filter_));
-    const absl::MutexLock lock(&mutex_);
-    hint_if_empty_ = absl::StrJoin(texts, "; ");
-    return;
-  }
-  const absl::MutexLock lock(&mutex_);
-  for (const std::string& text : texts) {
-    // Otherwise it may not be one of those that were asked for, or was read from outside.
-    if (TakesWholeJobs(request_.filter())) {
-      Degrade(host_, kPartial, text);
-    } else {
-      AddNote(host_, text);
-    }
-  }
-}
-
 void LiveCapture::Finish() {
   if (records_on()) context_.sign.Lower();
   if (counters_ != nullptr) {
@@ -389,10 +374,9 @@ void LiveCapture::Finish() {
     const absl::MutexLock lock(&mutex_);
     for (const std::string& note : notes) AddNote(host_, note);
   }
-  ExplainAbsentProcesses();
-  const v1::CaptureReport report = BuildReport(true);
-  SaveReport(report);
-  context_.on_finish(report);
+  final_report_ = BuildFinalReport();
+  SaveReport(final_report_);
+  context_.on_finish(final_report_);
   std::map<uint32_t, std::shared_ptr<Recording>> candidates;  // Each holds a socket open.
   {
     const absl::MutexLock lock(&mutex_);
@@ -450,7 +434,7 @@ Pause LiveCapture::Step() {
   if (counters_ != nullptr) counters_->Update(NowNs(), OnOwnClock(window), std::move(processes));
   if (now_ns >= next_save_ns_) {
     if (records_on()) context_.sign.Renew();
-    SaveReport(BuildReport(false));
+    SaveReport(BuildReport());
     next_save_ns_ = now_ns + kSaveReportNs;
   }
   const int64_t until_stop_ns = now_ns > window.stop_ns ? kNeverNs : window.stop_ns + 1 - now_ns;

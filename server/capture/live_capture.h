@@ -98,10 +98,10 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   void ReconsiderCandidates();
   void LookOutside(int64_t now_ns);
   void AwaitNoneAt(Stage stage, absl::Duration patience);
-  v1::CaptureReport BuildReport(bool is_final) const;
+  v1::CaptureReport BuildReport() const;
+  v1::CaptureReport BuildFinalReport() const;
   void StartCounters();
   Pause Step();
-  void ExplainAbsentProcesses();
   void Finish();
 
   const Context& context_;
@@ -113,14 +113,16 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   OutsideMembers outside_;
   StepStatus steps_;
   std::unique_ptr<PastPart> past_;  // Null unless the window opens in the past.
-  // The step's own.
+  v1::CaptureReport final_report_;  // Set before `is_finished_`, and never again.
+                                    // Only Step uses these.
   int64_t next_save_ns_ = 0;
   int64_t next_reconsider_ns_ = 0;
   int64_t next_look_outside_ns_ = 0;
 
   mutable absl::Mutex mutex_;
   Window window_ ABSL_GUARDED_BY(mutex_);  // On the daemon's clock.
-  // All three are by the process's id. A member that has finished leaves only its report.
+  // The three maps are keyed by the process's id. A member that has finished leaves only its
+  // report.
   std::map<uint32_t, Member> members_ ABSL_GUARDED_BY(mutex_);
   std::map<uint32_t, v1::Process> reports_ ABSL_GUARDED_BY(mutex_);
   // Connected processes that the filter does not match, but may once they learn their ranks.
@@ -128,7 +130,6 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   std::array<size_t, 4> members_at_stage_ ABSL_GUARDED_BY(mutex_) = {};
   size_t filtered_out_ ABSL_GUARDED_BY(mutex_) = 0;
   v1::Host host_ ABSL_GUARDED_BY(mutex_);
-  std::string hint_if_empty_ ABSL_GUARDED_BY(mutex_);
   bool has_first_members_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_finished_ ABSL_GUARDED_BY(mutex_) = false;
 

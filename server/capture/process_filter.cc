@@ -31,7 +31,7 @@ bool ProcessFilter::Matches(const v1::Process& process, pid_t host_pid,
       !NamesSlurmJob(slurm_job.empty() ? SlurmJobInName(process.job()) : slurm_job)) {
     return false;
   }
-  return only_uid_.value_or(process.uid()) == process.uid() && MatchesRank(process.rank()) &&
+  return MaySee(process.uid()) && MatchesRank(process.rank()) &&
          (MatchesPid(process.pid()) || MatchesPid(host_pid)) && MatchesCommand(process.command());
 }
 

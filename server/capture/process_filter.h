@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "proto/base/process_choice.h"
 #include "proto/profiler.pb.h"
 #include "server/agents/agent.h"
 
@@ -38,6 +39,7 @@ class ProcessFilter {
   bool MayMatch(uid_t uid, pid_t pid) const;
 
   bool names_pids() const { return !wanted_.pids().empty(); }
+  bool takes_whole_jobs() const { return TakesWholeJobs(wanted_); }
   // Whether it also reaches processes that have no agent.
   bool names_processes() const { return names_pids() || !wanted_.command_regex().empty(); }
 

@@ -78,7 +78,7 @@ class OutsideRecording : private PlaneOutput, private stacks::RecordSink {
   mutable absl::Mutex mutex_;
   v1::Process report_ ABSL_GUARDED_BY(mutex_);
 
-  // The rest is the step's own.
+  // Only Step uses the rest, so it needs no lock.
   v1::Process outcome_;  // All of the report but what `facts_` holds.
   ProcessFacts facts_;
   std::optional<OpenProcess> process_;

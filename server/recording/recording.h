@@ -87,7 +87,7 @@ class Recording : private PlaneOutput {
   std::optional<uint64_t> new_hello_ ABSL_GUARDED_BY(mutex_);  // Its serial.
   bool has_work_ ABSL_GUARDED_BY(mutex_) = false;
 
-  // The rest is the step's own.
+  // Only Step uses the rest, so it needs no lock.
   Subscriptions waiting_;
   Subscriptions active_;
   std::optional<uint64_t> unanswered_hello_;

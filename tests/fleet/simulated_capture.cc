@@ -205,7 +205,7 @@ void SimulatedCapture::Finish(const absl::Status& status) {
       Degrade(host, kPartial, "the simulated job ended before the window did: raise --future");
     }
     const auto is_running = [](const ProcessRecord& one) { return !one.process.has_exit(); };
-    DescribeHostOutcome(absl::c_count_if(host_.record.processes, is_running), "", host);
+    DescribeHostOutcome(absl::c_count_if(host_.record.processes, is_running), host);
     report_.set_finished(true);
   }
   spool().Close();
