@@ -6,9 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "proto/base/command_line.h"
-#include "proto/base/machine_name.h"
 #include "proto/base/outcome.h"
-#include "proto/base/process_stat.h"
 #include "proto/base/text.h"
 #include "server/agents/slurm_job.h"
 #include "server/counters/kernel_files.h"
@@ -39,8 +37,6 @@ RankClaim ClaimOf(const abi::Message& message) {
           .hands_out_ranks = message.Number(field::kHandsOutRanks) != 0,
           .job = TextOf(message, field::kJob)};
 }
-
-std::string NameOfLoneProcess(int32_t pid) { return absl::StrCat("pid-", pid, "@", MachineName()); }
 
 // The last argument ends in a separator, and a title is padded with them.
 std::vector<absl::string_view> ArgumentsOf(absl::string_view command_line) {
@@ -79,8 +75,7 @@ std::string Agent::release() const {
 }
 
 bool Agent::IsStoppedBySignal() const {
-  const auto stat = host_pid() == 0 ? std::nullopt : ReadProcessStat(host_pid());
-  return stat && (stat->state == 'T' || stat->state == 't');
+  return host_pid() != 0 && IsProcessStopped(absl::StrCat("/proc/", host_pid()));
 }
 
 std::string Agent::slurm_job() const {

@@ -1,12 +1,12 @@
 #include "server/agents/exit_watch.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <csignal>
 
 #include "proto/base/text.h"
+#include "server/agents/sealed_memory.h"
 #include "tracer/abi/ticks.h"
 
 namespace planetrace {
@@ -38,11 +38,8 @@ ExitWatch::~ExitWatch() {
 
 UniqueFd ExitWatch::CreatePage() {
   constexpr size_t kBytes = sizeof(abi::ExitPage);
-  UniqueFd fd(memfd_create(kExitPageName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!fd.valid() || ftruncate(fd.get(), kBytes) != 0 ||
-      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    return {};
-  }
+  UniqueFd fd = CreateSealedMemory(kExitPageName, kBytes);
+  if (!fd.valid()) return {};
   const void* const memory = mmap(nullptr, kBytes, PROT_READ, MAP_SHARED, fd.get(), 0);
   if (memory == MAP_FAILED) return {};
   const absl::MutexLock lock(&mutex_);

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "re2/re2.h"
+#include "server/counters/kernel_files.h"
 #include "tracer/abi/process_stat.h"
 
 namespace planetrace {
@@ -27,7 +28,6 @@ struct PidfdInfo {
 constexpr uint64_t kPidfdInfoExit = 1 << 3;
 constexpr unsigned long kPidfdGetInfo = _IOWR(0xff, 11, PidfdInfo);
 
-constexpr uint32_t kExitingFlag = 0x4;                           // PF_EXITING
 constexpr uint32_t kEndingFlags = kExitingFlag | 0x200 | 0x400;  // PF_DUMPCORE, PF_SIGNALED
 
 UniqueFd OpenPidfd(pid_t pid, int socket) {
@@ -38,7 +38,7 @@ UniqueFd OpenPidfd(pid_t pid, int socket) {
 }
 
 std::string ProcText(pid_t pid, const char* name) {
-  return pid == 0 ? "" : ReadFile(absl::StrCat("/proc/", pid, "/", name), 1 << 20).value_or("");
+  return pid == 0 ? "" : KernelText(absl::StrCat("/proc/", pid, "/", name));
 }
 
 // Whether SIGKILL is queued for the process's main thread.

@@ -9,6 +9,8 @@
 
 namespace planetrace {
 
+inline constexpr uint32_t kExitingFlag = 0x4;  // PF_EXITING, among the flags of /proc/PID/stat.
+
 // What the kernel tells of the end of a process that is not the daemon's child.
 //
 //   source            tells        when                      needs

@@ -4,6 +4,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
+#include "proto/base/machine_name.h"
 
 namespace planetrace {
 
@@ -100,6 +101,8 @@ void DescribeNode(const Node& node, v1::Process& process) {
 }
 
 }  // namespace
+
+std::string NameOfLoneProcess(int32_t pid) { return absl::StrCat("pid-", pid, "@", MachineName()); }
 
 std::shared_ptr<Node> ProcessTree::Place(uid_t uid, const std::vector<std::string>& lineage) {
   const absl::MutexLock lock(&mutex_);

@@ -36,6 +36,9 @@ struct RankClaim {
   std::string job;
 };
 
+// The job of a process that belongs to no other, like "pid-41@gpu01".
+std::string NameOfLoneProcess(int32_t pid);
+
 // Processes may come in any order. Any thread may call any method.
 class ProcessTree {
  public:

@@ -1,6 +1,5 @@
 #include "server/agents/shared_buffer.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 
 #include "proto/base/contract.h"
 #include "proto/base/status.h"
+#include "server/agents/sealed_memory.h"
 #include "server/agents/unused_pages.h"
 #include "tracer/abi/ticks.h"
 
@@ -24,11 +24,8 @@ absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(uint32_t byte
                                                                    abi::ClockKind clock,
                                                                    uint32_t accounts) {
   const size_t mapped_bytes = bytes + accounts * sizeof(abi::Header);
-  UniqueFd fd(memfd_create(SharedMemoryName(getpid()).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(mapped_bytes)) != 0 ||
-      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    return ErrnoError("cannot create shared memory");
-  }
+  UniqueFd fd = CreateSealedMemory(SharedMemoryName(getpid()).c_str(), mapped_bytes);
+  if (!fd.valid()) return ErrnoError("cannot create shared memory");
   void* memory = mmap(nullptr, mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
   if (memory == MAP_FAILED) return ErrnoError("cannot map shared memory");
   std::unique_ptr<SharedBuffer> buffer(

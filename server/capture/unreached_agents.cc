@@ -95,20 +95,15 @@ std::string UnreachedAgents::WhyRefusing(Peer peer) const {
   }
   // An agent would have obeyed root, had it seen that.
   if (daemon_uid && pid != 0) return "";
-  const std::string overflow_uid =
-      absl::StrCat(KernelFile(std::filesystem::path("/proc/sys/kernel/overflowuid"))
-                       .NumberAt(0)
-                       .value_or(65534));
   return absl::StrCat(
       "its agent refuses this daemon, whose user looks like any stranger from its user namespace, "
-      "as "
-      "in a rootless container: ",
+      "as in a rootless container: ",
       runtime_dir_ == kSystemRuntimeDir
           ? "upgrade the job's agent, and let only root write to /run and /run/planetrace"
           : "run root's daemon in /run/planetrace (--all-users), or one as the job's user",
       "; or, if no stranger can write to the daemon's folder, name that in the job's "
       "PLANETRACE_RUNTIME_DIR and set PLANETRACE_DAEMON_UID=",
-      overflow_uid);
+      OverflowUid());
 }
 
 std::vector<std::string> UnreachedAgents::Refusing(const ProcessFilter& filter) const {

@@ -8,6 +8,7 @@
 #include "proto/xplane/vocabulary.h"
 #include "server/convert/gpu_details.h"
 #include "server/convert/host_events.h"
+#include "server/stacks/record_parts.h"
 
 namespace planetrace {
 namespace {
@@ -65,16 +66,13 @@ void GpuEvents::SetSelections(const std::vector<Selection>& selections) {
 template <typename Record>
 bool GpuEvents::Read(absl::string_view bytes, Named<Record>& named) {
   Record& record = named.record;
-  if (bytes.size() < sizeof record) return false;
-  memcpy(&record, bytes.data(), sizeof record);
-  if (record.name_size > bytes.size() - sizeof record) return false;
+  if (!TakePart(bytes, record) || record.name_size > bytes.size()) return false;
   if (const auto known = names_by_id_.find(record.name_id); known != names_by_id_.end()) {
     named.name = known->second;
     return true;
   }
-  const std::optional<absl::string_view> text = record.name_id != 0
-                                                    ? names_.Find(record.name_id)
-                                                    : bytes.substr(sizeof record, record.name_size);
+  const std::optional<absl::string_view> text =
+      record.name_id != 0 ? names_.Find(record.name_id) : bytes.substr(0, record.name_size);
   if (!text) return false;
   if (name_bytes_ > kMaxGpuNameBytes) {
     names_by_id_.clear();

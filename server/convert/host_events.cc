@@ -33,8 +33,9 @@ LineKind LineKindOf(abi::Track track) {
   }
 }
 
-// Python calls are too many for that. Phases need not nest with a thread's scopes, and a forward
-// pass is known only when it is over.
+// Whether a kernel is labelled with the scopes of this track that are open at its launch. Python
+// calls are too many for that. Phases need not nest with a thread's scopes, and a forward pass is
+// known only when it is over.
 bool LabelsKernels(abi::Track track) {
   return track != abi::Track::kPython && track != abi::Track::kPhases &&
          track != abi::Track::kPauses;
@@ -148,6 +149,12 @@ void HostEvents::AddToHistory(const Thread& thread, abi::Track track, const Open
   builder_.AddStats(row, flow);
 }
 
+void HostEvents::CloseInHistory(uint32_t thread_id, abi::Track track, uint32_t depth,
+                                int64_t time_ns) {
+  if (history_ == nullptr || !LabelsKernels(track)) return;
+  history_->Close(thread_id, HistoryKey(track, depth), time_ns);
+}
+
 void HostEvents::KeepHistory(ScopeHistory* history) {
   history_ = history;
   if (history == nullptr) return;
@@ -180,9 +187,7 @@ void HostEvents::End(Thread& thread, const abi::RecordHead& head, int64_t time_n
   SetEnd(row, time_ns);
   if (!stats.empty()) builder_.AddStats(row, stats);
   track.open.pop_back();
-  if (history_ != nullptr && LabelsKernels(head.track)) {
-    history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ns);
-  }
+  CloseInHistory(thread.id, head.track, head.depth, time_ns);
 }
 
 void HostEvents::Gap(Thread& thread, const abi::RecordHead& head, int64_t time_ns) {
@@ -199,9 +204,7 @@ void HostEvents::CutFrom(Thread& thread, abi::Track id, uint32_t depth, int64_t 
   Track& track = TrackOf(thread, id);
   for (; !track.open.empty() && track.open.back().depth >= depth; track.open.pop_back()) {
     Cut(RowOf(track.run, track.open.back().row), time_ns, why);
-    if (history_ != nullptr) {
-      history_->Close(thread.id, HistoryKey(id, track.open.back().depth), time_ns);
-    }
+    CloseInHistory(thread.id, id, track.open.back().depth, time_ns);
   }
 }
 
@@ -281,7 +284,7 @@ void HostEvents::ScopeToRange(Thread& thread, const abi::RecordHead& head, int64
   if (track.open.empty() || track.open.back().depth != head.depth) return;
   const uint32_t row = track.open.back().row;
   track.open.pop_back();
-  if (history_ != nullptr) history_->Close(thread.id, HistoryKey(head.track, head.depth), time_ns);
+  CloseInHistory(thread.id, head.track, head.depth, time_ns);
   AwaitRangeEnd(id, {track.run, row});
 }
 
@@ -301,9 +304,7 @@ void HostEvents::EndSource(abi::Source source, int64_t time_ns) {
         Row& row = RowOf(track.run, open.row);
         if (!is_left_open(row)) return false;
         Cut(row, time_ns, kCutByLoss);
-        if (history_ != nullptr) {
-          history_->Close(thread_id, HistoryKey(static_cast<abi::Track>(id), open.depth), time_ns);
-        }
+        CloseInHistory(thread_id, static_cast<abi::Track>(id), open.depth, time_ns);
         return true;
       });
     }

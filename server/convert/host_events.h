@@ -165,6 +165,7 @@ class HostEvents {
   __attribute__((noinline)) uint32_t FindRun(Thread& thread, abi::Track track);
   bool AdmitStep(abi::Track track, WideRecord& record);
   void AddToHistory(const Thread& thread, abi::Track track, const OpenScope& open, bool is_step);
+  void CloseInHistory(uint32_t thread_id, abi::Track track, uint32_t depth, int64_t time_ns);
   void AwaitRangeEnd(uint64_t id, OpenRange range);
   void CloseRange(OpenRange range, RangeEnd end);
   void Cut(Row& row, int64_t time_ns, absl::string_view why);

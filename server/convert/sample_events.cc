@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "proto/xplane/vocabulary.h"
+#include "server/stacks/record_parts.h"
 #include "server/stacks/system_calls.h"
 
 namespace planetrace {
@@ -23,15 +24,6 @@ constexpr int64_t kChargeOfVisitNs = 50;
 constexpr int64_t kMostWorkAheadNs = 1000 * kNsPerMs;
 // Other events of a thread that has ended may still be on their way, and need its name.
 constexpr int64_t kNameOutlivesThreadNs = 60'000 * kNsPerMs;
-
-template <typename Head>
-std::optional<Head> TakeHead(absl::string_view& record) {
-  Head head;
-  if (record.size() < sizeof head) return std::nullopt;
-  memcpy(&head, record.data(), sizeof head);
-  record.remove_prefix(sizeof head);
-  return head;
-}
 
 std::optional<Sample> SampleOf(const abi::ThreadSample& raw) {
   switch (raw.activity) {
@@ -101,19 +93,19 @@ void SampleEvents::Restart(uint32_t writer) {
 
 bool SampleEvents::AddThreadSample(absl::string_view record,
                                    const std::optional<UnwoundStack>& native) {
-  const auto raw = TakeHead<abi::ThreadSample>(record);
-  if (!raw) return false;
-  std::optional<std::vector<ResolvedFrame>> frames = resolver_.Resolve(*raw, record, native);
+  abi::ThreadSample raw;
+  if (!TakePart(record, raw)) return false;
+  std::optional<std::vector<ResolvedFrame>> frames = resolver_.Resolve(raw, record, native);
   if (!frames) return false;
-  Thread& thread = threads_[raw->thread_id];
+  Thread& thread = threads_[raw.thread_id];
   frame_count_ -= thread.frames.size();
-  if (raw->activity == abi::Activity::kEnded) {
-    Close(raw->thread_id, thread);
-    threads_.erase(raw->thread_id);
-    if (ended_.size() < kMaxSampledThreads) ended_.push_back({raw->thread_id, output_.now_ns});
+  if (raw.activity == abi::Activity::kEnded) {
+    Close(raw.thread_id, thread);
+    threads_.erase(raw.thread_id);
+    if (ended_.size() < kMaxSampledThreads) ended_.push_back({raw.thread_id, output_.now_ns});
     return true;
   }
-  thread.latest = SampleOf(*raw);
+  thread.latest = SampleOf(raw);
   if (thread.frames != *frames) thread.stack.reset();
   thread.frames = *std::move(frames);
   frame_count_ += thread.frames.size();
@@ -121,26 +113,26 @@ bool SampleEvents::AddThreadSample(absl::string_view record,
 }
 
 bool SampleEvents::AddThreadName(absl::string_view record) {
-  const auto raw = TakeHead<abi::SampledThreadName>(record);
-  if (!raw || raw->name_bytes > record.size()) return false;
-  thread_names_.Set(raw->thread_id, record.substr(0, raw->name_bytes), raw->is_deliberate != 0);
-  thread_names_.Keep(raw->thread_id);
+  abi::SampledThreadName raw;
+  if (!TakePart(record, raw) || raw.name_bytes > record.size()) return false;
+  thread_names_.Set(raw.thread_id, record.substr(0, raw.name_bytes), raw.is_deliberate != 0);
+  thread_names_.Keep(raw.thread_id);
   return true;
 }
 
 bool SampleEvents::AddTick(absl::string_view record) {
-  const auto tick = TakeHead<abi::SampleTick>(record);
-  if (!tick) return false;
-  const int64_t now_ns = output_.scale.NsOf(tick->head.ticks) - int64_t{tick->late_us} * 1000;
+  abi::SampleTick tick;
+  if (!TakePart(record, tick)) return false;
+  const int64_t now_ns = output_.scale.NsOf(tick.head.ticks) - int64_t{tick.late_us} * 1000;
   const int64_t before_ns = last_tick_ns_.value_or(now_ns - kLongestTickNs - 1);
   if (now_ns <= before_ns) return true;
   last_tick_ns_ = now_ns;
 
   Span span{before_ns, now_ns};
-  if (tick->missed != 0 || now_ns - before_ns > kLongestTickNs) {
-    span.start_ns = std::max(before_ns, now_ns - int64_t{tick->period_us} * 1000);
+  if (tick.missed != 0 || now_ns - before_ns > kLongestTickNs) {
+    span.start_ns = std::max(before_ns, now_ns - int64_t{tick.period_us} * 1000);
   }
-  if (tick->missed != 0) {
+  if (tick.missed != 0) {
     output_.Count(Irregularity::kMissedTicks, kSampleNeeds, Span{before_ns, span.start_ns});
   }
   size_t visits = threads_.size();

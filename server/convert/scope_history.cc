@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "server/stacks/record_parts.h"
+
 namespace planetrace {
 namespace {
 
@@ -28,9 +30,7 @@ void StoreItem(std::string& out, uint64_t kind, uint64_t bits, absl::string_view
 bool LoadScope(absl::string_view bytes, ScopeHistory::Scope& scope) {
   for (bool is_first = true; !bytes.empty(); is_first = false) {
     StoredItem item{};
-    if (bytes.size() < sizeof item) return false;
-    memcpy(&item, bytes.data(), sizeof item);
-    bytes.remove_prefix(sizeof item);
+    if (!TakePart(bytes, item)) return false;
     if (item.kind == 0 || size_t{item.key_size} + item.text_size > bytes.size()) return false;
     const absl::string_view key = bytes.substr(0, item.key_size);
     const absl::string_view text = bytes.substr(item.key_size, item.text_size);

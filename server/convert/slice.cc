@@ -23,11 +23,9 @@ bool Slice::IsAllOf(const ConvertedChunk& converted) const {
 Chunk Slice::CopyFrom(const Chunk& chunk) const {
   ChunkCutter cutter(chunk);
   for (const Run& run : chunk.runs) {
-    const int64_t anchor_ns = run.line.timestamp_ns;
     for (const Row& row : run.rows) {
-      const Span span{anchor_ns + row.start_ps / 1000, anchor_ns + row.end_ps() / 1000};
       const Selection needs = Selection::NeedsOf(row);
-      if (!selection.Covers(needs) || !window.Overlaps(span)) continue;
+      if (!selection.Covers(needs) || !window.Overlaps(SpanOfRow(run.line, row))) continue;
       cutter.Copy(run, row, window.start_ns, window.stop_ns, selection.OmittedStat(needs));
     }
   }

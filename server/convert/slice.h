@@ -6,6 +6,10 @@
 
 namespace planetrace {
 
+inline Span SpanOfRow(const LineInfo& line, const Row& row) {
+  return {line.timestamp_ns + row.start_ps / 1000, line.timestamp_ns + row.end_ps() / 1000};
+}
+
 // The part of a converted chunk that one subscriber gets: the rows that its selection covers, cut
 // to its window. Subscribers that get the same part have equal slices, so it is made only once.
 struct Slice {

@@ -4,18 +4,11 @@
 
 #include "proto/xplane/annotation.h"
 #include "proto/xplane/vocabulary.h"
+#include "server/stacks/record_parts.h"
 #include "tracer/abi/records.h"
 
 namespace planetrace {
 namespace {
-
-template <typename Part>
-bool TakePart(absl::string_view& rest, Part& part) {
-  if (rest.size() < sizeof part) return false;
-  memcpy(&part, rest.data(), sizeof part);
-  rest.remove_prefix(sizeof part);
-  return true;
-}
 
 bool TakePadded(absl::string_view& rest, size_t size, absl::string_view& bytes) {
   if (rest.size() < abi::Padded(size)) return false;

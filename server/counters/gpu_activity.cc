@@ -1,7 +1,8 @@
 #include "server/counters/gpu_activity.h"
 
 #include <cmath>
-#include <cstdlib>
+
+#include "proto/base/contract.h"
 
 namespace planetrace {
 namespace {
@@ -33,18 +34,13 @@ struct GpmQuery {
       {};  // Each release makes it longer, under the same version: 210 in 12.9.
 };
 
-bool IsGpmTurnedOff() {
-  const char* setting = std::getenv("PLANETRACE_GPM");
-  return setting != nullptr && absl::string_view(setting) == "0";
-}
-
 }  // namespace
 
 GpuActivity::GpuActivity(const nvml::Library& nvml, nvml::Device card, nvml::Device instance)
     : nvml_(nvml), card_(card) {
   GpmSupport support;
-  if (IsGpmTurnedOff() || !nvml_.Get("nvmlGpmQueryDeviceSupport", card, &support) ||
-      support.is_supported == 0) {
+  if (Environment("PLANETRACE_GPM") == "0" ||
+      !nvml_.Get("nvmlGpmQueryDeviceSupport", card, &support) || support.is_supported == 0) {
     return;
   }
   if (instance != card &&

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "proto/base/file.h"
+#include "proto/base/process_stat.h"
 
 namespace planetrace {
 namespace {
@@ -50,6 +51,17 @@ bool HasForeignPids(const std::filesystem::path& root) {
   std::error_code error;
   const std::filesystem::path self = std::filesystem::read_symlink(root / "proc/self", error);
   return !error && self != absl::StrCat(getpid());
+}
+
+bool IsProcessStopped(const std::filesystem::path& folder) {
+  const std::optional<abi::ProcessStat> stat = ReadProcessStat(folder);
+  return stat && (stat->state == 'T' || stat->state == 't');
+}
+
+uid_t OverflowUid() {
+  constexpr uid_t kDefault = 65534;
+  const KernelFile file(std::filesystem::path("/proc/sys/kernel/overflowuid"));
+  return static_cast<uid_t>(file.NumberAt(0).value_or(kDefault));
 }
 
 std::vector<InfinibandPort> InfinibandPortsUnder(const std::filesystem::path& root) {

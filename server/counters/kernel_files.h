@@ -1,6 +1,8 @@
 // Reading the small text files of /proc and /sys. What is missing or hidden reads as empty.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -33,6 +35,12 @@ std::vector<std::filesystem::path> EntriesOf(const std::filesystem::path& folder
 
 // Whether `root`/proc was mounted in another pid namespace, so that its pids are not the daemon's.
 bool HasForeignPids(const std::filesystem::path& root);
+
+// Whether the process of a folder such as /proc/41 is stopped by a signal or a debugger.
+bool IsProcessStopped(const std::filesystem::path& folder);
+
+// The uid by which the kernel shows every user who has no number in the reader's user namespace.
+uid_t OverflowUid();
 
 struct InfinibandPort {
   std::string name;  // Like "mlx5_0/1".

@@ -39,14 +39,14 @@ absl::StatusOr<std::vector<Network>> ParseNetworks(const std::string& text) {
   return networks;
 }
 
-absl::StatusOr<uint64_t> ParseRoom(const std::string& text) {
+absl::StatusOr<uint64_t> ParseSize(const std::string& text) {
   ASSIGN_OR_RETURN(const uint64_t bytes, ParseBytes(text));
   if (bytes >= (64 << 10)) return bytes;
   return absl::InvalidArgumentError("'" + text + "' is below 64KiB: is its unit missing?");
 }
 
 absl::StatusOr<uint64_t> ParseReplySize(const std::string& text) {
-  ASSIGN_OR_RETURN(const uint64_t bytes, ParseRoom(text));
+  ASSIGN_OR_RETURN(const uint64_t bytes, ParseSize(text));
   if (bytes <= (1 << 30)) return bytes;
   return absl::InvalidArgumentError("'" + text + "' is above the limit of 1GiB");
 }
@@ -70,13 +70,13 @@ void AddHostOptions(CLI::App& app, DaemonFlags& flags) {
   app.add_option("--spool-dir", options.spool_dir,
                  "Where captures wait for their client (RUNTIME_DIR/spool)")
       ->type_name("DIR");
-  AddParsed(app, "--max-spool-size", options.max_spool_bytes, ParseRoom,
+  AddParsed(app, "--max-spool-size", options.max_spool_bytes, ParseSize,
             "The most that the spool holds (8GiB)")
       ->type_name("SIZE");
   AddParsed(app, "--spool-expiry", options.spool_expiry, ParseDuration,
             "How long a capture that nobody fetches is kept (1h)")
       ->type_name("TIME");
-  AddParsed(app, "--buffer-budget", options.buffer_budget_bytes, ParseRoom,
+  AddParsed(app, "--buffer-budget", options.buffer_budget_bytes, ParseSize,
             "Shared memory for all processes together (256MiB)")
       ->type_name("SIZE");
   app.add_option("--host-root", options.host_root,
@@ -88,7 +88,7 @@ void AddHostOptions(CLI::App& app, DaemonFlags& flags) {
                 "Always keep this much of every process's past, such as 5min (none)")
           ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)  // So it can override a unit's.
           ->type_name("TIME");
-  AddParsed(app, "--history-size", options.history.max_bytes, ParseRoom,
+  AddParsed(app, "--history-size", options.history.max_bytes, ParseSize,
             "The most memory that it takes (256MiB)")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
       ->type_name("SIZE")

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "proto/xplane/sample.h"
+#include "server/convert/slice.h"
 
 namespace planetrace {
 
@@ -10,8 +11,8 @@ KeptFrame KeptFrame::Of(const Chunk& chunk, const std::string& frame, uint64_t e
   Span extent{kNeverNs, 0};
   for (const Run& run : chunk.runs) {
     for (const Row& row : run.rows) {
-      extent.start_ns = std::min(extent.start_ns, run.line.timestamp_ns + row.start_ps / 1000);
-      extent.end_ns = std::max(extent.end_ns, run.line.timestamp_ns + row.end_ps() / 1000);
+      const Span span = SpanOfRow(run.line, row);
+      extent = {std::min(extent.start_ns, span.start_ns), std::max(extent.end_ns, span.end_ns)};
     }
   }
   return {extent, events, HoldsSamples(chunk) ? CountSamples(chunk) : 0,

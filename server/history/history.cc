@@ -52,13 +52,8 @@ void History::Shutdown() {
   }
   const std::vector<std::shared_ptr<Follower>> followers = Followers();
   for (const auto& follower : followers) follower->Stop();
-  absl::Mutex unshared;
-  const absl::MutexLock lock(&unshared);
-  const auto have_ended = [&] {
-    return absl::c_none_of(followers, std::mem_fn(&Follower::is_subscribed));
-  };
-  for (const bool never = false; !have_ended();) {
-    context_.scheduler.Await(unshared, absl::Condition(&never), kPollPause);
+  while (absl::c_any_of(followers, std::mem_fn(&Follower::is_subscribed))) {
+    context_.scheduler.Sleep(kPollPause);
   }
 }
 

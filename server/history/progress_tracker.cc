@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "proto/xplane/sample.h"
 #include "proto/xplane/vocabulary.h"
+#include "server/convert/slice.h"
 
 namespace planetrace {
 namespace {
@@ -32,10 +33,6 @@ constexpr absl::string_view kStorageCalls[] = {
     "fdatasync", "msync",  "sendfile", "close",   "rename",  "copy_file_range"};
 constexpr absl::string_view kLibrariesThatSpin[] = {
     "cuda", "nccl", "rccl", "hip", "hsa", "mpi", "ucx", "libuc", "libtorch", "jax", "xla", "omp"};
-
-Span SpanOfRow(const LineInfo& line, const Row& row) {
-  return {line.timestamp_ns + row.start_ps / 1000, line.timestamp_ns + row.end_ps() / 1000};
-}
 
 bool IsCollectiveLine(const LineInfo& line) {
   return line.kind == LineKind::kCollectives || line.kind == LineKind::kNccl;

@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "proto/base/process_stat.h"
 #include "proto/base/status.h"
+#include "server/counters/kernel_files.h"
 #include "server/outside/process_status.h"
 #include "server/outside/refusal.h"
 
@@ -23,11 +23,11 @@ absl::Status RefusalOf(const std::filesystem::path& folder) {
     return ProcessHasEnded();
   }
   RefusalFacts facts{.reader = *reader, .target = *target, .owner_of_files = memory_file.st_uid};
-  const std::string scope = ReadFile("/proc/sys/kernel/yama/ptrace_scope", 16).value_or("");
-  if (!absl::SimpleAtoi(scope, &facts.yama_scope)) facts.yama_scope = 0;
+  const KernelFile scope(std::filesystem::path("/proc/sys/kernel/yama/ptrace_scope"));
+  facts.yama_scope = static_cast<int>(scope.NumberAt(0).value_or(0));
   // Only the host's user namespace has all uids.
   const auto has_all_uids = [](const std::filesystem::path& process) {
-    return absl::EndsWith(ReadFile(process / "uid_map", 1 << 20).value_or(""), " 4294967295\n");
+    return absl::EndsWith(KernelText(process / "uid_map"), " 4294967295\n");
   };
   facts.is_outside_user_namespace = has_all_uids(folder) && !has_all_uids("/proc/self");
   return absl::PermissionDeniedError(ExplainRefusal(facts));

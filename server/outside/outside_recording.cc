@@ -9,6 +9,7 @@
 #include "proto/base/status.h"
 #include "proto/base/text.h"
 #include "server/convert/slice.h"
+#include "server/counters/kernel_files.h"
 #include "server/outside/mapped_files.h"
 #include "tracer/abi/ticks.h"
 
@@ -19,11 +20,6 @@ constexpr uint32_t kDescriptorsForEachProcess = 64;
 constexpr int64_t kOutsideReportNs = 250 * kNsPerMs;
 constexpr int kMostRemarks = 16;
 constexpr size_t kRecordAlignment = 8;
-
-bool IsStopped(const OpenProcess& process) {
-  const std::optional<abi::ProcessStat> stat = ReadProcessStat(process.folder());
-  return stat && (stat->state == 'T' || stat->state == 't');
-}
 
 // Only this process's own thread waits, and as a rule not at all.
 std::optional<int> AwaitWaitStatus(const KernelExit& kernel) {
@@ -120,7 +116,6 @@ bool OutsideRecording::Open() {
 }
 
 void OutsideRecording::NoteDeparture() {
-  constexpr uint32_t kExitingFlag = 0x4;  // PF_EXITING
   const std::optional<abi::ProcessStat> stat = ReadProcessStat(process_->folder());
   has_seen_exec_ = stat && (stat->flags & kExitingFlag) == 0;
   std::string what = "it called exec";
@@ -144,7 +139,7 @@ bool OutsideRecording::Sample(Window window, bool is_last) {
     return false;
   }
   if (!process_ && !Open()) return false;
-  if (request_.only_while_stopped && !IsStopped(*process_)) return false;
+  if (request_.only_while_stopped && !IsProcessStopped(process_->folder())) return false;
   const bool is_due = now_ns >= window.start_ns && (is_last || sampler_->NsUntilTick() <= 0);
   if (!process_->HasLeft() && (!is_due || (is_last ? sampler_->TickAtEdge() : sampler_->Tick())))
     return true;

@@ -3,7 +3,6 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "proto/base/machine_name.h"
 #include "proto/base/text.h"
 #include "server/outside/exported_symbols.h"
 #include "server/outside/mapped_programs.h"
@@ -84,7 +83,7 @@ const ProcessFamily::Relative& ProcessFamily::Add(const ProcessTable::Entry& ent
   const pid_t pid = entry.key.pid;
   if (const auto known = relatives_.find(pid); known != relatives_.end()) return known->second;
   LaunchVariables variables = LaunchVariablesOf(entry.key);
-  std::string name = absl::StrCat("pid-", pid, "@", MachineName());
+  std::string name = NameOfLoneProcess(pid);
   Relative relative{.lineage = {absl::StrCat(pid)}};
   if (const auto agent = agents_.find(pid); agent != agents_.end()) {
     const v1::Process known = agent->second->Describe();

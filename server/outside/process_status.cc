@@ -1,8 +1,8 @@
 #include "server/outside/process_status.h"
 
 #include "absl/strings/str_cat.h"
-#include "proto/base/file.h"
 #include "re2/re2.h"
+#include "server/counters/kernel_files.h"
 
 namespace planetrace {
 
@@ -30,14 +30,11 @@ std::optional<ProcessStatus> ParseProcessStatus(absl::string_view text) {
 }
 
 std::optional<ProcessStatus> ReadProcessStatus(const std::filesystem::path& folder) {
-  const auto read = [](const std::filesystem::path& path) {
-    return ReadFile(path, 1 << 20).value_or("");
-  };
-  std::optional<ProcessStatus> status = ParseProcessStatus(read(folder / "status"));
+  std::optional<ProcessStatus> status = ParseProcessStatus(KernelText(folder / "status"));
   // Unlike ns/user, this file may be read by anyone.
   if (status && status->uid.effective == 0) {
     status->is_root_in_other_user_namespace =
-        read(folder / "uid_map") != read("/proc/self/uid_map");
+        KernelText(folder / "uid_map") != KernelText("/proc/self/uid_map");
   }
   return status;
 }

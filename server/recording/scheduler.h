@@ -37,6 +37,13 @@ class Scheduler {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     return mutex.AwaitWithTimeout(condition, timeout);
   }
+  // It goes through Await, so that a test's scheduler runs the tasks meanwhile.
+  void Sleep(absl::Duration duration) {
+    const bool never = false;
+    absl::Mutex unshared;
+    const absl::MutexLock lock(&unshared);
+    Await(unshared, absl::Condition(&never), duration);
+  }
 };
 
 }  // namespace planetrace

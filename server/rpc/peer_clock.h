@@ -16,7 +16,7 @@
 
 namespace planetrace {
 
-// Tells the time of the latest capture to whoever knows its secret, and is silent to all others.
+// Tells the time of a capture to whoever knows its secret, and is silent to all others.
 class PeerClockServer {
  public:
   static absl::StatusOr<std::unique_ptr<PeerClockServer>> Start(const Address& address,

@@ -113,7 +113,7 @@ class ProfilerService final : public RelayService {
       RETURN_IF_ERROR(CheckDescriptors());
       ASSIGN_OR_RETURN(*response, coordinator_.Prepare(caller, *request));
       response->set_protocol_version(kProtocolVersion);
-      if (context->IsCancelled()) {  // Nobody will learn its id, so it would only block others.
+      if (context->IsCancelled()) {  // Nobody will learn its id, so it would record for nobody.
         v1::ReleaseRequest release;
         release.set_capture_id(response->capture_id());
         return coordinator_.Release(caller, release);

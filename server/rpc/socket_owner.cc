@@ -17,6 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "proto/base/address.h"
 #include "proto/base/status.h"
+#include "server/counters/kernel_files.h"
 
 namespace planetrace {
 namespace {
@@ -104,11 +105,9 @@ std::optional<SocketRecord> SearchProcNet(const ConnectionEnds& ends) {
   return std::nullopt;
 }
 
-// The kernel shows every user who has no number in our user namespace as the overflow uid.
+// Whether the uid may stand for any user who has no number in our user namespace.
 bool MayBeUnmapped(uid_t uid) {
-  uid_t overflow_uid = 0;
-  if (!(std::ifstream("/proc/sys/kernel/overflowuid") >> overflow_uid)) overflow_uid = 65534;
-  if (uid != overflow_uid) return false;
+  if (uid != OverflowUid()) return false;
   uint64_t mapped = 0;
   std::ifstream ranges("/proc/self/uid_map");
   for (uint64_t inside = 0, outside = 0, count = 0; ranges >> inside >> outside >> count;) {

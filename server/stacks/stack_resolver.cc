@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "server/stacks/record_parts.h"
+
 namespace planetrace {
 namespace {
 
@@ -22,9 +24,7 @@ void StackResolver::ForgetFunctions() {
 
 bool StackResolver::AddFunction(absl::string_view record) {
   abi::PythonFunction head;
-  if (record.size() < sizeof head) return false;
-  memcpy(&head, record.data(), sizeof head);
-  record.remove_prefix(sizeof head);
+  if (!TakePart(record, head)) return false;
   const size_t text_bytes = size_t{head.file_bytes} + head.name_bytes;
   if (head.id >= abi::kMaxPythonFunctions || text_bytes + head.line_table_bytes > record.size()) {
     return false;

@@ -6,6 +6,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "server/stacks/record_parts.h"
 #include "server/stacks/unwinder.h"
 #include "server/stacks/user_counts.h"
 #include "tracer/abi/stack_records.h"
@@ -36,9 +37,7 @@ FileSource UnlessManyWorkersAreStuck(FileSource files) {
 
 std::optional<MappedFile> ParseMapping(absl::string_view record) {
   MappedFile file;
-  if (record.size() < sizeof file.mapping) return std::nullopt;
-  memcpy(&file.mapping, record.data(), sizeof file.mapping);
-  record.remove_prefix(sizeof file.mapping);
+  if (!TakePart(record, file.mapping)) return std::nullopt;
   if (file.mapping.path_bytes > record.size() || file.mapping.start >= file.mapping.end) {
     return std::nullopt;
   }
@@ -50,9 +49,8 @@ std::optional<MappedFile> ParseMapping(absl::string_view record) {
 // A record that is too short for its parts has none here, and is refused when it is resolved.
 absl::string_view NativeBytesOf(absl::string_view record) {
   abi::ThreadSample sample;
-  if (record.size() < sizeof sample) return "";
-  memcpy(&sample, record.data(), sizeof sample);
-  const size_t at = sizeof sample + sample.python_frames * sizeof(abi::PythonFrame);
+  if (!TakePart(record, sample)) return "";
+  const size_t at = sample.python_frames * sizeof(abi::PythonFrame);
   return at + sample.native_bytes > record.size() ? "" : record.substr(at, sample.native_bytes);
 }
 

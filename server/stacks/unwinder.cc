@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "server/stacks/record_parts.h"
+
 namespace planetrace {
 namespace {
 
@@ -200,9 +202,7 @@ class Unwinding {
 
 std::optional<StackCopy> StackCopy::Parse(absl::string_view bytes) {
   StackCopy stack;
-  if (bytes.size() < sizeof stack.head) return std::nullopt;
-  memcpy(&stack.head, bytes.data(), sizeof stack.head);
-  bytes.remove_prefix(sizeof stack.head);
+  if (!TakePart(bytes, stack.head)) return std::nullopt;
   const size_t count = bytes.size() / sizeof(abi::StackWord);
   if (count > abi::kMaxStackWords || bytes.size() % sizeof(abi::StackWord) != 0)
     return std::nullopt;
