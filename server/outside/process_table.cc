@@ -1,5 +1,7 @@
 #include "server/outside/process_table.h"
 
+#include <dirent.h>
+
 #include <algorithm>
 #include <fstream>
 
@@ -11,6 +13,22 @@
 #include "tracer/abi/ticks.h"
 
 namespace planetrace {
+namespace {
+
+// A capture asks five times a second, and a large host has thousands of kernel threads. With
+// std::filesystem, which builds a path for each, this would take nearly twice as long.
+std::vector<pid_t> ListPids() {
+  std::vector<pid_t> pids;
+  DIR* const proc = opendir("/proc");
+  if (proc == nullptr) return pids;
+  while (const dirent* entry = readdir(proc)) {
+    if (pid_t pid = 0; absl::SimpleAtoi(entry->d_name, &pid)) pids.push_back(pid);
+  }
+  closedir(proc);
+  return pids;
+}
+
+}  // namespace
 
 absl::Duration ProcessTable::Entry::Age() const {
   return absl::Nanoseconds(abi::ReadClockNs(CLOCK_BOOTTIME)) -
@@ -21,11 +39,7 @@ void ProcessTable::Refresh() {
   constexpr uint32_t kKernelThreadFlag = 0x00200000;  // PF_KTHREAD
   std::map<pid_t, Entry> entries;
   std::vector<pid_t> kernel_threads;
-  std::error_code error;
-  for (std::filesystem::directory_iterator folder("/proc", error), end; folder != end;
-       folder.increment(error)) {
-    pid_t pid = 0;
-    if (!absl::SimpleAtoi(folder->path().filename().string(), &pid)) continue;
+  for (const pid_t pid : ListPids()) {
     if (auto known = entries_.extract(pid)) {
       entries.insert(std::move(known));
     } else if (std::ranges::binary_search(kernel_threads_, pid)) {
