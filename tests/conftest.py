@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from pythons import SUPPORTED, interpreter
 from rig import BUILD, Rig
 
 # Or TensorFlow, JAX and XProf may ask a cloud metadata address where they are.
@@ -33,6 +34,11 @@ def rig(tmp_path):
 @pytest.fixture
 def daemon(rig):
     return rig.daemon()
+
+
+@pytest.fixture(params=SUPPORTED)
+def python(request):
+    return interpreter(request.param)
 
 
 @pytest.fixture(scope="session")

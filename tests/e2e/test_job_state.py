@@ -7,13 +7,8 @@ from pathlib import Path
 
 import pytest
 from harness import wait_for
-from pythons import DEBIAN, SUPPORTED, interpreter, minor_version, python_job, script
+from pythons import DEBIAN, minor_version, python_job, script
 from rig import SCRIPTED_JOB, memory_mib
-
-
-@pytest.fixture(params=SUPPORTED)
-def python(request):
-    return interpreter(request.param)
 
 
 def output_of(session):

@@ -8,20 +8,13 @@ import pytest
 from harness import wait_for
 from pythons import (
     DEBIAN,
-    SUPPORTED,
     build_library,
     call_paths,
-    interpreter,
     minor_version,
     python_job,
     script,
 )
 from rig import AGENT, FAKES, PLANETRACE, Job
-
-
-@pytest.fixture(params=SUPPORTED)
-def python(request):
-    return interpreter(request.param)
 
 
 def test_idle_children_are_listed_with_the_ranks_that_they_give_themselves(daemon, rig, python):

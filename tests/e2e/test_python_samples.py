@@ -6,13 +6,8 @@ import time
 from pathlib import Path
 
 import pytest
-from pythons import SUPPORTED, interpreter, notes_of, python_job, script
+from pythons import interpreter, notes_of, python_job, script
 from samples import WAITING_FOR_GIL, count, samples_of, share
-
-
-@pytest.fixture(params=SUPPORTED)
-def python(request):
-    return interpreter(request.param)
 
 
 def running_lines(sample, job_name="job.py"):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import wait_for
-from pythons import SUPPORTED, function_of, interpreter, python_job
+from pythons import function_of, interpreter, python_job
 from scripted_daemon import (
     BEGIN,
     END,
@@ -22,11 +22,6 @@ from scripted_daemon import (
 @pytest.fixture
 def daemon(rig):
     return ScriptedDaemon(rig)
-
-
-@pytest.fixture(params=SUPPORTED)
-def python(request):
-    return interpreter(request.param)
 
 
 def begins(records, track):
