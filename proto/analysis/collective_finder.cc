@@ -1,6 +1,7 @@
 #include "proto/analysis/collective_finder.h"
 
 #include "absl/strings/match.h"
+#include "proto/xplane/cuts.h"
 #include "proto/xplane/vocabulary.h"
 
 namespace planetrace::analysis {
@@ -60,7 +61,7 @@ NameId NameOfCollective(EventDecoder& decoder, const DecodedEvent& event, bool i
 // The other events that are cut did end: only their start, or the record of their end, is missing.
 bool NeverEnded(EventDecoder& decoder, const DecodedEvent& event) {
   const std::string& cut = decoder.names()[decoder.TextOf(event, kCutField)];
-  return event.Has(kCutField) && cut != "start" && cut != "lost end";
+  return event.Has(kCutField) && cut != kCutAtStart && cut != kCutByLoss;
 }
 
 OpenCollective ReadOpen(Names& names, const DecodedEvent& event, const Collective& collective) {

@@ -3,6 +3,7 @@
 #include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "proto/analysis/scope_role.h"
+#include "proto/xplane/cuts.h"
 #include "proto/xplane/training_stats.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -123,8 +124,9 @@ class ProcessAnalysis::ChunkReader {
   }
 
   bool HasTrueStart(const DecodedEvent& event) {
-    return event.start_ps >= decoder_.selected().start_ps &&
-           !analysis_.names_[decoder_.TextOf(event, kCutField)].starts_with("start");
+    const std::string& cut = analysis_.names_[decoder_.TextOf(event, kCutField)];
+    return event.start_ps >= decoder_.selected().start_ps && cut != kCutAtStart &&
+           cut != kCutAtBoth;
   }
 
   void ReadActivities(const TimeBase::PlacedRun& placed) {
@@ -198,8 +200,7 @@ class ProcessAnalysis::ChunkReader {
   // for earlier work, and a healthy job has several open at the stop. Only its start is used, and
   // only if the window holds that.
   void AddQueuedCollective(DecodedEvent event) {
-    const std::string& cut = analysis_.names_[decoder_.TextOf(event, kCutField)];
-    if (event.start_ps < decoder_.selected().start_ps || cut.starts_with("start")) return;
+    if (!HasTrueStart(event)) return;
     event.end_ps = event.start_ps;
     event.selected_ps = 0;
     event.fields &= ~(1U << kCutField);

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
+#include "proto/xplane/cuts.h"
 #include "proto/xplane/training_stats.h"
 
 namespace planetrace::analysis {
@@ -30,7 +31,7 @@ StepMarker ReadStepMarker(EventDecoder& decoder, const DecodedEvent& event, Line
   marker.is_profiler_step =
       absl::StartsWith(event.chunk->types[event.row->type].name, kProfilerStepPrefix);
   marker.is_whole = !event.Has(kCutField) && event.selected_ps == event.ps();
-  marker.is_shutdown = decoder.names()[decoder.TextOf(event, kCutField)] == "exit";
+  marker.is_shutdown = decoder.names()[decoder.TextOf(event, kCutField)] == kCutAtExit;
   if (line_kind == LineKind::kSteps && !marker.is_profiler_step) ReadStepOrigin(event, marker);
   return marker;
 }

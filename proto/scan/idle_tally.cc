@@ -228,6 +228,17 @@ std::vector<IdleTime> IdleTally::TimesFromSamples() {
   return times;
 }
 
+void JoinShortestIdleTimes(size_t max_places, std::vector<IdleTime>& times) {
+  std::ranges::stable_sort(times, std::greater(), &IdleTime::ps);
+  std::array<int64_t, kHostWorkCount> rest_ps{};
+  for (; times.size() > max_places; times.pop_back()) {
+    rest_ps[static_cast<size_t>(times.back().work)] += times.back().ps;
+  }
+  for (size_t i = 0; i < kHostWorkCount; ++i) {
+    if (rest_ps[i] > 0) times.push_back({.work = static_cast<HostWork>(i), .ps = rest_ps[i]});
+  }
+}
+
 void IdleTally::Finish() {
   if (process_.gpus.empty()) return;
   EndGap(/*host_was_ahead=*/false);
@@ -249,15 +260,7 @@ void IdleTally::Finish() {
   for (IdleTime& time : times) {
     if (time.is_frame && WaitsForGpu(profile_, time.node)) time.work = HostWork::kSynchronizing;
   }
-  // The shortest keep their time, but not their places.
-  std::ranges::stable_sort(times, std::greater(), &IdleTime::ps);
-  std::array<int64_t, kHostWorkCount> rest_ps{};
-  for (; times.size() > max_kept_ / 2; times.pop_back()) {
-    rest_ps[static_cast<size_t>(times.back().work)] += times.back().ps;
-  }
-  for (size_t i = 0; i < kHostWorkCount; ++i) {
-    if (rest_ps[i] > 0) times.push_back({.work = static_cast<HostWork>(i), .ps = rest_ps[i]});
-  }
+  JoinShortestIdleTimes(max_kept_ / 2, times);
   times.shrink_to_fit();
   process_.signs.idle_times = std::move(times);
 }

@@ -154,4 +154,8 @@ class IdleTally {
   int64_t span_ps_ = 100'000'000;  // Idle stretches that lie this close share a span.
 };
 
+// Sorts them, the longest first. Those after the first `max_places` lose their places, and become
+// one entry for each kind of work, so the total stays.
+void JoinShortestIdleTimes(size_t max_places, std::vector<IdleTime>& times);
+
 }  // namespace planetrace::report

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "proto/base/status.h"
+#include "proto/scan/idle_tally.h"
 #include "proto/scan/scanner.h"
 #include "proto/summary/summary_writer.h"
 #include "proto/xplane/compression.h"
@@ -20,20 +21,6 @@ constexpr size_t kMaxSelfTimes = 24;
 constexpr size_t kLeastRows = 48;
 constexpr size_t kMostRows = 512;
 constexpr size_t kPartForOtherThreads = 8;
-
-// The smaller shares of a GPU's idle time stay in its total, without their place.
-void JoinSmallIdleTimes(std::vector<report::IdleTime>& times) {
-  if (times.size() <= kMaxSelfTimes) return;
-  std::ranges::stable_sort(times, std::greater(), &report::IdleTime::ps);
-  std::array<int64_t, report::kHostWorkCount> rest_ps{};
-  for (; times.size() > kMaxSelfTimes; times.pop_back()) {
-    rest_ps[static_cast<size_t>(times.back().work)] += times.back().ps;
-  }
-  for (size_t work = 0; work < rest_ps.size(); ++work) {
-    if (rest_ps[work] == 0) continue;
-    times.push_back({.work = static_cast<report::HostWork>(work), .ps = rest_ps[work]});
-  }
-}
 
 void ThinProcess(size_t max_kept, ProcessProfile& process) {
   std::vector<report::ThreadTimeline>& threads = process.threads;
@@ -57,7 +44,9 @@ void ThinProcess(size_t max_kept, ProcessProfile& process) {
                                    &process.gil_holder_times}) {
     times->resize(std::min(times->size(), kMaxSelfTimes));
   }
-  JoinSmallIdleTimes(process.signs.idle_times);
+  if (process.signs.idle_times.size() > kMaxSelfTimes) {
+    report::JoinShortestIdleTimes(kMaxSelfTimes, process.signs.idle_times);
+  }
 }
 
 // There are few, and a death is explained by those just before it.

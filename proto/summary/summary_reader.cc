@@ -22,6 +22,7 @@ Value At(const google::protobuf::RepeatedField<Value>& column, size_t i) {
   return i < static_cast<size_t>(column.size()) ? column[static_cast<int>(i)] : Value();
 }
 
+// These four take any number from the wire, so they bound it or let it wrap.
 int64_t Ps(uint64_t us) {
   return static_cast<int64_t>(std::min<uint64_t>(us, kTimelineUs)) * 1'000'000;
 }
@@ -95,7 +96,7 @@ std::vector<Item> ReadCalls(const summary::HostSummary& host, const SummaryClock
 
 analysis::StepParts ReadParts(const google::protobuf::RepeatedField<uint64_t>& column,
                               size_t step) {
-  // Four of them are added up.
+  // Each is bounded by a day, so that the sum of the phases cannot overflow.
   const auto part = [&](size_t i) { return std::min(Ps(At(column, 6 * step + i)), kDayNs * 1000); };
   return {part(0), part(1), part(2), part(3), part(4), part(5)};
 }

@@ -1,6 +1,7 @@
 #include "proto/xplane/stack_table_codec.h"
 
 #include "proto/base/text.h"
+#include "proto/xplane/compression.h"
 
 namespace planetrace {
 namespace {
@@ -42,9 +43,7 @@ void EncodeStackTable(const StackTable& table, v1::EncodedChunk::Stacks& encoded
 }
 
 absl::StatusOr<StackTable> DecodeStackTable(const v1::EncodedChunk::Stacks& encoded) {
-  const auto malformed = [] {
-    return absl::DataLossError("malformed chunk: a stack is out of range");
-  };
+  const auto malformed = [] { return MalformedChunk("a stack is out of range"); };
   const int frame_count = encoded.frame_kinds_size();
   if (encoded.frame_functions_size() != frame_count || encoded.frame_files_size() != frame_count ||
       encoded.frame_first_lines_size() != frame_count ||
