@@ -7,14 +7,10 @@
 #include "tracer/agent/system.h"
 #include "tracer/distributed/c10d.h"
 #include "tracer/distributed/groups.h"
+#include "tracer/python/function_wrapper.h"
 
 namespace planetrace::agent {
 namespace {
-
-// Null if `object` is null or lacks the attribute.
-PyObject* AttributeOrNull(PyObject* object, const char* name) {
-  return object == nullptr ? nullptr : python.attribute(object, name);
-}
 
 // The C++ object inside an instance of a pybind11 class, which keeps it right after the header.
 // Null for an object that is too small to be one, such as the number that stands for "no member".
@@ -25,11 +21,7 @@ const void* CppObjectOf(PyObject* object) {
   return FieldAt<const void*>(object, sizeof(PyObject));
 }
 
-bool IsGlooBackend(PyObject* backend) {
-  constexpr int kTypeNameAt = 24;  // PyTypeObject::tp_name
-  return std::string_view(FieldAt<const char*>(backend->type, kTypeNameAt))
-      .ends_with("ProcessGroupGloo");
-}
+bool IsGlooBackend(PyObject* backend) { return TypeNameOf(backend).ends_with("ProcessGroupGloo"); }
 
 // Null if the group has none.
 const void* GlooBackendOf(PyObject* group) {

@@ -58,11 +58,6 @@ PyObject* TypeOf(PyObject* object) {
   return static_cast<PyObject*>(const_cast<void*>(object->type));
 }
 
-// Null if `object` is.
-PyObject* AttributeOf(PyObject* object, const char* name) {
-  return object == nullptr ? nullptr : python.attribute(object, name);
-}
-
 // Whether the interpreter alone can turn it into text.
 bool IsPlainValue(PyObject* value, int depth = 0) {
   constexpr int kDeepest = 3;
@@ -121,12 +116,12 @@ void AddTracebackEntry(PyObject* entry, BoundedText& text) {
   const Reference code(python.frame_code(FieldAt<PyObject*>(entry, kTracebackFrameAt)));
   const Reference line(python.attribute(entry, "tb_lineno"));
   text.Add("  File \"");
-  text.AddString(Reference(AttributeOf(code.get(), "co_filename")).get(), kMostPathBytes);
+  text.AddString(Reference(AttributeOrNull(code.get(), "co_filename")).get(), kMostPathBytes);
   text.Add("\", line ");
   text.AddNumber(line ? python.as_long(line.get()) : -1);
   python.clear_error();
   text.Add(", in ");
-  text.AddString(Reference(AttributeOf(code.get(), "co_name")).get(), kMostFunctionBytes);
+  text.AddString(Reference(AttributeOrNull(code.get(), "co_name")).get(), kMostFunctionBytes);
   text.Add("\n");
 }
 

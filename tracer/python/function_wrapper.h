@@ -37,6 +37,11 @@ PyObject* ArgumentAt(PyObject* args, ssize_t index);
 // Empty unless `object` is a str. The text ends in a NUL, and lives as long as the object.
 std::string_view TextIn(PyObject* object);
 
+// A new reference, for a Reference to take. Null if `object` is null or lacks the attribute.
+inline PyObject* AttributeOrNull(PyObject* object, const char* name) {
+  return object == nullptr ? nullptr : python.attribute(object, name);
+}
+
 // Such as "numpy.int64", or for a class that Python code has defined just "Model".
 inline std::string_view TypeNameOf(const PyObject* object) {
   constexpr int kNameAt = 24;  // PyTypeObject::tp_name
