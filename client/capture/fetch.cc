@@ -10,6 +10,7 @@
 #include "client/discovery/kubernetes.h"
 #include "client/session/jobs.h"
 #include "client/session/manifest.h"
+#include "client/transport/pod_daemons.h"
 #include "proto/base/status.h"
 #include "proto/clock/client_clock.h"
 #include "proto/clock/common_clock.h"
@@ -33,6 +34,9 @@ absl::StatusOr<std::vector<LinkedHost>> Redial(const std::vector<v1::Host*>& hos
     for (const size_t i : members) addresses.push_back(hosts[i]->address());
     ASSIGN_OR_RETURN(const std::vector<Target> targets, TargetsAt(addresses, timeout));
     std::vector<LinkedHost> dialled = dialer->Dial(targets);
+    // A daemon that cannot say whose it is needs no warning here: only the right one has the
+    // capture.
+    LinkPodsToOwnDaemons(dialled, *dialer, timeout);
     for (size_t i = 0; i < members.size(); ++i) linked[members[i]] = std::move(dialled[i]);
   }
   return linked;

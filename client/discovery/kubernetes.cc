@@ -104,6 +104,7 @@ class Kubectl {
     target.tunnel = proxy_ != nullptr ? NewProxiedForward(proxy_, plan) : NewPortForward(plan);
     if (!pod.token_secret.empty()) target.token = TokenOf(pod);
     if (pod.has_host_network) target.pod = absl::StrCat(pod.kube_namespace, "/", pod.name);
+    if (pod.has_host_network && pod.daemon_knows_pod) target.proof_port = port;
     target.is_named_after_pod = pod.daemon_has_pod_name;
     return target;
   }

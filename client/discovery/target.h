@@ -36,6 +36,9 @@ struct Target {
   std::string pod;                  // "NAMESPACE/NAME".
   std::vector<Target> spare_ports;  // Where its own daemon is in that case.
   bool is_named_after_pod = false;  // Its own daemon has the pod's name as its --name.
+  // The port, if its own daemon has --pod and so takes a proof in place of the token
+  // (proto/base/pod_proof.h). The pod's manifest tells that, and never whoever holds the port.
+  int proof_port = 0;
 };
 
 // For a host that cannot be captured. It fails with the reason, which becomes that host's.

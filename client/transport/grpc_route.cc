@@ -13,6 +13,7 @@
 #include "client/transport/grpc_calls.h"
 #include "proto/base/address.h"
 #include "proto/base/pod.h"
+#include "proto/base/pod_proof.h"
 #include "proto/base/secrets.h"
 #include "proto/base/text.h"
 #include "proto/clock/client_clock.h"
@@ -180,8 +181,8 @@ Task<absl::Status> GrpcRoute::TunnelError() {
 
 absl::StatusOr<SharedChannel> GrpcRoute::ShareChannel() {
   ASSIGN_OR_RETURN(const auto standing, Connect());
-  const bool sends_token = standing->is_private && !IsUnixAddress(target_.address);
-  return SharedChannel{standing->channel, standing->is_private, sends_token ? options_.token : ""};
+  return SharedChannel{standing->channel, standing->is_private,
+                       MayAuthorize(*standing) ? options_.token : ""};
 }
 
 void GrpcRoute::CancelCalls() {
@@ -202,11 +203,18 @@ absl::Status GrpcRoute::Call(grpc::ClientContext& context, absl::Duration timeou
 Task<absl::Status> GrpcRoute::Run(absl::Duration timeout, bool has_deadline, TaskBody body) {
   const absl::StatusOr<SharedConnection> connection = co_await ConnectWithoutBlocking();
   if (!connection.ok()) co_return connection.status();
-  grpc::ClientContext context;
-  const Attempt attempt = BeginCall(*connection, context, timeout, has_deadline);
-  const grpc::Status status = co_await body((*connection)->channel, context);
-  EndCall(context);
-  co_return co_await Explain(attempt, status);
+  // A first call, or the first since the daemon restarted, only learns the challenge.
+  for (bool may_repeat = target_.proof_port != 0 && MayAuthorize(**connection);;
+       may_repeat = false) {
+    grpc::ClientContext context;
+    const Attempt attempt = BeginCall(*connection, context, timeout, has_deadline);
+    const grpc::Status status = co_await body((*connection)->channel, context);
+    EndCall(context);
+    if (!may_repeat || status.error_code() != grpc::UNAUTHENTICATED) {
+      co_return co_await Explain(attempt, status);
+    }
+    challenge_ = status.error_details();
+  }
 }
 
 Task<absl::Status> GrpcRoute::Ask(std::string method, const google::protobuf::MessageLite& request,
@@ -235,10 +243,17 @@ Task<absl::Status> GrpcRoute::Ping(absl::Duration timeout) {
   co_return co_await TimeoutError(standing->endpoint, timeout);
 }
 
+bool GrpcRoute::MayAuthorize(const Connection& connection) const {
+  return connection.is_private && !options_.token.empty() && !IsUnixAddress(target_.address);
+}
+
 GrpcRoute::Attempt GrpcRoute::BeginCall(SharedConnection connection, grpc::ClientContext& context,
                                         absl::Duration timeout, bool has_deadline) {
-  if (connection->is_private && !options_.token.empty() && !IsUnixAddress(target_.address)) {
+  if (MayAuthorize(*connection) && target_.proof_port == 0) {
     context.AddMetadata(kTokenHeader, kTokenPrefix + options_.token);
+  } else if (MayAuthorize(*connection) && !challenge_.empty()) {
+    context.AddMetadata(kTokenHeader, kProofPrefix + PodProof(options_.token, target_.pod,
+                                                              target_.proof_port, challenge_));
   }
   if (!target_.pod.empty()) context.AddMetadata(kPodHeader, target_.pod);
   if (has_deadline) {

@@ -110,6 +110,7 @@ class GrpcRoute {
   absl::StatusOr<SharedConnection> Connect();
   Task<absl::StatusOr<SharedConnection>> ConnectWithoutBlocking();
   absl::StatusOr<Connection> NewConnection() const;
+  bool MayAuthorize(const Connection& connection) const;
   Attempt BeginCall(SharedConnection connection, grpc::ClientContext& context,
                     absl::Duration timeout, bool has_deadline);
   void EndCall(grpc::ClientContext& context);
@@ -125,6 +126,8 @@ class GrpcRoute {
   // Held while a name is resolved or a tunnel opens, which can take seconds.
   absl::Mutex opening_mutex_;
   bool is_task_opening_ = false;
+  std::string
+      challenge_;  // The daemon's latest, if the target has a `proof_port`. For tasks alone.
   absl::Mutex connection_mutex_;
   SharedConnection connection_ ABSL_GUARDED_BY(connection_mutex_);
 

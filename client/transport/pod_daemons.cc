@@ -30,7 +30,8 @@ class ExposedTunnel final : public Tunnel {
 };
 
 // Any program on the node may hold the port, so the first call has no token. A daemon checks the
-// pod before the token: one that asks for the token does not take itself for another pod's.
+// pod before the token: one that asks for the token does not take itself for another pod's. A
+// program that only pretends to ask gets a useless proof, unless the pod's daemon has no --pod.
 Task<> AskPortHolder(const LinkedHost& host, Dialer& dialer, absl::Duration timeout,
                      PortHolder& holder) {
   Target exposed = host.target;

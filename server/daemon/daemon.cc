@@ -107,11 +107,13 @@ absl::StatusOr<std::unique_ptr<PeerClockServer>> AnswerPeers(const Address& addr
   return PeerClockServer::Start({address.host, 0}, coordinator);  // Prepare tells peers the port.
 }
 
-absl::Status ServeOnTcp(const TcpListener& listener, Protocol protocol, RpcServers& servers,
+absl::Status ServeOnTcp(TcpListener listener, Protocol protocol, RpcServers& servers,
                         ClientSockets& sockets) {
-  RETURN_IF_ERROR(servers.Configure(protocol, listener));
   const std::string pod = protocol == Protocol::kPlanetrace ? listener.policy.pod : "";
   ASSIGN_OR_RETURN(TcpSockets opened, ListenForPod(listener.address, pod));
+  if (!pod.empty()) listener.policy.challenge = RandomId();
+  listener.policy.port = opened.port;
+  RETURN_IF_ERROR(servers.Configure(protocol, listener));
   for (UniqueFd& fd : opened.listeners) sockets.tcp.emplace_back(std::move(fd), protocol);
   const std::string address = Address{listener.address.host, opened.port}.ToString();
   Log(Severity::kInfo, protocol == Protocol::kPlanetrace ? "listening" : "serving tensorflow",

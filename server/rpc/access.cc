@@ -6,6 +6,7 @@
 #include <array>
 
 #include "absl/strings/strip.h"
+#include "proto/base/pod_proof.h"
 #include "proto/base/secrets.h"
 #include "proto/base/status.h"
 #include "server/outside/process_status.h"
@@ -28,11 +29,13 @@ bool MatchesSecret(absl::string_view offered, absl::string_view secret) {
 absl::Status AccessPolicy::Check(absl::string_view authorization) const {
   RETURN_IF_ERROR(refusal);
   if (token.empty()) return absl::OkStatus();
-  if (!absl::ConsumePrefix(&authorization, kTokenPrefix)) {
+  const bool is_proof = !challenge.empty() && absl::ConsumePrefix(&authorization, kProofPrefix);
+  if (!is_proof && !absl::ConsumePrefix(&authorization, kTokenPrefix)) {
     return absl::UnauthenticatedError(
         "this daemon asks for a token: give --token-file or set PLANETRACE_TOKEN");
   }
-  if (MatchesSecret(authorization, token)) return absl::OkStatus();
+  const std::string expected = is_proof ? PodProof(token, pod, port, challenge) : token;
+  if (!expected.empty() && MatchesSecret(authorization, expected)) return absl::OkStatus();
   return absl::UnauthenticatedError("the token is wrong: use the one that this daemon was given");
 }
 

@@ -19,6 +19,10 @@ struct AccessPolicy {
   std::optional<uid_t> only_uid;
   std::string description;  // Empty: callers are known by their addresses.
   std::string pod;          // Unless it is empty, calls that name another pod are refused.
+  // With a pod and a token, callers may answer `challenge` in place of sending the token.
+  // proto/base/pod_proof.h says how.
+  std::string challenge;
+  int port = 0;  // The listener's.
 
   absl::Status refusal;   // Unless it is OK, nobody gets in.
   bool is_owner = false;  // The kernel vouches that the caller is root or the daemon's user.

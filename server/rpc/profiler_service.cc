@@ -240,7 +240,10 @@ grpc::Status AdmitUnder(const AccessPolicy& policy, const grpc::ServerContextBas
   } else {
     LogRefusal(context, status);
   }
-  return {static_cast<grpc::StatusCode>(status.code()), MessageOf(status)};
+  const bool is_challenge =
+      absl::IsUnauthenticated(status) && pod != context.client_metadata().end();
+  return {static_cast<grpc::StatusCode>(status.code()), MessageOf(status),
+          is_challenge ? policy.challenge : ""};
 }
 
 std::unique_ptr<grpc::Service> NewProfilerService(const Backend& backend, AccessPolicy policy) {

@@ -89,22 +89,62 @@ def test_a_daemon_that_could_be_any_pods_serves_one_with_a_warning_and_never_two
     assert [host["status"] for host in hosts] == ["failed", "failed"]
 
 
-@pytest.mark.parametrize("code", ["FAILED_PRECONDITION", "UNIMPLEMENTED"])
-def test_another_holder_of_the_port_is_not_sent_the_token(rig, kube, code):
+def spec_with(listen, has_pod_flag=True):
+    spec = example_template()["spec"]
+    sidecar = spec["initContainers"][1]
+    dropped = ("--listen",) if has_pod_flag else ("--listen", "--pod")
+    kept = [word for word in sidecar["args"] if not word.startswith(dropped)]
+    sidecar["args"] = [*kept, f"--listen={listen}"]
+    return spec
+
+
+@pytest.mark.parametrize(
+    ("code", "has_pod_flag"),
+    [("UNAUTHENTICATED", True), ("FAILED_PRECONDITION", False), ("UNIMPLEMENTED", False)],
+)
+def test_another_holder_of_the_port_is_not_sent_the_token(rig, kube, code, has_pod_flag):
     calls = []
+
+    def refuse(_, context):
+        context.set_trailing_metadata([("grpc-status-details-bin", b"a challenge")])
+        context.abort(grpc.StatusCode[code], "not yours")
 
     class Holder(grpc.GenericRpcHandler):
         def service(self, call):
             calls.append(call.invocation_metadata)
-            return grpc.unary_unary_rpc_method_handler(
-                lambda _, context: context.abort(grpc.StatusCode[code], "not yours")
-            )
+            return grpc.unary_unary_rpc_method_handler(refuse)
 
     holder = grpc.server(concurrent.futures.ThreadPoolExecutor(1), [Holder()])
-    add_pod(kube, "a")
+    add_pod(kube, "a", spec_with("127.0.0.1:7431", has_pod_flag))
     kube.route("a", str(holder.add_insecure_port("127.0.0.1:0")))
     holder.start()
     rig.callback(holder.stop, None)
-    assert rig.client("ps", *SELECTOR).returncode == 1
-    assert rig.client("ps", *SELECTOR, PLANETRACE_TOKEN=TOKEN).returncode == 1
-    assert calls and TOKEN.strip() not in str(calls)
+    folder = rig.new_path("session")
+    folder.mkdir()
+    stream = {"file": "host-0.chunks", "capture_id": "1", "unfinished": True}
+    hosts = [{"name": "a", "address": "k8s://default/a:7431", "stream": stream}]
+    (folder / "session.json").write_text(json.dumps({"format_version": 1, "hosts": hosts}))
+    for command, environment in [
+        (("ps", *SELECTOR), {}),
+        (("ps", *SELECTOR), {"PLANETRACE_TOKEN": TOKEN}),
+        (("fetch", folder), {}),
+    ]:
+        calls.clear()
+        result = rig.client(*command, **environment)
+        reason = "is no planetraced" if code == "UNIMPLEMENTED" else "not yours"
+        assert result.returncode == 1 and reason in result.stderr
+        assert calls and TOKEN.strip() not in str(calls)
+        assert ("Proof " in str(calls)) == has_pod_flag
+
+
+def test_a_proof_of_the_token_opens_the_daemon_only_on_the_port_that_was_dialled(rig, kube):
+    daemon = rig.tcp_daemon("a", "--sidecar", "--pod=default/a", PLANETRACE_TOKEN=TOKEN)
+    kube.route("a", daemon.address.split(":")[1])
+    add_pod(kube, "a", spec_with(daemon.address))
+    assert rig.client("ps", *SELECTOR).returncode == 0
+    assert "token is wrong" in rig.client("ps", *SELECTOR, PLANETRACE_TOKEN="other").stderr
+
+    # Now the route stands for a holder of the pod's port that passes all on to the daemon.
+    kube.pods.clear()
+    add_pod(kube, "a", spec_with("127.0.0.1:7431"))
+    assert "token is wrong" in rig.client("ps", *SELECTOR).stderr
