@@ -248,7 +248,8 @@ v1::Host HostCapture::Outcome() const {
 }
 
 Task<> HostCapture::Release() {
-  if (download_ == nullptr) {
+  // Nobody will fetch the rest of a look at stacks that was interrupted.
+  if (download_ == nullptr || (is_look() && absl::IsCancelled(download_->error()))) {
     co_await Discard();
   } else if (!download_->last_report().is_summary()) {  // After one, detail may still be wanted.
     co_await download_->ReleaseIfComplete(context_.ShortTimeout());

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "client/commands/deferred_stop.h"
 #include "client/commands/judgement.h"
 #include "client/commands/terminal.h"
 #include "client/diagnose/wanted_detail.h"
@@ -74,6 +75,7 @@ absl::StatusOr<Judged> JudgeSession(const std::filesystem::path& folder, const s
   Judged judged;
   ASSIGN_OR_RETURN(judged.profile, report::Scan(session));
   judged.report = Judge(session, {}, *judged.profile, format);
+  RETURN_IF_ERROR(DeferredStop::Check());
   return judged;
 }
 

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/capture/cluster_capture.h"
+#include "client/commands/deferred_stop.h"
 #include "client/commands/look_choice.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
@@ -54,6 +55,7 @@ std::vector<std::string> ReasonsOf(const v1::Manifest& manifest) {
 // Each look is captured into a folder of its own, inside the one that was asked for. So a look
 // that fails or is interrupted harms no earlier one, and leaves nothing behind.
 struct Look {
+  std::unique_ptr<DeferredStop> deferred_stop;  // Set while the daemons hold the captures.
   TemporaryFolder folder;
   std::unique_ptr<Evidence> evidence;
   bool was_abandoned = false;
@@ -270,7 +272,7 @@ class Inquiry {
   absl::StatusOr<Look> Capture(const std::vector<LinkedHost>& hosts) {
     ASSIGN_OR_RETURN(TemporaryFolder place, TemporaryFolder::Create(request_.folder));
     ASSIGN_OR_RETURN(SessionFolder folder, SessionFolder::Create(place.path()));
-    Look look{std::move(place)};
+    Look look{std::make_unique<DeferredStop>(), std::move(place)};
     const auto capture = [&](CaptureObserver& observer) -> absl::Status {
       ASSIGN_OR_RETURN(v1::Manifest manifest, CaptureCluster(plan_, hosts, folder, observer));
       look.evidence =
@@ -280,11 +282,13 @@ class Inquiry {
     if (!plan_.duration) {
       BriefProgress observer("Reading the history");
       RETURN_IF_ERROR(capture(observer));
-      return look;
+    } else {
+      ProgressView view(/*not_before_ns=*/0, CanBeFetched());
+      RETURN_IF_ERROR(capture(view));
+      look.was_abandoned = view.was_abandoned();
     }
-    ProgressView view(/*not_before_ns=*/0, CanBeFetched());
-    RETURN_IF_ERROR(capture(view));
-    look.was_abandoned = view.was_abandoned();
+    RETURN_IF_ERROR(DeferredStop::Check());
+    if (plan_.summary_kept == 0) look.deferred_stop.reset();  // Events are released as they arrive.
     return look;
   }
 

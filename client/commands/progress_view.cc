@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "absl/strings/str_format.h"
+#include "client/commands/deferred_stop.h"
 #include "client/commands/progress_line.h"
 #include "client/commands/terminal.h"
 #include "client/session/fold_hosts.h"
@@ -203,6 +204,7 @@ void ProgressView::Erase() {
 }
 
 CaptureObserver::Action BriefProgress::OnTick(const State& state) {
+  if (!DeferredStop::Check().ok()) return Action::kAbandon;
   if (!is_live_ || ClientNowNs() < next_count_ns_) return Action::kContinue;
   next_count_ns_ = ClientNowNs() + kDrawPeriodNs;
   const std::vector<HostProgress> hosts = state.hosts();

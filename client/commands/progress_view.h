@@ -45,7 +45,8 @@ class ProgressView final : public CaptureObserver {
 };
 
 // For a capture that records nothing, and so is soon over unless there are many hosts. A terminal
-// then gets one line that counts them. It leaves signals alone, so Ctrl-C ends the command.
+// then gets one line that counts them. It abandons the capture if a DeferredStop has noted a
+// signal.
 class BriefProgress final : public CaptureObserver {
  public:
   explicit BriefProgress(std::string activity) : activity_(std::move(activity)) {}

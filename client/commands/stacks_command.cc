@@ -2,6 +2,7 @@
 
 #include "client/capture/cluster_capture.h"
 #include "client/commands/cluster_flags.h"
+#include "client/commands/deferred_stop.h"
 #include "client/commands/progress_view.h"
 #include "client/commands/terminal.h"
 #include "client/session/fold_lines.h"
@@ -79,8 +80,10 @@ int ShowStacks(const StacksFlags& flags) {
   if (!scratch.ok()) return Failure(scratch.status());
   const ClusterPlan plan = PlanOfLook(flags.cluster.connection, *cluster);
   BriefProgress observer("Reading stacks");
+  std::optional<DeferredStop> deferred_stop(std::in_place);
   const absl::StatusOr<v1::Manifest> manifest = CaptureCluster(
       plan, std::move(cluster->hosts), SessionFolder::Reopen(scratch->path()), observer);
+  deferred_stop.reset();
   if (!manifest.ok()) return Failure(manifest.status());
   if (manifest->start_ns() == 0) return PrintStacks(flags, {}, *manifest);
   absl::StatusOr<Session> session = Session::Open(scratch->path());

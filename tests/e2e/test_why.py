@@ -1,10 +1,13 @@
 """`planetrace why` on real processes. tests/client has its choices and its text."""
 
+import concurrent.futures
 import json
 import signal
 import subprocess
+import threading
 import time
 
+import grpc
 import pytest
 from cluster import closed_port
 from harness import wait_for
@@ -155,6 +158,37 @@ def test_ctrl_c_ends_the_look_and_leaves_nothing(rig):
     assert process.wait() == 0, log.read_text()
     assert "Looked at:" in log.read_text()
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("command", ["why", "why --detail suspects", "stacks"])
+def test_ctrl_c_during_a_look_at_the_past_leaves_no_capture_on_the_daemon(rig, command):
+    daemon = rig.tcp_daemon("node", "--history", "1min")
+    start_job(daemon)
+    channel = rig.enter_context(grpc.insecure_channel(daemon.address))
+    is_reading, is_over = threading.Event(), threading.Event()
+
+    class StallsDownloads(grpc.GenericRpcHandler):
+        def service(self, call):
+            def forward(requests, _):
+                if call.method.endswith("/Read"):
+                    is_reading.set()
+                    is_over.wait()
+                else:
+                    yield from channel.stream_stream(call.method)(requests)
+
+            return grpc.stream_stream_rpc_method_handler(forward)
+
+    proxy = grpc.server(concurrent.futures.ThreadPoolExecutor(8), [StallsDownloads()])
+    address = f"127.0.0.1:{proxy.add_insecure_port('127.0.0.1:0')}"
+    proxy.start()
+    rig.callback(proxy.stop, None)
+    rig.callback(is_over.set)
+    process, log = rig.start("why", [PLANETRACE, *command.split(), address], {})
+    wait_for(is_reading.is_set, "the download")
+    assert list(daemon.runtime_dir.rglob("*.chunks"))
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == -signal.SIGINT, log.read_text()
+    assert not list(daemon.runtime_dir.rglob("*.chunks"))
 
 
 def test_the_answer_from_the_history_stands_if_the_look_is_given_up(rig):
