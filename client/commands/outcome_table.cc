@@ -4,6 +4,7 @@
 
 #include "client/commands/terminal.h"
 #include "client/session/fold_hosts.h"
+#include "client/session/jobs.h"
 #include "proto/base/outcome.h"
 #include "proto/base/units.h"
 
@@ -67,9 +68,13 @@ void PrintOutcomes(const v1::Manifest& manifest) {
   } else {
     for (const v1::Host& host : manifest.hosts()) {
       rows.push_back(RowOfHosts({&host}, /*counts_processes=*/false));
-      for (const v1::Process& process : host.processes()) {
-        rows.push_back({"", ProcessLabel(process), process.status(), FormatCount(process.events()),
-                        FormatCount(process.dropped()), FormatCount(process.samples())});
+      std::vector<const v1::Process*> processes(host.processes().pointer_begin(),
+                                                host.processes().pointer_end());
+      std::stable_sort(processes.begin(), processes.end(), PrecedesByRank);
+      for (const v1::Process* process : processes) {
+        rows.push_back({"", ProcessLabel(*process), process->status(),
+                        FormatCount(process->events()), FormatCount(process->dropped()),
+                        FormatCount(process->samples())});
       }
     }
   }

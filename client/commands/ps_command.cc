@@ -35,7 +35,7 @@ struct ProcessRow {
   void Add(const v1::Host& host, const v1::Process& process) {
     if (hosts.empty() || hosts.back() != host.name()) hosts.push_back(host.name());
     if (process.rank() != kNoRank) ranks.insert(process.rank());
-    if (count++ == 0) first = &process;
+    if (count++ == 0 || PrecedesByRank(&process, first)) first = &process;
   }
 
   const v1::Process* first = nullptr;
@@ -61,6 +61,9 @@ std::vector<ProcessRow> GroupProcesses(const v1::Manifest& listing, bool is_fold
       groups[index].Add(host, process);
     }
   }
+  std::stable_sort(groups.begin(), groups.end(), [](const ProcessRow& a, const ProcessRow& b) {
+    return PrecedesByRank(a.first, b.first);
+  });
   return groups;
 }
 

@@ -131,6 +131,11 @@ bool IsRank(const v1::Process& process) {
   return process.rank() >= 0 && process.role() != kWorkerRole && process.role() != kLauncherRole;
 }
 
+bool PrecedesByRank(const v1::Process* a, const v1::Process* b) {
+  if (a->job() != b->job()) return a->job() < b->job();
+  return std::pair(a->rank(), !IsRank(*a)) < std::pair(b->rank(), !IsRank(*b));
+}
+
 std::vector<std::string> MissingRankWarnings(const v1::Manifest& manifest) {
   const std::map<std::string, JobRanks> jobs = RanksByJob(manifest);
   std::vector<std::string> warnings;
@@ -175,7 +180,7 @@ void AddMissingRankWarnings(v1::Manifest& manifest) {
 
 void ReconcileJobNames(v1::Manifest& manifest) {
   PartWorlds(manifest);
-  // The forms that tracer/agent/launchers.cc writes.
+  // The forms that tracer/launchers/launchers.cc writes.
   static const LazyRE2 kLocalJob = {R"((.*/)?localhost(:\d*)@[^/]*)"};
   static const LazyRE2 kRemoteJob = {R"((.*/)?[^/@]*(:\d*))"};
   const std::map<std::string, JobRanks> jobs = RanksByJob(manifest);

@@ -13,6 +13,9 @@ namespace planetrace {
 // A worker carries its rank's number but is no rank. In old sessions a number alone makes a rank.
 bool IsRank(const v1::Process& process);
 
+// The order of tables for people: by job and then by rank, with each rank before its workers.
+bool PrecedesByRank(const v1::Process* a, const v1::Process* b);
+
 // One warning for each job that has ranks below its world size on none of the hosts.
 std::vector<std::string> MissingRankWarnings(const v1::Manifest& manifest);
 

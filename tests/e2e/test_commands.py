@@ -4,6 +4,7 @@ import concurrent.futures
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -128,6 +129,20 @@ def test_filters_pick_processes(rig):
     assert [p["rank"] for p in session.processes] == [1]
     assert session.exit_code == 3 and "no host has rank 2, 3, 9:" in session.result.stderr
     assert capture_briefly(rig, *addresses, "--command", "nobody").exit_code == 1
+
+
+def test_tables_list_processes_by_rank_whenever_they_started(rig):
+    a, b = (rig.tcp_daemon(name) for name in "ab")
+    for daemon, rank in [(a, 10), (a, 2), (b, 3), (b, 0)]:
+        daemon.job(RANK=str(rank), WORLD_SIZE="11")
+    assert re.findall(r"(\d+)/11", rig.client("ps", a.address, b.address).stdout) == [
+        "0",
+        "2",
+        "3",
+        "10",
+    ]
+    table = rig.client("capture", a.address, "-d", "10ms", "-o", rig.new_path("session")).stdout
+    assert re.findall(r"rank (\d+)", table) == ["2", "10"]
 
 
 def test_merge_keeps_clocks_and_counts_a_host_once(rig):
