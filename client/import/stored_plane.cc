@@ -1,7 +1,5 @@
 #include "client/import/stored_plane.h"
 
-#include <google/protobuf/io/coded_stream.h>
-
 #include <algorithm>
 #include <queue>
 
@@ -45,17 +43,14 @@ void StoredPlane::Check(const WireReader& reader) {
   if (reader.state() != WireReader::State::kGood) Damaged(reader.offset());
 }
 
-void StoredPlane::Merge(WireReader& reader, WireReader::Extent extent,
+void StoredPlane::Parse(WireReader& reader, WireReader::Extent extent,
                         google::protobuf::Message& message) {
   if (extent.end - extent.begin > kMaxChunkBytes) {
     return status_.Update(
         absl::OutOfRangeError("one of its events or metadata entries is past the limit of " +
                               FormatBytes(kMaxChunkBytes)));
   }
-  const absl::string_view bytes = reader.Read(extent);
-  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
-                                               static_cast<int>(bytes.size()));
-  if (!message.MergeFromCodedStream(&input)) Damaged(extent.begin);
+  if (!ParseRepairingText(reader.Read(extent), message)) Damaged(extent.begin);
   Check(reader);
 }
 
@@ -68,7 +63,9 @@ absl::Status StoredPlane::Index() {
     } else if (field.number == XPlane::kStatMetadataFieldNumber) {
       IndexEntry(field, stats_);
     } else if (field.number <= XPlane::kStatsFieldNumber) {
-      Merge(reader_, {field.offset, field.content.end}, head_);
+      XPlane part;
+      Parse(reader_, {field.offset, field.content.end}, part);
+      head_.MergeFrom(part);
     }
     if (lines_.size() > kMaxPlaneLines || types_.size() + stats_.size() > kMaxMetadataEntries) {
       return absl::OutOfRangeError(absl::StrCat("a plane is past the limit of ",
@@ -102,7 +99,7 @@ void StoredPlane::LookUp(const Table& table, int64_t id, google::protobuf::Messa
   entries_.Next(entry);
   entries_.Seek(entry.content.begin);
   for (WireReader::Field field; entries_.offset() < entry.content.end && entries_.Next(field);) {
-    if (field.number == kMapValueField) Merge(entries_, field.content, metadata);
+    if (field.number == kMapValueField) Parse(entries_, field.content, metadata);
   }
   Check(entries_);
 }
@@ -131,7 +128,9 @@ XLine StoredPlane::ReadLineHead(WireReader::Extent line) {
   WireReader reader(file_, line);
   for (WireReader::Field field; reader.Next(field);) {
     if (field.number != XLine::kEventsFieldNumber) {
-      Merge(reader, {field.offset, field.content.end}, head);
+      XLine part;
+      Parse(reader, {field.offset, field.content.end}, part);
+      head.MergeFrom(part);
     }
   }
   Check(reader);
@@ -141,8 +140,7 @@ XLine StoredPlane::ReadLineHead(WireReader::Extent line) {
 bool StoredPlane::Advance(LineCursor& cursor) {
   for (WireReader::Field field; cursor.reader.Next(field);) {
     if (field.number != XLine::kEventsFieldNumber) continue;
-    cursor.event.Clear();
-    Merge(cursor.reader, field.content, cursor.event);
+    Parse(cursor.reader, field.content, cursor.event);
     return status_.ok();
   }
   Check(cursor.reader);

@@ -32,7 +32,7 @@ class StoredPlane : public PlaneMetadata {
 
   void Check(const WireReader& reader);
   void Damaged(uint64_t offset);
-  void Merge(WireReader& reader, WireReader::Extent extent, google::protobuf::Message& message);
+  void Parse(WireReader& reader, WireReader::Extent extent, google::protobuf::Message& message);
   void IndexEntry(const WireReader::Field& entry, Table& table);
   void LookUp(const Table& table, int64_t id, google::protobuf::Message& metadata);
   tensorflow::profiler::XLine ReadLineHead(WireReader::Extent line);

@@ -1,11 +1,42 @@
 #include "client/import/wire_reader.h"
 
 #include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/unknown_field_set.h>
 #include <google/protobuf/wire_format_lite.h>
 
 #include <algorithm>
 
+#include "proto/base/text.h"
+
 namespace planetrace {
+namespace {
+
+// `bytes` encode a message of that type, which must not hold itself. False if they are malformed.
+bool RepairStrings(const google::protobuf::Descriptor& type, std::string& bytes) {
+  using google::protobuf::FieldDescriptor;
+  google::protobuf::UnknownFieldSet fields;
+  if (!fields.ParseFromString(bytes)) return false;
+  for (int i = 0; i < fields.field_count(); ++i) {
+    google::protobuf::UnknownField& field = *fields.mutable_field(i);
+    const FieldDescriptor* known = type.FindFieldByNumber(field.number());
+    if (known == nullptr || field.type() != google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED)
+      continue;
+    std::string& content = *field.mutable_length_delimited();
+    if (known->type() == FieldDescriptor::TYPE_STRING) content = ValidUtf8(content);
+    if (known->message_type() != nullptr && !RepairStrings(*known->message_type(), content)) {
+      return false;
+    }
+  }
+  return fields.SerializeToString(&bytes);
+}
+
+}  // namespace
+
+bool ParseRepairingText(absl::string_view bytes, google::protobuf::Message& message) {
+  if (message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return true;
+  std::string repaired(bytes);
+  return RepairStrings(*message.GetDescriptor(), repaired) && message.ParseFromString(repaired);
+}
 
 bool WireReader::Next(Field& field) {
   using Wire = google::protobuf::internal::WireFormatLite;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <google/protobuf/message.h>
+
 #include <string>
 
 #include "absl/strings/string_view.h"
@@ -49,5 +51,10 @@ class WireReader {
   uint64_t buffer_offset_ = 0;
   State state_ = State::kGood;
 };
+
+// Like ParseFromArray, but a string that is not UTF-8, for which protobuf refuses the whole
+// message, is made valid. Profilers copy names from the job as they are, or cut them within a
+// character.
+bool ParseRepairingText(absl::string_view bytes, google::protobuf::Message& message);
 
 }  // namespace planetrace

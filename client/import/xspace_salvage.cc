@@ -110,7 +110,7 @@ class XSpaceSalvager {
   static bool Parse(WireReader& reader, const Field& field, google::protobuf::Message& message) {
     if (field.content.end - field.offset > kMaxChunkBytes) return false;
     const absl::string_view bytes = reader.Read({field.offset, field.content.end});
-    return !bytes.empty() && message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) &&
+    return !bytes.empty() && ParseRepairingText(bytes, message) &&
            message.GetReflection()->GetUnknownFields(message).empty();
   }
 
@@ -153,8 +153,7 @@ class XSpaceSalvager {
     XLine line;
     ForEachField(extent, [&](WireReader& reader, const Field& field, bool is_whole) {
       const bool is_sound = is_whole && Parse(reader, field, line) && IsPlausible(line);
-      if (field.number == XLine::kEventsFieldNumber)
-        ++(is_sound ? result_.events : result_.dropped);
+      if (field.number == XLine::kEventsFieldNumber && !is_sound) ++result_.dropped;
       if (!is_sound) return;
       Copy(reader, field);
       for (const XEvent& event : line.events()) {

@@ -12,8 +12,7 @@
 namespace planetrace {
 
 struct XSpaceSalvage {
-  uint64_t events = 0;
-  uint64_t dropped = 0;  // Those that are known of. How many followed a cut is not.
+  uint64_t dropped = 0;  // Damaged events. How many followed a cut is not known.
   uint64_t lost_names = 0;
 };
 

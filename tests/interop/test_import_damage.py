@@ -5,7 +5,16 @@ import json
 
 import pytest
 import xspace_reader
-from foreign_profiles import BASE_NS, JAX_SAMPLE, TORCH_SAMPLE, export, kernel, merge, span
+from foreign_profiles import (
+    BASE_NS,
+    JAX_SAMPLE,
+    TORCH_SAMPLE,
+    export,
+    kernel,
+    merge,
+    span,
+    xspace_class,
+)
 
 T = 1_700_000_000_000_000
 BEFORE, AFTER = (json.dumps(span("cpu_op", name, T, 5)) for name in ("before", "after"))
@@ -161,3 +170,22 @@ def test_damaged_xspace_gives_its_first_events(rig, damage):
     got = [event.duration_ps for event in space.events()]
     assert len(got) > 100 and set(got) <= durations
     assert str(path) in space.warnings[0]
+
+
+@pytest.mark.parametrize(("tail", "exit_code"), [(b"", 0), (b"\x0a\x7f", 3)])
+def test_invalid_utf8_in_an_xspace_is_repaired_and_loses_nothing(rig, tail, exit_code):
+    space = xspace_class()()
+    plane = space.planes.add(name="/host:CPU")
+    plane.event_metadata[1].name = "op~~"
+    plane.stat_metadata[1].name = "key~~"
+    plane.stats.add(metadata_id=1, str_value="plane~~")
+    line = plane.lines.add(name="thread~~", timestamp_ns=BASE_NS)
+    line.events.add(metadata_id=1, duration_ps=5).stats.add(metadata_id=1, str_value="value~~")
+    path = rig.folder / "names.xplane.pb"
+    # The tail is a plane that is cut short, so that the rest has to be salvaged.
+    path.write_bytes(space.SerializeToString().replace(b"~~", b"\xff!") + tail)
+    exported = export(rig, "xspace", path, exit_code=exit_code)
+    (event,) = xspace_reader.load(exported).events()
+    assert (event.name, event.stats) == ("op\ufffd!", {"key\ufffd!": "value\ufffd!"})
+    content = exported.read_bytes()
+    assert [content.count(f"{name}\ufffd!".encode()) for name in ("plane", "thread")] == [1, 1]
