@@ -1,6 +1,7 @@
 #include "client/commands/cluster_flags.h"
 
 #include <cstring>
+#include <set>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -51,6 +52,15 @@ absl::StatusOr<v1::ProcessFilter> FilterOf(const ClusterFlags& flags) {
   return filter;
 }
 
+// Once, though `watch` looks for its hosts again and again.
+void NoteEndedJob(const std::string& job) {
+  static std::set<std::string> noted;
+  if (!noted.insert(job).second) return;
+  PrintDiagnostic("The Slurm job " + job +
+                  " is not running. `why` and `capture --last` read what the daemons' history "
+                  "still has of it.");
+}
+
 }  // namespace
 
 void ConnectionFlags::AddTo(Command& command) {
@@ -82,8 +92,7 @@ void ClusterFlags::AddTo(Command& command) {
       .Group("Hosts (HOST is NAME, NAME:PORT, [::1]:PORT or gpu[01-16]; none: this machine)")
       .Option("--hosts-file,--hostfile", sources.files, "A file of hosts, such as MPI's")
       .Placeholder("FILE")
-      .Option("--slurm-job", sources.slurm_jobs,
-              "A running Slurm job alone: 42, 42_3, 42_* or 42+1")
+      .Option("--slurm-job", sources.slurm_jobs, "A Slurm job alone: 42, 42_3, 42_* or 42+1")
       .Placeholder("ID")
       .Option("--dns", sources.dns_names, "Every address behind this name")
       .Placeholder("NAME")
@@ -123,6 +132,7 @@ absl::StatusOr<Cluster> OpenCluster(const ClusterFlags& flags, bool may_start_da
   ASSIGN_OR_RETURN(const auto dialer, Dialer::Create(flags.connection.dial));
   ASSIGN_OR_RETURN(const SlurmJobs slurm,
                    FindSlurmJobs(flags.sources.slurm_jobs, flags.connection.timeout()));
+  for (const std::string& job : slurm.ended) NoteEndedJob(job);
   cluster.filter.mutable_slurm_jobs()->Add(slurm.ids.begin(), slurm.ids.end());
   const auto resolve = [&](const std::string& name) { return dialer->ResolveAll(name); };
   ASSIGN_OR_RETURN(std::vector<Target> targets,

@@ -1,4 +1,4 @@
-// Runs the tools that know where the hosts are: kubectl, squeue and sinfo.
+// Runs the tools that know where the hosts are: kubectl and Slurm's.
 #pragma once
 
 #include <memory>

@@ -88,6 +88,17 @@ def test_why_explains_the_named_job_and_never_touches_the_other(slurm):
     assert {int(pid) for some in prepared for pid in some.split(",")} == pids(own)
 
 
+def test_why_explains_a_job_that_has_ended(slurm):
+    die = f"{DEBIAN} -c 'import time; time.sleep(1); 1 / 0'"
+    job = slurm.submit("--nodes=2", f"--wrap=srun ./task planetrace run -- {die}")
+    state = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}"]
+    wait_for(lambda: slurm.run(*state).stdout.strip() == "FAILED", "its end", seconds=60)
+    result = slurm.run("planetrace", "why", "--slurm-job", job, "-f", "json")
+    assert result.returncode == 0 and "is not running" in result.stderr, result.stderr
+    assert json.loads(result.stdout)["findings"][0]["kind"] == "died"
+    assert "ZeroDivisionError" in result.stdout
+
+
 def test_a_task_is_known_without_an_agent_or_its_variables(slurm):
     scripts = [f"srun ./task env -u SLURM_JOB_ID planetrace run -- {SLEEP}", f"srun env -i {SLEEP}"]
     jobs = [slurm.submit("--nodelist=node1", f"--wrap={script}") for script in scripts]

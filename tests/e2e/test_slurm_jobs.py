@@ -15,14 +15,23 @@ case "$*" in
   *--jobs=7) echo 'node[1]|7|7';;
   *--jobs=70) echo 'node1|70|70';;
   *--jobs=9) printf '|9|9_[3-5]\\nnode1|7|9_1\\nnode1|70|9_2\\n';;
-  *) exit 1;;
+  *--states=all*--jobs=5) echo 'node1|5|5';;
+  *--jobs=5 | *--jobs=4) ;;
+  *) echo 'Invalid job id specified' >&2; exit 1;;
+esac
+"""
+SACCT = """
+case "$*" in
+  *--jobs=6) echo 'node1|6|6';;
+  *--jobs=4) echo 'None assigned|4|4';;
 esac
 """
 
 
 @pytest.fixture(autouse=True)
 def slurm_tools(tmp_path, monkeypatch):
-    for name, script in {"squeue": SQUEUE, "sinfo": "echo 'node1|127.0.0.1'"}.items():
+    tools = {"squeue": SQUEUE, "sacct": SACCT, "sinfo": "echo 'node1|127.0.0.1'"}
+    for name, script in tools.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
@@ -58,6 +67,21 @@ def test_only_the_named_job_is_listed_captured_and_recalled(rig):
         process.wait()
     wait_for(lambda: len(daemon.processes()) == 1, "the daemon to notice")
     assert pids(recall(rig, "1min", *flags)) == {named.pid}
+
+
+def test_a_job_that_has_ended_is_recalled_while_squeue_or_sacct_knows_its_nodes(rig):
+    daemon = rig.tcp_daemon("node1", "--history", "1min")
+    processes = {job: daemon.job(SLURM_JOB_ID=job).process for job in "56"}
+    for process in processes.values():
+        process.kill()
+        process.wait()
+    wait_for(lambda: not daemon.processes(), "the daemon to notice")
+    for job, process in processes.items():
+        assert pids(recall(rig, "1min", *of_job(job, daemon.address))) == {process.pid}
+    errors = {job: rig.client("ps", *of_job(job, daemon.address)).stderr for job in "346"}
+    assert "Invalid job id" in errors["3"] and "neither squeue nor sacct" in errors["3"]
+    assert "it is pending" in errors["4"]
+    assert "job 6 is not running" in errors["6"] and "Invalid" not in errors["6"]
 
 
 def test_fetch_checks_a_certificate_against_the_nodes_name(rig, tmp_path):
