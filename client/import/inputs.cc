@@ -8,7 +8,7 @@
 #include "client/import/input_file.h"
 #include "client/import/named_input.h"
 #include "client/import/profile_search.h"
-#include "client/import/sample_import.h"
+#include "client/import/samples/sample_import.h"
 #include "client/session/manifest.h"
 #include "client/session/session_merger.h"
 #include "proto/base/status.h"

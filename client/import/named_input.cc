@@ -3,15 +3,15 @@
 #include <map>
 #include <mutex>
 
-#include "client/import/flight_import.h"
-#include "client/import/folded_import.h"
-#include "client/import/nsight_import.h"
+#include "client/import/flight/flight_import.h"
+#include "client/import/nsight/nsight_import.h"
 #include "client/import/on_cores.h"
 #include "client/import/rank_names.h"
-#include "client/import/sample_import.h"
-#include "client/import/speedscope_import.h"
-#include "client/import/torch_import.h"
-#include "client/import/xspace_import.h"
+#include "client/import/samples/folded_import.h"
+#include "client/import/samples/sample_import.h"
+#include "client/import/samples/speedscope_import.h"
+#include "client/import/trace/torch_import.h"
+#include "client/import/xspace/xspace_import.h"
 #include "proto/base/status.h"
 
 namespace planetrace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "client/import/imported_host.h"
-#include "client/import/trace_layout.h"
+#include "client/import/trace/trace_layout.h"
 
 namespace planetrace {
 

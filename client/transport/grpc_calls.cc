@@ -15,8 +15,7 @@
 // is more than one event loop can feed. gRPC indexes arrays of the first's size by the second, so
 // both are replaced or neither:
 //   - A static gRPC has just these two in one member of libgpr.a, which the linker then never
-//   takes.
-//     Were it taken for another symbol, the link would fail.
+//     takes. Were it taken for another symbol, the link would fail.
 //   - A shared gRPC finds them in the program, which ELF searches before any library.
 //   - Where a library is bound to its own, as on macOS, these go unused and there are more threads.
 // They have no file of their own, since nothing would make the linker take it from this library.

@@ -4,7 +4,7 @@
 #include "client/async/event_loop.h"
 #include "client/async/worker_pool.h"
 #include "client/import/imported_host.h"
-#include "client/import/xspace_import.h"
+#include "client/import/xspace/xspace_import.h"
 #include "client/transport/xla_server.h"
 #include "proto/base/outcome.h"
 #include "proto/base/status.h"

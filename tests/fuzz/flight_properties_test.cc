@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/import/pickle_reader.h"
+#include "client/import/flight/pickle_reader.h"
 #include "tests/fuzz/import_targets.h"
 
 namespace planetrace {

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/import/imported_jobs.h"
-#include "client/import/trace_time.h"
+#include "client/import/trace/trace_time.h"
 #include "proto/xplane.pb.h"
 #include "tests/fuzz/import_targets.h"
 

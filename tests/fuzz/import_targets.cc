@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/import/inputs.h"
-#include "client/import/plain_json.h"
+#include "client/import/json/plain_json.h"
 #include "client/session/manifest.h"
 #include "client/session/session.h"
 #include "proto/base/status.h"

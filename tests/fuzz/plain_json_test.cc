@@ -1,5 +1,5 @@
 // The quick parser must give what the general one gives, whenever it gives anything.
-#include "client/import/plain_json.h"
+#include "client/import/json/plain_json.h"
 
 #include <gtest/gtest.h>
 
