@@ -16,9 +16,6 @@ FAULTS = (
     "slow-gpu slow-code slow-loader hot-host busy-host heavy-stage gc-pauses periodic-stall "
     "single-stall slow-link absent-rank mismatch deadlock stalled-collective death"
 ).split()
-KNOWN_MISSES = {
-    "busy-host": "five steps are too few to tell an erratic host from noise",
-}
 
 
 def capture(fleet, *arguments):
@@ -172,9 +169,7 @@ def test_watch_saves_the_hang_of_a_fleet(rig):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_why_names_each_fault(rig, fault, request):
-    if fault in KNOWN_MISSES:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_MISSES[fault]))
+def test_why_names_each_fault(rig, fault):
     # The first of two stages has time to spare, so moving its extra work would give nothing back.
     rank = ("--rank", 127) if fault == "heavy-stage" else ()
     fleet = Fleet(rig, "--hosts", 16, "--fault", fault, *rank, "--history", "1min", "--skew", "1s")

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "client/diagnose/slow_job/chance.h"
 #include "client/replay/what_if.h"
@@ -126,11 +127,12 @@ class Inquiry {
       by_host[mending_.profile().processes[mending_.graph().lanes[index].process].host].push_back(
           index);
     }
+    const std::set<int> slow_hosts = HostsThatStandOut(by_host);
     std::vector<Suspect> suspects;
     for (const auto& [host, lanes] : by_host) {
-      for (const int lane : SuspectsOnHost(lanes, /*has_other_hosts=*/by_host.size() > 1)) {
-        suspects.push_back({lane, from_, excess_ns_[lane]});
-      }
+      std::vector<int> slow = SuspectsOnHost(lanes, /*has_other_hosts=*/by_host.size() > 1);
+      if (slow_hosts.contains(host)) SuspectWholeHost(lanes, slow);
+      for (const int lane : slow) suspects.push_back({lane, from_, excess_ns_[lane]});
     }
     return suspects;
   }
@@ -210,6 +212,55 @@ class Inquiry {
       return !std::ranges::binary_search(sure, lane) && !StandsOut(lane, most_ns / 2, kMaxChance);
     });
     return 2 * alike.size() > lanes.size() ? alike : sure;
+  }
+
+  // The ranks of a host whose cores are taken lose time by turns, so in a few steps none of them
+  // need stand out alone. Here each host is placed among the others by its median rank.
+  std::set<int> HostsThatStandOut(const std::map<int, std::vector<int>>& by_host) {
+    std::map<int, std::vector<std::pair<double, int>>> by_step;  // Each host's excess.
+    for (const auto& [host, lanes] : by_host) {
+      std::map<int, std::vector<double>> excess_ns;  // By step.
+      for (const int index : lanes) {
+        const Comparisons& lane = lanes_.at(index);
+        for (size_t i = 0; i < lane.steps.size(); ++i)
+          excess_ns[lane.steps[i]->index].push_back(lane.excess_ns[i]);
+      }
+      for (auto& [step, values] : excess_ns)
+        by_step[step].emplace_back(Median(std::move(values)), host);
+    }
+    std::map<int, std::vector<Placing>> placings;
+    for (auto& [step, hosts] : by_step) {
+      std::ranges::sort(hosts);
+      for (const auto& [ns, host] : hosts) {
+        const auto first_equal = std::ranges::lower_bound(hosts, std::pair(ns, -1));
+        placings[host].push_back(
+            {static_cast<int>(hosts.end() - first_equal), static_cast<int>(hosts.size())});
+      }
+    }
+    const double max_chance =
+        kMaxChance / static_cast<double>(by_host.size() * mending_.graph().roles.size());
+    std::set<int> slow;
+    for (const auto& [host, own] : placings) {
+      if (by_host.at(host).size() > 1 && chances_.Of(own) <= max_chance) slow.insert(host);
+    }
+    return slow;
+  }
+
+  // On a host that stands out, a rank needs no more evidence than an excess that matters, if most
+  // of them have one. What one rank lost in a few steps is then a worse estimate than their median.
+  void SuspectWholeHost(std::vector<int> lanes, std::vector<int>& suspects) {
+    const size_t on_host = lanes.size();
+    std::erase_if(lanes, [&](int lane) {
+      return !std::ranges::binary_search(suspects, lane) &&
+             !StandsOut(lane, min_ns_, /*max_chance=*/1);
+    });
+    if (2 * lanes.size() <= on_host || lanes.size() == suspects.size()) return;
+    std::vector<double> excess_ns;
+    excess_ns.reserve(lanes.size());
+    for (const int lane : lanes) excess_ns.push_back(excess_ns_[lane]);
+    const double median_ns = Median(std::move(excess_ns));
+    for (const int lane : lanes) excess_ns_[lane] = std::max(excess_ns_[lane], median_ns);
+    suspects = std::move(lanes);
   }
 
   const Mending& mending_;

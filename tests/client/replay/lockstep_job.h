@@ -16,11 +16,11 @@ inline void AddKernelCall(MadeJob& job, int64_t start_us, int64_t end_us, const 
 }
 
 // In each step every GPU computes, and then all-reduces in its group and then with all the others.
-// Each rank has a host of its own.
 struct LockstepJob {
   using ByRankAndStep = std::function<int64_t(int rank, int step)>;
 
   int ranks = 4;
+  int ranks_on_host = 1;
   int group_size = 2;
   int steps = 20;
   ByRankAndStep work_us = [](int, int) { return 8000; };
@@ -52,7 +52,7 @@ struct LockstepJob {
 
   void AddTo(MadeJob& job) const {
     for (int rank = 0; rank < ranks; ++rank) {
-      job.AddHost(absl::StrCat("node-", rank), clock_bound_ns);
+      if (rank % ranks_on_host == 0) job.AddHost(absl::StrCat("node-", rank), clock_bound_ns);
       job.AddRank(rank).set_world_size(ranks);
       int64_t now = 100'000 + skew_us(rank);
       for (int step = 0; step < steps; now += StepUs(step++)) AddStep(job, rank, step, now);

@@ -51,6 +51,20 @@ TEST(SlowJob, AThirdOfTheRanksAreNamedAlsoBesideAStall) {
               testing::ElementsAre("straggler 0,1,2,3,4,5,6,7"));
 }
 
+TEST(SlowJob, RanksThatAreSlowByTurnsAreNamedInFewStepsOnlyIfTheyShareAHost) {
+  const auto verdicts = [](int first) {
+    const auto work_us = [first](int rank, int step) {
+      const bool is_late = rank >= first && rank < first + 4 && rank % 4 != step % 4;
+      return is_late ? 12'000 + 100 * ((rank + step) % 3)
+                     : 8000 + 10 * ((rank * 7 + step * 3) % 11);
+    };
+    return Verdicts(
+        LockstepJob{.ranks = 32, .ranks_on_host = 4, .steps = 4, .work_us = work_us}.Run());
+  };
+  EXPECT_THAT(verdicts(8), testing::ElementsAre("straggler 8,9,10,11"));
+  EXPECT_THAT(verdicts(10), testing::Each(testing::Not(testing::StartsWith("straggler"))));
+}
+
 TEST(SlowJob, StallsAreToldWithTheirPace) {
   const auto of_one = [](int rank, int step) {
     return rank == 0 && step % 10 == 4 ? 60'000 : 8000;
