@@ -33,7 +33,7 @@ target_include_directories(client_tables SYSTEM PUBLIC ${RAPIDJSON_INCLUDE_DIRS}
 
 add_folder_library(client/stacks client_session proto_analysis)
 target_include_directories(client_stacks SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
-add_folder_library(client/watch client_session)
+add_folder_library(client/watch client_session proto_scan)
 target_include_directories(client_watch SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIRS})
 
 add_folder_library(client/commands client_capture client_export client_import client_report

@@ -16,6 +16,7 @@
 #include "client/transport/survey.h"
 #include "client/watch/incident_folder.h"
 #include "client/watch/incident_hook.h"
+#include "client/watch/incident_jobs.h"
 #include "client/watch/watched_hosts.h"
 #include "proto/base/history_reason.h"
 #include "proto/base/status.h"
@@ -64,9 +65,11 @@ absl::StatusOr<std::vector<std::string>> AddFirstFinding(Evidence& evidence, Inc
                    evidence.Judge(FolderName(incident.session), report::Format::kText));
   ASSIGN_OR_RETURN(judged, evidence.AddDetail(std::move(judged), report::Format::kText));
   const report::Report& result = judged.report;
+  const std::set<std::string> jobs =
+      JobsOfIncident(incident, *judged.profile, evidence.manifest().start_ns());
   std::vector<std::string> lines;
   for (const report::Finding& finding : result.findings) {
-    if (!finding.job.empty() && finding.job != incident.job) continue;
+    if (!finding.job.empty() && !jobs.contains(finding.job)) continue;
     incident.finding = finding.summary;
     if (finding.speedup) lines.push_back(result.GainOf(finding));
     if (!finding.advice.empty()) lines.push_back("Advice: " + finding.advice);

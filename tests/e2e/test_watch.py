@@ -88,6 +88,21 @@ def test_a_death_is_saved_once_and_its_text_reaches_a_command_only_as_data(daemo
     assert json.loads((Path(incident["session"]) / "incident.json").read_text())["repeats"] == 1
 
 
+def test_each_life_of_a_restarted_job_gets_its_own_finding(daemon):
+    watch = Watch(daemon)
+    for life, number in enumerate([0, 1], 1):
+        ranks = [rank(daemon, 0), rank(daemon, 1)]
+        culprit = ranks.pop(number)
+        culprit.send(f"validate_batch('in life {life}')")
+        culprit.process.wait()
+        ranks[0].process.terminate()
+        finding = watch.incidents(life)[-1]["finding"]
+        assert finding.startswith(f"Rank {number}") and f"ValueError: in life {life}" in finding
+    rank(daemon).do("train(1, stall=1.5)", "train(1)")
+    slow = watch.incidents(3)[-1]
+    assert slow["kind"] == "slow_step" and "ValueError" not in (slow["finding"] or "")
+
+
 def test_it_outlasts_its_daemon_and_keeps_to_its_size(daemon):
     watch = Watch(daemon, "--max-size", "1")
     (watch.folder / "mine").mkdir()
