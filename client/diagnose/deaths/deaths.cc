@@ -166,7 +166,13 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
                                             ", where the trouble may have begun."));
   }
 
-  ExplainDeath(profile, process, death.waited_for_peers, finding);
+  // A lost connection, a SIGTERM and a plain exit code are also what a peer's death causes. They
+  // point at this rank only if all the others are known to have outlived it.
+  const bool may_follow_unseen_rank =
+      !job.is_whole && process.role == kRankRole &&
+      (death.manner == Manner::kUnclear || death.manner == Manner::kConsequence);
+  ExplainDeath(profile, process,
+               death.waited_for_peers || (may_follow_unseen_rank && first.size() == 1), finding);
   finding.when = {death.earliest_ps, std::max(deaths.back().time_ps, death.earliest_ps + 1000)};
   finding.cost = 1;
   finding.culprits.clear();
@@ -175,6 +181,7 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
   const bool is_every_ranks =
       first.size() > 1 && first.size() >= job.members.size() && AllRaisedAlike(first);
   const bool is_at_fault = hang == nullptr && !death.waited_for_peers && !is_every_ranks &&
+                           !may_follow_unseen_rank &&
                            (first.size() == 1 || death.manner == Manner::kOwnFailure);
   finding.ranks = is_at_fault ? SortedRanksOf(first) : std::vector<int>();
   if (is_at_fault) {
@@ -198,6 +205,10 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
                                    finding.host, " ", ExitText(death.record()));
   } else if (is_every_ranks) {
     finding.summary = "Every rank " + ExitText(death.record());
+  } else if (first.size() == 1) {
+    finding.summary =
+        absl::StrCat("A rank that is not in this report may have gone first: ", process.label,
+                     " on ", finding.host, " ", ExitText(death.record()));
   } else {
     finding.summary =
         absl::StrCat("The job lost ", NamesOfDead(first),

@@ -153,6 +153,28 @@ TEST(Deaths, ASigtermForOneRankNamesItUnlessItsPeersHadTimedOut) {
   EXPECT_THAT(DeathsOf(job).at(0).ranks, IsEmpty());
 }
 
+TEST(Deaths, WhatAPeersDeathCausesBlamesNobodyWhileARankIsMissing) {
+  const auto death_of = [](int world_size, const std::string& exception, int signal) {
+    MadeJob job;
+    v1::Process& process = exception.empty() ? AddKilledRank(job, 0, 90'000, 100'000, signal)
+                                             : AddRaisingRank(job, 0, 100'000, exception);
+    if (exception.empty() && signal == 0) process.mutable_exit()->set_code(1);
+    process.set_world_size(world_size);
+    return DeathsOf(job).at(0);
+  };
+  const std::pair<const char*, int> effects[] = {
+      {"ConnectionResetError: reset", 0}, {"BrokenPipeError", 0}, {"", SIGTERM}, {"", 0}};
+  for (const auto& [exception, signal] : effects) {
+    EXPECT_THAT(death_of(1, exception, signal).ranks, ElementsAre(0)) << exception << signal;
+    const Finding finding = death_of(2, exception, signal);
+    EXPECT_THAT(finding.ranks, IsEmpty()) << exception << signal;
+    EXPECT_THAT(finding.summary, HasSubstr("may have gone first: rank 0"));
+    EXPECT_THAT(finding.advice, HasSubstr("the ranks that this report lacks"));
+  }
+  EXPECT_THAT(death_of(2, "ValueError: bad label", 0).ranks, ElementsAre(0));
+  EXPECT_THAT(death_of(2, "", SIGSEGV).ranks, ElementsAre(0));
+}
+
 TEST(Deaths, AnAbortLongAfterAQueuedCollectiveIsTheWatchdogsUnlessStepsWentOn) {
   for (const int steps : {1, 49}) {
     MadeJob job;
