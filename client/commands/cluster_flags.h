@@ -35,6 +35,12 @@ struct ClusterFlags {
   void AddTo(Command& command);
   // Whether they name processes in a way that also reaches those with no agent.
   bool NamesProcesses() const { return !pids.empty() || !command_regex.empty(); }
+  // Whether they name hosts other than by the command's operands.
+  bool HasHostOptions() const {
+    return !sources.files.empty() || !sources.slurm_jobs.empty() || !sources.dns_names.empty() ||
+           !pods.selectors.empty();
+  }
+  bool NamesHosts() const { return !sources.lists.empty() || HasHostOptions(); }
 };
 
 struct Cluster {

@@ -26,8 +26,12 @@ constexpr char kNothingToLookAt[] =
     "there is nothing to look at. Start the job with `planetrace run -- COMMAND` beside a "
     "`planetraced --history 5min`, or name a running process with --pid: `planetrace ps --all` "
     "lists them";
+constexpr char kNoHostAnswers[] =
+    "there is nothing to look at, since no host answers. `planetrace doctor` with the same hosts "
+    "checks each";
 
-absl::Status NothingToLookAt(const std::vector<std::string>& unfolded) {
+absl::Status NothingToLookAt(const std::vector<std::string>& unfolded,
+                             const char* message = kNothingToLookAt) {
   const std::vector<std::string> reasons = FoldLines(unfolded);
   for (size_t i = 0; i < std::min(reasons.size(), kMaxReasonsPrinted); ++i) {
     PrintDiagnostic(reasons[i]);
@@ -35,7 +39,7 @@ absl::Status NothingToLookAt(const std::vector<std::string>& unfolded) {
   if (reasons.size() > kMaxReasonsPrinted) {
     PrintDiagnostic(absl::StrCat("and ", reasons.size() - kMaxReasonsPrinted, " more"));
   }
-  return absl::NotFoundError(kNothingToLookAt);
+  return absl::NotFoundError(message);
 }
 
 std::vector<std::string> ReasonsOf(const v1::Manifest& manifest) {
@@ -200,7 +204,10 @@ class Inquiry {
         unlisted_pids_.erase(process.pid());
       }
     }
-    if (plan_.lost_hosts.size() == answers_.size()) return NothingToLookAt(reasons);
+    if (plan_.lost_hosts.size() == answers_.size()) {
+      // With no host named, the daemon that does not answer is most likely one never started.
+      return NothingToLookAt(reasons, flags_.NamesHosts() ? kNoHostAnswers : kNothingToLookAt);
+    }
     // Processes with no agent are not listed, and neither are those of an XLA server.
     has_host_without_past_ |= !AreAllDaemons();
     may_match_others_ = flags_.NamesProcesses() && cluster_.filter.pids().empty() && !any_is_listed;

@@ -78,12 +78,10 @@ std::optional<absl::StatusOr<Session>> OpenIfStored(const std::vector<std::strin
 
 absl::StatusOr<int> ExplainStored(const WhyFlags& flags, absl::StatusOr<Session> session) {
   const ClusterFlags& cluster = flags.cluster;
-  const HostSources& hosts = cluster.sources;
   if (flags.duration || flags.last || !flags.output.empty() || cluster.NamesProcesses() ||
-      !hosts.files.empty() || !hosts.slurm_jobs.empty() || !hosts.dns_names.empty() ||
-      !cluster.pods.selectors.empty()) {
+      cluster.HasHostOptions()) {
     return UsageError(absl::StrCat(
-        "'", hosts.lists[0], "' is a stored capture, so only --rank and --format apply. ",
+        "'", cluster.sources.lists[0], "' is a stored capture, so only --rank and --format apply. ",
         "`planetrace report` has more filters; a host of that name is written NAME:PORT"));
   }
   const auto ranks = ParseRankRanges(cluster.ranks);

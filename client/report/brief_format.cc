@@ -149,6 +149,8 @@ class Brief {
     Lines items;
     for (size_t i = 1; i < report_.findings.size(); ++i) {
       const Finding& finding = report_.findings[i];
+      // A death that ends a hang begins its evidence with that hang.
+      if (std::ranges::count(report_.findings[0].evidence, finding.summary + ".") > 0) continue;
       const std::string gain = finding.speedup ? absl::StrFormat(" (%.2fx)", *finding.speedup) : "";
       // The summary is what gets cut, so that the gain stays.
       Lines summary;

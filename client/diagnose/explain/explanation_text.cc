@@ -71,6 +71,7 @@ std::string Writer::Says(absl::string_view verb) const {
 }
 
 std::string Writer::Against(double usual_ns) const {
+  if (stalls_ == 0 && usual_ns == 0) return ", against none on the others.";
   if (stalls_ == 0) return absl::StrCat(", against the others' ", TimeText(usual_ns), ".");
   return absl::StrCat(", against ", TimeText(usual_ns),
                       stalls_ == 1 ? " in a usual step." : " in as many usual steps.");

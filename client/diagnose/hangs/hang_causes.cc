@@ -44,11 +44,13 @@ Holdup HoldupOf(const Profile& profile, const Place& place) {
   }
   if (call == "futex" && HasFrame(profile, place, *kHandOver)) {
     return {RootCause::kCode, "waiting for another thread",
-            "Look with planetrace stacks for a thread that has died or is stuck, and should wake"};
+            "While it hangs, look with planetrace stacks for a thread that has died or is stuck, "
+            "and should wake"};
   }
   if (call == "futex") {
     return {RootCause::kCode, "blocked on a lock",
-            "Find with planetrace stacks which thread holds the lock, or should release it, at"};
+            "While it hangs, find with planetrace stacks which thread holds the lock, or should "
+            "release it, at"};
   }
   if (RE2::FullMatch(call, *kSocketCall) || HasFrame(profile, place, *kSocketFrame)) {
     return {RootCause::kIo, "blocked on a socket" + named,
@@ -90,7 +92,7 @@ void ExplainGil(const Profile& profile, const ProcessProfile& process, const Mem
   result.cause = RootCause::kGil;
   result.evidence = {
       absl::StrCat("It waits for the GIL, in ", StackText(profile, member.place), ".")};
-  result.advice = "Find with planetrace stacks the thread that holds the GIL.";
+  result.advice = "While it hangs, find with planetrace stacks the thread that holds the GIL.";
   const auto holder =
       std::ranges::find(process.threads, int64_t{member.place.state.detail}, &ThreadTimeline::id);
   if (holder == process.threads.end()) return;
@@ -180,7 +182,7 @@ Explanation Explain(const Profile& profile, const Job& job, const Standing& stan
             .advice = standing.is_dump
                           ? "Read the end of its log, or run the job again under planetrace with a "
                             "history to see its line."
-                          : "Look at its threads with planetrace stacks."};
+                          : "While it hangs, look at its threads with planetrace stacks."};
   }
   const Interval still{std::max(standing.now_ps - member.still_ps, profile.window.start_ps),
                        standing.now_ps};
