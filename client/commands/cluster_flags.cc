@@ -3,8 +3,7 @@
 #include <cstring>
 #include <set>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
+#include "client/commands/reporting.h"
 #include "client/commands/terminal.h"
 #include "client/transport/pod_daemons.h"
 #include "proto/base/address.h"
@@ -22,21 +21,12 @@ constexpr int kMaxListedNumbers = 65536;
 // Lists like "0,4-7".
 absl::Status ParseNumbers(const std::vector<std::string>& lists, absl::string_view flag,
                           google::protobuf::RepeatedField<int32_t>& numbers) {
-  for (const std::string& list : lists) {
-    for (const absl::string_view item : absl::StrSplit(list, ',')) {
-      const std::vector<absl::string_view> ends = absl::StrSplit(item, absl::MaxSplits('-', 1));
-      int32_t first = 0;
-      int32_t last = 0;
-      if (!absl::SimpleAtoi(ends.front(), &first) || !absl::SimpleAtoi(ends.back(), &last) ||
-          first > last) {
-        return absl::InvalidArgumentError(
-            absl::StrCat(flag, ": '", list, "' is not a list of numbers like 0,4-7"));
-      }
-      if (last - first >= kMaxListedNumbers - numbers.size()) {
-        return absl::OutOfRangeError(absl::StrCat(flag, " takes at most 65,536 numbers"));
-      }
-      for (int32_t step = 0; step <= last - first; ++step) numbers.Add(first + step);
+  ASSIGN_OR_RETURN(const auto ranges, ParseRanges(lists, flag));
+  for (const auto& [first, last] : ranges) {
+    if (last - first >= kMaxListedNumbers - numbers.size()) {
+      return absl::OutOfRangeError(absl::StrCat(flag, " takes at most 65,536 numbers"));
     }
+    for (int32_t step = 0; step <= last - first; ++step) numbers.Add(first + step);
   }
   return absl::OkStatus();
 }

@@ -50,7 +50,7 @@ absl::StatusOr<report::Selection> SelectionOf(const ReportFlags& flags) {
                               .from = flags.from,
                               .to = flags.to,
                               .idle_threads = flags.idle};
-  ASSIGN_OR_RETURN(selection.ranks, ParseRankRanges(flags.ranks));
+  ASSIGN_OR_RETURN(selection.ranks, ParseRanges(flags.ranks, "--rank"));
   if (flags.to && *flags.to <= flags.from.value_or(absl::ZeroDuration())) {
     return absl::InvalidArgumentError("--to must be later than --from");
   }

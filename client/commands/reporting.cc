@@ -19,8 +19,8 @@ std::vector<std::string> ItemsOfLists(const std::vector<std::string>& lists) {
   return items;
 }
 
-absl::StatusOr<std::vector<std::pair<int, int>>> ParseRankRanges(
-    const std::vector<std::string>& lists) {
+absl::StatusOr<std::vector<std::pair<int, int>>> ParseRanges(const std::vector<std::string>& lists,
+                                                             absl::string_view flag) {
   std::vector<std::pair<int, int>> ranges;
   for (const std::string& item : ItemsOfLists(lists)) {
     int first = 0;
@@ -28,8 +28,8 @@ absl::StatusOr<std::vector<std::pair<int, int>>> ParseRankRanges(
     if (RE2::FullMatch(item, R"((\d+))", &first)) {
       last = first;
     } else if (!RE2::FullMatch(item, R"((\d+)-(\d+))", &first, &last) || last < first) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--rank: '", item, "' is not a rank or a range: write it like 3 or 0,8-15"));
+      return absl::InvalidArgumentError(absl::StrCat(
+          flag, ": '", item, "' is not a number or a range: write it like 3 or 0,8-15"));
     }
     ranges.emplace_back(first, last);
   }

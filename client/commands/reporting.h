@@ -15,8 +15,8 @@ namespace planetrace {
 std::vector<std::string> ItemsOfLists(const std::vector<std::string>& lists);
 
 // The first and last of each range in lists like "0,8-15".
-absl::StatusOr<std::vector<std::pair<int, int>>> ParseRankRanges(
-    const std::vector<std::string>& lists);
+absl::StatusOr<std::vector<std::pair<int, int>>> ParseRanges(const std::vector<std::string>& lists,
+                                                             absl::string_view flag);
 
 // Text, for a name that is no format's.
 report::Format FormatNamed(absl::string_view name);

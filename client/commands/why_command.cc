@@ -84,7 +84,7 @@ absl::StatusOr<int> ExplainStored(const WhyFlags& flags, absl::StatusOr<Session>
         "'", cluster.sources.lists[0], "' is a stored capture, so only --rank and --format apply. ",
         "`planetrace report` has more filters; a host of that name is written NAME:PORT"));
   }
-  const auto ranks = ParseRankRanges(cluster.ranks);
+  const auto ranks = ParseRanges(cluster.ranks, "--rank");
   if (!ranks.ok()) return UsageError(ranks.status().message());
   RETURN_IF_ERROR(session.status());
   RETURN_IF_ERROR(HostsWithData(*session).status());

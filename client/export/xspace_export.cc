@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "client/export/timeline.h"
-#include "client/export/xspace_folder.h"
+#include "client/export/xspace_merger.h"
 #include "client/session/import_marks.h"
 #include "proto/base/status.h"
 #include "proto/base/text.h"
@@ -60,19 +60,19 @@ class PartWriter {
         for_overview_ ? &found_steps.emplace(stream, std::min(max_steps, OverviewSteps::kMaxKept))
                       : nullptr;
     stream.OnChunk([this, steps](LoadedChunk& loaded) {
-      folder_->AddChunk(loaded);
+      merger_->AddChunk(loaded);
       if (steps != nullptr) steps->AddChunk(loaded);
     });
-    folder_->BeginHost(stream, steps);
+    merger_->BeginHost(stream, steps);
     host_names_.push_back(session_.host(host).name());
     for (uint64_t count = 0; const Event* event = stream.Next(); ++count) {
-      if (count % 4096 == 0) RETURN_IF_ERROR(folder_->status());
-      if (folder_->size() >= max_bytes_ && events_in_part_ > 0)
+      if (count % 4096 == 0) RETURN_IF_ERROR(merger_->status());
+      if (merger_->size() >= max_bytes_ && events_in_part_ > 0)
         RETURN_IF_ERROR(Split(stream, steps));
-      folder_->AddEvent(*event);
+      merger_->AddEvent(*event);
       ++events_in_part_;
     }
-    folder_->EndHost();
+    merger_->EndHost();
     return absl::OkStatus();
   }
 
@@ -82,20 +82,20 @@ class PartWriter {
       return absl::OutOfRangeError("this XSpace must be split into parts: give -o a file name");
     }
     files_.was_split = true;
-    folder_->EndHost();
+    merger_->EndHost();
     RETURN_IF_ERROR(FinishPart());
-    const std::unique_ptr<XSpaceFolder> previous = std::move(folder_);
+    const std::unique_ptr<XSpaceMerger> previous = std::move(merger_);
     RETURN_IF_ERROR(StartPart());
     host_names_.erase(host_names_.begin(), host_names_.end() - 1);
-    folder_->BeginHost(stream, steps);
-    folder_->ContinueFrom(*previous);
+    merger_->BeginHost(stream, steps);
+    merger_->ContinueFrom(*previous);
     stream.ClearMemos();
     return absl::OkStatus();
   }
 
   absl::Status StartPart() {
     ASSIGN_OR_RETURN(output_, OutputFile::Create(PathOfPart(path_, ++part_), set_));
-    folder_ = std::make_unique<XSpaceFolder>(session_, hosts_.size() > 1, ScratchFolderFor(path_));
+    merger_ = std::make_unique<XSpaceMerger>(session_, hosts_.size() > 1, ScratchFolderFor(path_));
     events_in_part_ = 0;
     return absl::OkStatus();
   }
@@ -119,7 +119,7 @@ class PartWriter {
         }
       }
     }
-    RETURN_IF_ERROR(folder_->WriteTo(header, *output_));
+    RETURN_IF_ERROR(merger_->WriteTo(header, *output_));
     files_.paths.push_back(PathOfPart(path_, part_));
     return output_->Commit();
   }
@@ -134,7 +134,7 @@ class PartWriter {
   int part_ = 0;
   uint64_t events_in_part_ = 0;
   std::unique_ptr<OutputFile> output_;
-  std::unique_ptr<XSpaceFolder> folder_;
+  std::unique_ptr<XSpaceMerger> merger_;
   std::vector<std::string> host_names_;
 };
 

@@ -126,8 +126,8 @@ class GrpcRoute {
   // Held while a name is resolved or a tunnel opens, which can take seconds.
   absl::Mutex opening_mutex_;
   bool is_task_opening_ = false;
-  std::string
-      challenge_;  // The daemon's latest, if the target has a `proof_port`. For tasks alone.
+  // The daemon's latest, if the target has a `proof_port`. Only tasks use it, so it needs no lock.
+  std::string challenge_;
   absl::Mutex connection_mutex_;
   SharedConnection connection_ ABSL_GUARDED_BY(connection_mutex_);
 

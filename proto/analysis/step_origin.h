@@ -21,7 +21,5 @@ enum class StepOrigin : uint8_t {
 
 // For JSON: "marker", "optimizer", "numbered_range", "jit", "loading", "backward" or "collective".
 absl::string_view CodeOf(StepOrigin origin);
-// Completes the sentence "The steps come from ...".
-absl::string_view DescriptionOf(StepOrigin origin);
 
 }  // namespace planetrace::analysis

@@ -4,9 +4,8 @@
 // as a daemon does. So the client never sends it there:
 //
 //   client  a call that names the pod (kPodHeader)
-//   daemon  UNAUTHENTICATED, with a challenge as the status's details: random, and new at each
-//   start client  the call again, and every later one, with "Proof " and PodProof in place of the
-//   token
+//   daemon  UNAUTHENTICATED, with a challenge as the status's details, new at each start
+//   client  that call and all later ones, with "Proof " and PodProof in place of the token
 //
 // A proof opens one run of one daemon. It also names the port that the client dialled, so the
 // holder of that port gains nothing by passing on the challenge of the real daemon, which is on

@@ -49,8 +49,7 @@ ConvertedChunk PlaneBuilder::Finish() {
     });
   }
   std::erase_if(chunk().runs, [](const Run& run) { return run.rows.empty(); });
-  if (needs.Has(Selection::kTorch) &&
-      absl::c_linear_search(chunk().strings, Selection::kShapeStat)) {
+  if (needs.Has(Selection::kTorch) && absl::c_linear_search(chunk().strings, stat::kTensorShapes)) {
     needs.tracers |= Selection::kTorchShapes;
   }
   return {ChunkBuilder::Finish(), {NsOf(start_ps), NsOf(end_ps)}, needs};

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "proto/xplane/chunk.h"
+#include "proto/xplane/vocabulary.h"
 #include "tracer/abi/records.h"
 
 namespace planetrace {
@@ -30,9 +31,8 @@ struct Selection {
   static constexpr uint16_t kDistributed = 1U << static_cast<int>(abi::Source::kDistributed);
   // No tracer of its own: NVTX's events, which only the history leaves out.
   static constexpr uint16_t kNvtx = 1U << 14;
-  // No tracer of its own: it is the stat `kShapeStat` of PyTorch's operators.
+  // No tracer of its own: it is the stat `kTensorShapes` of PyTorch's operators.
   static constexpr uint16_t kTorchShapes = 1U << 15;
-  static constexpr absl::string_view kShapeStat = "shape";
 
   static Selection NeedsOf(const Row& row) { return std::bit_cast<Selection>(row.tag); }
   uint32_t AsTag() const { return std::bit_cast<uint32_t>(*this); }
@@ -41,7 +41,9 @@ struct Selection {
   bool Covers(Selection needs) const { return level >= needs.level && Has(needs.tracers); }
   // The stat that must be left out of a row that it covers.
   std::optional<absl::string_view> OmittedStat(Selection needs) const {
-    return needs.Has(kTorch) && !Has(kTorchShapes) ? std::optional(kShapeStat) : std::nullopt;
+    return needs.Has(kTorch) && !Has(kTorchShapes)
+               ? std::optional<absl::string_view>(stat::kTensorShapes)
+               : std::nullopt;
   }
 
   Selection operator|(Selection other) const {

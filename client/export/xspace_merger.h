@@ -15,12 +15,12 @@
 
 namespace planetrace {
 
-// Folds the planes of many processes and hosts into one XSpace as XProf wants it: a single
+// Merges the planes of many processes and hosts into one XSpace as XProf wants it: a single
 // /host:CPU, a plane for each card, and line, correlation and flow ids that do not collide.
-class XSpaceFolder {
+class XSpaceMerger {
  public:
   // With `many_hosts`, lines carry their host's name.
-  XSpaceFolder(const Session& session, bool many_hosts, std::filesystem::path scratch_folder);
+  XSpaceMerger(const Session& session, bool many_hosts, std::filesystem::path scratch_folder);
 
   // Brackets the chunks and events of one host's stream. With `steps`, it draws them for XProf's
   // overview page.
@@ -30,7 +30,7 @@ class XSpaceFolder {
   void EndHost();
 
   // Repeats the planes, with their stats, that the previous part of a split file has met.
-  void ContinueFrom(const XSpaceFolder& previous);
+  void ContinueFrom(const XSpaceMerger& previous);
 
   uint64_t size() const { return writer_.size(); }
   absl::Status status() const { return status_.ok() ? writer_.status() : status_; }

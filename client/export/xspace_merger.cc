@@ -1,4 +1,4 @@
-#include "client/export/xspace_folder.h"
+#include "client/export/xspace_merger.h"
 
 #include "absl/strings/match.h"
 #include "client/export/timeline.h"
@@ -26,7 +26,7 @@ void SetStat(XSpaceWriter::Plane& plane, const NamedStat& stat, XStat& out) {
 
 }  // namespace
 
-XSpaceFolder::XSpaceFolder(const Session& session, bool many_hosts,
+XSpaceMerger::XSpaceMerger(const Session& session, bool many_hosts,
                            std::filesystem::path scratch_folder)
     : many_hosts_(many_hosts), writer_(std::move(scratch_folder)) {
   ChunkBuilder window(kTaskEnvironmentPlane);
@@ -35,7 +35,7 @@ XSpaceFolder::XSpaceFolder(const Session& session, bool many_hosts,
   AddPlaneStats(OutputOf(kTaskEnvironmentPlane, kTaskEnvironmentPlane, 0), window.chunk());
 }
 
-void XSpaceFolder::BeginHost(const EventStream& stream, const HostSteps* steps) {
+void XSpaceMerger::BeginHost(const EventStream& stream, const HostSteps* steps) {
   stream_ = &stream;
   steps_ = steps;
   overviews_.clear();
@@ -46,7 +46,7 @@ void XSpaceFolder::BeginHost(const EventStream& stream, const HostSteps* steps) 
   gpu_of_ordinal_.clear();
 }
 
-void XSpaceFolder::ContinueFrom(const XSpaceFolder& previous) {
+void XSpaceMerger::ContinueFrom(const XSpaceMerger& previous) {
   for (const Plane& plane : stream_->planes()) {
     if (static_cast<size_t>(plane.index) >= previous.sources_.size()) break;
     Source& source = SourceOf(plane);
@@ -55,7 +55,7 @@ void XSpaceFolder::ContinueFrom(const XSpaceFolder& previous) {
   }
 }
 
-XSpaceFolder::OutputPlane& XSpaceFolder::OutputOf(const std::string& key, const std::string& name,
+XSpaceMerger::OutputPlane& XSpaceMerger::OutputOf(const std::string& key, const std::string& name,
                                                   int64_t id) {
   OutputPlane& output = outputs_[key];
   if (output.writer == nullptr) {
@@ -67,7 +67,7 @@ XSpaceFolder::OutputPlane& XSpaceFolder::OutputOf(const std::string& key, const 
 }
 
 // A device keeps its id and name unless another has them.
-XSpaceFolder::OutputPlane& XSpaceFolder::DeviceOutputOf(const Plane& plane) {
+XSpaceMerger::OutputPlane& XSpaceMerger::DeviceOutputOf(const Plane& plane) {
   const std::string key = !plane.gpu_uuid.empty()
                               ? plane.gpu_uuid
                               : absl::StrCat(plane.host->name(), "/", plane.index, plane.name);
@@ -90,7 +90,7 @@ XSpaceFolder::OutputPlane& XSpaceFolder::DeviceOutputOf(const Plane& plane) {
   return OutputOf(key, name, id);
 }
 
-XSpaceFolder::Source& XSpaceFolder::SourceOf(const Plane& plane) {
+XSpaceMerger::Source& XSpaceMerger::SourceOf(const Plane& plane) {
   const auto index = static_cast<size_t>(plane.index);
   if (sources_.size() <= index) sources_.resize(index + 1);
   Source& source = sources_[index];
@@ -111,7 +111,7 @@ XSpaceFolder::Source& XSpaceFolder::SourceOf(const Plane& plane) {
   return source;
 }
 
-void XSpaceFolder::AddPlaneStats(OutputPlane& plane, const Chunk& chunk) {
+void XSpaceMerger::AddPlaneStats(OutputPlane& plane, const Chunk& chunk) {
   const std::set<std::string> earlier = plane.stat_names;
   for (const Stat& stat : chunk.plane_stats) {
     if (earlier.contains(chunk.strings[stat.key])) continue;
@@ -120,7 +120,7 @@ void XSpaceFolder::AddPlaneStats(OutputPlane& plane, const Chunk& chunk) {
   }
 }
 
-void XSpaceFolder::AddChunk(LoadedChunk& loaded) {
+void XSpaceMerger::AddChunk(LoadedChunk& loaded) {
   const Chunk& chunk = loaded.chunk;
   Source& source = SourceOf(*loaded.plane);
   // Imported metadata is kept even if no event uses it: that is where HLO programs are.
@@ -138,14 +138,14 @@ void XSpaceFolder::AddChunk(LoadedChunk& loaded) {
   source.description = description.Finish();
 }
 
-int64_t XSpaceFolder::ClaimRow(OutputPlane& plane, int64_t id, uint64_t owner) {
+int64_t XSpaceMerger::ClaimRow(OutputPlane& plane, int64_t id, uint64_t owner) {
   while (plane.row_owners.try_emplace(static_cast<uint32_t>(id), owner).first->second != owner) {
     id = plane.next_spare_row++;
   }
   return id;
 }
 
-XSpaceFolder::Target& XSpaceFolder::TargetOf(const Track& track) {
+XSpaceMerger::Target& XSpaceMerger::TargetOf(const Track& track) {
   const auto index = static_cast<size_t>(track.index);
   if (targets_.size() <= index) targets_.resize(index + 1);
   if (targets_[index].line != nullptr) return targets_[index];
@@ -176,7 +176,7 @@ XSpaceFolder::Target& XSpaceFolder::TargetOf(const Track& track) {
   return targets_[index] = {line, source.output, source.ordinal, overview};
 }
 
-std::string XSpaceFolder::LabelOf(const Plane& plane) const {
+std::string XSpaceMerger::LabelOf(const Plane& plane) const {
   std::string label = many_hosts_ ? plane.host->name() + " " : "";
   if (plane.process != nullptr && (plane.process->pid() != 0 || plane.process->rank() != kNoRank)) {
     absl::StrAppend(&label, ProcessLabel(*plane.process), " ");
@@ -184,7 +184,7 @@ std::string XSpaceFolder::LabelOf(const Plane& plane) const {
   return label;
 }
 
-void XSpaceFolder::WriteOverviews() {
+void XSpaceMerger::WriteOverviews() {
   for (auto& [ordinal, entry] : overviews_) {
     const Plane& source = *entry.first;
     const auto new_line = [&](XSpaceWriter::Plane& plane) -> XSpaceWriter::Line& {
@@ -203,7 +203,7 @@ void XSpaceFolder::WriteOverviews() {
   }
 }
 
-void XSpaceFolder::EndHost() {
+void XSpaceMerger::EndHost() {
   WriteOverviews();
   for (auto& [track, slicer] : std::exchange(slicers_, {})) {
     EndSampleSlices(*targets_[track].line, slicer.Finish());
@@ -227,7 +227,7 @@ void XSpaceFolder::EndHost() {
   }
 }
 
-int64_t XSpaceFolder::TypeIdOf(LoadedChunk& loaded, uint32_t index, bool is_counter) {
+int64_t XSpaceMerger::TypeIdOf(LoadedChunk& loaded, uint32_t index, bool is_counter) {
   // Imported ids take all 64 bits and may be 0, so the memo holds the id's complement.
   uint64_t& memo = loaded.type_memo[index];
   const EventType& type = loaded.chunk.types[index];
@@ -256,7 +256,7 @@ int64_t XSpaceFolder::TypeIdOf(LoadedChunk& loaded, uint32_t index, bool is_coun
   return static_cast<int64_t>(~memo);
 }
 
-absl::Status XSpaceFolder::WriteTo(const tensorflow::profiler::XSpace& header, OutputFile& output) {
+absl::Status XSpaceMerger::WriteTo(const tensorflow::profiler::XSpace& header, OutputFile& output) {
   RETURN_IF_ERROR(status_);
   return writer_.WriteTo(header, output);
 }

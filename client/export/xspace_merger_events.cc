@@ -1,7 +1,7 @@
-// The half of XSpaceFolder that serializes events. xspace_folder.cc has their planes and lines.
+// The half of XSpaceMerger that serializes events. xspace_merger.cc has their planes and lines.
 #include "absl/strings/match.h"
 #include "client/export/timeline.h"
-#include "client/export/xspace_folder.h"
+#include "client/export/xspace_merger.h"
 #include "proto/xplane/op_name.h"
 #include "proto/xplane/vocabulary.h"
 
@@ -40,7 +40,7 @@ int64_t WaitKeyOf(const std::string& key, XSpaceWriter::Plane& plane) {
 }  // namespace
 
 // The string's stat id, above its role as a key.
-uint64_t XSpaceFolder::MemoizeString(LoadedChunk& loaded, uint64_t string,
+uint64_t XSpaceMerger::MemoizeString(LoadedChunk& loaded, uint64_t string,
                                      XSpaceWriter::Plane& plane) {
   const std::string& text = loaded.chunk.strings[string];
   KeyRole role = KeyRole::kOther;
@@ -53,7 +53,7 @@ uint64_t XSpaceFolder::MemoizeString(LoadedChunk& loaded, uint64_t string,
   return loaded.string_memo[string] = plane.StatId(text) << kRoleBits | static_cast<uint64_t>(role);
 }
 
-uint64_t XSpaceFolder::Remap(KeyRole role, uint64_t id, uint64_t ordinal) const {
+uint64_t XSpaceMerger::Remap(KeyRole role, uint64_t id, uint64_t ordinal) const {
   if (role == KeyRole::kCorrelation) return FoldCorrelationId(id, ordinal);
   if (role == KeyRole::kFlow) return FoldFlowId(id, ordinal);
   const auto gpu = gpu_of_ordinal_.find({ordinal, id});
@@ -61,7 +61,7 @@ uint64_t XSpaceFolder::Remap(KeyRole role, uint64_t id, uint64_t ordinal) const 
 }
 
 // XProf's op stats pass over a bare "aten::mm". Returns 0 for what is no operator.
-int64_t XSpaceFolder::OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::Plane& plane) {
+int64_t XSpaceMerger::OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::Plane& plane) {
   if (op_of_type_.size() >= kMaxOpNames) op_of_type_.clear();
   const auto [entry, is_new] = op_of_type_.try_emplace(type_id);
   if (is_new && absl::StrContains(event.name(), "::") && !event.FindStat(stat::kTfOp)) {
@@ -73,7 +73,7 @@ int64_t XSpaceFolder::OpIdOf(const Event& event, int64_t type_id, XSpaceWriter::
 
 // A line's events must be in the order of their starts, so a slice is written when it begins, and
 // gets its duration when it ends. Its tag is where that goes.
-void XSpaceFolder::AddStackSample(const Event& event, const Target& target) {
+void XSpaceMerger::AddStackSample(const Event& event, const Target& target) {
   const SampleSlicer::Change change = SliceSample(event, slicers_[event.track->index]);
   EndSampleSlices(*target.line, change.ended);
   XSpaceWriter::Plane& plane = *target.output->writer;
@@ -92,14 +92,14 @@ void XSpaceFolder::AddStackSample(const Event& event, const Target& target) {
   }
 }
 
-void XSpaceFolder::EndSampleSlices(XSpaceWriter::Line& line, std::span<const SampleSlice> slices) {
+void XSpaceMerger::EndSampleSlices(XSpaceWriter::Line& line, std::span<const SampleSlice> slices) {
   for (const SampleSlice& slice : slices) {
     const auto bytes = XEventEncoder::PaddedDuration(slice.end_ps - slice.start_ps);
     writer_.Overwrite(line, slice.tag, {bytes.data(), bytes.size()});
   }
 }
 
-[[gnu::always_inline]] inline XSpaceFolder::Noted XSpaceFolder::AddStats(const Event& event,
+[[gnu::always_inline]] inline XSpaceMerger::Noted XSpaceMerger::AddStats(const Event& event,
                                                                          const Target& target,
                                                                          XEventEncoder& encoder) {
   LoadedChunk& loaded = *event.source;
@@ -141,7 +141,7 @@ void XSpaceFolder::EndSampleSlices(XSpaceWriter::Line& line, std::span<const Sam
 }
 
 // It makes the marker the producer of a flow, unless it is one.
-void XSpaceFolder::CommitMarker(const Event& event, const Target& target, const Noted& noted,
+void XSpaceMerger::CommitMarker(const Event& event, const Target& target, const Noted& noted,
                                 XEventEncoder& encoder) {
   const StatValue type = event.FindStat(stat::kProducerType).value_or(StatValue());
   const StatValue id = event.FindStat(stat::kProducerId).value_or(StatValue());
@@ -162,7 +162,7 @@ void XSpaceFolder::CommitMarker(const Event& event, const Target& target, const 
                              event.track->line.id);
 }
 
-void XSpaceFolder::AddEvent(const Event& event) {
+void XSpaceMerger::AddEvent(const Event& event) {
   LoadedChunk& loaded = *event.source;
   const Shape& shape = loaded.chunk.shapes[event.row->shape];
   const LineKind kind = event.track->line.kind;
