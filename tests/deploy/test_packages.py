@@ -144,6 +144,7 @@ def committed_copy(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_pip_gives_the_programs_the_agent_and_the_package(rig, tmp_path, conda_environment, way):
@@ -175,6 +176,7 @@ def test_pip_gives_the_programs_the_agent_and_the_package(rig, tmp_path, conda_e
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(3600)
 def test_a_client_only_build_captures_another_host(rig, tmp_path):
     source, prefix = committed_copy(tmp_path / "source"), tmp_path / "prefix"

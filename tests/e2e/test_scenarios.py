@@ -61,6 +61,7 @@ def test_small_simulated_jobs_get_the_right_first_finding():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_why_names_the_planted_fault(name):
     if name == "busy_core" and len(os.sched_getaffinity(0)) < 2:
@@ -74,6 +75,7 @@ def test_why_names_the_planted_fault(name):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_busy_machine_gets_no_code_blamed():
     results = real.look_at_healthy_jobs(8, is_busy=True)
     assert len(results) == 8

@@ -86,6 +86,7 @@ def start_pytorch_job(rig, python, workers):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_pytorch_with_gloo_on_two_hosts(rig, frameworks_python):
     capture = start_pytorch_job(rig, frameworks_python, workers=0)
     even = capture("even")
@@ -112,6 +113,7 @@ def test_pytorch_with_gloo_on_two_hosts(rig, frameworks_python):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_delay_inside_a_loader_worker(rig, frameworks_python):
     (rig.folder / "slow-1").touch()
     capture = start_pytorch_job(rig, frameworks_python, workers=1)

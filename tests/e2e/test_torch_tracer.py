@@ -293,7 +293,7 @@ def test_a_torchrun_job_agrees_with_torch_profiler_and_learns_the_same(daemon, r
     subprocess.run(torchrun(python, profiled, 40, "--profile"), check=True)
     assert len(lines_with(session, "aten::randn")) == 4  # The loaders' workers.
     for rank in (0, 1):
-        lines = lines_with(session, "forward") + lines_with(session, "gloo:all_reduce")
+        lines = lines_with(session, "aten::addmm") + lines_with(session, "gloo:all_reduce")
         events = [e for line in lines if f"rank {rank} " in line.display_name for e in line.events]
         assert losses(captured, rank)[:steps] == losses(plain, rank)
         trace = json.loads((profiled / f"{rank}.json").read_text())

@@ -98,8 +98,16 @@ def test_each_life_of_a_restarted_job_gets_its_own_finding(daemon):
         ranks[0].process.terminate()
         finding = watch.incidents(life)[-1]["finding"]
         assert finding.startswith(f"Rank {number}") and f"ValueError: in life {life}" in finding
-    rank(daemon).do("train(1, stall=1.5)", "train(1)")
-    slow = watch.incidents(3)[-1]
+
+
+@pytest.mark.slow
+def test_a_slow_step_does_not_get_the_finding_of_an_earlier_lifes_death(daemon):
+    watch = Watch(daemon)
+    rank(daemon).send("validate_batch('in life 1')")
+    watch.incidents(1)
+    # For some seconds after a death, whatever happens counts as its consequence.
+    rank(daemon).do("train(450)", "train(1, stall=1.5)", "train(1)")
+    slow = watch.incidents(2)[-1]
     assert slow["kind"] == "slow_step" and "ValueError" not in (slow["finding"] or "")
 
 

@@ -288,7 +288,7 @@ def test_a_job_with_threads_of_the_cuda_driver_gets_a_look_beside_its_history(ri
     job = start_job(daemon)
     await_recording(job)
     job.do("start_native_thread(b'cuda-EvtHandlr')")  # Only that stands in for the driver.
-    job.do("train(300)", "go_on()")
+    job.do("train(550)", "go_on()")  # With under 10 s of steps, it looks for that reason.
     answer, log = why(daemon)
     assert "uses a GPU" in log and "Recording 1 process on 1 host for 3 s" in log
-    assert answer["step_time"][0]["count"] > 300
+    assert answer["step_time"][0]["count"] > 550
