@@ -214,6 +214,11 @@ Task<absl::Status> GrpcRoute::Run(absl::Duration timeout, bool has_deadline, Tas
       co_return co_await Explain(attempt, status);
     }
     challenge_ = status.error_details();
+    if (challenge_.empty()) {
+      co_return absl::UnauthenticatedError(
+          "it asks for the token itself, which is never sent to a pod with hostNetwork: give the "
+          "sidecar this client's release");
+    }
   }
 }
 

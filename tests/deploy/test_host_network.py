@@ -137,6 +137,15 @@ def test_another_holder_of_the_port_is_not_sent_the_token(rig, kube, code, has_p
         assert ("Proof " in str(calls)) == has_pod_flag
 
 
+def test_a_daemon_that_takes_no_proof_is_told_to_be_upgraded(rig, kube):
+    # Without the flag that its manifest has, it gives no challenge, like one of an earlier release.
+    daemon = rig.tcp_daemon("a", "--sidecar", PLANETRACE_TOKEN=TOKEN)
+    kube.route("a", daemon.address.split(":")[1])
+    add_pod(kube, "a", spec_with(daemon.address))
+    result = rig.client("ps", *SELECTOR)
+    assert result.returncode == 1 and "give the sidecar this client's release" in result.stderr
+
+
 def test_a_proof_of_the_token_opens_the_daemon_only_on_the_port_that_was_dialled(rig, kube):
     daemon = rig.tcp_daemon("a", "--sidecar", "--pod=default/a", PLANETRACE_TOKEN=TOKEN)
     kube.route("a", daemon.address.split(":")[1])
