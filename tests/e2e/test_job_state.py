@@ -143,7 +143,8 @@ def test_captures_leave_a_job_its_address_space(daemon, python, flags):
     for _ in range(2):
         with daemon.capture(*flags):
             job.do("len('a')")
-    assert memory_mib(job.process.pid, "VmSize") < before + 16
+    # The client may be done before the job has unmapped the buffer.
+    wait_for(lambda: memory_mib(job.process.pid, "VmSize") < before + 16, "the address space")
 
 
 def test_another_tools_slot_in_code_objects_is_left_alone(rig, python):

@@ -369,6 +369,7 @@ def work(rank, together):
         if step == 10 + rank:
             dump("running", rank)
         pending.wait()
+        time.sleep(0.2)  # Steps with no work at all would be as uneven as the scheduler is.
     waits = {0: lambda: dist.recv(ones, 1), 1: lambda: dist.all_reduce(ones, group=pair)}
     if rank in waits:
         threading.Thread(target=waits[rank], daemon=True).start()
@@ -393,7 +394,7 @@ def test_what_the_installed_pytorch_writes(rig, frameworks_python):
         assert verdict(rig, rig.folder / f"hung-{form}") == [("absent", [2])]
     events = events_by_rank(rig, rig.folder / "hung-pickle")
     keys = "name", "cut", "collective_seq", "group_ranks", "collective_bytes", "call_site"
-    waited = ("all_reduce", "stop", 21, "1-2", 24, "<string>:25 <lambda>")
+    waited = ("all_reduce", "stop", 21, "1-2", 24, "<string>:26 <lambda>")
     assert calls(events[1], *keys)[-1] == waited
     assert calls(events[0], "name", "peer", "cut")[-1] == ("recv", 1, "stop")
     assert progress(events[2]) == {"0": (20, 20), "1": (20, 20)}

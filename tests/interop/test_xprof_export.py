@@ -1,7 +1,6 @@
 """The XSpace exports, as the real XProf and JAX read them."""
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -115,10 +114,11 @@ def test_profile_past_2_gib_is_split_into_files_that_protobuf_reads(rig):
     session, logdir = rig.folder / "session", rig.folder / "logs"
     rig.callback(shutil.rmtree, logdir)
     subprocess.run([BUILD / "tests/synthetic_session", session, "54000000"], check=True)
-    exporter, log = rig.start("export", [PLANETRACE, "export", session, "-o", logdir])
-    _, status, usage = os.wait4(exporter.pid, 0)
-    assert status == 0 and "split by time" in log.read_text()
-    assert usage.ru_maxrss < 512 << 10
+    # The kernel counts a parent's memory into its child's peak, so the parent must be small.
+    measured = ["/usr/bin/time", "--format=%M", "--output", peak_kib := rig.new_path("peak")]
+    exporter, log = rig.start("export", [*measured, PLANETRACE, "export", session, "-o", logdir])
+    assert exporter.wait() == 0 and "split by time" in log.read_text()
+    assert int(peak_kib.read_text()) < 512 << 10
     parts = list(logdir.rglob("*.xplane.pb"))
     sizes = [part.stat().st_size for part in parts]
     assert sum(sizes) > 2**31 > max(sizes)

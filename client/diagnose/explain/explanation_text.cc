@@ -71,9 +71,10 @@ std::string Writer::Says(absl::string_view verb) const {
 }
 
 std::string Writer::Against(double usual_ns) const {
-  if (stalls_ == 0 && usual_ns == 0) return ", against none on the others.";
-  if (stalls_ == 0) return absl::StrCat(", against the others' ", TimeText(usual_ns), ".");
-  return absl::StrCat(", against ", TimeText(usual_ns),
+  // In a sentence, a bare 0 reads like a count.
+  const std::string usual = usual_ns == 0 ? "0 ms" : TimeText(usual_ns);
+  if (stalls_ == 0) return absl::StrCat(", against the others' ", usual, ".");
+  return absl::StrCat(", against ", usual,
                       stalls_ == 1 ? " in a usual step." : " in as many usual steps.");
 }
 
