@@ -348,6 +348,7 @@ def test_an_entry_with_no_time_is_counted_as_dropped(rig):
 REAL_JOB = """
 import multiprocessing, os, pathlib, sys, threading, time
 import torch, torch.distributed as dist
+import torch._inductor.codecache  # Or the first dump imports it, and makes its step a slow one.
 from torch._C import _distributed_c10d as c10d
 
 def dump(name, rank):
@@ -394,7 +395,7 @@ def test_what_the_installed_pytorch_writes(rig, frameworks_python):
         assert verdict(rig, rig.folder / f"hung-{form}") == [("absent", [2])]
     events = events_by_rank(rig, rig.folder / "hung-pickle")
     keys = "name", "cut", "collective_seq", "group_ranks", "collective_bytes", "call_site"
-    waited = ("all_reduce", "stop", 21, "1-2", 24, "<string>:26 <lambda>")
+    waited = ("all_reduce", "stop", 21, "1-2", 24, "<string>:27 <lambda>")
     assert calls(events[1], *keys)[-1] == waited
     assert calls(events[0], "name", "peer", "cut")[-1] == ("recv", 1, "stop")
     assert progress(events[2]) == {"0": (20, 20), "1": (20, 20)}
