@@ -17,6 +17,8 @@ constexpr absl::Duration kLongestPast = absl::Hours(7 * 24);
 constexpr int64_t kStepsOfPast = 3 * kStepsToJudge;
 // Samples at 10 Hz need about this long to name a function.
 constexpr absl::Duration kLeastHistory = absl::Seconds(5);
+// The history samples a tenth as often as a look, so this much of it has as many samples as one.
+constexpr absl::Duration kHistoryAsFineAsLook = absl::Seconds(50);
 // Ranks that have made no step yet are taken to be starting for this long.
 constexpr absl::Duration kLongestStartUp = absl::Minutes(1);
 constexpr absl::Duration kLeastGpuLook = absl::Seconds(3);
@@ -105,7 +107,8 @@ struct RunningJob {
   bool has_ranks = false;
   bool uses_gpu = false;
   bool is_stopped = false;  // It hangs, or has lost a rank.
-  int64_t steps = 0;        // These three are of the process that has the most.
+  bool has_unexplained_straggler = false;
+  int64_t steps = 0;  // These three are of the process that has the most.
   absl::Duration in_steps;
   absl::Duration age;
 };
@@ -142,6 +145,10 @@ std::vector<RunningJob> RunningJobsOf(const report::Profile& profile,
       return report::IsAboutHang(finding) && finding.job == job.name;
     });
     running->is_stopped = has_lost_rank || (hangs && running->age >= kLeastHistory);
+    running->has_unexplained_straggler = std::ranges::any_of(findings, [&](const auto& finding) {
+      return finding.kind == "straggler" && finding.job == job.name &&
+             finding.cause == report::RootCause::kUnknown;
+    });
     jobs.push_back(*running);
   }
   return jobs;
@@ -157,6 +164,10 @@ std::string WhatHistoryLacks(const RunningJob& job, bool has_findings) {
     return job.has_ranks && job.age < kLongestStartUp ? "The history holds no step yet" : "";
   }
   if (job.steps < kStepsToJudge) return "The history holds only " + Plural(job.steps, "step");
+  // A GPU job gets its look anyway, and one that is cut to its steps.
+  if (job.has_unexplained_straggler && !job.uses_gpu && job.in_steps < kHistoryAsFineAsLook) {
+    return "The history's samples are too few to say where the slow rank loses its time";
+  }
   // It takes longer to rule out every fault, such as a leak, than to find one.
   return job.in_steps < (has_findings ? kLeastHistory / 2 : 2 * kLeastHistory)
              ? only(job.in_steps) + " of steps"

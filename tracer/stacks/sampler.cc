@@ -101,8 +101,18 @@ bool Sampler::SampleAllThreads() {
       if (const uint32_t holder = python_.GilHolder(); holder != 0) table_.Add(holder, now_ns_);
     }
   }
+  // A thread that is put off keeps its last sample, so the time goes to where it was before. That
+  // is worth it only against a crowd, and never for the main thread, which may well drive the job
+  // while it hardly runs.
+  constexpr int kCrowdOfQuietThreads = 6;
+  const auto is_due_and_quiet = [&](const SampledThread& thread) {
+    return MayNeedSample(thread) && IsQuiet(thread);
+  };
+  const bool is_crowd =
+      std::ranges::count_if(table_.threads(), is_due_and_quiet) >= kCrowdOfQuietThreads;
   for (SampledThread& thread : table_.threads()) {
-    if (MayNeedSample(thread) && !IsQuiet(thread) && !SampleIfChanged(thread)) return false;
+    const bool takes_turns = is_crowd && IsQuiet(thread) && PerfIdOf(thread) != pid_;
+    if (MayNeedSample(thread) && !takes_turns && !SampleIfChanged(thread)) return false;
   }
   if (!SampleQuietThreads()) return false;
   // Only now is it known which have gone, and so whether the count of threads hides new ones.
