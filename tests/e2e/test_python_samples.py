@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from pythons import interpreter, notes_of, python_job, script
+from pythons import DEBIAN, interpreter, notes_of, python_job, script
 from samples import WAITING_FOR_GIL, count, samples_of, share
 
 
@@ -205,6 +205,34 @@ def test_code_that_makes_calls_gets_its_true_share_beside_a_loop(daemon, python)
     samples = [sample for sample in samples_of(session) if "work" in sample.functions]
     measured = {name: share(samples, lambda s, name=name: name in s.functions) for name in true}
     assert count(samples) > 500 and measured == pytest.approx(true, abs=0.02)
+
+
+SLEEPS = """
+    import threading, time
+
+    def poll():
+        while True: time.sleep(0.002)
+    def first(): time.sleep(0.011)
+    def second(): time.sleep(0.022)
+
+    def work(rounds):
+        for _ in range(rounds):
+            sum(range(60_000))
+            first()
+            second()
+
+    for _ in range(POLLERS): threading.Thread(target=poll, daemon=True).start()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pollers", [3, 12])
+def test_a_call_that_follows_a_sleep_gets_its_true_share_beside_pollers(daemon, pollers):
+    job = python_job(daemon, DEBIAN, SLEEPS.replace("POLLERS", str(pollers)))
+    with daemon.capture() as session:
+        job.do("work(250)")
+    asleep = [s for s in samples_of(session) if {"first", "second"} & set(s.functions)]
+    assert share(asleep, lambda s: "second" in s.functions) == pytest.approx(2 / 3, abs=0.1)
 
 
 @pytest.mark.slow

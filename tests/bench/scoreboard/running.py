@@ -59,7 +59,7 @@ class RunningJob:
         )
         rig.callback(self._end)
         self._rig = rig
-        self._needs_busy_core = scenario.fault == "busy_core"
+        self._needs_busy_core = scenario.fault.startswith("busy_core")
         self._busy = []
 
     def _end(self):

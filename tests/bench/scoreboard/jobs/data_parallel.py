@@ -45,6 +45,10 @@ class Tagger(nn.Module):
         time.sleep(0.02 * length)
         if FAULT in ("busy_core", "computing"):
             burn(0.012)
+        if FAULT == "busy_core_apart":  # The ranks take turns, as if each had a core of its own.
+            time.sleep(0.013 * (turn := dist.get_rank() % 3))
+            burn(0.012)
+            time.sleep(0.013 * (2 - turn))
         hidden = self.embed(tokens)
         hidden.register_hook(lambda _: time.sleep(0.035 * length))
         return self.classify(hidden)
@@ -88,7 +92,7 @@ def prepare(rank):
     if FAULT == "gc":
         gc.disable()
         kept.extend([] for _ in range(700_000))
-    if FAULT == "busy_core":
+    if FAULT.startswith("busy_core"):
         first, *others = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [first] if rank == 3 else others)
 
