@@ -232,7 +232,9 @@ def test_a_token_reaches_other_processes_through_root_only_with_a_flag(rig):
     result = with_token("stacks", guarded.address, "--pid", job.pid)
     assert (result.returncode, result.stdout) == (1, "") and "--read-any-process" in result.stderr
     # The children of a job that has an agent are within reach all the same.
-    start_python(rig, STARTS_CHILDREN, guarded)
+    parent = start_python(rig, STARTS_CHILDREN, guarded)
+    # Until the daemon has heard of the first child's end, a look would say that it missed that one.
+    wait_for(lambda: [one["pid"] for one in guarded.processes()] == [parent.pid], "the zombie")
     wait_for(lambda: len(stacks(with_token, guarded.address)["hosts"][0]["processes"]) == 2, "both")
 
     allowing = rig.tcp_daemon("b", "--read-any-process", PLANETRACE_TOKEN="made-up")
