@@ -164,10 +164,6 @@ std::string WhatHistoryLacks(const RunningJob& job, bool has_findings) {
     return job.has_ranks && job.age < kLongestStartUp ? "The history holds no step yet" : "";
   }
   if (job.steps < kStepsToJudge) return "The history holds only " + Plural(job.steps, "step");
-  // A GPU job gets its look anyway, and one that is cut to its steps.
-  if (job.has_unexplained_straggler && !job.uses_gpu && job.in_steps < kHistoryAsFineAsLook) {
-    return "The history's samples are too few to say where the slow rank loses its time";
-  }
   // It takes longer to rule out every fault, such as a leak, than to find one.
   return job.in_steps < (has_findings ? kLeastHistory / 2 : 2 * kLeastHistory)
              ? only(job.in_steps) + " of steps"
@@ -225,6 +221,14 @@ std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
     if (job.is_stopped) continue;
     if (std::string lack = WhatHistoryLacks(job, !findings.empty()); !lack.empty())
       return LiveLook{std::move(lack)};
+    // A GPU job gets its look below, and one that is cut to its steps.
+    if (job.has_unexplained_straggler && !job.uses_gpu && job.in_steps < kHistoryAsFineAsLook) {
+      // The coarse samples would weigh as much as the fine ones, and bring their noise along. So
+      // the past is kept only if it shows something that may not come again.
+      return LiveLook{
+          .reason = "The history's samples are too few to say where the slow rank loses its time",
+          .needs_past = findings.size() > 1 || IsIncident(findings[0])};
+    }
     if (job.steps == 0 && findings.empty()) {
       if (!look)
         look = {"The job has no steps, and the history's samples are too few to show slow calls",
