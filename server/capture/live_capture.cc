@@ -402,6 +402,7 @@ Pause LiveCapture::Step() {
   std::vector<std::shared_ptr<Recording>> finished;  // Destroyed once the lock is released.
   std::vector<SampledProcess> processes;
   Window window;
+  size_t reported = 0;
   {
     const absl::MutexLock lock(&mutex_);
     std::erase_if(members_, [&](const auto& entry) {
@@ -418,6 +419,7 @@ Pause LiveCapture::Step() {
       window_.stop_ns = std::min(window_.stop_ns, now_ns - 1);
     }
     window = window_;
+    reported = reports_.size();
   }
   finished.clear();
   const bool is_reading_outside = !outside_.RemoveFinished(/*then_close=*/now_ns > window.stop_ns);
@@ -431,8 +433,10 @@ Pause LiveCapture::Step() {
     return {};
   }
 
+  // A daemon that is killed in the first second must still leave word of whose events it spooled.
+  const bool has_new_process = std::exchange(process_count_, reported) < reported;
   if (counters_ != nullptr) counters_->Update(NowNs(), OnOwnClock(window), std::move(processes));
-  if (now_ns >= next_save_ns_) {
+  if (now_ns >= next_save_ns_ || has_new_process) {
     if (records_on()) context_.sign.Renew();
     SaveReport(BuildReport());
     next_save_ns_ = now_ns + kSaveReportNs;

@@ -116,6 +116,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   v1::CaptureReport final_report_;  // Set before `is_finished_`, and never again.
                                     // Only Step uses these.
   int64_t next_save_ns_ = 0;
+  size_t process_count_ = 0;  // As of the last upkeep.
   int64_t next_reconsider_ns_ = 0;
   int64_t next_look_outside_ns_ = 0;
 

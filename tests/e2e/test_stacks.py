@@ -69,8 +69,10 @@ def test_it_names_who_holds_the_gil_for_good_and_prints_no_control_character(rig
         return [(g["state"], g["gil_holder"]) for g in stacks(daemon.client)["groups"]]
 
     wait_for(lambda: states() == [("blocked", ""), ("waiting for the GIL", "MainThread")], "GIL")
+    # A thread that waits for the GIL wakes every 5 ms, so a look may find it on its way to a core.
+    wait_for(lambda: "which MainThread holds" in daemon.client("stacks").stdout, "the text")
     text = daemon.client("stacks").stdout
-    assert "which MainThread holds" in text and "victim" in text and "\x1b" not in text
+    assert "victim" in text and "\x1b" not in text
 
 
 def test_it_leaves_nothing_behind_and_disturbs_no_capture(rig, daemon):
