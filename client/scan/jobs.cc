@@ -299,6 +299,7 @@ void NameJobs(Profile& profile) {
     if (!IsLaterLife(job)) ++number;
     const std::string numbered = absl::StrCat("job ", number);
     if (job.name.empty()) job.name = numbered;
+    job.shared_name = job.name;
     if (const int use = ++uses[job.name]; use > 1) absl::StrAppend(&job.name, " #", use);
     if (is_life) {
       if (with_ranks > 1) absl::StrAppend(&job.label, " of ", numbered);

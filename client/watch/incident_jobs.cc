@@ -4,8 +4,6 @@
 #include <limits>
 #include <map>
 
-#include "absl/strings/match.h"
-
 namespace planetrace {
 
 std::set<std::string> JobsOfIncident(const Incident& incident, const report::Profile& profile,
@@ -14,8 +12,8 @@ std::set<std::string> JobsOfIncident(const Incident& incident, const report::Pro
   // By how far the incident is from the time in which a process of theirs was seen.
   std::map<double, std::set<std::string>> jobs;
   for (const report::ProcessProfile& process : profile.processes) {
-    const std::string& name = profile.jobs[process.job].name;
-    if (name != incident.job && !absl::StartsWith(name, incident.job + " #")) continue;
+    const report::Job& job = profile.jobs[process.job];
+    if (job.shared_name != incident.job) continue;
     // A launcher lives through all of a job's lives, and is counted with the first.
     if (process.role != kRankRole && process.steps.empty() && process.pid != incident.pid) continue;
     const bool is_another_process =
@@ -28,7 +26,7 @@ std::set<std::string> JobsOfIncident(const Incident& incident, const report::Pro
             ? std::numeric_limits<double>::max()
             : std::max({0.0, profile.SinceOriginNs(process.seen.start_ps) - at_ns,
                         at_ns - profile.SinceOriginNs(process.seen.end_ps)});
-    jobs[distance_ns].insert(name);
+    jobs[distance_ns].insert(job.name);
   }
   return jobs.empty() ? std::set{incident.job} : jobs.begin()->second;
 }

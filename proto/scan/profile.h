@@ -167,8 +167,9 @@ struct ProcessProfile : analysis::ProcessSummary {
 
 // Processes that work together. They are compared with no others.
 struct Job {
-  std::string name;
-  std::string label;  // "job 2". Empty if there is no other job to tell it from.
+  std::string name;         // Unique in the profile.
+  std::string shared_name;  // Its name before it was made unique, as for each life of a job.
+  std::string label;        // "job 2". Empty if there is no other job to tell it from.
   int64_t world_size = 0;
   std::vector<int> processes;  // All of them, in Profile::processes.
   std::vector<int> members;    // Those that are compared: its ranks, without their workers.

@@ -105,6 +105,13 @@ def test_with_nothing_to_look_at_it_gives_the_reason_and_the_cure(rig):
     assert rig.client("why", "-d", "0s").returncode == 2
 
 
+def test_when_no_named_host_answers_it_points_to_doctor(rig):
+    result = rig.client("why", closed_port(rig))
+    assert (result.returncode, result.stdout) == (1, ""), result.stderr
+    assert "no host answers. `planetrace doctor`" in result.stderr
+    assert "planetrace run" not in result.stderr
+
+
 def test_a_job_that_ended_well_is_found_by_its_pid(rig):
     daemon = rig.daemon("--history", "1min")
     job = start_job(daemon)

@@ -105,11 +105,10 @@ bool Sampler::SampleAllThreads() {
   // is worth it only against a crowd, and never for the main thread, which may well drive the job
   // while it hardly runs.
   constexpr int kCrowdOfQuietThreads = 6;
-  const auto is_due_and_quiet = [&](const SampledThread& thread) {
-    return MayNeedSample(thread) && IsQuiet(thread);
-  };
-  const bool is_crowd =
-      std::ranges::count_if(table_.threads(), is_due_and_quiet) >= kCrowdOfQuietThreads;
+  int due_and_quiet = 0;
+  const bool is_crowd = std::ranges::any_of(table_.threads(), [&](const SampledThread& thread) {
+    return MayNeedSample(thread) && IsQuiet(thread) && ++due_and_quiet == kCrowdOfQuietThreads;
+  });
   for (SampledThread& thread : table_.threads()) {
     const bool takes_turns = is_crowd && IsQuiet(thread) && PerfIdOf(thread) != pid_;
     if (MayNeedSample(thread) && !takes_turns && !SampleIfChanged(thread)) return false;

@@ -169,10 +169,9 @@ Finding DescribeDeath(const Profile& profile, const Job& job, const std::vector<
   // A lost connection, a SIGTERM and a plain exit code are also what a peer's death causes. They
   // point at this rank only if all the others are known to have outlived it.
   const bool may_follow_unseen_rank =
-      !job.is_whole && process.role == kRankRole &&
+      first.size() == 1 && !job.is_whole && process.role == kRankRole &&
       (death.manner == Manner::kUnclear || death.manner == Manner::kConsequence);
-  ExplainDeath(profile, process,
-               death.waited_for_peers || (may_follow_unseen_rank && first.size() == 1), finding);
+  ExplainDeath(profile, process, death.waited_for_peers || may_follow_unseen_rank, finding);
   finding.when = {death.earliest_ps, std::max(deaths.back().time_ps, death.earliest_ps + 1000)};
   finding.cost = 1;
   finding.culprits.clear();
