@@ -10,7 +10,7 @@ from machine import Skip
 COLLECTIVES = ["broadcast 256 1", "allreduce 256 2", "allgather 256 1", "alltoall 256 1", "sync"]
 
 
-def _do_together(ranks: list[Job], lines: list[str]) -> None:
+def do_together(ranks: list[Job], lines: list[str]) -> None:
     """Gives each rank its line, before waiting for any."""
     for job, line in zip(ranks, lines, strict=True):
         job.send(line)
@@ -18,20 +18,20 @@ def _do_together(ranks: list[Job], lines: list[str]) -> None:
         job.await_answer(line)
 
 
-def _one_card_settings(rig: Rig) -> dict[str, str]:
+def one_card_settings(rig: Rig) -> dict[str, str]:
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     settings = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}
     return settings | ({"CUDA_VISIBLE_DEVICES": rig.machine.gpus[0]} if rig.machine.gpus else {})
 
 
 def _two_ranks_on_one_card(rig: Rig, *flags: str) -> list[Job]:
-    settings = _one_card_settings(rig) | {"WORKLOAD_NCCL": rig.machine.nccl}
+    settings = one_card_settings(rig) | {"WORKLOAD_NCCL": rig.machine.nccl}
     workload = [rig.machine.workload]
     ranks = [
         rig.job(workload, flags=flags, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)
     ]
     file = rig.machine.scratch / f"nccl-id-{ranks[0].process.pid}"
-    _do_together(ranks, [f"comm 1 rank={rank} ranks=2 file={file}" for rank in range(2)])
+    do_together(ranks, [f"comm 1 rank={rank} ranks=2 file={file}" for rank in range(2)])
     return ranks
 
 
@@ -39,10 +39,10 @@ def nccl(rig: Rig) -> str:
     """Two ranks on one card: each collective's kernel has its name, size and a number in common."""
     ranks = _two_ranks_on_one_card(rig)
     for line in COLLECTIVES:
-        _do_together(ranks, [line] * 2)
+        do_together(ranks, [line] * 2)
     with rig.capture() as session:
         for line in COLLECTIVES:
-            _do_together(ranks, [line] * 2)
+            do_together(ranks, [line] * 2)
     session.expect_complete()
 
     kernels = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
@@ -63,13 +63,13 @@ def nccl(rig: Rig) -> str:
 def nccl_torch_groups(rig: Rig) -> str:
     """Under PyTorch each collective's kernel has its group's name and members, and its type."""
     command = rig.machine.framework_job("torch", script="torch_ranks")
-    settings = _one_card_settings(rig)
+    settings = one_card_settings(rig)
     ranks = [rig.job(command, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)]
     store = rig.machine.scratch / f"store-{ranks[0].process.pid}"
-    _do_together(ranks, [f"join {store} {rank}" for rank in range(2)])
-    _do_together(ranks, ["reduce"] * 2)
+    do_together(ranks, [f"join {store} {rank}" for rank in range(2)])
+    do_together(ranks, ["reduce"] * 2)
     with rig.capture() as session:
-        _do_together(ranks, ["reduce"] * 2)
+        do_together(ranks, ["reduce"] * 2)
     session.expect_complete()
 
     kernels = sorted(session.kernels(), key=lambda kernel: kernel.start_ps)
@@ -84,17 +84,17 @@ def nccl_torch_groups(rig: Rig) -> str:
 def nccl_ends(rig: Rig) -> str:
     """A collective ends with its kernel, an unfinished one is cut, and NCCL still shuts down."""
     ranks = _two_ranks_on_one_card(rig, "--nccl-ends")
-    _do_together(ranks, ["allreduce 256 3"] * 2)
-    _do_together(ranks, ["sync"] * 2)
+    do_together(ranks, ["allreduce 256 3"] * 2)
+    do_together(ranks, ["sync"] * 2)
     with rig.capture("--no-gpu") as probe:
         for line in ("allreduce 256 1", "sync"):
-            _do_together(ranks, [line] * 2)
+            do_together(ranks, [line] * 2)
     if "takes NCCL 2.28 or later" in probe.notes:
         raise Skip(probe.notes)
     with rig.capture() as session:
         # Each all-reduce has to wait for the kernel before it.
         for line in (f"kernel {SPIN} 1 ns=100000000", "allreduce 65536 3", "sync"):
-            _do_together(ranks, [line] * 2)
+            do_together(ranks, [line] * 2)
         time.sleep(0.05)
     session.expect_complete()
 
@@ -116,7 +116,7 @@ def nccl_ends(rig: Rig) -> str:
     cuts = [row.stats.get("cut") for row in stopped.space.events("AllReduce", HOST_PLANE)]
     expect(cuts == ["stop"], f"the unfinished collective is shown as {cuts}")
     for line in ("allreduce 256 2", "sync", "comm-destroy 1"):
-        _do_together(ranks, [line] * 2)
+        do_together(ranks, [line] * 2)
     return f"ends come {lags_ms[0]:.3f} to {lags_ms[-1]:.3f} ms after their kernels'"
 
 

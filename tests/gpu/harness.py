@@ -114,6 +114,7 @@ class Rig:
         self.bin_dir = bin_dir
         self.folder = folder
         self.environment = {**os.environ, **machine.environment}
+        self.daemon_flags: list[str] = []
         self._cleanup = contextlib.ExitStack()
         self._started = 0
         self._daemon: subprocess.Popen | None = None
@@ -173,7 +174,7 @@ class Rig:
         runtime = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="planetrace-"))
         self.environment["PLANETRACE_RUNTIME_DIR"] = runtime
         command = [self.bin_dir / "planetraced", "--runtime-dir", runtime]
-        command += ["--spool-dir", f"{runtime}/spool"]
+        command += ["--spool-dir", f"{runtime}/spool", *self.daemon_flags]
         self._daemon, _ = self._start("daemon", command, self.machine.daemon_environment)
         wait_for(lambda: self.client("ps").returncode == 0, "the daemon")
 

@@ -17,6 +17,7 @@ import cuda_cases
 import feature_cases
 import framework_cases
 import overhead_cases
+import why_cases
 from harness import Rig
 from machine import HERE, Machine, Skip, StandIn
 
@@ -44,6 +45,20 @@ GROUPS = {
         framework_cases.torch_profiler_after,
         framework_cases.torch_profiler_around,
         framework_cases.torch_profiler_inside,
+    ],
+    "why": [
+        why_cases.why_healthy,
+        why_cases.why_ahead,
+        why_cases.why_healthy_ranks,
+        why_cases.why_loader,
+        why_cases.why_small_kernels,
+        why_cases.why_copies,
+        why_cases.why_slow_rank,
+        why_cases.why_absent_rank,
+        why_cases.why_killed_rank,
+        why_cases.why_endless_kernel,
+        why_cases.why_out_of_memory,
+        why_cases.why_bad_index,
     ],
     "streams, devices and memory": [
         cuda_cases.stream_ids,

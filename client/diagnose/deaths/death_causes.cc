@@ -35,6 +35,7 @@ DeathCause CauseOfException(const std::string& exception) {
       "(CUDA|HIP|XPU)( error:)? out of memory|OutOfMemoryError|RESOURCE_EXHAUSTED|_ALLOC_FAILED"};
   static const LazyRE2 kHostMemory = {"^\\S*MemoryError|(?i:can(no|')t allocate memory)"};
   static const LazyRE2 kWorker = {"DataLoader (worker|timed out)"};
+  static const LazyRE2 kKernelsAssertion = {"device-side assert|CUDA_ERROR_ASSERT|cudaErrorAssert"};
   static const LazyRE2 kDevice = {
       "(CUDA|HIP|cuDNN|ECC) error|AcceleratorError|CU(BLAS|DNN)_STATUS_|CUDA_ERROR_"};
   static const LazyRE2 kConnection = {"^\\S*(Connection\\w*Error|gaierror)"};
@@ -49,6 +50,12 @@ DeathCause CauseOfException(const std::string& exception) {
   if (RE2::PartialMatch(exception, *kWorker)) {
     return {RootCause::kLoader,
             "Run the dataset with num_workers=0 to see the worker's failure in the rank itself."};
+  }
+  // CUDA reports it like a fault of the GPU, but the kernel has only refused its input.
+  if (RE2::PartialMatch(exception, *kKernelsAssertion)) {
+    return {RootCause::kCode,
+            "Read the kernel's assertion in the job's log: most often an index or a label is out "
+            "of range. With CUDA_LAUNCH_BLOCKING=1 the traceback has the line that launched it."};
   }
   if (RE2::PartialMatch(exception, *kDevice)) {
     return {RootCause::kGpu,

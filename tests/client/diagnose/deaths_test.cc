@@ -229,6 +229,8 @@ TEST(Deaths, HaveACauseAndAdvice) {
       {"ValueError: bad label", RootCause::kCode},
       {"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", RootCause::kMemory},
       {"RuntimeError: CUDA error: an illegal memory access was encountered", RootCause::kGpu},
+      {"torch.AcceleratorError: CUDA error: device-side assert triggered", RootCause::kCode},
+      {"XlaRuntimeError: INTERNAL: CUDA error: CUDA_ERROR_ASSERT", RootCause::kCode},
       {"RuntimeError: DataLoader worker (pid 7) exited unexpectedly", RootCause::kLoader},
       {kLostPeer, RootCause::kNetwork}};
   for (const auto& [exception, cause] : cases) {
