@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "client/diagnose/number_text.h"
 #include "client/report/formats.h"
+#include "client/report/views.h"
 #include "client/session/fold_lines.h"
 #include "proto/base/text.h"
 
@@ -67,8 +68,10 @@ std::string StepOf(const Report& report) {
     if (share < kLeastShare) continue;
     parts.push_back(table->TextOf(row.cells[table->Find("part")]) + " " + PercentText(share));
   }
-  return absl::StrCat(TimeText(report.step_ns.begin()->second), parts.size() > 1 ? ": " : "",
-                      parts.size() > 1 ? absl::StrJoin(parts, ", ") : "");
+  const std::string time = TimeText(report.step_ns.begin()->second);
+  if (parts.size() < 2) return time;
+  return absl::StrCat(time, report.shows_gpu ? kPhasesBesideGpu : "", ": ",
+                      absl::StrJoin(parts, ", "));
 }
 
 class Brief {

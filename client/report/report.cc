@@ -171,7 +171,8 @@ Report Draft(const Profile& profile, const Request& request) {
                 .missing = profile.missing,
                 .notes = profile.notes,
                 .jobs = profile.jobs,
-                .step_ns = MeanStepsOf(profile)};
+                .step_ns = MeanStepsOf(profile),
+                .shows_gpu = AnyUsesGpu(profile)};
   for (const ProcessProfile& process : profile.processes) {
     report.events += process.events;
     report.dropped += process.dropped;

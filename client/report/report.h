@@ -46,7 +46,8 @@ struct Report {
   std::vector<std::string> notes_on_findings;  // Those of `notes` that limit the findings.
   std::vector<Job> jobs;
   std::map<std::string, double> step_ns;  // The mean of each job that has steps, by its name.
-  std::vector<Table> tables;              // CSV takes the first.
+  bool shows_gpu = false;
+  std::vector<Table> tables;  // CSV takes the first.
   std::vector<Finding> findings;
   Verdict verdict;
   HeatMap heat_map;

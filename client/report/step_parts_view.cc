@@ -144,6 +144,12 @@ PartTimes PartSharesOf(const Profile& profile, const ProcessProfile& process) {
 
 }  // namespace
 
+bool AnyUsesGpu(const Profile& profile) {
+  return std::ranges::any_of(profile.processes, [](const ProcessProfile& process) {
+    return process.shows_gpu || !process.gpus.empty();
+  });
+}
+
 Table StepPartsTable(const Profile& profile) {
   constexpr std::pair<const char*, StepPart> kRows[] = {{"loading", kInLoading},
                                                         {"forward", kInForward},
@@ -154,6 +160,7 @@ Table StepPartsTable(const Profile& profile) {
   Table table{.key = "step_parts",
               .title = "Where a step goes",
               .why_empty = "No whole step was recorded."};
+  if (AnyUsesGpu(profile)) table.title += kPhasesBesideGpu;
   table.columns = {{"job", Unit::kText, Column::kDetail},
                    {"part"},
                    {"time", Unit::kTime, Column::kCompared},

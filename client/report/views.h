@@ -22,6 +22,9 @@ Table ProcessesTable(const Profile& profile);
 Table StepTimeTable(const Profile& profile);  // One row, for all processes.
 Table GpuTimeTable(const Profile& profile);   // A row for each part of GpuSplit.
 // For each job, the parts that its mean step adds up from.
+// Phases are the host's, and a loop that reads its loss waits there for backward's kernels too.
+inline constexpr char kPhasesBesideGpu[] = ", on the host with its waits for the GPU";
+bool AnyUsesGpu(const Profile& profile);
 Table StepPartsTable(const Profile& profile);
 Table StepsTable(const Profile& profile);
 Table EachStepTable(const Profile& profile);

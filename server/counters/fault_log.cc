@@ -6,8 +6,8 @@
 #include "proto/xplane/chunk_builder.h"
 #include "proto/xplane/faults.h"
 #include "proto/xplane/vocabulary.h"
+#include "proto/xplane/xid_meaning.h"
 #include "server/convert/timeline.h"
-#include "server/counters/xid.h"
 
 namespace planetrace {
 namespace {

@@ -9,13 +9,6 @@
 
 namespace planetrace {
 
-struct XidMeaning {
-  absl::string_view text;
-  absl::string_view origin;  // A value of fault::kXidOrigin.
-};
-
-XidMeaning MeaningOfXid(uint32_t xid);
-
 struct LoggedXid {
   std::string pci_address;  // As Card::pci_address.
   uint32_t xid = 0;

@@ -1,7 +1,11 @@
 """What CUPTI gets wrong or cannot see when it attaches late, or again."""
 
+import time
+
 import pytest
 from marks import slow
+from pythons import DEBIAN, python_job
+from rig import FAKES
 
 
 def capture_graph_again(daemon, **knobs):
@@ -65,3 +69,81 @@ def test_work_from_before_the_capture_is_no_idle_time(daemon, before_s, lines, c
     assert unseen.stats["cut"] == cut
     assert session.exit_code == 3 and "launched before the capture" in session.reasons
     assert all(kernel.start_ps == unseen.end_ps for kernel in session.kernels())
+
+
+def test_a_copy_that_has_not_begun_by_the_stop_is_not_shown_as_running(daemon):
+    job = daemon.cuda_job()
+    with daemon.capture() as session:
+        job.do("copy dtod 4096", "kernel long ns=600000000000", "copy dtod 4096 3", "sleep 20")
+    session.expect_complete()
+    assert ["cut" in copy.stats for copy in session.device_events("MemcpyDToD")] == [False]
+    assert session.processes[0]["counts"] == {"gpu_records_without_times": "3"}
+
+
+# PyTorch brings the real CUPTI, which cannot drive the stand-in. So the steps are marked as in JAX.
+STEP_MARKER = """
+class StepTraceAnnotation:
+    def __init__(self, name, step_num): pass
+    def __exit__(self, *_): pass
+"""
+TRAINING_ON_NCCL = f"""
+    import ctypes, time
+    from jax._src.profiler import StepTraceAnnotation
+
+    ctypes.CDLL("{FAKES}/libcuda.so.1").cuInit(0)
+    all_reduce = ctypes.CDLL("{FAKES}/libnccl.so.2").FakeNcclAllReduce
+
+    def train(steps):
+        global step
+        for number in range(steps):
+            step = StepTraceAnnotation("step", step_num=number)
+            all_reduce(1, 0, 2)
+            time.sleep(0.01)
+            if number < steps - 1:
+                step.__exit__(None, None, None)
+"""
+
+
+def job_inside_a_step(daemon, **knobs):
+    """It has one communicator with peers, and one of its own."""
+    packages = daemon.rig.new_path("packages")
+    (packages / "jax/_src").mkdir(parents=True)
+    (packages / "jax/_src/profiler.py").write_text(STEP_MARKER)
+    knobs |= {"PLANETRACE_CUPTI": str(FAKES / "cupti/libcupti.so.13"), "PYTHONPATH": str(packages)}
+    job = python_job(daemon, DEBIAN, TRAINING_ON_NCCL, RANK="0", WORLD_SIZE="1", **knobs)
+    job.do("all_reduce(9, 0, 1)", "train(3)")
+    return job
+
+
+def capture_one_collective(daemon, job):
+    with daemon.capture("--prepare-timeout", "1s") as session:
+        job.do("all_reduce(1, 0, 2)", "time.sleep(0.02)")
+    return session
+
+
+def test_with_two_communicators_cupti_does_not_attach_inside_a_step(daemon, tmp_path):
+    log = tmp_path / "cupti.log"
+    job = job_inside_a_step(daemon, FAKE_CUPTI_LOG=str(log))
+    assert len(capture_one_collective(daemon, job).kernels()) == 1
+
+    job.do("all_reduce(2, 0, 2)")
+    calls = log.read_text()
+    refused = capture_one_collective(daemon, job)
+    assert refused.exit_code == 3 and "no step ended in time" in refused.reasons
+    assert log.read_text() == calls
+
+    job.do("step.__exit__(None, None, None)")
+    assert len(capture_one_collective(daemon, job).kernels()) == 1
+
+
+def test_the_next_step_waits_while_cupti_attaches_and_is_not_compared(daemon):
+    job = job_inside_a_step(daemon, FAKE_CUPTI_ATTACH_MS="1100")
+    job.do("all_reduce(2, 0, 2)")
+    job.send("train(100_000)")
+    with daemon.capture("--no-gpu") as around:
+        with daemon.capture() as session:
+            time.sleep(0.1)
+    assert not session.reasons
+    assert session.kernels() and "attaching CUPTI took" in session.notes
+    held = max(around.space.events("step"), key=lambda step: step.duration_ps)
+    assert held.duration_ps > 1.1e12 and held.stats["cut"] == "delayed by planetrace"

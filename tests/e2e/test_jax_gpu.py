@@ -194,6 +194,7 @@ def test_advice_does_not_name_a_setting_that_the_jobs_own_cupti_overrules(daemon
     reasons = {process["pid"]: process["reason"] for process in session.processes}
     assert "PLANETRACE_CUPTI" in reasons[found.process.pid]
     assert "PLANETRACE_CUPTI" not in reasons[loaded.process.pid]
+    assert all("memory is full" in reason for reason in reasons.values())
 
 
 @pytest.mark.parametrize("release", [slow("13.2"), "13.3"])

@@ -189,13 +189,15 @@ def long_kernel(rig: Rig) -> str:
     job.do("sync")
 
     with rig.capture() as stopped:
-        job.do(spin)
+        job.do(spin, *COPIES)
         time.sleep(0.1)
         start = time.monotonic()
     stop_took = time.monotonic() - start
     expect(stop_took < seconds - 0.1, f"the stop waited {stop_took:.1f} s for the kernel")
     cuts = [kernel.stats.get("cut") for kernel in stopped.kernels()]
     expect(cuts == ["stop"], f"the running kernel is shown as {cuts}: {stopped.notes}")
+    early = [name for name in COPY_COUNTS if stopped.device_events(name)]
+    expect(not early, f"{early} are shown, though they wait for the kernel")
     job.do("sync")
     _capture_known_work(rig, job, 0)
     job.finish()

@@ -60,14 +60,37 @@ def nccl(rig: Rig) -> str:
     return f"sequence numbers {numbers}"
 
 
-def nccl_torch_groups(rig: Rig) -> str:
-    """Under PyTorch each collective's kernel has its group's name and members, and its type."""
+def _two_torch_ranks(rig: Rig) -> list[Job]:
     command = rig.machine.framework_job("torch", script="torch_ranks")
     settings = one_card_settings(rig)
     ranks = [rig.job(command, NCCL_HOSTID=f"host{rank}", **settings) for rank in range(2)]
     store = rig.machine.scratch / f"store-{ranks[0].process.pid}"
     do_together(ranks, [f"join {store} {rank}" for rank in range(2)])
     do_together(ranks, ["reduce"] * 2)
+    return ranks
+
+
+def nccl_crossed_order(rig: Rig) -> str:
+    """Attaching does not deadlock ranks whose running kernels wait for launches yet to come."""
+    ranks = _two_torch_ranks(rig)
+    do_together(ranks, ["cross 2"] * 2)
+    line = "cross 20"
+    for job in ranks:
+        job.send(line)
+    time.sleep(0.5)
+    for _ in range(2):
+        with rig.capture() as session:
+            time.sleep(0.7)
+        session.expect_complete()
+        expect(len(session.kernels()) >= 4, f"two steps gave {len(session.kernels())} kernels")
+    for job in ranks:
+        job.await_answer(line)
+    return session.notes
+
+
+def nccl_torch_groups(rig: Rig) -> str:
+    """Under PyTorch each collective's kernel has its group's name and members, and its type."""
+    ranks = _two_torch_ranks(rig)
     with rig.capture() as session:
         do_together(ranks, ["reduce"] * 2)
     session.expect_complete()

@@ -55,7 +55,8 @@ class Trainer:
     def profiler_count(self) -> int:
         """The device events that have their op's name."""
         (path,) = self.profile.rglob("*.xplane.pb")
-        events = xspace_reader.load(path).events(None, "/device:GPU:")
+        # JAX 0.11 gives a plane a stat with no name, which the reader would refuse.
+        events = xspace_reader.load(path, plane_stats=False).events(None, "/device:GPU:")
         return sum("hlo_op" in event.stats for event in events)
 
 

@@ -31,7 +31,12 @@ GROUPS = {
         overhead_cases.torch_launch_rate,
     ],
     "awkward moments": [cuda_cases.long_kernel, cuda_cases.building_graph, cuda_cases.overlap],
-    "NCCL": [feature_cases.nccl, feature_cases.nccl_ends, feature_cases.nccl_torch_groups],
+    "NCCL": [
+        feature_cases.nccl,
+        feature_cases.nccl_ends,
+        feature_cases.nccl_torch_groups,
+        feature_cases.nccl_crossed_order,
+    ],
     "frameworks and their profilers": [
         framework_cases.jax_op_names,
         framework_cases.jax_training,

@@ -88,16 +88,16 @@ class Space:
         return [e for plane in self.planes_starting(plane_prefix) for e in plane.events(name)]
 
 
-def load(path: str | Path) -> Space:
-    return parse(Path(path).read_bytes())
+def load(path: str | Path, plane_stats: bool = True) -> Space:
+    return parse(Path(path).read_bytes(), plane_stats)
 
 
-def parse(data: bytes) -> Space:
+def parse(data: bytes, plane_stats: bool = True) -> Space:
     space = Space()
     texts = {2: space.errors, 3: space.warnings, 4: space.hostnames}
     for number, value in _fields(data):
         if number == 1:
-            space.planes.append(_plane(value))
+            space.planes.append(_plane(value, plane_stats))
         elif number in texts:
             texts[number].append(value.decode())
     return space
@@ -194,7 +194,7 @@ def _line(data: bytes, event_names: dict, stat_names: dict) -> Line:
     return line
 
 
-def _plane(data: bytes) -> Plane:
+def _plane(data: bytes, has_stats: bool) -> Plane:
     fields = list(_fields(data))
     event_names, stat_names = {}, {}
     for number, value in fields:
@@ -217,7 +217,7 @@ def _plane(data: bytes) -> Plane:
                 plane.fault_lines.append(line)
             else:
                 plane.lines.append(line)
-        elif number == 6:
+        elif number == 6 and has_stats:
             key, _, result = _stat(value, stat_names)
             plane.stats[key] = result
     return plane

@@ -21,6 +21,7 @@ uint64_t call_name_ids[2][kCachedCallIds];  // An epoch above a name's id.
 std::atomic<bool> expects_untimed_work;
 std::atomic<bool> saw_finished_kernel;
 std::atomic<bool> saw_graph_node;
+std::atomic<uint64_t> first_cupti_ns;  // From just before the activities were enabled.
 std::atomic<uint64_t> latest_cupti_ns;
 CuptiScale cupti_scale;
 
@@ -160,7 +161,9 @@ class Decoder {
     if (!Write(record, type, name)) CountTimedDrop(writer_, record.head.ticks, record.end_ns);
   }
 
-  void WriteWork(const GpuActivity& work, const char* name) {
+  void WriteWork(GpuActivity work, const char* name) {
+    // A copy that is forced out before it has begun has no end, and a start in the distant past.
+    if (work.end_ns == 0 && work.head.ticks < first_cupti_ns) work.head.ticks = 0;
     if (work.head.ticks == 0 && !expects_untimed_work) {
       CountGpuDrops(writer_, 1);
       CountInTally(writer_, abi::Tally::kUntimedGpuWork, 1);
@@ -312,6 +315,7 @@ void ExpectUntimedWork(bool expects) { expects_untimed_work = expects; }
 
 void BeginDecoding() {
   expects_untimed_work = saw_finished_kernel = saw_graph_node = false;
+  first_cupti_ns = 0;
   cupti_scale.Clear();
 }
 
@@ -338,6 +342,7 @@ void WriteClockPair(uint16_t flags) {
     head.ticks = before + took / 2;
     body.id = time_ns;
   }
+  if (first_cupti_ns == 0) first_cupti_ns = body.id;
   latest_cupti_ns = body.id;
   cupti_scale.AddPair(head.ticks, body.id);
   const Writer writer;

@@ -17,6 +17,8 @@
 #include "tracer/cuda/driver.h"
 #include "tracer/cuda/subscription.h"
 #include "tracer/cuda/xla.h"
+#include "tracer/nccl/communicator.h"
+#include "tracer/training/step_gate.h"
 
 namespace planetrace::agent {
 namespace {
@@ -156,15 +158,50 @@ void RemarkOnEarlierWork() {
          "work that was launched before the capture, which CUPTI cannot see");
 }
 
+// To attach, CUPTI waits for all the work on the GPU, and holds up the job's CUDA calls meanwhile.
+// That never ends if a running kernel needs one that has yet to be launched. With two communicators
+// it can: two pipeline stages each post a receive, and then send. So such a job is attached to
+// between two steps, when each rank has launched all that its peers' earlier work waits for.
+//
+// Returns false if no step ended by `deadline_ms`.
+bool AttachToRunningJob(int64_t deadline_ms) {
+  constexpr int64_t kNotableStallMs = 1000;
+  if (communicators_with_peers > 1 && !CloseStepGate(deadline_ms)) return false;
+  const int64_t began_ms = NowMs();
+  {
+    const AgentStall stall;
+    AttachIfAwaited(/*is_inside_cuinit=*/false);
+  }
+  OpenStepGate();
+  if (const int64_t took_ms = NowMs() - began_ms; took_ms >= kNotableStallMs) {
+    Remark(Source::kCupti,
+           "attaching CUPTI took %.1f s: it waits for the work that the GPU has been given, and "
+           "the job's CUDA calls wait for it",
+           static_cast<double>(took_ms) / 1000);
+  }
+  return true;
+}
+
 void PrepareCuda(int64_t timeout_ms) {
   constexpr int64_t kPgleAnswerMs = 200;
-  const int64_t warm_up_deadline_ms = NowMs() + std::min(kLongestWarmUpMs, timeout_ms / 2);
-  const bool attaches_late = cuda_has_started;
-  has_forced_out_work = false;
-  if (attaches_late) CheckForPgle(NowMs() + kPgleAnswerMs);
+  const int64_t began_ms = NowMs();
+  has_forced_out_work = warm_up_timed_out = false;
   attachment.Set(Attachment::kAwaitingCuda);
-  AttachIfAwaited(/*is_inside_cuinit=*/false);
-  warm_up_timed_out = attaches_late && !AwaitEarlierWork(warm_up_deadline_ms);
+  // From here on a job that starts CUDA attaches CUPTI itself.
+  if (!cuda_has_started) return;
+  CheckForPgle(NowMs() + kPgleAnswerMs);
+  if (!AttachToRunningJob(began_ms + timeout_ms * 3 / 4)) {
+    attachment.Replace(Attachment::kAwaitingCuda, Attachment::kNone);
+    ReportLastingLoss(
+        Source::kCupti,
+        "no GPU events, because no step ended in time, and attaching CUPTI inside a "
+        "step can deadlock a job with several NCCL communicators: unless it hangs, give "
+        "`capture` a --prepare-timeout of two steps");
+    return;
+  }
+  const int64_t warm_up_ms = std::min(kLongestWarmUpMs, timeout_ms / 2);
+  warm_up_timed_out =
+      !AwaitEarlierWork(std::min(NowMs() + warm_up_ms, began_ms + timeout_ms * 9 / 10));
   RemarkOnEarlierWork();
 }
 

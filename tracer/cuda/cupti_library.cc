@@ -104,8 +104,13 @@ void ReportCuptiFailure(void (*report)(Audience, const char*, ...), CUptiResult 
                         const char* call, const char* effect) {
   const char* name = nullptr;
   if (cupti.cuptiGetResultString(result, &name) != CUPTI_SUCCESS || name == nullptr) name = "error";
-  report(Source::kCupti, "%s, because %s failed with %s (%d): %s", effect, call, name, result,
-         CureFor(result));
+  // CUPTI gives this error too when it cannot start for lack of room on the GPU.
+  const char* first_cure =
+      result == CUPTI_ERROR_NOT_INITIALIZED
+          ? "if the GPU's memory is full, free some and capture again. If not, "
+          : "";
+  report(Source::kCupti, "%s, because %s failed with %s (%d): %s%s", effect, call, name, result,
+         first_cure, CureFor(result));
 }
 
 }  // namespace

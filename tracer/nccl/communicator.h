@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include "tracer/distributed/groups.h"
@@ -37,5 +38,8 @@ struct Communicator {
     uint64_t replays_counted;  // Replays that advanced the number because they asked for ends.
   } sequences[5];
 };
+
+// How many the process has now, without those that are known to have one rank.
+inline constinit std::atomic<int> communicators_with_peers;
 
 }  // namespace planetrace::agent

@@ -60,6 +60,7 @@ int InitCommunicator(int interface, void** context, int* mask_bits, const char* 
                   .asks_for_ends = asks_for_ends,
                   .progress = FollowCommunicator()};
   snprintf(communicator.name, sizeof communicator.name, "%s", name != nullptr ? name : "");
+  if (ranks != 1) ++communicators_with_peers;
   return kNcclSuccess;
 }
 
@@ -93,9 +94,9 @@ int IgnoreEventState(void* /*handle*/, int /*state*/, void* /*arguments*/) { ret
 
 int FinalizeCommunicator(void* context) {
   auto* communicator = static_cast<Communicator*>(context);
-  if (communicator != nullptr && communicator->progress != nullptr) {
-    ReleaseCommunicator(*communicator->progress);
-  }
+  if (communicator == nullptr) return kNcclSuccess;
+  if (communicator->ranks != 1) --communicators_with_peers;
+  if (communicator->progress != nullptr) ReleaseCommunicator(*communicator->progress);
   free(communicator);
   return kNcclSuccess;
 }

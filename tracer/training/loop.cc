@@ -5,6 +5,7 @@
 
 #include "tracer/agent/system.h"
 #include "tracer/training/runs.h"
+#include "tracer/training/step_gate.h"
 
 namespace planetrace::agent {
 namespace {
@@ -20,6 +21,7 @@ constexpr uint32_t kMostUnmarkedSteps = 16;
 struct LoopProgress {
   StepSource source = StepSource::kNone;
   uint32_t unmarked_steps = 0;
+  uint32_t gate_passage = 0;  // Of the step that is open.
   Pacer optimizers;
   Pacer any_jits;
   Pacer training_jits;
@@ -131,17 +133,25 @@ const char* OriginOf(StepSource source) {
   return source == StepSource::kOptimizer ? "optimizer" : "jit";
 }
 
+// `cut` says why the step is not whole, or is null.
+void CloseStep(LoopThread& loop, const char* cut) {
+  if (cut == nullptr && StalledSince(loop.progress.gate_passage)) cut = "delayed by planetrace";
+  if (cut == nullptr) return loop.step.Close(Track::kSteps);
+  const planetrace_arg arg = TextArg("cut", cut);
+  loop.step.Close(Track::kSteps, {&arg, 1});
+}
+
 // `ends_iteration` says whether the step that is open, if there is one, is whole.
 void BeginNextStep(LoopThread& loop, StepSource source, bool ends_iteration,
                    EventDescription& step) {
-  const planetrace_arg cut = TextArg("cut", "not one iteration");
   const bool is_whole = ends_iteration && source == loop.progress.source;
-  loop.step.Close(Track::kSteps, is_whole ? Args() : Args(&cut, 1));
+  CloseStep(loop, is_whole ? nullptr : "not one iteration");
   step.labels[0] = {"origin", OriginOf(source)};
   if (counts_from_capture && !IsMarked(source)) step.labels[1] = {"counted_from", "capture"};
   loop.step.Open(Track::kSteps, step);
   loop.progress.source = source;
   loop.progress.unmarked_steps = 0;
+  loop.progress.gate_passage = PassStepGate();
 }
 
 }  // namespace
@@ -204,7 +214,14 @@ bool BeginMarkedStep(StepSource source, std::string_view name, int64_t number) {
 
 void EndMarkedStep() {
   if (own_loop == nullptr || !IsMarked(own_loop->progress.source)) return;
-  own_loop->step.Close(Track::kSteps);
+  CloseStep(*own_loop, nullptr);
+}
+
+bool AnyStepIsOpen() {
+  for (LoopThread* loop = loop_threads; loop != nullptr; loop = loop->next) {
+    if (loop->step.is_open()) return true;
+  }
+  return false;
 }
 
 bool BeginCompilation(const EventDescription& description) {
@@ -231,6 +248,7 @@ void AnnounceOpenLoopEvents() {
 }
 
 void ResetLoopsAfterFork() {
+  ResetStepGateAfterFork();
   own_loop = nullptr;
   for (LoopThread* loop = loop_threads; loop != nullptr; loop = loop->next) {
     loop->step.Forget();

@@ -1,7 +1,8 @@
 // Follows each thread's training loop: its steps, their phases, and its compilations.
 //
 // The hooks in the job's libraries call these functions from the job's start, with or without a
-// capture, so a step's number is the job's own count. None of them waits for anything.
+// capture, so a step's number is the job's own count. None of them waits for anything but the
+// gate of step_gate.h.
 #pragma once
 
 #include <cstdint>
@@ -40,6 +41,9 @@ void OnJitCalled(StepSource source, void* function,
 // False if something else gives the thread its steps. A marked step that is open is ended.
 bool BeginMarkedStep(StepSource source, std::string_view name, int64_t number);
 void EndMarkedStep();
+
+// For any thread.
+bool AnyStepIsOpen();
 
 // False if the thread is compiling already. The call then needs no end.
 bool BeginCompilation(const EventDescription& description);

@@ -6,6 +6,7 @@
 #include "client/diagnose/number_text.h"
 #include "proto/base/exit_text.h"
 #include "proto/xplane/faults.h"
+#include "proto/xplane/xid_meaning.h"
 
 namespace planetrace::report::hang {
 namespace {
@@ -23,6 +24,7 @@ Holdup HoldupOf(const Profile& profile, const Place& place) {
   static const LazyRE2 kSocketCall = {"recv.*|send(to|msg|mmsg)|connect"};
   static const LazyRE2 kSocketFrame = {R"(/(socket|ssl)\.py:)"};
   static const LazyRE2 kHandOver = {R"(/threading\.py:\d+ \S*(wait|join)$)"};
+  static const LazyRE2 kGpuWait = {"^cu(da)?(Stream|Event|Ctx|Device)Synchronize"};
   static const LazyRE2 kSleepCall = {".*sleep"};
   static const LazyRE2 kChildCall = {"wait(4|id)"};
   const std::string call = SystemCallOf(profile, place);
@@ -33,6 +35,11 @@ Holdup HoldupOf(const Profile& profile, const Place& place) {
   if (place.is_moving) {
     return {RootCause::kCode, "busy with other work",
             "Shorten that work, or see that the other ranks need not wait for it:"};
+  }
+  if (place.MayWait() && HasFrame(profile, place, *kGpuWait)) {
+    return {RootCause::kUnknown, "waiting for its GPU",
+            "Look for a kernel that does not end, or a collective that lacks a peer, among the "
+            "work that is launched before"};
   }
   if (place.MayWait()) {
     return {RootCause::kUnknown, "waiting for its GPU, or for something else that we do not see",
@@ -196,7 +203,7 @@ Explanation Explain(const Profile& profile, const Job& job, const Standing& stan
 }
 
 RootCause CauseOfFault(const FaultTally::Kind& kind) {
-  if (kind.name == fault::kXid || kind.name == fault::kGpuLost ||
+  if ((kind.xid && XidCastsDoubtOnGpu(*kind.xid)) || kind.name == fault::kGpuLost ||
       (kind.name == fault::kEccError && kind.reason == fault::kUncorrected)) {
     return RootCause::kGpu;
   }

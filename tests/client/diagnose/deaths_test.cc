@@ -1,6 +1,8 @@
 #include <csignal>
 #include <random>
 
+#include "client/diagnose/hangs/hang_causes.h"
+#include "proto/xplane/faults.h"
 #include "tests/client/made_job.h"
 
 namespace planetrace::report {
@@ -222,6 +224,14 @@ TEST(Deaths, ASurvivorWithNoSamplesIsNotBlamedForAnEarlierExit) {
   later.set_signal(SIGKILL);
   later.set_time_ns(DeathTimeNs(900'000));
   EXPECT_THAT(DeathsOf(job).at(0).ranks, ElementsAre(0));
+}
+
+TEST(Deaths, NoGpuIsSuspectedForAnXidThatAProgramBringsAbout) {
+  const auto cause_of = [](int64_t xid) {
+    return hang::CauseOfFault({.name = std::string(fault::kXid), .xid = xid});
+  };
+  for (const int xid : {13, 31, 43, 45}) EXPECT_EQ(cause_of(xid), RootCause::kUnknown) << xid;
+  for (const int xid : {48, 79, 109, 999}) EXPECT_EQ(cause_of(xid), RootCause::kGpu) << xid;
 }
 
 TEST(Deaths, HaveACauseAndAdvice) {

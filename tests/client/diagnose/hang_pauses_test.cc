@@ -167,6 +167,15 @@ TEST(Standstill, OneProcessThatMadeStepsAndIsBlocked) {
   EXPECT_THAT(finding.evidence, Contains(HasSubstr("no step for 5 s, where a step takes 50 ms")));
 }
 
+TEST(Standstill, InASynchronizationIsPlainlyAWaitForTheGpu) {
+  const Finding finding =
+      StoppedJob{.ranks = 1, .stack = "t.py:1:5 train;libcuda.so cuStreamSynchronize"}
+          .Findings()
+          .at(0);
+  EXPECT_THAT(finding.evidence, Contains(HasSubstr("It is waiting for its GPU, in ")));
+  EXPECT_THAT(finding.advice, HasSubstr("a kernel that does not end"));
+}
+
 TEST(Standstill, IsNotALoopThatSleepsOrAServerThatIdles) {
   EXPECT_THAT(
       (StoppedJob{.ranks = 1, .stack = kLoopLine, .state = Blocked("clock_nanosleep")}.Findings()),

@@ -43,7 +43,10 @@ void ClearFutureTimes(uint8_t* data, size_t used) {
       continue;
     }
     auto* record = reinterpret_cast<CUpti_ActivityMemset4*>(data + at);  // All four agree on times.
-    if (record->start > now_ns) record->start = 0;
+    // An H100's copies that have not begun have a start all the same, from minutes ago.
+    constexpr uint64_t kLongAgoNs = 200'000'000'000;
+    const uint64_t no_start = kind == CUPTI_ACTIVITY_KIND_MEMCPY ? now_ns - kLongAgoNs : 0;
+    if (record->start > now_ns) record->start = no_start;
     if (record->end > now_ns) record->end = 0;
   }
 }
