@@ -26,6 +26,9 @@ constexpr char kNothingToLookAt[] =
     "there is nothing to look at. Start the job with `planetrace run -- COMMAND` beside a "
     "`planetraced --history 5min`, or name a running process with --pid: `planetrace ps --all` "
     "lists them";
+constexpr char kCuptiStays[] =
+    "CUPTI stays in the job, and adds a few microseconds to each launch. If launches limit it, "
+    "`planetrace capture --cupti-teardown` removes CUPTI, at some risk of a crash.";
 constexpr char kNoHostAnswers[] =
     "there is nothing to look at, since no host answers. `planetrace doctor` with the same hosts "
     "checks each";
@@ -266,6 +269,10 @@ class Inquiry {
     ASSIGN_OR_RETURN(Judged judged, Judge(look));
     ASSIGN_OR_RETURN(judged, look.evidence->AddDetail(std::move(judged), request_.format));
     report::Report& result = judged.report;
+    const auto has_kernels = [](const auto& process) { return !process.gpus.empty(); };
+    if (AreAllDaemons() && std::ranges::any_of(judged.profile->processes, has_kernels)) {
+      PrintDiagnostic(kCuptiStays);
+    }
     // A history that was left out has been searched for hangs already.
     if (plan_.duration && result.findings.empty() &&
         (plan_.last || !has_answer_ || HasProcessesWithoutPast())) {

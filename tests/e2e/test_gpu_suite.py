@@ -10,9 +10,9 @@ from machine import Machine, Skip
 from rig import BUILD, FAKES, ROOT
 
 QUICK = ["record", "fixtures", "nccl"]
-SLOW = ["counts", "graph", "teardown_graph", "teardown", "long_kernel", "building_graph"]
-SLOW += ["overlap", "nccl_ends", "stream_ids", "visible_devices", "peer_copy", "full_memory"]
-SLOW += ["nvml", "gpm", "faults", "python_calls", "report"]
+SLOW = ["counts", "graph", "teardown_graph", "teardown", "long_kernel", "stop_in_kernel"]
+SLOW += ["building_graph", "overlap", "nccl_ends", "stream_ids", "visible_devices", "peer_copy"]
+SLOW += ["full_memory", "nvml", "gpm", "faults", "python_calls", "report"]
 
 
 def run_suite(*arguments, root=ROOT, **environment):

@@ -174,26 +174,33 @@ def fixtures(rig: Rig) -> str:
 
 
 def long_kernel(rig: Rig) -> str:
-    """Attaching and stopping wait for no kernel, and one that is running is no idle time."""
+    """Attaching waits for no kernel, and one that is running is no idle time."""
     seconds = rig.machine.spin_seconds
-    spin = f"kernel {SPIN} 1 ns={seconds * 10**9}"
     job = rig.job([rig.machine.workload])
-    job.do(spin)
+    job.do(f"kernel {SPIN} 1 ns={seconds * 10**9}")
     start = time.monotonic()
     with rig.capture() as attached:
         job.do(f"kernel {TICK} 1")
         time.sleep(0.1)
     took = time.monotonic() - start
+    job.do("sync")
+    _capture_known_work(rig, job, 0)
+    job.finish()
     expect(took < seconds, f"a capture during a kernel of {seconds} s took {took:.1f} s")
     expect(attached.device_events("Work launched before the capture"), "the GPU looks idle")
-    job.do("sync")
+    return f"the capture took {took:.1f} s"
 
+
+def stop_in_kernel(rig: Rig) -> str:
+    """Stopping waits for no kernel. One that is running is cut, and what waits for it is absent."""
+    seconds = rig.machine.spin_seconds
+    job = rig.job([rig.machine.workload])
     with rig.capture() as stopped:
-        job.do(spin, *COPIES)
+        job.do(f"kernel {SPIN} 1 ns={seconds * 10**9}", *COPIES)
         time.sleep(0.1)
         start = time.monotonic()
-    stop_took = time.monotonic() - start
-    expect(stop_took < seconds - 0.1, f"the stop waited {stop_took:.1f} s for the kernel")
+    took = time.monotonic() - start
+    expect(took < seconds - 0.1, f"the stop waited {took:.1f} s for the kernel")
     cuts = [kernel.stats.get("cut") for kernel in stopped.kernels()]
     expect(cuts == ["stop"], f"the running kernel is shown as {cuts}: {stopped.notes}")
     early = [name for name in COPY_COUNTS if stopped.device_events(name)]
@@ -201,7 +208,7 @@ def long_kernel(rig: Rig) -> str:
     job.do("sync")
     _capture_known_work(rig, job, 0)
     job.finish()
-    return f"the capture took {took:.1f} s, and the stop {stop_took:.1f} s"
+    return f"the stop took {took:.1f} s"
 
 
 def building_graph(rig: Rig) -> None:

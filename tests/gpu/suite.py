@@ -30,7 +30,12 @@ GROUPS = {
         overhead_cases.graph_launch_rate,
         overhead_cases.torch_launch_rate,
     ],
-    "awkward moments": [cuda_cases.long_kernel, cuda_cases.building_graph, cuda_cases.overlap],
+    "awkward moments": [
+        cuda_cases.long_kernel,
+        cuda_cases.stop_in_kernel,
+        cuda_cases.building_graph,
+        cuda_cases.overlap,
+    ],
     "NCCL": [
         feature_cases.nccl,
         feature_cases.nccl_ends,

@@ -242,7 +242,8 @@ void DetachCupti(bool teardown) {
     if (!teardown || !TearDown()) {
       Unsubscribe();
       Remark(Source::kCupti,
-             "CUPTI stays loaded, which may slow launches slightly; see --cupti-teardown");
+             "CUPTI stays loaded, and adds a few microseconds to each launch until the job ends; "
+             "see --cupti-teardown");
     }
   }
   EndLendingBuffers();
