@@ -68,7 +68,7 @@ std::string StepOf(const Report& report) {
     if (share < kLeastShare) continue;
     parts.push_back(table->TextOf(row.cells[table->Find("part")]) + " " + PercentText(share));
   }
-  const std::string time = TimeText(report.step_ns.begin()->second);
+  std::string time = TimeText(report.step_ns.begin()->second);
   if (parts.size() < 2) return time;
   return absl::StrCat(time, report.shows_gpu ? kPhasesBesideGpu : "", ": ",
                       absl::StrJoin(parts, ", "));
