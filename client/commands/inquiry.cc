@@ -245,8 +245,7 @@ class Inquiry {
     // An XLA server cannot be stopped early, and sends nothing before the end.
     if (!duration && !AreAllDaemons()) duration = kShortestLiveLook;
     plan_.duration = duration.value_or(kLongestLiveLook);
-    // Some jobs are attached to only between steps, and a look of a set length lasts about six.
-    if (duration) plan_.prepare_timeout = std::max(plan_.prepare_timeout, *duration / 2);
+    plan_.prepare_timeout = std::max(plan_.prepare_timeout, TimeToAttach(answers_));
     plan_.is_history_optional = true;
     if (!duration) {
       plan_.least_duration = kShortestLiveLook;

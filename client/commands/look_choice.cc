@@ -245,6 +245,17 @@ std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
   return look;
 }
 
+absl::Duration TimeToAttach(std::span<const v1::ListProcessesResponse> answers) {
+  absl::Duration step;
+  for (const ListedProcess& one : ListedProcesses(answers)) {
+    if (one.failed_ago) continue;
+    const int64_t usual_ns = one.progress->usual_step_ns();
+    step = std::max(step, absl::Nanoseconds(
+                              usual_ns != 0 ? usual_ns : one.progress->last_step().duration_ns()));
+  }
+  return std::min(2 * step, 2 * kLongestGpuLook);
+}
+
 Scouts ChooseScouts(std::span<const v1::ListProcessesResponse> answers) {
   constexpr size_t kScouts = 4;
   constexpr size_t kLeastHosts = 32;

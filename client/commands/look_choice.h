@@ -41,6 +41,9 @@ struct LiveLook {
 std::optional<LiveLook> ChooseLiveLook(const report::Profile& profile,
                                        std::span<const report::Finding> findings);
 
+// CUPTI attaches to some jobs only between two steps, so a look must allow for the longest steps.
+absl::Duration TimeToAttach(std::span<const v1::ListProcessesResponse> answers);
+
 // With very many hosts, reading all histories only to find that a GPU job needs a look from now on
 // would double the wait. So if every job is making steps, a few hosts are read first.
 struct Scouts {

@@ -78,14 +78,15 @@ class HostCoordinator : public Coordinator {
   }
 
   absl::StatusOr<v1::PrepareResponse> Prepare(const Caller& caller,
-                                              const v1::PrepareRequest& request) override {
+                                              const v1::PrepareRequest& request,
+                                              absl::FunctionRef<bool()> is_cancelled) override {
     ASSIGN_OR_RETURN(auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
     // An open-ended capture can take them in as they come.
     if (request.duration_ns() != 0 || request.steps() != 0) AwaitAgents();
     FindSlurmJobsFor(caller, request.filter());
     ASSIGN_OR_RETURN(const std::shared_ptr<LiveCapture> capture,
                      Begin(caller.WithGroups(), request, std::move(filter)));
-    capture->AwaitPrepared();
+    capture->AwaitPrepared(is_cancelled);
     v1::PrepareResponse response;
     response.set_capture_id(capture->id());
     if (request.history_ns() != 0) response.set_history_reach_ns(capture->HistoryReachNs());

@@ -76,9 +76,11 @@ class Coordinator {
 
   virtual absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
       const Caller& caller, const v1::ListProcessesRequest& request) = 0;
-  // Leaves `peer` unset. Both calls leave `protocol_version` to the transport.
+  // Leaves `peer` unset. Both calls leave `protocol_version` to the transport. It stops waiting for
+  // the agents once `is_cancelled`, so that the caller can release them before they attach CUPTI.
   virtual absl::StatusOr<v1::PrepareResponse> Prepare(const Caller& caller,
-                                                      const v1::PrepareRequest& request) = 0;
+                                                      const v1::PrepareRequest& request,
+                                                      absl::FunctionRef<bool()> is_cancelled) = 0;
   // Renews the capture's lease. NOT_FOUND also for another user's capture.
   virtual absl::StatusOr<std::shared_ptr<Capture>> Find(const Caller& caller,
                                                         const std::string& capture_id) = 0;

@@ -223,12 +223,13 @@ void LiveCapture::LookOutside(int64_t now_ns) {
   next_look_outside_ns_ = now_ns + kLookOutsideNs;
 }
 
-void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
+void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience,
+                              absl::FunctionRef<bool()> is_cancelled) {
   const int64_t deadline_ns = DaemonNowNs() + absl::ToInt64Nanoseconds(patience);
   const auto is_empty = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return members_at_stage_[static_cast<size_t>(stage)] == 0;
   };
-  while (DaemonNowNs() < deadline_ns) {
+  while (DaemonNowNs() < deadline_ns && !is_cancelled()) {
     std::vector<std::shared_ptr<Agent>> awaited;
     {
       const absl::MutexLock lock(&mutex_);
@@ -243,7 +244,7 @@ void LiveCapture::AwaitNoneAt(Stage stage, absl::Duration patience) {
   }
 }
 
-void LiveCapture::AwaitPrepared() {
+void LiveCapture::AwaitPrepared(absl::FunctionRef<bool()> is_cancelled) {
   if (!IsAllPast(request_)) outside_.AddAgentless(context_.connected_agents());
   {
     const absl::MutexLock lock(&mutex_);
@@ -252,8 +253,8 @@ void LiveCapture::AwaitPrepared() {
   }
   if (is_brief()) return;
   // An agent answers at the timeout even if a tracer is still attaching.
-  AwaitNoneAt(Stage::kPreparing,
-              SubscriptionFor(request_).attach_timeout + absl::Milliseconds(200));
+  AwaitNoneAt(Stage::kPreparing, SubscriptionFor(request_).attach_timeout + absl::Milliseconds(200),
+              is_cancelled);
 }
 
 absl::Status LiveCapture::Start(int64_t start_ns, int64_t stop_ns) {
@@ -271,7 +272,7 @@ absl::Status LiveCapture::Start(int64_t start_ns, int64_t stop_ns) {
     }
   }
   if (!is_brief() && DaemonNowNs() + kStartLeadNs >= window().start_ns) {
-    AwaitNoneAt(Stage::kPrepared, kStartPatience);
+    AwaitNoneAt(Stage::kPrepared, kStartPatience, [] { return false; });
   }
   return absl::OkStatus();
 }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "server/capture/capture_options.h"
 #include "server/capture/capture_sign.h"
 #include "server/capture/coordinator.h"
@@ -51,7 +52,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
   void AddAll(const std::vector<std::shared_ptr<Recording>>& recordings);
   // For one that has started since, or has a new rank or title. The caller wakes the recording.
   void AddLatecomer(const std::shared_ptr<Recording>& recording);
-  void AwaitPrepared();
+  void AwaitPrepared(absl::FunctionRef<bool()> is_cancelled);
   // For a capture of the past: how far back it can begin.
   int64_t HistoryReachNs() const { return DaemonNowNs() - past_->reach_ns(); }
 
@@ -97,7 +98,7 @@ class LiveCapture : public SpooledCapture, private Subscriber {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReconsiderCandidates();
   void LookOutside(int64_t now_ns);
-  void AwaitNoneAt(Stage stage, absl::Duration patience);
+  void AwaitNoneAt(Stage stage, absl::Duration patience, absl::FunctionRef<bool()> is_cancelled);
   v1::CaptureReport BuildReport() const;
   v1::CaptureReport BuildFinalReport() const;
   void StartCounters();

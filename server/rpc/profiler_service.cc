@@ -111,9 +111,10 @@ class ProfilerService final : public RelayService {
     return Admit(*context, [&](const Caller& caller) {
       RETURN_IF_ERROR(CheckProtocol(request->protocol_version(), request->filter()));
       RETURN_IF_ERROR(CheckDescriptors());
-      ASSIGN_OR_RETURN(*response, coordinator_.Prepare(caller, *request));
+      const auto is_cancelled = [&] { return context->IsCancelled(); };
+      ASSIGN_OR_RETURN(*response, coordinator_.Prepare(caller, *request, is_cancelled));
       response->set_protocol_version(kProtocolVersion);
-      if (context->IsCancelled()) {  // Nobody will learn its id, so it would record for nobody.
+      if (is_cancelled()) {  // Nobody will learn its id, so it would record for nobody.
         v1::ReleaseRequest release;
         release.set_capture_id(response->capture_id());
         return coordinator_.Release(caller, release);

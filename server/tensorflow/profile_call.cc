@@ -112,7 +112,8 @@ absl::StatusOr<tensorflow::ProfileResponse> AnswerProfile(
   prepare.set_owner("a TensorFlow profiler client");
   prepare.set_duration_ns(static_cast<int64_t>(duration_ms) * kNsPerMs);
   *prepare.mutable_options() = CaptureOptionsOf(asked);
-  ASSIGN_OR_RETURN(const auto prepared, call.coordinator.Prepare(call.caller, prepare));
+  ASSIGN_OR_RETURN(const auto prepared,
+                   call.coordinator.Prepare(call.caller, prepare, call.is_cancelled));
   v1::ReleaseRequest release;
   release.set_capture_id(prepared.capture_id());
   const absl::Cleanup forget = [&] {

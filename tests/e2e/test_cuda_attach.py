@@ -1,11 +1,14 @@
 """What CUPTI gets wrong or cannot see when it attaches late, or again."""
 
+import os
+import signal
 import time
 
 import pytest
+from harness import wait_for
 from marks import slow
 from pythons import DEBIAN, python_job
-from rig import FAKES
+from rig import FAKES, PLANETRACE
 
 
 def capture_graph_again(daemon, **knobs):
@@ -129,11 +132,41 @@ def test_with_two_communicators_cupti_does_not_attach_inside_a_step(daemon, tmp_
     job.do("all_reduce(2, 0, 2)")
     calls = log.read_text()
     refused = capture_one_collective(daemon, job)
-    assert refused.exit_code == 3 and "no step ended in time" in refused.reasons
+    assert refused.exit_code == 3 and "no step began in time" in refused.reasons
     assert log.read_text() == calls
 
+    # An evaluation between two marked steps is no safer.
     job.do("step.__exit__(None, None, None)")
-    assert len(capture_one_collective(daemon, job).kernels()) == 1
+    assert "no step began in time" in capture_one_collective(daemon, job).reasons
+
+
+def test_a_capture_that_is_given_up_before_a_step_begins_leaves_cupti_alone(daemon, tmp_path):
+    log = tmp_path / "cupti.log"
+    job = job_inside_a_step(daemon, FAKE_CUPTI_LOG=str(log))
+    job.do("all_reduce(2, 0, 2)")
+
+    def threads():
+        return len(os.listdir(f"/proc/{job.process.pid}/task"))
+
+    idle = threads()
+    command = [PLANETRACE, "capture", "--no-samples", "--prepare-timeout", "10min"]
+    command += ["-o", tmp_path / "session"]
+    client, _ = daemon.rig.start("capture", command, daemon.environment)
+    wait_for(lambda: threads() > idle, "the tracers")
+    client.send_signal(signal.SIGINT)
+    client.wait()
+    wait_for(lambda: threads() == idle, "the tracers to end")
+    job.do("train(3)")
+    assert not log.exists()
+
+
+def test_an_attach_between_two_marked_steps_cuts_the_later_one(daemon):
+    job = job_inside_a_step(daemon)
+    job.do("step.__exit__(None, None, None)")
+    with daemon.capture() as session:
+        job.do("train(3)")
+    cuts = [step.stats.get("cut") for step in session.space.events("step")]
+    assert cuts == ["delayed by planetrace", None, "stop"]
 
 
 def test_the_next_step_waits_while_cupti_attaches_and_is_not_compared(daemon):

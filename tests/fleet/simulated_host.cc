@@ -67,8 +67,9 @@ absl::StatusOr<v1::ListProcessesResponse> SimulatedHost::ListProcesses(
   return response;
 }
 
-absl::StatusOr<v1::PrepareResponse> SimulatedHost::Prepare(const Caller& caller,
-                                                           const v1::PrepareRequest& request) {
+absl::StatusOr<v1::PrepareResponse> SimulatedHost::Prepare(
+    const Caller& caller, const v1::PrepareRequest& request,
+    absl::FunctionRef<bool()> /*is_cancelled*/) {
   ASSIGN_OR_RETURN(const auto filter, ProcessFilter::Create(request.filter(), caller.only_uid));
   if (request.history_ns() != 0 && !context_.has_history) {
     return absl::FailedPreconditionError(kNoHistoryReason);

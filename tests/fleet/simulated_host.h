@@ -20,7 +20,8 @@ class SimulatedHost final : public Coordinator {
   absl::StatusOr<v1::ListProcessesResponse> ListProcesses(
       const Caller& caller, const v1::ListProcessesRequest& request) override;
   absl::StatusOr<v1::PrepareResponse> Prepare(const Caller& caller,
-                                              const v1::PrepareRequest& request) override;
+                                              const v1::PrepareRequest& request,
+                                              absl::FunctionRef<bool()> is_cancelled) override;
   absl::StatusOr<std::shared_ptr<Capture>> Find(const Caller& caller,
                                                 const std::string& capture_id) override;
   absl::Status Release(const Caller& caller, const v1::ReleaseRequest& request) override;

@@ -74,7 +74,7 @@ def nccl_crossed_order(rig: Rig) -> str:
     """Attaching does not deadlock ranks whose running kernels wait for launches yet to come."""
     ranks = _two_torch_ranks(rig)
     do_together(ranks, ["cross 2"] * 2)
-    line = "cross 20"
+    line = "cross 50"
     for job in ranks:
         job.send(line)
     time.sleep(0.5)

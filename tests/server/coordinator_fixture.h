@@ -41,7 +41,7 @@ class CoordinatorTest : public testing::Test {
   absl::StatusOr<std::string> Prepare(v1::PrepareRequest request = {}, const Caller& caller = {}) {
     request.mutable_options()->set_no_counters(true);
     request.mutable_options()->set_buffer_bytes(abi::kMinBufferBytes);
-    const auto response = coordinator_->Prepare(caller, request);
+    const auto response = coordinator_->Prepare(caller, request, [] { return false; });
     if (!response.ok()) return response.status();
     return response->capture_id();
   }

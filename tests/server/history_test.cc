@@ -225,14 +225,9 @@ TEST_F(HistoryTest, TheBufferGrowsForACaptureAndShrinksAfterIt) {
   ScriptedAgent& job = StartJob();
   const int small = UsableChunks(job);
   EXPECT_EQ(small, abi::Layout(1 << 20).chunks);
-  const std::string id = coordinator_
-                             ->Prepare({},
-                                       [] {
-                                         v1::PrepareRequest request;
-                                         request.mutable_options()->set_no_counters(true);
-                                         return request;
-                                       }())
-                             ->capture_id();
+  v1::PrepareRequest request;
+  request.mutable_options()->set_no_counters(true);
+  const std::string id = coordinator_->Prepare({}, request, [] { return false; })->capture_id();
   ASSERT_TRUE(Find(id)->Start(0, 0).ok());
   EXPECT_EQ(UsableChunks(job), kLargest.chunks);
   Mark(job, "a");

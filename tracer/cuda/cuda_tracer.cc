@@ -18,6 +18,7 @@
 #include "tracer/cuda/subscription.h"
 #include "tracer/cuda/xla.h"
 #include "tracer/nccl/communicator.h"
+#include "tracer/training/loop.h"
 #include "tracer/training/step_gate.h"
 
 namespace planetrace::agent {
@@ -158,15 +159,18 @@ void RemarkOnEarlierWork() {
          "work that was launched before the capture, which CUPTI cannot see");
 }
 
+bool AttachIsCalledOff() { return is_exiting || StopIsOrdered(Source::kCupti); }
+
 // To attach, CUPTI waits for all the work on the GPU, and holds up the job's CUDA calls meanwhile.
 // That never ends if a running kernel needs one that has yet to be launched. With two communicators
 // it can: two pipeline stages each post a receive, and then send. So such a job is attached to
 // between two steps, when each rank has launched all that its peers' earlier work waits for.
 //
-// Returns false if no step ended by `deadline_ms`.
+// Returns false if no step began by `deadline_ms`, or before the capture was given up.
 bool AttachToRunningJob(int64_t deadline_ms) {
   constexpr int64_t kNotableStallMs = 1000;
-  if (communicators_with_peers > 1 && !CloseStepGate(deadline_ms)) return false;
+  const bool could_deadlock = communicators_with_peers > 1 && ShowsTraining();
+  if (could_deadlock && !CloseStepGate(deadline_ms, AttachIsCalledOff)) return false;
   const int64_t began_ms = NowMs();
   {
     const AgentStall stall;
@@ -194,7 +198,7 @@ void PrepareCuda(int64_t timeout_ms) {
     attachment.Replace(Attachment::kAwaitingCuda, Attachment::kNone);
     ReportLastingLoss(
         Source::kCupti,
-        "no GPU events, because no step ended in time, and attaching CUPTI inside a "
+        "no GPU events, because no step began in time, and attaching CUPTI inside a "
         "step can deadlock a job with several NCCL communicators: unless it hangs, give "
         "`capture` a --prepare-timeout of two steps");
     return;

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 #include "tracer/agent/system.h"
 #include "tracer/training/runs.h"
@@ -21,7 +22,8 @@ constexpr uint32_t kMostUnmarkedSteps = 16;
 struct LoopProgress {
   StepSource source = StepSource::kNone;
   uint32_t unmarked_steps = 0;
-  uint32_t gate_passage = 0;  // Of the step that is open.
+  // From the last step's end, since the time between two marked steps counts for the later one.
+  uint32_t stall_mark = 0;
   Pacer optimizers;
   Pacer any_jits;
   Pacer training_jits;
@@ -50,6 +52,7 @@ pthread_once_t loop_exit_key_once = PTHREAD_ONCE_INIT;
 pthread_key_t loop_exit_key;
 bool has_loop_exit_key;
 std::atomic<bool> counts_from_capture;
+std::atomic<bool> shows_training;
 
 void OnLoopThreadExit(void* value) {
   if (value != own_loop) return;  // It is the parent's, from before a fork.
@@ -135,7 +138,9 @@ const char* OriginOf(StepSource source) {
 
 // `cut` says why the step is not whole, or is null.
 void CloseStep(LoopThread& loop, const char* cut) {
-  if (cut == nullptr && StalledSince(loop.progress.gate_passage)) cut = "delayed by planetrace";
+  if (!loop.step.is_open()) return;
+  const uint32_t earlier_mark = std::exchange(loop.progress.stall_mark, StallMark());
+  if (cut == nullptr && StalledSince(earlier_mark)) cut = "delayed by planetrace";
   if (cut == nullptr) return loop.step.Close(Track::kSteps);
   const planetrace_arg arg = TextArg("cut", cut);
   loop.step.Close(Track::kSteps, {&arg, 1});
@@ -144,6 +149,7 @@ void CloseStep(LoopThread& loop, const char* cut) {
 // `ends_iteration` says whether the step that is open, if there is one, is whole.
 void BeginNextStep(LoopThread& loop, StepSource source, bool ends_iteration,
                    EventDescription& step) {
+  if (loop.progress.source == StepSource::kNone) loop.progress.stall_mark = StallMark();
   const bool is_whole = ends_iteration && source == loop.progress.source;
   CloseStep(loop, is_whole ? nullptr : "not one iteration");
   step.labels[0] = {"origin", OriginOf(source)};
@@ -151,7 +157,8 @@ void BeginNextStep(LoopThread& loop, StepSource source, bool ends_iteration,
   loop.step.Open(Track::kSteps, step);
   loop.progress.source = source;
   loop.progress.unmarked_steps = 0;
-  loop.progress.gate_passage = PassStepGate();
+  shows_training.store(true, std::memory_order_relaxed);
+  PassStepGate();
 }
 
 }  // namespace
@@ -160,7 +167,10 @@ bool BeginPhase(Phase phase) {
   LoopThread* loop = OwnLoopUnlessCompiling();
   const auto index = static_cast<size_t>(phase);
   if (loop == nullptr || loop->phases[index].is_open()) return false;
-  if (phase == Phase::kBackward) WriteForwardPhase(loop->progress);
+  if (phase == Phase::kBackward) {
+    shows_training.store(true, std::memory_order_relaxed);
+    WriteForwardPhase(loop->progress);
+  }
   loop->phases[index].Open(Track::kPhases, {.name = kPhaseNames[index],
                                             .number_key = "count",
                                             .number = loop->progress.phases_begun[index]++});
@@ -217,12 +227,7 @@ void EndMarkedStep() {
   CloseStep(*own_loop, nullptr);
 }
 
-bool AnyStepIsOpen() {
-  for (LoopThread* loop = loop_threads; loop != nullptr; loop = loop->next) {
-    if (loop->step.is_open()) return true;
-  }
-  return false;
-}
+bool ShowsTraining() { return shows_training; }
 
 bool BeginCompilation(const EventDescription& description) {
   LoopThread* loop = OwnLoopUnlessCompiling();
@@ -249,6 +254,7 @@ void AnnounceOpenLoopEvents() {
 
 void ResetLoopsAfterFork() {
   ResetStepGateAfterFork();
+  shows_training = false;
   own_loop = nullptr;
   for (LoopThread* loop = loop_threads; loop != nullptr; loop = loop->next) {
     loop->step.Forget();

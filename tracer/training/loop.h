@@ -42,8 +42,8 @@ void OnJitCalled(StepSource source, void* function,
 bool BeginMarkedStep(StepSource source, std::string_view name, int64_t number);
 void EndMarkedStep();
 
-// For any thread.
-bool AnyStepIsOpen();
+// Whether any thread has ever begun a step or a backward pass, so that steps can be expected.
+bool ShowsTraining();
 
 // False if the thread is compiling already. The call then needs no end.
 bool BeginCompilation(const EventDescription& description);

@@ -40,9 +40,9 @@ struct EventDescription {
 
 class LoopEvent {
  public:
+  // These three are for the thread whose event it is.
   bool is_open() const { return (state_.load(std::memory_order_relaxed) & kFormMask) != kClosed; }
-
-  // These two are for the thread whose event it is. It must be closed to be opened.
+  // It must be closed.
   void Open(Track track, const EventDescription& description);
   // Does nothing if it is closed. `args` are lost if the event was written as a range.
   void Close(Track track, Args args = {});

@@ -1,7 +1,7 @@
 #include "tracer/training/step_gate.h"
 
 #include "tracer/agent/system.h"
-#include "tracer/training/loop.h"
+#include "tracer/python/interpreter.h"
 
 namespace planetrace::agent {
 namespace {
@@ -16,38 +16,38 @@ std::atomic<uint32_t> stall_edges;  // Odd during a stall.
 
 }  // namespace
 
-bool CloseStepGate(int64_t deadline_ms) {
+bool CloseStepGate(int64_t deadline_ms, bool (*is_called_off)()) {
   constexpr int64_t kPollMs = 10;
+  const auto is_closed = [](Gate now) { return now == Gate::kClosed; };
   step_gate.Set(Gate::kClosesAtNextStep);
-  // A marked step can end with no other beginning, and nothing wakes this thread then.
-  while (AnyStepIsOpen()) {
-    if (step_gate.WaitUntil([](Gate now) { return now == Gate::kClosed; }, NowMs() + kPollMs))
-      break;
-    if (NowMs() >= deadline_ms && step_gate.Replace(Gate::kClosesAtNextStep, Gate::kOpen)) {
-      return false;
-    }
+  while (true) {
+    const bool has_closed = step_gate.WaitUntil(is_closed, NowMs() + kPollMs);
+    if (is_called_off() || (!has_closed && NowMs() >= deadline_ms)) break;
+    if (has_closed) return true;
   }
-  step_gate.Set(Gate::kClosed);
-  return true;
+  OpenStepGate();
+  return false;
 }
 
 void OpenStepGate() { step_gate.Set(Gate::kOpen); }
 
+void PassStepGate() {
+  if (step_gate.Get() == Gate::kOpen) return;
+  // The GPU's queued work may need Python to finish, as for a host callback.
+  const KeepErrno keep_errno;
+  PyThreadState* thread = python.save_thread();
+  step_gate.Replace(Gate::kClosesAtNextStep, Gate::kClosed);
+  const auto lets_pass = [](Gate now) { return now != Gate::kClosed; };
+  if (!step_gate.WaitUntil(lets_pass, NowMs() + kLongestHoldMs)) OpenStepGate();
+  python.restore_thread(thread);
+}
+
 AgentStall::AgentStall() { ++stall_edges; }
 AgentStall::~AgentStall() { ++stall_edges; }
 
-uint32_t PassStepGate() {
-  const uint32_t passage = stall_edges;
-  if (step_gate.Get() == Gate::kOpen) return passage;
-  step_gate.Replace(Gate::kClosesAtNextStep, Gate::kClosed);
-  if (!step_gate.WaitUntil([](Gate now) { return now != Gate::kClosed; },
-                           NowMs() + kLongestHoldMs)) {
-    OpenStepGate();
-  }
-  return passage;
-}
+uint32_t StallMark() { return stall_edges; }
 
-bool StalledSince(uint32_t passage) { return passage % 2 != 0 || passage != stall_edges; }
+bool StalledSince(uint32_t mark) { return mark % 2 != 0 || mark != stall_edges; }
 
 void ResetStepGateAfterFork() {
   OpenStepGate();

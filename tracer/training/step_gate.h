@@ -9,10 +9,13 @@
 
 namespace planetrace::agent {
 
-// For one tracer's thread. Waits until a step begins, unless none is under way. From then on, a
-// thread that begins a step waits for OpenStepGate. False if `deadline_ms` came first.
-bool CloseStepGate(int64_t deadline_ms);
+// For one tracer's thread. Waits until a step begins, whose thread then waits for OpenStepGate.
+// False, with the gate open, if `deadline_ms` came first or `is_called_off` said so.
+bool CloseStepGate(int64_t deadline_ms, bool (*is_called_off)());
 void OpenStepGate();
+
+// For the thread that has just begun a step. It has the GIL, and lets go of it while it waits.
+void PassStepGate();
 
 // Steps that overlap its life are cut.
 class AgentStall {
@@ -21,9 +24,9 @@ class AgentStall {
   ~AgentStall();
 };
 
-// For the thread that has just begun a step. Returns what StalledSince needs.
-uint32_t PassStepGate();
-bool StalledSince(uint32_t passage);
+// A mark in time, from which StalledSince looks.
+uint32_t StallMark();
+bool StalledSince(uint32_t mark);
 
 void ResetStepGateAfterFork();
 

@@ -75,6 +75,18 @@ TEST_F(ChoosePastTest, AFewHostsAreReadFirstOnlyWhileEveryRankMakesSteps) {
   EXPECT_TRUE(ChooseScouts(answers).addresses.empty());
 }
 
+TEST_F(ChoosePastTest, AllowsTwoOfTheLongestStepsForAttaching) {
+  const auto time_to_attach = [&] { return TimeToAttach({&answer_, 1}); };
+  Add("dead", 0, Hours(9), Hours(8)).set_usual_step_ns(absl::ToInt64Nanoseconds(Hours(1)));
+  Add("a", 0, Hours(1)).set_usual_step_ns(absl::ToInt64Nanoseconds(Seconds(8)));
+  EXPECT_EQ(time_to_attach(), Seconds(16));
+  v1::Progress::Step& only_step = *Add("young", 0, Minutes(1)).mutable_last_step();
+  only_step.set_duration_ns(absl::ToInt64Nanoseconds(Seconds(30)));
+  EXPECT_EQ(time_to_attach(), Minutes(1));
+  only_step.set_duration_ns(absl::ToInt64Nanoseconds(Hours(1)));
+  EXPECT_EQ(time_to_attach(), Minutes(2));
+}
+
 TEST_F(ChoosePastTest, ReachesTheFirstDeathOfTheLastRun) {
   Add("a", 0, Hours(20), Hours(19));
   Add("a", 0, Hours(9), Hours(8));
