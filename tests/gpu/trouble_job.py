@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 WIDTH = 2048
-TROUBLE_STEP = 40
+TROUBLE_STEP = 20
 
 
 class Images(torch.utils.data.Dataset):
