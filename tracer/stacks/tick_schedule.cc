@@ -54,7 +54,9 @@ void TickSchedule::CountTick(int64_t now_ns, const CpuUse& use) {
   if (now_ns - offset_drawn_ns_ >= kDrawEveryNs) DrawOffset(now_ns);
   if (now_ns < due_ns_) return;
   // Counting from when the tick was due keeps the next one independent of what made this one late.
-  due_ns_ = LastDueNs(now_ns) + IntervalNs();
+  due_ns_ = LastDueNs(now_ns) + (hz_ > kHighestLowRateHz ? IntervalNs() : DrawIntervalNs());
+  // A short draw after a very late tick must not bring on another at once.
+  if (due_ns_ <= now_ns) due_ns_ += IntervalNs();
 }
 
 void TickSchedule::FitToBudget(int64_t now_ns) {
@@ -69,10 +71,17 @@ void TickSchedule::FitToBudget(int64_t now_ns) {
   ticks_ = cost_ns_ = job_ns_ = 0;
 }
 
-void TickSchedule::DrawOffset(int64_t now_ns) {
+double TickSchedule::DrawUniform() {
   random_ = random_ * 6364136223846793005 + 1442695040888963407;  // Knuth's generator for MMIX.
-  const double uniform = static_cast<double>(random_ >> 40) / (1 << 24);
-  const double size = kLeastOffset + uniform * (kMostOffset - kLeastOffset);
+  return static_cast<double>(random_ >> 40) / (1 << 24);
+}
+
+int64_t TickSchedule::DrawIntervalNs() {
+  return static_cast<int64_t>(static_cast<double>(mean_interval_ns_) * (0.5 + DrawUniform()));
+}
+
+void TickSchedule::DrawOffset(int64_t now_ns) {
+  const double size = kLeastOffset + DrawUniform() * (kMostOffset - kLeastOffset);
   offset_ = offset_ < 0 ? size : -size;
   offset_drawn_ns_ = now_ns;
 }

@@ -5,6 +5,10 @@
 // even, but is a few percent off the round number that a job's timer would have, and is drawn anew
 // every two seconds: too long by some amount, and then too short by another.
 //
+// That does not do at the history's low rate. Its interval is about as long as many a step, and
+// twenty ticks in a row could meet the same line. There each interval is drawn by itself, from half
+// the mean to one and a half times it.
+//
 // Where ticks cost more CPU than the budget, the interval grows until they do not. Threads that
 // wake only for moments have an allowance of their own, so that hundreds of pollers cannot take the
 // samples from the one thread that works.
@@ -47,6 +51,8 @@ class TickSchedule {
     return static_cast<int64_t>(static_cast<double>(mean_interval_ns_) * (1 + offset_));
   }
   void FitToBudget(int64_t now_ns);
+  double DrawUniform();  // From 0 to 1.
+  int64_t DrawIntervalNs();
   void DrawOffset(int64_t now_ns);
 
   uint32_t hz_ = 100;

@@ -73,6 +73,28 @@ TEST(TickSchedule, MeasuresJobsWithRoundPeriodsWithinTwoPoints) {
   EXPECT_LE(misses, runs / 40);
 }
 
+TEST(TickSchedule, AtALowRateDoesNoWorseThanChanceWithStepsAsLongAsItsInterval) {
+  constexpr int kRuns = 100;
+  std::mt19937_64 random(1);
+  for (const int64_t period_ms : {46, 50, 92, 95, 100, 105, 108}) {
+    double squared_errors = 0;
+    for (int run = 0; run < kRuns; ++run) {
+      const auto start_ns = static_cast<int64_t>(random() >> 16);
+      TickSchedule schedule(start_ns);
+      schedule.SetRate(10, start_ns);
+      const std::vector<int64_t> times = TickTimes(schedule, 20'000);
+      ASSERT_NEAR(times.size(), 100, 15);
+      const int64_t period_ns = period_ms * kMs;
+      const auto hits = std::ranges::count_if(
+          times, [&](int64_t time) { return time % period_ns < period_ns * 3 / 10; });
+      const double error = static_cast<double>(hits) / static_cast<double>(times.size()) - 0.3;
+      squared_errors += error * error;
+    }
+    // Findings take the samples to be independent, which gives a variance of 0.3 * 0.7 / 100.
+    EXPECT_LT(squared_errors / kRuns, 1.5 * 0.0021) << period_ms;
+  }
+}
+
 TEST(TickSchedule, KeepsToItsBudgetAndRecovers) {
   TickSchedule schedule(0);
   TickTimes(schedule, 3 * kMs);
